@@ -1,0 +1,1 @@
+"""The kopt daemon, its command line, and every layer beneath them."""

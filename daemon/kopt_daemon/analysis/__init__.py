@@ -1,0 +1,1 @@
+"""Pure computation: PTX evaluation, statistics and bottleneck rules."""

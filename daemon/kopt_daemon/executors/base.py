@@ -1,0 +1,39 @@
+"""What the layers above ask of a place that builds and runs kernels."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from kopt_daemon.model.build import Prepared
+from kopt_daemon.model.device import DeviceFacts
+from kopt_daemon.model.finding import Diagnosis, Finding
+from kopt_daemon.model.outcome import GateOptions, Outcome, Timing
+from kopt_daemon.model.shape import Shape, WeightedShape
+from kopt_daemon.model.source import Kernel, Project, Source
+
+
+class Executor(Protocol):
+    """One device. Calls may overlap, and cancelling one stops its work, child processes included."""
+
+    @property
+    def facts(self) -> DeviceFacts: ...
+
+    async def prepare(self, source: Source, kernel: Kernel, project: Project, arch: str | None = None) -> Prepared:
+        """Slices, compiles and plans a kernel, for this device unless `arch` names another."""
+
+    async def predict(self, prepared: Prepared) -> tuple[Finding, ...]:
+        """The findings that need no GPU."""
+
+    async def prepare_candidate(self, original: Prepared, text: str) -> Prepared | Outcome:
+        """Builds an edit of the original's file under the original's plan, or returns why it is `invalid`."""
+
+    async def choose_shapes(self, prepared: Prepared) -> tuple[WeightedShape, ...]:
+        """The plan's timed shapes, or else one that fills the device and fits its free memory."""
+
+    async def bench(self, prepared: Prepared, shapes: Sequence[Shape]) -> tuple[Timing, ...]:
+        """Times a kernel. Raises `UnavailableError` with no GPU, and `InputError` if it faults or does no work."""
+
+    async def profile(self, prepared: Prepared, timing: Timing, publish: Callable[[Diagnosis], None]) -> Diagnosis:
+        """Names the bottleneck at the timed shape, publishing each early stage as it arrives."""
+
+    async def judge(self, original: Prepared, candidate: Prepared, options: GateOptions) -> Outcome:
+        """The gate: verifies the candidate, then times it against the original."""

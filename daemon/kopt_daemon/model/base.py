@@ -1,0 +1,19 @@
+"""The base of every value that crosses a layer or a process."""
+
+import hashlib
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Frozen(BaseModel):
+    # Deferred validators keep short-lived commands from paying for types that they never use.
+    model_config = ConfigDict(frozen=True, defer_build=True, ser_json_bytes="base64", val_json_bytes="base64")
+
+
+def digest(*parts: str | bytes) -> str:
+    """A stable key for a sequence of texts."""
+    hasher = hashlib.sha256()
+    for part in parts:
+        data = part.encode("utf-8", "surrogatepass") if isinstance(part, str) else part
+        hasher.update(len(data).to_bytes(8, "little") + data)
+    return hasher.hexdigest()[:32]

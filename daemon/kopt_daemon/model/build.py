@@ -1,0 +1,76 @@
+"""From a slice of source to something that runs."""
+
+from kopt_daemon.model.base import Frozen
+from kopt_daemon.model.finding import Finding
+from kopt_daemon.model.plan import LaunchPlan
+from kopt_daemon.model.source import Kernel, Project, Source
+
+
+class Program(Frozen):
+    """Device code that stands alone: project headers are inlined, with `#line` kept; only toolkit includes remain."""
+
+    text: str
+    names: tuple[str, ...]
+    """Name expressions to resolve: the kernel instance first, such as `conv2d<3>`, then any variables."""
+    flags: tuple[str, ...] = ()
+
+
+class Resources(Frozen):
+    registers: int = 0
+    shared_bytes: int = 0
+    stack_bytes: int = 0
+    spill_bytes: int = 0
+
+
+class Binary(Frozen):
+    arch: str
+    """Such as `sm_90`, or `cpu`, whose image is a shared library."""
+    image: bytes
+    symbols: dict[str, str]
+    """The linker's name for each of `Program.names`, in the same order."""
+    ptx: str = ""
+    resources: Resources = Resources()
+    log: str = ""
+
+    @property
+    def entry(self) -> str:
+        return next(iter(self.symbols.values()))
+
+
+class CompileFailure(Frozen):
+    message: str
+    """The first error, as `file:line: text`."""
+    log: str
+    file: str | None = None
+    line: int | None = None
+
+
+class Build(Frozen):
+    """One instance of a kernel at one launch site, compiled, with the plan that runs it."""
+
+    program: Program
+    binary: Binary
+    plan: LaunchPlan
+    fingerprint: str
+    """Covers the code, the launch and the plan. Comments, layout and other kernels leave it alone."""
+
+    @property
+    def instance(self) -> str:
+        return self.program.names[0]
+
+
+class Prepared(Frozen):
+    """All that kopt can learn about a kernel without running it."""
+
+    source: Source
+    project: Project
+    arch: str
+    kernel: Kernel
+    builds: tuple[Build, ...] = ()
+    """One for each distinct instance and launch. The first is timed; all are verified."""
+    reason: str | None = None
+    """Why `builds` is empty: the cause and the fix."""
+    failure: CompileFailure | None = None
+    resources: Resources | None = None
+    findings: tuple[Finding, ...] = ()
+    """Compile errors and annotation errors."""

@@ -1,0 +1,20 @@
+"""Failures that a person can fix. Each message gives the cause, then the fix.
+
+A rejected candidate is never an exception: it is a returned `Outcome`.
+"""
+
+
+class KoptError(Exception):
+    exit_status = 3
+
+
+class InputError(KoptError):
+    """A file, flag, shape or setting is wrong."""
+
+    exit_status = 2
+
+
+class UnavailableError(KoptError):
+    """The environment lacks something: a GPU, a tool, a key, or a feature of the CPU device."""
+
+    exit_status = 3

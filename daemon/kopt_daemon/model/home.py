@@ -1,0 +1,22 @@
+"""Where kopt keeps its state."""
+
+import os
+from pathlib import Path
+
+
+def state_folder(*parts: str) -> Path:
+    """A folder under `KOPT_HOME` that only its owner can enter, created on demand."""
+    default = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "kopt"
+    folder = Path(os.environ.get("KOPT_HOME") or default).expanduser().absolute()
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    for part in parts:
+        folder /= part
+        folder.mkdir(mode=0o700, exist_ok=True)
+    return folder
+
+
+def child_environment() -> dict[str, str]:
+    """The environment for any child process. An allow-list, so that no key ever reaches one."""
+    names = {"PATH", "HOME", "TMPDIR", "PYTHONPATH", "LD_LIBRARY_PATH", "KOPT_HOME", "XDG_STATE_HOME", "CXX"}
+    names |= {"CUDA_HOME", "CUDA_PATH", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"}
+    return {name: value for name, value in os.environ.items() if name in names} | {"LC_ALL": "C", "PYTHONUTF8": "1"}

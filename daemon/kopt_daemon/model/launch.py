@@ -1,0 +1,71 @@
+"""A launch plan bound to one shape: plain numbers that a device can run."""
+
+from typing import TypeAlias
+
+from kopt_daemon.model.base import Frozen
+from kopt_daemon.model.element import Element
+from kopt_daemon.model.shape import Shape
+
+Dim3: TypeAlias = tuple[int, int, int]
+
+
+class Geometry(Frozen):
+    grid: Dim3
+    block: Dim3
+    shared_bytes: int = 0
+
+    def __str__(self) -> str:
+        return f"<<<{self.grid}, {self.block}, {self.shared_bytes}>>>"
+
+
+class Allocation(Frozen):
+    name: str
+    element: Element
+    count: int
+    """Elements, not items: four for each `float4`."""
+    alignment: int
+    values: tuple[float, float] | None = None
+    symbol: str | None = None
+
+    @property
+    def size(self) -> int:
+        return self.count * self.element.size
+
+
+class Memset(Frozen):
+    """Sets the first `size` bytes of a buffer before the kernel starts."""
+
+    buffer: str
+    value: int
+    size: int
+
+
+class Pointer(Frozen):
+    buffer: str | None
+    """None passes a null pointer."""
+
+
+class Value(Frozen):
+    element: Element
+    value: int | float
+
+
+class Struct(Frozen):
+    size: int
+    fields: tuple[tuple[int, Pointer | Value], ...]
+    """Each field with its byte offset."""
+
+
+Argument: TypeAlias = Pointer | Value | Struct
+
+
+class Launch(Frozen):
+    shape: Shape
+    buffers: tuple[Allocation, ...]
+    arguments: tuple[Argument, ...]
+    geometry: Geometry
+    memsets: tuple[Memset, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return sum(buffer.size for buffer in self.buffers)

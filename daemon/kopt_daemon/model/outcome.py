@@ -1,0 +1,59 @@
+"""Measurements, and the gate's verdict on a candidate."""
+
+from typing import Literal, TypeAlias
+
+from kopt_daemon.model.base import Frozen
+from kopt_daemon.model.device import DeviceFacts
+from kopt_daemon.model.shape import Shape, WeightedShape
+
+Verdict: TypeAlias = Literal["faster", "same", "slower", "correct", "wrong", "invalid"]
+Aggregator: TypeAlias = Literal["mean", "worst", "weighted"]
+
+
+class Timing(Frozen):
+    shape: Shape
+    median_us: float
+    interval_us: tuple[float, float]
+    samples: int
+    notes: tuple[str, ...] = ()
+    """Such as the launch floor, throttling, or another process on the card."""
+
+
+class ShapeComparison(Frozen):
+    shape: Shape
+    original: Timing
+    candidate: Timing
+    speedup: float
+    interval: tuple[float, float]
+
+
+class Check(Frozen):
+    name: str
+    status: Literal["passed", "failed", "not run"]
+    detail: str = ""
+
+
+class GateOptions(Frozen):
+    shapes: tuple[WeightedShape, ...] = ()
+    """The shapes to time; empty takes the plan's, or else one that fills the GPU."""
+    epsilon: float = 0.02
+    aggregator: Aggregator = "mean"
+    sanitizer: bool = True
+    screening: bool = False
+    """A search's first look: few cases and few samples. Nothing may be offered on such an outcome."""
+
+
+class Outcome(Frozen):
+    verdict: Verdict
+    reason: str
+    speedup: float | None = None
+    interval: tuple[float, float] | None = None
+    shapes: tuple[ShapeComparison, ...] = ()
+    checks: tuple[Check, ...] = ()
+    device: DeviceFacts | None = None
+    flags: tuple[str, ...] = ()
+    screening: bool = False
+
+    @property
+    def rejected(self) -> bool:
+        return self.verdict in ("wrong", "invalid")

@@ -1,0 +1,78 @@
+"""What the store remembers: measurements of a kernel's versions, and optimization runs."""
+
+from datetime import datetime
+from typing import Literal, TypeAlias
+
+from kopt_daemon.model.base import Frozen
+from kopt_daemon.model.device import DeviceFacts
+from kopt_daemon.model.finding import Diagnosis
+from kopt_daemon.model.outcome import Outcome, Timing, Verdict
+from kopt_daemon.model.source import FileChange
+
+Author: TypeAlias = Literal["user", "tuner", "model"]
+
+
+class Measurement(Frozen):
+    """One version of a kernel, timed at one shape on one GPU."""
+
+    file: str
+    kernel: str
+    fingerprint: str
+    timing: Timing
+    device: DeviceFacts
+    measured_at: datetime
+    author: Author = "user"
+    commit: str | None = None
+
+
+class Version(Frozen):
+    """One trial of a run. Version 0 is the original."""
+
+    number: int
+    parent: int | None = None
+    round: int = 0
+    author: Author
+    method: str = ""
+    """What changed, in a few words."""
+    reasoning: str = ""
+    text: str
+    """The whole file."""
+    fingerprint: str | None = None
+    outcome: Outcome | None = None
+    diagnosis: Diagnosis | None = None
+
+
+class Offer(Frozen):
+    """A version that passed the whole gate, ready to apply."""
+
+    version: int
+    author: Author
+    method: str
+    reasoning: str
+    changes: tuple[FileChange, ...]
+    outcome: Outcome
+
+
+class Usage(Frozen):
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float | None = None
+
+
+class Run(Frozen):
+    run_id: str
+    file: str
+    kernel: str
+    started_at: datetime
+    status: Literal["running", "waiting", "done", "cancelled", "failed"]
+    """`waiting` is for a reply in a manual folder."""
+    device: DeviceFacts
+    verdict: Verdict | None = None
+    speedup: float | None = None
+    reason: str = ""
+    """Why the search stopped, and what it found."""
+    patch: str | None = None
+    offer: Offer | None = None
+    trials: int = 0
+    usage: Usage = Usage()
+    notes: tuple[str, ...] = ()

@@ -1,0 +1,41 @@
+"""One client's settings. They travel with each request, so the daemon holds none of its own."""
+
+from typing import Literal
+
+from kopt_daemon.model.base import Frozen
+from kopt_daemon.model.outcome import Aggregator
+from kopt_daemon.model.source import Project
+
+
+class ModelSettings(Frozen):
+    provider: Literal["none", "openai", "anthropic", "replay", "manual", "editor"] = "none"
+    """`editor` asks the client, which answers with the editor's own language model."""
+    model: str | None = None
+    base_url: str | None = None
+    folder: str | None = None
+    """Where `replay` and `manual` find replies."""
+    record: str | None = None
+    """A folder that receives each prompt and reply, for `replay`."""
+    input_price: float | None = None
+    output_price: float | None = None
+    """Prices are per million tokens."""
+
+
+class Budget(Frozen):
+    rounds: int = 5
+    proposals: int = 3
+    seconds: float | None = None
+    tokens: int | None = None
+    cost: float | None = None
+
+
+class Settings(Frozen):
+    """Holds no key, so it is safe to store and to log."""
+
+    project: Project = Project()
+    device: str = "auto"
+    epsilon: float = 0.02
+    aggregator: Aggregator = "mean"
+    sanitizer: bool = True
+    llm: ModelSettings = ModelSettings()
+    budget: Budget = Budget()

@@ -1,0 +1,1 @@
+"""The search for a faster kernel: model loop, tuner and budget."""

@@ -1,0 +1,1 @@
+"""The child process that runs kernels; the only code that touches a device."""

@@ -1,0 +1,1 @@
+"""Reads and edits CUDA source text: kernels, slices, annotations and launch sites."""

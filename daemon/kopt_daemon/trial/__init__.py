@@ -1,0 +1,1 @@
+"""The gate: build, verify, then time."""
