@@ -1,0 +1,59 @@
+"""Anthropic's Messages API, streamed because it refuses to hold a long reply back."""
+
+import anthropic
+from anthropic.types import Message
+
+from kopt_daemon.llm.base import Question, Reply
+from kopt_daemon.llm.retry import REPLY_TIMEOUT_S, RequestError, with_retries
+
+HOSTED_URL = "https://api.anthropic.com"
+_TOKEN_LIMITS = (32_000, 8192, 4096)
+"""The limit is required, and a model refuses one above its own."""
+
+
+class AnthropicProvider:
+    def __init__(self, model: str, base_url: str | None, api_key: str) -> None:
+        self._model = model
+        self._key = api_key
+        self._client = anthropic.AsyncAnthropic(
+            api_key=api_key, base_url=base_url or HOSTED_URL, max_retries=0, timeout=REPLY_TIMEOUT_S
+        )
+        self._limits = list(_TOKEN_LIMITS)
+
+    async def complete(self, question: Question) -> Reply:
+        return await with_retries(lambda: self._send(question), "ANTHROPIC", self._key)
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    async def _send(self, question: Question) -> Reply:
+        limit = self._limits[0]
+        try:
+            async with self._client.messages.stream(
+                model=self._model,
+                max_tokens=limit,
+                system=question.system,
+                messages=[{"role": "user", "content": question.prompt}],
+            ) as stream:
+                message = await stream.get_final_message()
+        except anthropic.APIStatusError as error:
+            if error.status_code == 400 and "max_tokens" in error.message and limit > _TOKEN_LIMITS[-1]:
+                self._limits = [lower for lower in self._limits if lower < limit]
+                return await self._send(question)
+            raise RequestError(error.message, error.status_code, error.response.headers.get("retry-after")) from None
+        except Exception as error:
+            # Once a stream has begun, the SDK lets its HTTP library's errors and its own assertions through.
+            raise RequestError(str(error) or "the server's answer is not a message stream.") from None
+        return _reply(message)
+
+
+def _reply(message: Message) -> Reply:
+    if message.stop_reason is None:
+        raise RequestError("the stream ended before the reply did.")
+    cached = (message.usage.cache_read_input_tokens or 0) + (message.usage.cache_creation_input_tokens or 0)
+    return Reply(
+        text="".join(block.text for block in message.content if block.type == "text"),
+        input_tokens=message.usage.input_tokens + cached,
+        output_tokens=message.usage.output_tokens,
+        truncated=message.stop_reason in ("max_tokens", "model_context_window_exceeded"),
+    )

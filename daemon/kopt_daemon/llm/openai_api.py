@@ -1,0 +1,70 @@
+"""Any server that speaks OpenAI's chat completions: hosted, vLLM, Ollama or llama.cpp."""
+
+from typing import Any
+
+import openai
+from openai.types.chat import ChatCompletion
+
+from kopt_daemon.llm.base import Question, Reply
+from kopt_daemon.llm.retry import REPLY_TIMEOUT_S, RequestError, with_retries
+from kopt_daemon.model.errors import UnavailableError
+
+HOSTED_URL = "https://api.openai.com/v1"
+_MOST_TOKENS = 32_000
+_MOST_CHARACTERS_A_TOKEN = 6
+"""Prompts run to under four, so a count below this means that the server dropped part of one."""
+
+
+class OpenAIProvider:
+    """Sends no temperature, which reasoning models refuse, and learns which length limit the server takes."""
+
+    def __init__(self, model: str, base_url: str | None, api_key: str) -> None:
+        self._model = model
+        self._key = api_key
+        self._client = openai.AsyncOpenAI(
+            api_key=api_key, base_url=base_url or HOSTED_URL, max_retries=0, timeout=REPLY_TIMEOUT_S
+        )
+        # Ollama ignores the newer name without a word, so other servers are offered the older one first.
+        self._limits = ["max_tokens", "max_completion_tokens"] if base_url else ["max_completion_tokens"]
+
+    async def complete(self, question: Question) -> Reply:
+        reply = await with_retries(lambda: self._send(question), "OPENAI", self._key)
+        if 0 < reply.input_tokens * _MOST_CHARACTERS_A_TOKEN < len(question.system) + len(question.prompt):
+            raise UnavailableError(
+                f"The server cut the prompt to {reply.input_tokens} tokens. Give the model a context of 16384 tokens "
+                "or more; for Ollama, start it with OLLAMA_CONTEXT_LENGTH=16384."
+            )
+        return reply
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    async def _send(self, question: Question) -> Reply:
+        limit: dict[str, Any] = dict.fromkeys(self._limits[:1], _MOST_TOKENS)
+        try:
+            completion = await self._client.chat.completions.create(
+                model=self._model,
+                messages=[{"role": "system", "content": question.system}, {"role": "user", "content": question.prompt}],
+                **limit,
+            )
+        except openai.APIStatusError as error:
+            if limit and error.status_code in (400, 422) and "tokens" in error.message:
+                self._limits = [name for name in self._limits if name not in limit]
+                return await self._send(question)
+            raise RequestError(error.message, error.status_code, error.response.headers.get("retry-after")) from None
+        except (openai.APIError, ValueError) as error:
+            raise RequestError(str(error)) from None
+        return _reply(completion)
+
+
+def _reply(completion: object) -> Reply:
+    # The SDK validates nothing: a proxy's HTML page arrives as a string, and its error object as no choices.
+    if not isinstance(completion, ChatCompletion) or not completion.choices or not completion.choices[0].message:
+        raise RequestError("the server's answer is not a chat completion.", status=404)
+    choice, usage = completion.choices[0], completion.usage
+    return Reply(
+        text=choice.message.content or choice.message.refusal or "",
+        input_tokens=(usage and usage.prompt_tokens) or 0,
+        output_tokens=(usage and usage.completion_tokens) or 0,
+        truncated=choice.finish_reason == "length",
+    )

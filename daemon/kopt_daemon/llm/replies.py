@@ -1,0 +1,81 @@
+"""Reads a proposal out of a model's reply. Any text at all gives a proposal or the reason why it holds none."""
+
+import re
+
+from kopt_daemon.model.base import Frozen
+from kopt_daemon.model.plan import Tunable
+
+_FENCE = re.compile(r"[ \t]*(`{3,}|~{3,})[ \t]*([^\s`]*)[^`]*")
+_CODE_LANGUAGES = {"", "cuda", "cu", "cuh", "cpp", "c++", "cxx", "cc", "c", "cuda-cpp", "cuda-c++"}
+_METHOD = re.compile(r"^[ \t#*_>-]*method[*_ \t]*[:：][*_ \t]*(.+)$", re.IGNORECASE | re.MULTILINE)
+_ANNOTATION = re.compile(r"^[ \t]*//[ \t]*kopt:[^\n]*\n?|[ \t]*//[ \t]*kopt:[^\n]*", re.MULTILINE)
+_TUNE = re.compile(r"\btune[ \t]+(\w+)[ \t]+in[ \t]+([^;\n]+)")
+
+
+class Proposal(Frozen):
+    code: str
+    """Without `// kopt:` lines: a candidate never sets its own test."""
+    method: str
+    reasoning: str
+    tunables: tuple[Tunable, ...] = ()
+
+
+def parse_reply(text: str) -> Proposal | str:
+    """The reply's proposal, or what to tell the model is missing."""
+    prose, blocks, unclosed = _split_fences(_without_thinking(text.replace("\r\n", "\n")))
+    code = _final_code(blocks)
+    if unclosed and "__global__" not in code:
+        return "The reply ended inside its code block. Reason less, and keep the code short."
+    if not code.strip():
+        return "The reply holds no code. Give the whole kernel in one ```cuda block."
+    method = _METHOD.search(prose)
+    return Proposal(
+        code=_ANNOTATION.sub("", code),
+        method=method[1].strip(" *_`.")[:100] if method else "",
+        reasoning=_METHOD.sub("", prose).strip(),
+        tunables=_tunables(code),
+    )
+
+
+def _without_thinking(text: str) -> str:
+    """Chat templates swallow the opening tag, and some models never close it, in which case the answer is inside."""
+    return text.rpartition("</think>")[2].replace("<think>", "")
+
+
+def _split_fences(text: str) -> tuple[str, list[str], bool]:
+    """The prose, the closed blocks of C++, and whether a block was left open."""
+    prose: list[str] = []
+    blocks: list[str] = []
+    body: list[str] = []
+    opening: re.Match[str] | None = None
+    for line in text.split("\n"):
+        fence = _FENCE.fullmatch(line)
+        if opening is None and fence:
+            opening, body = fence, []
+        elif opening is None:
+            prose.append(line)
+        elif fence and not fence[2] and fence[1].startswith(opening[1]):
+            if opening[2].lower() in _CODE_LANGUAGES:
+                blocks.append("".join(body))
+            opening = None
+        else:
+            body.append(line + "\n")
+    return "\n".join(prose), blocks, opening is not None
+
+
+def _final_code(blocks: list[str]) -> str:
+    """The last block with a kernel, since earlier ones are drafts, and the blocks around it that complete it."""
+    kernels = [index for index, block in enumerate(blocks) if "__global__" in block]
+    if not kernels:
+        return blocks[-1] if blocks else ""
+    last = kernels[-1]
+    first = kernels[-2] + 1 if len(kernels) > 1 else 0
+    helpers = [block for block in blocks[first:last] if re.search(r"__device__|#\s*(define|include)|constexpr", block)]
+    launches = [block for block in blocks[last + 1 :] if "<<<" in block and "<<<" not in blocks[last]]
+    return "\n".join([*helpers, blocks[last], *launches[-1:]])
+
+
+def _tunables(code: str) -> tuple[Tunable, ...]:
+    declared = _TUNE.findall("\n".join(_ANNOTATION.findall(code)))
+    choices = {name: tuple(dict.fromkeys(re.findall(r"\w+", values))) for name, values in declared}
+    return tuple(Tunable(name=name, values=values) for name, values in choices.items() if values)
