@@ -1,0 +1,106 @@
+"""Shapes as people type them: `B=1024,N=512; B=4096,N=8192`, `1024^3`, or a profile such as `sweep`."""
+
+import re
+from collections.abc import Sequence
+
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.expression import evaluate
+from kopt_daemon.model.shape import Shape, WeightedShape
+
+PROFILES = {"small": (1024,), "medium": (2048,), "large": (4096,), "sweep": (1024, 2048, 4096)}
+MAX_SHAPES = 64
+_WEIGHT = "_weight"
+_POWER = re.compile(r"(\d{1,19})\s*\^\s*(\d{1,2})", re.ASCII)
+
+
+def parse_shapes(text: str, dimensions: Sequence[str] | None) -> tuple[WeightedShape, ...]:
+    """Every shape gives a value to all of `dimensions`, in their order. With None, any names are taken as written."""
+    shapes: list[WeightedShape] = []
+    for item in filter(None, (part.strip() for part in text.split(";"))):
+        if item in PROFILES:
+            names = _ordered(item, dimensions)
+            shapes += [WeightedShape(shape=dict.fromkeys(names, size)) for size in PROFILES[item]]
+        else:
+            shapes.append(_parse_shape(item, dimensions))
+        if len(shapes) > MAX_SHAPES:
+            raise InputError(f"There are more than {MAX_SHAPES} shapes. Keep the ones that matter.")
+    if not shapes:
+        raise InputError(f"No shape is given. Write one such as `{_example(dimensions)}`.")
+    return tuple(shapes)
+
+
+def named_dimensions(text: str) -> tuple[str, ...]:
+    """The names that a list of shapes mentions, in order."""
+    names = re.findall(r"(?:^|[,;])\s*([A-Za-z_]\w*)\s*=", text, re.ASCII)
+    return tuple(name for name in dict.fromkeys(names) if name != _WEIGHT)
+
+
+def _parse_shape(item: str, dimensions: Sequence[str] | None) -> WeightedShape:
+    named: dict[str, str] = {}
+    unnamed: list[str] = []
+    for part in filter(None, (part.strip() for part in item.split(","))):
+        name, equals, value = (piece.strip() for piece in part.partition("="))
+        if not equals:
+            power = _POWER.fullmatch(part)
+            unnamed += [power[1]] * int(power[2]) if power else [part]
+        elif name in named:
+            raise InputError(f"The shape `{item}` gives `{name}` twice. Separate shapes with `;`.")
+        elif not (name.isascii() and name.isidentifier()):
+            raise InputError(f"`{name}` is not a dimension's name. Write a shape such as `{_example(dimensions)}`.")
+        else:
+            named[name] = value
+    weight = _weight(named.pop(_WEIGHT, "1"))
+    if unnamed:
+        named |= _fill(item, unnamed, [name for name in _ordered(item, dimensions) if name not in named])
+    shape = {name: _size(name, value) for name, value in named.items()}
+    return WeightedShape(shape=shape if dimensions is None else _complete(item, shape, dimensions), weight=weight)
+
+
+def _ordered(item: str, dimensions: Sequence[str] | None) -> Sequence[str]:
+    if dimensions is None:
+        raise InputError(f"The shape `{item}` does not name its dimensions. Write it as `name=value,name=value`.")
+    return dimensions
+
+
+def _fill(item: str, values: list[str], names: list[str]) -> dict[str, str]:
+    if not all(value.isdecimal() for value in values) or len(values) != len(names):
+        raise InputError(
+            f"The shape `{item}` does not fit the dimensions ({', '.join(names) or 'none'}). "
+            f"Write `{_example(names)}`, `1024^{len(names) or 1}`, or one of {', '.join(PROFILES)}."
+        )
+    return dict(zip(names, values, strict=True))
+
+
+def _complete(item: str, shape: Shape, dimensions: Sequence[str]) -> Shape:
+    if unknown := [name for name in shape if name not in dimensions]:
+        known = f"Its dimensions are: {', '.join(dimensions)}" if dimensions else "Its size is fixed: give no shape"
+        raise InputError(f"The kernel has no dimension `{unknown[0]}`. {known}.")
+    if missing := [name for name in dimensions if name not in shape]:
+        raise InputError(f"The shape `{item}` lacks {', '.join(missing)}. Write it as `{_example(dimensions)}`.")
+    return {name: shape[name] for name in dimensions}
+
+
+def _size(name: str, text: str) -> int:
+    # In a shape `^` reads as a power, where an expression would take it for C's exclusive or.
+    power = _POWER.fullmatch(text)
+    try:
+        value = int(power[1]) ** int(power[2]) if power else 0 if "^" in text else evaluate(text, {})
+    except InputError:
+        value = 0
+    if not 1 <= value < 2**63 or value != int(value):
+        raise InputError(f"`{name}={text}` is not a size. Give a whole number from 1 to 2^63 - 1.")
+    return int(value)
+
+
+def _weight(text: str) -> float:
+    try:
+        weight = float(evaluate(text, {}))
+    except InputError:
+        weight = 0.0
+    if weight <= 0:
+        raise InputError(f"`{_WEIGHT}={text}` is not a weight. Give a number above 0.")
+    return weight
+
+
+def _example(dimensions: Sequence[str] | None) -> str:
+    return ",".join(f"{name}=1024" for name in dimensions or ("n",))
