@@ -23,6 +23,8 @@ class Measurement(Frozen):
     measured_at: datetime
     author: Author = "user"
     commit: str | None = None
+    signature: str = ""
+    """The qualified name and parameter types, which tell overloads apart."""
 
 
 class Version(Frozen):
@@ -76,3 +78,17 @@ class Run(Frozen):
     trials: int = 0
     usage: Usage = Usage()
     notes: tuple[str, ...] = ()
+
+
+class Exchange(Frozen):
+    """One question to a model, kept so that a resumed run never pays for its reply twice."""
+
+    name: str
+    round: int = 0
+    parent: int = 0
+    """The version that the reply edits."""
+    method: str = ""
+    prompt: str
+    reply: str | None = None
+    """None while the reply is awaited."""
+    usage: Usage = Usage()

@@ -1,0 +1,21 @@
+"""Stored values with all that is kept beside them, as they are loaded, exported and imported."""
+
+from kopt_daemon.model.base import Frozen
+from kopt_daemon.model.run import Exchange, Measurement, Run, Version
+from kopt_daemon.model.settings import Settings
+from kopt_daemon.model.shape import WeightedShape
+
+
+class MeasurementRecord(Frozen):
+    measurement: Measurement
+    shape_basis: str
+    """A digest of the dimensions and annotated shapes under which the shape was chosen."""
+    text_digest: str
+
+
+class RunRecord(Frozen):
+    run: Run
+    settings: Settings
+    shapes: tuple[WeightedShape, ...]
+    versions: tuple[Version, ...] = ()
+    exchanges: tuple[Exchange, ...] = ()

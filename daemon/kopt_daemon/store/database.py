@@ -1,0 +1,162 @@
+"""The SQLite file: opening, migrating, transactions, and what to do when it is damaged, locked or full."""
+
+import asyncio
+import logging
+import sqlite3
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import aiosqlite
+
+from kopt_daemon.model.errors import UnavailableError
+from kopt_daemon.store.sql import migrations, queries
+
+LOCK_PATIENCE_SECONDS = 5.0
+_log = logging.getLogger(__name__)
+
+
+class Session:
+    """Runs the named statements of `queries/*.sql`."""
+
+    def __init__(self, connection: aiosqlite.Connection) -> None:
+        self._connection = connection
+
+    async def run(self, query: str, /, **values: object) -> list[Any]:
+        return list(await self._connection.execute_fetchall(queries()[query], values))
+
+
+class Database:
+    """One connection, opened on first use. Overlapping callers take turns."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._connection: aiosqlite.Connection | None = None
+        self._turn = asyncio.Lock()
+
+    async def read(self, query: str, /, **values: object) -> list[Any]:
+        async with self._use() as connection:
+            return await Session(connection).run(query, **values)
+
+    @asynccontextmanager
+    async def transaction(self) -> AsyncIterator[Session]:
+        async with self._use() as connection, _atomic(connection):
+            yield Session(connection)
+
+    async def open(self) -> None:
+        async with self._use():
+            pass
+
+    async def close(self) -> None:
+        async with self._turn:
+            await self._disconnect()
+
+    def set_aside_files(self) -> list[Path]:
+        return sorted(self.path.parent.glob(f"{self.path.stem}.damaged-*{self.path.suffix}"))
+
+    @asynccontextmanager
+    async def _use(self) -> AsyncIterator[aiosqlite.Connection]:
+        async with self._turn:
+            try:
+                yield self._connection or await self._connect_or_replace()
+            except sqlite3.DatabaseError as error:
+                if _is_damage(error):
+                    kept = await self._set_aside()
+                    raise UnavailableError(
+                        f"The store was damaged ({error}). It is kept as {kept} and a new one takes its place. "
+                        "Run the command again."
+                    ) from error
+                if isinstance(error, sqlite3.OperationalError):
+                    raise UnavailableError(self._explain(error)) from error
+                raise
+
+    async def _connect_or_replace(self) -> aiosqlite.Connection:
+        try:
+            return await self._connect()
+        except sqlite3.DatabaseError as error:
+            if not _is_damage(error):
+                raise
+        await self._set_aside()
+        return await self._connect()
+
+    async def _connect(self) -> aiosqlite.Connection:
+        try:
+            if not self.path.exists():
+                self.path.touch(mode=0o600)
+        except OSError as error:
+            raise UnavailableError(self._explain(error)) from error
+        connection = await aiosqlite.connect(self.path, timeout=LOCK_PATIENCE_SECONDS, isolation_level=None)
+        try:
+            await self._migrate(connection)
+        except BaseException:
+            await connection.close()
+            raise
+        self._connection = connection
+        return connection
+
+    async def _migrate(self, connection: aiosqlite.Connection) -> None:
+        # The version is read before anything is written, so that a newer store stays untouched.
+        pending = await self._pending_migrations(connection)
+        for pragma in ("journal_mode = WAL", "synchronous = NORMAL", "foreign_keys = ON"):
+            await connection.execute_fetchall(f"PRAGMA {pragma}")
+        if not pending:
+            return
+        async with _atomic(connection):
+            # Read again under the write lock: another daemon may have got there first.
+            for migration in await self._pending_migrations(connection):
+                for statement in migration:
+                    await connection.execute_fetchall(statement)
+            await connection.execute_fetchall(f"PRAGMA user_version = {len(migrations())}")
+
+    async def _pending_migrations(self, connection: aiosqlite.Connection) -> list[list[str]]:
+        ((version,),) = await connection.execute_fetchall("PRAGMA user_version")
+        known = migrations()
+        if version > len(known):
+            raise UnavailableError(
+                f"The store {self.path} was written by a newer kopt (format {version}; this one reads up to "
+                f"{len(known)}). Upgrade kopt, or set KOPT_HOME to another folder."
+            )
+        return known[version:]
+
+    async def _set_aside(self) -> Path:
+        kept = self.path.with_suffix(f".damaged-{datetime.now(UTC):%Y%m%dT%H%M%S%f}{self.path.suffix}")
+        await self._disconnect()
+        for ending in ("", "-wal", "-shm"):
+            with suppress(FileNotFoundError):
+                Path(f"{self.path}{ending}").rename(f"{kept}{ending}")
+        _log.warning("The store was damaged, and is kept as %s", kept)
+        return kept
+
+    async def _disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            await connection.close()
+
+    def _explain(self, error: Exception) -> str:
+        if _code(error) in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
+            return f"The store {self.path} is locked by another program. Close that program, then try again."
+        if _code(error) == sqlite3.SQLITE_FULL:
+            return f"The disk that holds {self.path} is full. Free some space, or set KOPT_HOME to another disk."
+        return f"Cannot use the store {self.path}: {error}. Check its permissions and free space, or set KOPT_HOME."
+
+
+@asynccontextmanager
+async def _atomic(connection: aiosqlite.Connection) -> AsyncIterator[None]:
+    try:
+        # Inside the `try`: a cancelled caller's statement still runs, on the connection's thread.
+        await connection.execute_fetchall("BEGIN IMMEDIATE")
+        yield
+        await connection.commit()
+    except BaseException:
+        await connection.rollback()
+        raise
+
+
+def _code(error: Exception) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def _is_damage(error: Exception) -> bool:
+    return _code(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)

@@ -1,0 +1,35 @@
+-- name: add_text
+INSERT OR IGNORE INTO texts (digest, text) VALUES (:digest, :text);
+
+-- name: save_run
+INSERT INTO runs (run_id, file, kernel, started_at, accepted_version, settings, shapes, data)
+VALUES (:run_id, :file, :kernel, :started_at, :accepted_version, :settings, :shapes, :data)
+ON CONFLICT (run_id) DO UPDATE SET
+    file = excluded.file, accepted_version = excluded.accepted_version, settings = excluded.settings,
+    shapes = excluded.shapes, data = excluded.data;
+
+-- name: load_run
+SELECT data, settings, shapes FROM runs WHERE run_id = :run_id;
+
+-- name: list_runs
+-- Offers and patches hold whole files, which no listing needs.
+SELECT json_remove(data, '$.offer', '$.patch') FROM runs
+WHERE accepted_version IS NOT NULL OR NOT :accepted
+ORDER BY started_at DESC, rowid DESC;
+
+-- name: save_version
+INSERT INTO versions (run_id, number, author, fingerprint, text_digest, data)
+VALUES (:run_id, :number, :author, :fingerprint, :text_digest, :data)
+ON CONFLICT (run_id, number) DO UPDATE SET
+    author = excluded.author, fingerprint = excluded.fingerprint, text_digest = excluded.text_digest,
+    data = excluded.data;
+
+-- name: list_versions
+SELECT data, text FROM versions JOIN texts ON digest = text_digest WHERE run_id = :run_id ORDER BY number;
+
+-- name: save_exchange
+INSERT INTO exchanges (run_id, name, data) VALUES (:run_id, :name, :data)
+ON CONFLICT (run_id, name) DO UPDATE SET data = excluded.data;
+
+-- name: list_exchanges
+SELECT data FROM exchanges WHERE run_id = :run_id ORDER BY id;
