@@ -2,7 +2,7 @@
 
 from kopt_daemon.model.base import Frozen
 from kopt_daemon.model.finding import Finding
-from kopt_daemon.model.plan import LaunchPlan
+from kopt_daemon.model.plan import Launcher, LaunchPlan
 from kopt_daemon.model.source import Kernel, Project, Source
 
 
@@ -53,6 +53,8 @@ class Build(Frozen):
     plan: LaunchPlan
     fingerprint: str
     """Covers the code, the launch and the plan. Comments, layout and other kernels leave it alone."""
+    launcher: Launcher | None = None
+    """Gives a candidate's own geometry. The plan's launcher gives everything else, and an original's geometry."""
 
     @property
     def instance(self) -> str:

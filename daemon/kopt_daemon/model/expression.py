@@ -1,7 +1,7 @@
 """The small C-like language of extents, assumptions and annotations. It is parsed here and never given to Python.
 
 It has integers, floats, names (`n`, `gridDim.x`), C's operators with C's precedence and truncating division, and the
-functions in `FUNCTIONS`. Integers do not wrap.
+functions in `FUNCTIONS`. `//` rounds down. Integers do not wrap.
 """
 
 import math
@@ -24,7 +24,7 @@ NAME = r"[A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*"
 _TOKEN = re.compile(
     r"(?P<float>(?:\d+\.\d*|\.\d+)(?:[eE][-+]?\d+)?|\d+[eE][-+]?\d+)[fF]?"
     r"|(?P<integer>0[xX][0-9a-fA-F]+|\d+)[uUlL]{0,3}"
-    rf"|(?P<name>{NAME})|<<|>>|[<>=!]=|&&|\|\||\S",
+    rf"|(?P<name>{NAME})|<<|>>|//|[<>=!]=|&&|\|\||\S",
     re.ASCII,
 )
 
@@ -64,7 +64,7 @@ _LEVELS: tuple[dict[str, Callable[[Any, Any], Number]], ...] = (
     {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge},
     {"<<": _shift_left, ">>": operator.rshift},
     {"+": operator.add, "-": operator.sub},
-    {"*": operator.mul, "/": _divide, "%": _remainder},
+    {"*": operator.mul, "/": _divide, "//": operator.floordiv, "%": _remainder},
 )
 _PRECEDENCE = {symbol: level for level, operators in enumerate(_LEVELS) for symbol in operators}
 

@@ -50,6 +50,48 @@ class Tunable(Frozen):
     values: tuple[str, ...]
 
 
+class Slot(Frozen):
+    """What a parameter, or one field of a struct parameter, receives."""
+
+    name: str
+    element: Element | None
+    """None for a pointer."""
+    value: str | None
+    """A number's expression; a pointer's buffer, or None for a null pointer."""
+    offset: int = 0
+
+
+class StructSlots(Frozen):
+    size: int
+    fields: tuple[Slot, ...]
+
+
+class Fill(Frozen):
+    """A `cudaMemset` ahead of the launch."""
+
+    buffer: str
+    value: str
+    size: str
+
+
+class Condition(Frozen):
+    """A test that the host code makes on its way to the launch."""
+
+    holds: str
+    text: str
+
+
+class Launcher(Frozen):
+    """The host's launch arithmetic as a PTX entry, which stores the geometry and then each of `outputs`."""
+
+    ptx: str
+    entry: str
+    inputs: tuple[tuple[str, str], ...] = ()
+    """Each host variable that the entry takes, with its value in terms of the dimensions."""
+    outputs: tuple[str, ...] = ()
+    """The names under which the plan's expressions read the results."""
+
+
 class LaunchPlan(Frozen):
     origin: Literal["annotation", "capture", "inferred"]
     dimensions: tuple[str, ...]
@@ -67,3 +109,12 @@ class LaunchPlan(Frozen):
     """`/absolute/file.py:function`, a PyTorch function that is the truth."""
     fixed_geometry: str | None = None
     """Why no proposal may change the grid or the block, if none may."""
+    setup: str | None = None
+    """`/absolute/file.py:function`, which builds the inputs."""
+    launcher: Launcher | None = None
+    arguments: tuple[Slot | StructSlots, ...] = ()
+    fills: tuple[Fill, ...] = ()
+    conditions: tuple[Condition, ...] = ()
+    """Unlike `assumptions`, which name only dimensions, these need the launcher: `bind` checks both."""
+    notes: tuple[str, ...] = ()
+    """What kopt had to choose or leave out, for the user to see."""
