@@ -1,0 +1,1 @@
+"""Pure rules that turn a timing, counters and predictions into a diagnosis."""

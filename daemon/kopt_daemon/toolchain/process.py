@@ -1,0 +1,75 @@
+"""Finds CUDA's tools, and runs one so that nothing it starts outlives the call or kopt itself."""
+
+import asyncio
+import os
+import shutil
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from subprocess import DEVNULL, PIPE, STDOUT
+
+from kopt_daemon.model.home import child_environment
+
+# Leads the tool's process group, and kills it when its stdin closes, as it does when kopt dies. A parent-death
+# signal would not do: it reaches one process, and ncu is a shell script that starts a launcher that starts the target.
+_WATCHDOG = ("/bin/sh", "-c", "read _; kill -s KILL 0")
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    status: int
+    output: str
+    """stdout and stderr together: NVIDIA's tools write their messages to either."""
+
+
+def find_tool(name: str) -> str | None:
+    """The path of a CUDA program: in the toolkit that the environment names, on PATH, or in a usual place."""
+    found = shutil.which(name, path=os.pathsep.join(map(str, _tool_folders())))
+    return str(Path(found).absolute()) if found else None
+
+
+def _tool_folders() -> Iterator[Path]:
+    yield from (Path(root, "bin") for name in ("CUDA_HOME", "CUDA_PATH") if (root := os.environ.get(name)))
+    yield from (Path(folder) for folder in os.get_exec_path() if folder)
+    yield from (Path(folder, "nvidia", "cu13", "bin") for folder in sys.path if folder)
+    yield from (Path("/usr/local/cuda/bin"), Path("/opt/cuda/bin"))
+    yield from sorted(Path("/opt/nvidia/nsight-compute").glob("*"), reverse=True)
+
+
+async def run_tool(command: Sequence[str], timeout: float, folder: Path | None = None) -> ToolResult:
+    """Runs a command in `folder`. Raises `TimeoutError`; that, or a cancellation, kills all that it started."""
+    watchdog = await asyncio.create_subprocess_exec(
+        *_WATCHDOG, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, env={}, process_group=0
+    )
+    children = [watchdog]
+    try:
+        tool = await asyncio.create_subprocess_exec(
+            *command,
+            stdin=DEVNULL,
+            stdout=PIPE,
+            stderr=STDOUT,
+            cwd=folder,
+            env=_environment(),
+            process_group=watchdog.pid,
+        )
+        children.append(tool)
+        async with asyncio.timeout(timeout):
+            output, _ = await tool.communicate()
+            return ToolResult(await tool.wait(), output.decode(errors="replace"))
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(watchdog.pid, signal.SIGKILL)
+        # Waiting frees the GPU before the caller gives up its lock; the limit is for a process stuck in the driver.
+        await asyncio.wait([asyncio.create_task(child.wait()) for child in children], timeout=5)
+
+
+def _environment() -> dict[str, str]:
+    """Relative paths would break in another working folder."""
+    environment = child_environment()
+    for name in {"PYTHONPATH", "KOPT_HOME"} & {name for name, value in environment.items() if value}:
+        paths = environment[name].split(os.pathsep)
+        environment[name] = os.pathsep.join(str(Path(path).expanduser().absolute()) for path in paths)
+    return environment
