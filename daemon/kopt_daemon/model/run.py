@@ -37,6 +37,8 @@ class Version(Frozen):
     method: str = ""
     """What changed, in a few words."""
     reasoning: str = ""
+    parameters: dict[str, str] = {}
+    """The tuner's knobs that made this version from its parent."""
     text: str
     """The whole file."""
     fingerprint: str | None = None
@@ -76,6 +78,9 @@ class Run(Frozen):
     patch: str | None = None
     offer: Offer | None = None
     trials: int = 0
+    tuned: bool = False
+    rounds: int = 0
+    """With `tuned`, the steps that are finished: a resumed run starts after them."""
     usage: Usage = Usage()
     notes: tuple[str, ...] = ()
 

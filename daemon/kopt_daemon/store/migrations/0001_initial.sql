@@ -82,3 +82,14 @@ CREATE TABLE exchanges (
     data TEXT NOT NULL,
     UNIQUE (run_id, name)
 );
+
+-- What worked and what failed. A later result for the same kernel, device and method replaces the earlier one.
+CREATE TABLE lessons (
+    lesson_id TEXT PRIMARY KEY,
+    kernel_key TEXT NOT NULL,
+    words TEXT NOT NULL,
+    learned_at TEXT NOT NULL,
+    data TEXT NOT NULL
+);
+CREATE INDEX lessons_by_kernel ON lessons (kernel_key);
+CREATE INDEX lessons_by_time ON lessons (learned_at);

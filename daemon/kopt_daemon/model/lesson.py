@@ -1,0 +1,32 @@
+"""What one change did to one kernel, kept to guide later runs."""
+
+from datetime import datetime
+
+from kopt_daemon.model.base import Frozen, digest
+from kopt_daemon.model.finding import Bound
+from kopt_daemon.model.outcome import Verdict
+from kopt_daemon.model.run import Author
+from kopt_daemon.model.source import FileChange
+
+
+class Lesson(Frozen):
+    kernel: str
+    kernel_key: str
+    """The same for the same code, wherever its file is."""
+    traits: tuple[str, ...]
+    bound: Bound | None = None
+    device: str
+    author: Author
+    method: str
+    parameters: dict[str, str] = {}
+    verdict: Verdict
+    speedup: float | None = None
+    reason: str = ""
+    diff: str = ""
+    change: FileChange | None = None
+    """Set for a run's winner, which a later run on the same kernel tries first."""
+    learned_at: datetime
+
+    @property
+    def lesson_id(self) -> str:
+        return digest(self.kernel_key, self.device, self.author, self.method)[:10]

@@ -1,0 +1,58 @@
+"""What earlier runs learned, found again by a kernel's traits, its bottleneck and the device."""
+
+import json
+from collections.abc import Iterable
+from datetime import UTC
+
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.finding import Bound
+from kopt_daemon.model.lesson import Lesson
+from kopt_daemon.store.store import Store
+
+_CONSIDERED = 1000
+_LEAST_LIKENESS = 0.6
+
+
+class Knowledge:
+    def __init__(self, store: Store) -> None:
+        self._database = store.database
+
+    async def remember(self, lessons: Iterable[Lesson]) -> None:
+        async with self._database.transaction() as session:
+            for lesson in lessons:
+                words = (lesson.lesson_id, lesson.kernel, lesson.device, lesson.method, lesson.verdict, lesson.author)
+                await session.run(
+                    "save_lesson",
+                    lesson_id=lesson.lesson_id,
+                    kernel_key=lesson.kernel_key,
+                    words=" ".join((*words, lesson.bound or "", *lesson.traits)).casefold(),
+                    learned_at=lesson.learned_at.astimezone(UTC).isoformat(timespec="microseconds"),
+                    data=lesson.model_dump_json(),
+                )
+
+    async def search(self, text: str = "") -> tuple[Lesson, ...]:
+        """The lessons that hold every word of `text`, newest first."""
+        rows = await self._database.read("search_lessons", words=json.dumps(text.casefold().split()))
+        return tuple(Lesson.model_validate_json(data) for (data,) in rows)
+
+    async def forget(self, lesson_ids: Iterable[str]) -> None:
+        """Forgets all of them, or none if one is unknown."""
+        async with self._database.transaction() as session:
+            for lesson_id in dict.fromkeys(lesson_ids):
+                if not await session.run("forget_lesson", lesson_id=lesson_id):
+                    raise InputError(f"There is no lesson {lesson_id}. `kopt knowledge` lists those there are.")
+
+    async def recall(
+        self, kernel_key: str, traits: Iterable[str], bound: Bound | None, device: str
+    ) -> tuple[Lesson, ...]:
+        """The lessons of this kernel and of similar ones: the closest first, and among those the largest gain."""
+        rows = await self._database.read("recall_lessons", kernel_key=kernel_key, limit=_CONSIDERED)
+        wanted = set(traits)
+        ranked = []
+        for lesson in (Lesson.model_validate_json(data) for (data,) in rows):
+            shared = len(wanted & set(lesson.traits)) / max(len(wanted | set(lesson.traits)), 1)
+            likeness = 2.0 if lesson.kernel_key == kernel_key else shared
+            if likeness >= _LEAST_LIKENESS:
+                circumstances = (lesson.device == device) + (bound is not None and lesson.bound == bound)
+                ranked.append((likeness + circumstances / 10, lesson.speedup or 0.0, lesson))
+        return tuple(lesson for *_, lesson in sorted(ranked, key=lambda entry: entry[:2], reverse=True))

@@ -1,0 +1,23 @@
+-- name: save_lesson
+INSERT INTO lessons (lesson_id, kernel_key, words, learned_at, data)
+VALUES (:lesson_id, :kernel_key, :words, :learned_at, :data)
+ON CONFLICT (lesson_id) DO UPDATE SET words = excluded.words, learned_at = excluded.learned_at, data = excluded.data
+WHERE excluded.learned_at >= learned_at;
+
+-- name: search_lessons
+-- Every one of the JSON array's words must occur.
+SELECT data FROM lessons
+WHERE NOT EXISTS (SELECT 1 FROM json_each(:words) WHERE instr(lessons.words, value) = 0)
+ORDER BY learned_at DESC, lesson_id;
+
+-- name: recall_lessons
+-- All that is known of this kernel, and the latest of the rest without their whole files.
+SELECT data FROM lessons WHERE kernel_key = :kernel_key
+UNION ALL
+SELECT * FROM (
+    SELECT json_remove(data, '$.change') FROM lessons WHERE kernel_key != :kernel_key
+    ORDER BY learned_at DESC LIMIT :limit
+);
+
+-- name: forget_lesson
+DELETE FROM lessons WHERE lesson_id = :lesson_id RETURNING lesson_id;
