@@ -43,6 +43,8 @@ class Headroom(Frozen):
     best_us: float
     bytes_moved: float
     operations: float | None = None
+    condition: str = ""
+    """What `best_us` assumes, such as `without tensor cores`."""
     ceilings: Ceilings
 
 

@@ -24,15 +24,17 @@ def describe_headroom(headroom: Headroom) -> str:
     """Such as `38% of the memory limit; at best 125 µs`."""
     percent = f"{headroom.fraction:.0%}" if headroom.fraction >= 0.01 else "under 1%"
     best = f"{headroom.best_us:.3g}" if headroom.best_us < 100 else f"{headroom.best_us:.0f}"
-    return f"{percent} of the {headroom.limit} limit; at best {best} µs"
+    return f"{percent} of the {headroom.limit} limit; at best {best} µs {headroom.condition}".rstrip()
 
 
 def describe_work(headroom: Headroom) -> str:
     """The work that sets the limit, and the rate that this card was measured to reach."""
     ceilings = headroom.ceilings
-    if headroom.limit == "compute" and headroom.operations:
+    if headroom.limit == "memory":
+        return f"{headroom.bytes_moved / 1e6:,.1f} MB at this card's {ceilings.bytes_per_second / 1e9:,.0f} GB/s"
+    if headroom.operations:
         return f"{headroom.operations / 1e9:,.1f} GFLOP at this card's {ceilings.fp32_per_second / 1e12:.1f} TFLOP/s"
-    return f"{headroom.bytes_moved / 1e6:,.1f} MB at this card's {ceilings.bytes_per_second / 1e9:,.0f} GB/s"
+    return "the share of cycles in which that pipe is active"
 
 
 def _describe_finding(finding: Finding) -> str:
