@@ -2,10 +2,13 @@
 
 from typing import ClassVar, Generic, TypeVar
 
+from pydantic import Field, ValidationError
+
 from kopt_daemon.model.base import Frozen
 from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.finding import Bound, Diagnosis, Finding
 from kopt_daemon.model.outcome import Outcome, Timing
+from kopt_daemon.model.records import MeasurementRecord, RunRecord
 from kopt_daemon.model.run import Measurement, Run
 from kopt_daemon.model.settings import Settings
 from kopt_daemon.model.source import FileChange, Source
@@ -43,6 +46,7 @@ class KernelReport(Frozen):
     line: int
     instances: tuple[str, ...] = ()
     fingerprint: str | None = None
+    compiles: bool = True
     registers: int | None = None
     shared_bytes: int | None = None
     spill_bytes: int | None = None
@@ -97,19 +101,34 @@ class OptimizeRequest(KernelRequest[Run]):
 
     method = "optimize"
     result_type = Run
-    api_key: str | None = None
+    api_key: str | None = Field(default=None, repr=False)
+
+
+class ResumeRequest(Request[Run]):
+    """Continues a stored run, reporting as `OptimizeRequest` does."""
+
+    method = "resume"
+    result_type = Run
+    run_id: str
+    settings: Settings
+    api_key: str | None = Field(default=None, repr=False)
 
 
 class History(Frozen):
     measurements: tuple[Measurement, ...]
     """Oldest first, over every shape and GPU."""
+    truncated: bool = False
+    """Some kernel has older measurements than the request's limit let through."""
 
 
 class HistoryRequest(Request[History]):
     method = "history"
     result_type = History
-    file: str
+    file: str | None
+    """None means every file."""
     kernel: str | None = None
+    limit: int = Field(default=200, ge=1, le=1_000_000)
+    """For each kernel."""
 
 
 class EditReview(Frozen):
@@ -138,3 +157,96 @@ class DeviceRequest(Request[DeviceFacts]):
     method = "device"
     result_type = DeviceFacts
     settings: Settings
+
+
+class RunList(Frozen):
+    runs: tuple[Run, ...]
+    """Newest first, without offers and patches."""
+    active: tuple[str, ...] = ()
+    """The runs that this daemon is working on. Any other that says `running` was interrupted."""
+
+
+class ListRunsRequest(Request[RunList]):
+    method = "list_runs"
+    result_type = RunList
+    accepted: bool = False
+    """Only the runs whose result passed the gate."""
+
+
+class LoadRunRequest(Request[RunRecord]):
+    method = "load_run"
+    result_type = RunRecord
+    run: str | None = None
+    """An id or its start, or else a kernel's or file's name for its latest run. None means the latest of all."""
+
+
+class Measurements(Frozen):
+    records: tuple[MeasurementRecord, ...] = ()
+    texts: dict[str, str] = {}
+    """File texts, by the records' digests."""
+
+
+class ExportMeasurementsRequest(Request[Measurements]):
+    method = "export_measurements"
+    result_type = Measurements
+    file: str
+
+
+class Files(Frozen):
+    files: tuple[str, ...]
+
+
+class MeasuredFilesRequest(Request[Files]):
+    method = "measured_files"
+    result_type = Files
+
+
+class Imported(Frozen):
+    kept_local: bool = False
+    """The store already held a later state of the run, and kept it."""
+
+
+class ImportRequest(Request[Imported]):
+    method = "import"
+    result_type = Imported
+    run: RunRecord | None = None
+    measurements: Measurements = Measurements()
+
+
+class StoreStatus(Frozen):
+    path: str
+    set_aside: tuple[str, ...]
+    """Earlier stores that were found damaged."""
+
+
+class StoreStatusRequest(Request[StoreStatus]):
+    method = "store_status"
+    result_type = StoreStatus
+
+
+class DaemonStatus(Frozen):
+    """`status` and `stop` reach daemons of other builds too, so any field added here needs a default."""
+
+    pid: int
+    socket: str
+    log: str
+    uptime_seconds: float
+    clients: int
+    jobs: tuple[str, ...]
+
+
+class StatusRequest(Request[DaemonStatus]):
+    method = "status"
+    result_type = DaemonStatus
+
+
+class StopRequest(StatusRequest):
+    """Cancels every job, then exits."""
+
+    method = "stop"
+
+
+def describe_invalid(error: ValidationError) -> str:
+    """The first fault of a message, without its values, which may hold a key."""
+    fault = error.errors()[0]
+    return f"{'.'.join(map(str, fault['loc'])) or 'its text'}: {fault['msg']}"

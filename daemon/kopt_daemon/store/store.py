@@ -16,8 +16,6 @@ from kopt_daemon.model.settings import Settings
 from kopt_daemon.model.shape import Shape, WeightedShape
 from kopt_daemon.store.database import Database, Session
 
-HISTORY_LIMIT = 200
-
 
 class Store:
     """Opens on first use. Every write is one transaction; trouble with the file is an `UnavailableError`."""
@@ -44,7 +42,7 @@ class Store:
                 await _follow(session, file, kernel, fingerprint)
 
     async def history(
-        self, file: str, kernel: str, limit: int = HISTORY_LIMIT, device: DeviceFacts | None = None
+        self, file: str, kernel: str, limit: int, device: DeviceFacts | None = None
     ) -> tuple[MeasurementRecord, ...]:
         """A kernel's latest measurements, oldest first."""
         query = "history_on_device" if device else "history"
@@ -56,10 +54,6 @@ class Store:
 
     async def measured_kernels(self, file: str) -> list[str]:
         return [name for (name,) in await self.database.read("kernel_names", file=file)]
-
-    async def find_measurement(self, fingerprint: str, device: DeviceFacts, shape: Shape) -> Measurement | None:
-        rows = await self.database.read("find_measurement", **_key(fingerprint, device, shape))
-        return Measurement.model_validate_json(rows[0][0]) if rows else None
 
     async def find_text(self, fingerprint: str, file: str) -> str | None:
         """The text of a file that held this version, preferring `file` itself."""
@@ -77,10 +71,10 @@ class Store:
         rows = await self.database.read("find_diagnosis", **_key(fingerprint, device, shape))
         return (Diagnosis.model_validate_json(rows[0][0]), rows[0][1]) if rows else None
 
-    async def export_measurements(self) -> tuple[tuple[MeasurementRecord, ...], dict[str, str]]:
-        """Every measurement, and their files' texts by digest."""
-        records = tuple(_record(*row) for row in await self.database.read("all_measurements"))
-        return records, dict(await self.database.read("measured_texts"))
+    async def export_measurements(self, file: str) -> tuple[tuple[MeasurementRecord, ...], dict[str, str]]:
+        """Every measurement made in a file, and the file's texts by digest."""
+        records = tuple(_record(*row) for row in await self.database.read("file_measurements", file=file))
+        return records, dict(await self.database.read("file_texts", file=file))
 
     async def import_measurements(self, records: Sequence[MeasurementRecord], texts: dict[str, str]) -> None:
         """Adds those that are new."""

@@ -37,7 +37,7 @@ CREATE TABLE measurements (
 );
 CREATE INDEX measurements_by_kernel ON measurements (kernel_id);
 CREATE INDEX measurements_by_device ON measurements (kernel_id, device);
-CREATE INDEX measurements_by_fingerprint ON measurements (fingerprint, device, shape);
+CREATE INDEX measurements_by_fingerprint ON measurements (fingerprint);
 CREATE UNIQUE INDEX measurements_once ON measurements (kernel_id, fingerprint, measured_at, device, shape);
 
 -- The latest diagnosis of each version. Its line numbers refer to `text_digest`.

@@ -64,10 +64,6 @@ JOIN measurements AS m ON m.id IN (
 WHERE k.file = :file AND k.name = :name
 ORDER BY m.id DESC LIMIT :limit;
 
--- name: find_measurement
-SELECT data FROM measurements WHERE fingerprint = :fingerprint AND device = :device AND shape = :shape
-ORDER BY id DESC LIMIT 1;
-
 -- name: find_text
 SELECT text FROM texts WHERE digest = coalesce(
     (
@@ -77,11 +73,13 @@ SELECT text FROM texts WHERE digest = coalesce(
     (SELECT text_digest FROM versions WHERE fingerprint = :fingerprint ORDER BY rowid DESC LIMIT 1)
 );
 
--- name: all_measurements
-SELECT data, shape_basis, text_digest FROM measurements ORDER BY id;
+-- name: file_measurements
+SELECT data, shape_basis, text_digest FROM measurements JOIN kernels ON kernels.id = kernel_id
+WHERE file = :file ORDER BY measurements.id;
 
--- name: measured_texts
-SELECT digest, text FROM texts WHERE digest IN (SELECT text_digest FROM measurements);
+-- name: file_texts
+SELECT digest, text FROM texts
+WHERE digest IN (SELECT text_digest FROM measurements JOIN kernels ON kernels.id = kernel_id WHERE file = :file);
 
 -- name: save_diagnosis
 INSERT OR REPLACE INTO diagnoses (fingerprint, device, shape, text_digest, data)

@@ -1,0 +1,80 @@
+"""Where this build's daemon listens, and the lock that makes it the only one."""
+
+import fcntl
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from kopt_daemon.model.base import digest
+from kopt_daemon.model.errors import UnavailableError
+from kopt_daemon.model.home import state_folder
+
+_SOCKET_PATH_LIMIT = 107
+
+
+@cache
+def build_id() -> str:
+    """Changes with any installed file, so that a client never talks to a daemon that runs other code."""
+    stamps = [sys.prefix]
+    for folder, subfolders, names in os.walk(Path(__file__).parents[1]):
+        subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
+        for path in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
+            status = path.lstat()
+            stamps.append(f"{path} {status.st_size} {status.st_mtime_ns}")
+    return digest(*stamps)[:12]
+
+
+@dataclass(frozen=True)
+class Address:
+    socket: Path
+
+    @classmethod
+    def of_this_build(cls) -> "Address":
+        return cls(_socket_folder() / f"{build_id()}.sock")
+
+    @classmethod
+    def of_every_build(cls) -> list["Address"]:
+        return [cls(path) for path in sorted(_socket_folder().glob("*.sock"))]
+
+    @property
+    def log(self) -> Path:
+        return self.socket.parents[1] / "daemon.log"
+
+    def try_lock(self) -> int | None:
+        """The descriptor of the lock that a daemon holds for life, or None if one holds it now."""
+        descriptor = os.open(self.socket.with_suffix(".lock"), os.O_CREAT | os.O_RDWR, 0o600)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            return None
+        return descriptor
+
+    @contextmanager
+    def short_path(self) -> Iterator[str]:
+        """The socket's path in a form that fits `sockaddr_un`, however long KOPT_HOME is."""
+        if len(os.fsencode(self.socket)) <= _SOCKET_PATH_LIMIT:
+            yield str(self.socket)
+            return
+        folder = os.open(self.socket.parent, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            yield f"/proc/self/fd/{folder}/{self.socket.name}"
+        finally:
+            os.close(folder)
+
+
+def _socket_folder() -> Path:
+    try:
+        folder = state_folder("run")
+        if folder.stat().st_uid != os.getuid():
+            raise UnavailableError(f"{folder} belongs to another user. Set KOPT_HOME to a folder of your own.")
+        folder.chmod(0o700)
+    except OSError as error:
+        raise UnavailableError(
+            f"Cannot keep state in {error.filename}: {error.strerror}. Set KOPT_HOME to a folder that you can write."
+        ) from error
+    return folder

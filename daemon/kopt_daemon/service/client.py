@@ -1,0 +1,196 @@
+"""What the command line and the language server use to reach the daemon."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Annotated, Self, TypeAlias, cast
+
+from pydantic import Field, TypeAdapter
+
+from kopt_daemon.model.errors import UnavailableError
+from kopt_daemon.model.events import Event, Report
+from kopt_daemon.service.address import Address
+from kopt_daemon.service.protocol import DaemonStatus, Request, ResultT, StatusRequest, StopRequest
+from kopt_daemon.service.rpc import MESSAGE_LIMIT, ConnectionLostError, Json, Peer
+from kopt_daemon.service.spawn import spawn_daemon
+
+AskModel: TypeAlias = Callable[[str, str], Awaitable[str]]
+"""Answers a system text and a prompt with the editor's own language model."""
+
+_PATIENCE_SECONDS = 60.0
+_POLL_SECONDS = 0.02
+_START_ATTEMPTS = 2
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Callbacks:
+    on_event: Report | None
+    ask_model: AskModel | None
+
+
+class _Connection:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self.peer = Peer(reader, writer, self._respond, self._listen)
+        self.retired = False
+        """The daemon left because it was idle, so it began none of the calls that are still open."""
+        self._calls: dict[int, _Callbacks] = {}
+
+    @classmethod
+    async def dial(cls, address: Address) -> Self | None:
+        try:
+            with address.short_path() as path:
+                return cls(*await asyncio.open_unix_connection(path, limit=MESSAGE_LIMIT))
+        except OSError:
+            return None
+
+    async def call(
+        self, request: Request[ResultT], on_event: Report | None = None, ask_model: AskModel | None = None
+    ) -> ResultT:
+        call_id = self.peer.new_id()
+        self._calls[call_id] = _Callbacks(on_event, ask_model)
+        try:
+            result = await self.peer.call(call_id, request.method, request.model_dump(mode="json"))
+        finally:
+            del self._calls[call_id]
+        return cast(ResultT, request.result_type.model_validate(result))
+
+    def _listen(self, method: str, params: Json) -> None:
+        if method == "retire":
+            self.retired = True
+        elif (callbacks := self._calls.get(params["call"])) and callbacks.on_event:
+            try:
+                callbacks.on_event(_events().validate_python(params["event"]))
+            except Exception:
+                # One caller's fault must not end the other calls on this connection.
+                _log.exception("An event handler failed")
+
+    async def _respond(self, _id: int, _method: str, params: Json) -> Json:
+        callbacks = self._calls.get(params["call"])
+        if not callbacks or not callbacks.ask_model:
+            raise UnavailableError("This client has no language model of its own. Choose another provider.")
+        try:
+            return {"text": await callbacks.ask_model(params["system"], params["prompt"])}
+        except Exception as error:
+            raise UnavailableError(f"The editor's model did not answer: {error}") from error
+
+
+class DaemonClient:
+    """Calls may overlap. Cancelling the task that awaits one cancels its job. Each call reconnects if it must."""
+
+    def __init__(self) -> None:
+        self._connection: _Connection | None = None
+        self._connecting = asyncio.Lock()
+
+    @classmethod
+    async def connect(cls) -> Self:
+        """Starts the daemon if none answers."""
+        client = cls()
+        await client._connected()
+        return client
+
+    async def call(
+        self, request: Request[ResultT], on_event: Report | None = None, ask_model: AskModel | None = None
+    ) -> ResultT:
+        """The request's result. Raises the `InputError` or `UnavailableError` that the daemon met."""
+        while True:
+            connection = await self._connected()
+            try:
+                return await connection.call(request, on_event, ask_model)
+            except ConnectionLostError:
+                if not connection.retired:
+                    raise UnavailableError(
+                        "The kopt daemon stopped before it answered. Finished work is saved: try again, or continue "
+                        f"a search with `kopt resume`. Its log is {Address.of_this_build().log}."
+                    ) from None
+
+    async def close(self) -> None:
+        if self._connection:
+            await self._connection.peer.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _connected(self) -> _Connection:
+        async with self._connecting:
+            if not self._connection or self._connection.peer.closed:
+                self._connection = await _reach(Address.of_this_build())
+            return self._connection
+
+
+async def daemon_status() -> DaemonStatus | None:
+    """Starts nothing."""
+    if greeted := await _greet(Address.of_this_build()):
+        await greeted[0].peer.close()
+        return greeted[1]
+    return None
+
+
+async def stop_daemons() -> list[int]:
+    """Stops every build's daemon under this KOPT_HOME, waits until they are gone, and returns their process ids."""
+    stopped = []
+    for address in Address.of_every_build():
+        if greeted := await _greet(address):
+            connection, status = greeted
+            with suppress(ConnectionLostError):
+                await connection.call(StopRequest())
+            await connection.peer.close()
+            await _wait_for_exit(address, status.pid)
+            stopped.append(status.pid)
+    return stopped
+
+
+async def _wait_for_exit(address: Address, pid: int) -> None:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while (lock := address.try_lock()) is None:
+        # Another client may have started a successor already.
+        if (greeted := await _greet(address)) is not None:
+            await greeted[0].peer.close()
+            if greeted[1].pid != pid:
+                return
+        if time.monotonic() > deadline:
+            raise UnavailableError(f"The daemon did not stop. End it with `kill -9 {pid}`.")
+        await asyncio.sleep(_POLL_SECONDS)
+    os.close(lock)
+
+
+async def _greet(address: Address) -> tuple[_Connection, DaemonStatus] | None:
+    connection = await _Connection.dial(address)
+    if connection is None:
+        return None
+    try:
+        async with asyncio.timeout(_PATIENCE_SECONDS):
+            return connection, await connection.call(StatusRequest())
+    except ConnectionLostError:
+        return None
+    except BaseException as error:
+        await connection.peer.close()
+        if isinstance(error, TimeoutError):
+            raise UnavailableError(f"The daemon does not answer. End it: its process id is in {address.log}.") from None
+        raise
+
+
+async def _reach(address: Address) -> _Connection:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    attempts = 0
+    while not (greeted := await _greet(address)):
+        if attempts == _START_ATTEMPTS or time.monotonic() > deadline:
+            raise UnavailableError(f"The kopt daemon did not start. The reason is at the end of {address.log}.")
+        if await asyncio.to_thread(spawn_daemon, address):
+            attempts += 1
+        else:
+            await asyncio.sleep(_POLL_SECONDS)
+    return greeted[0]
+
+
+@cache
+def _events() -> TypeAdapter[Event]:
+    return TypeAdapter(Annotated[Event, Field(discriminator="kind")])

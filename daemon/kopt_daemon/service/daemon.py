@@ -1,0 +1,21 @@
+"""The daemon's process. `spawn` starts it with its socket's path, two descriptors and the idle time."""
+
+import os
+import sys
+
+
+def main() -> None:
+    path, lock, listener, idle_seconds = sys.argv[1:]
+    # Forking before any heavy import lets the client go on at once, and leaves it no child to reap.
+    if os.fork():
+        return
+    os.set_inheritable(int(lock), False)
+    os.set_inheritable(int(listener), False)
+
+    from kopt_daemon.service.server import serve
+
+    serve(path, int(listener), float(idle_seconds))
+
+
+if __name__ == "__main__":
+    main()

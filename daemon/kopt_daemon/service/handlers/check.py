@@ -1,0 +1,70 @@
+"""What can be said of a file without running it."""
+
+import asyncio
+import re
+from contextlib import suppress
+
+from kopt_daemon.executors.base import Executor
+from kopt_daemon.model.build import Prepared
+from kopt_daemon.model.device import DeviceFacts
+from kopt_daemon.model.errors import InputError, KoptError
+from kopt_daemon.model.plan import Buffer
+from kopt_daemon.model.source import Kernel
+from kopt_daemon.service.handlers.targets import Device, requested_kernels
+from kopt_daemon.service.job import Job
+from kopt_daemon.service.protocol import CheckRequest, DeviceRequest, FileReport, KernelReport, LaunchSummary
+
+
+async def check(request: CheckRequest, job: Job) -> FileReport:
+    if request.arch is not None and not re.fullmatch(r"sm_[0-9]{2,3}[af]?", request.arch):
+        raise InputError(f"`{request.arch[:40]}` is not an architecture. Write it as in --arch sm_90.")
+    kernels = await requested_kernels(request)
+    device = await Device.open(request.settings.device, job)
+    reports = await asyncio.gather(*(_check_kernel(request, kernel, device.executor, job) for kernel in kernels))
+    return FileReport(file=request.source.path, kernels=tuple(reports), device=device.executor.facts)
+
+
+async def device_facts(request: DeviceRequest, job: Job) -> DeviceFacts:
+    return (await job.shared.executor(request.settings.device)).facts
+
+
+def describe(prepared: Prepared) -> KernelReport:
+    build = prepared.builds[0] if prepared.builds else None
+    resources = prepared.resources or (build.binary.resources if build else None)
+    launch = build and LaunchSummary(
+        origin=build.plan.origin,
+        dimensions=build.plan.dimensions,
+        buffers={buffer.name: _buffer_type(buffer) for buffer in build.plan.buffers},
+    )
+    return KernelReport(
+        name=prepared.kernel.name,
+        line=prepared.kernel.line,
+        instances=tuple(dict.fromkeys(each.instance for each in prepared.builds)),
+        fingerprint=build.fingerprint if build else None,
+        compiles=prepared.failure is None,
+        registers=resources.registers if resources else None,
+        shared_bytes=resources.shared_bytes if resources else None,
+        spill_bytes=resources.spill_bytes if resources else None,
+        launch=launch,
+        reason=prepared.reason,
+        findings=prepared.findings,
+    )
+
+
+async def _check_kernel(request: CheckRequest, kernel: Kernel, executor: Executor, job: Job) -> KernelReport:
+    prepared = await executor.prepare(request.source, kernel, request.settings.project, request.arch)
+    report = describe(prepared)
+    if prepared.failure:
+        return report
+    predicted = await executor.predict(prepared)
+    if report.fingerprint:
+        # Opening a moved file is enough to bring its history along. Checking itself needs no store.
+        with suppress(KoptError):
+            await job.store.follow(request.source.path, kernel.name, report.fingerprint)
+    return report.model_copy(
+        update={"findings": (*report.findings, *(f for f in predicted if f not in report.findings))}
+    )
+
+
+def _buffer_type(buffer: Buffer) -> str:
+    return f"{buffer.element.value}{f'x{buffer.lanes}' if buffer.lanes > 1 else ''}[{buffer.extent}]"

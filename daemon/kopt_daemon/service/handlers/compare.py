@@ -1,0 +1,92 @@
+"""Two versions of a kernel: the gate, the review of a user's own edit, and going back."""
+
+import asyncio
+
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.events import Progress
+from kopt_daemon.model.outcome import GateOptions, Outcome
+from kopt_daemon.model.settings import Settings
+from kopt_daemon.model.source import FileChange, Kernel, Source
+from kopt_daemon.service.handlers.targets import (
+    Target,
+    only_kernel,
+    open_target,
+    recent_records,
+    requested_kernels,
+)
+from kopt_daemon.service.job import Job
+from kopt_daemon.service.protocol import CompareRequest, EditReview, RestoreRequest, ReviewEditRequest
+from kopt_daemon.source.edits import restore_kernel
+from kopt_daemon.source.kernels import counterpart
+from kopt_daemon.source.slicing import kernel_key
+
+
+async def compare(request: CompareRequest, job: Job) -> Outcome:
+    kernels = await requested_kernels(request)
+    # Under the original's path, so that the candidate finds the same headers.
+    edited = Source(path=request.source.path, text=request.candidate.text)
+    kernel = kernels[0] if len(kernels) == 1 else await asyncio.to_thread(_changed, kernels, request.source, edited)
+    job.report(Progress(message=f"Verifying {kernel.name}"))
+    outcome = await _judge(await open_target(request, kernel, job), edited.text, request.settings)
+    if outcome.verdict == "invalid":
+        return outcome.model_copy(update={"reason": outcome.reason.replace(edited.path, request.candidate.path)})
+    return outcome
+
+
+async def review_edit(request: ReviewEditRequest, job: Job) -> EditReview:
+    kernel = only_kernel(await requested_kernels(request))
+    try:
+        current = await open_target(request, kernel, job)
+        records = await recent_records(current.prepared, current.executor, job)
+        others = (record.measurement.fingerprint for record in reversed(records))
+        earlier = next((each for each in others if each != current.prepared.builds[0].fingerprint), None)
+        if earlier is None:
+            return EditReview(outcome=None)
+        # Only this kernel goes back, so that edits elsewhere in the file play no part.
+        before = Source(path=request.source.path, text=await _restored(request.source, kernel, earlier, job))
+        original = await current.executor.prepare(
+            before, counterpart(kernel, before) or kernel, request.settings.project
+        )
+        if not original.builds or original.builds[0].plan.dimensions != current.prepared.builds[0].plan.dimensions:
+            return EditReview(outcome=None)
+        outcome = await _judge(
+            Target(original, current.executor, current.shapes), request.source.text, request.settings
+        )
+    except InputError:
+        return EditReview(outcome=None)
+    # The rules for proposals do not bind the user: breaking one only means that there is nothing to compare.
+    return EditReview(outcome=None if outcome.verdict == "invalid" else outcome)
+
+
+async def restore(request: RestoreRequest, job: Job) -> FileChange:
+    kernel = only_kernel(await requested_kernels(request))
+    after = await _restored(request.source, kernel, request.fingerprint, job)
+    return FileChange(path=request.source.path, before=request.source.text, after=after)
+
+
+def _changed(kernels: tuple[Kernel, ...], original: Source, edited: Source) -> Kernel:
+    twins = {kernel: counterpart(kernel, edited) for kernel in kernels}
+    changed = tuple(k for k, twin in twins.items() if twin and kernel_key(edited, twin) != kernel_key(original, k))
+    changed = changed or tuple(kernel for kernel, twin in twins.items() if twin is None)
+    if changed:
+        return only_kernel(changed, "differs from the candidate in several kernels")
+    return only_kernel(kernels, "has the same kernels as the candidate")
+
+
+async def _judge(original: Target, text: str, settings: Settings) -> Outcome:
+    candidate = await original.executor.prepare_candidate(original.prepared, text)
+    if isinstance(candidate, Outcome):
+        return candidate
+    options = GateOptions(
+        shapes=original.shapes, epsilon=settings.epsilon, aggregator=settings.aggregator, sanitizer=settings.sanitizer
+    )
+    return await original.executor.judge(original.prepared, candidate, options)
+
+
+async def _restored(source: Source, kernel: Kernel, fingerprint: str, job: Job) -> str:
+    text = await job.store.find_text(fingerprint, source.path)
+    if text is None:
+        raise InputError(
+            f"The store holds no version {fingerprint[:32]} of {kernel.name}. Choose one from its history."
+        )
+    return await asyncio.to_thread(restore_kernel, source, kernel, text)

@@ -1,0 +1,95 @@
+"""Reads the store, and takes in what another store exported."""
+
+import re
+from pathlib import PurePath
+
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.records import RunRecord
+from kopt_daemon.model.run import Measurement, Run
+from kopt_daemon.service import protocol
+from kopt_daemon.service.job import Job
+
+
+async def history(request: protocol.HistoryRequest, job: Job) -> protocol.History:
+    measurements: list[Measurement] = []
+    truncated = False
+    for file in [request.file] if request.file else await job.store.measured_files():
+        for kernel in [request.kernel] if request.kernel else await job.store.measured_kernels(file):
+            records = await job.store.history(file, kernel, request.limit + 1)
+            truncated |= len(records) > request.limit
+            # What was measured before a move belongs to the file that holds the kernel now.
+            measurements += (
+                record.measurement.model_copy(update={"file": file}) for record in records[-request.limit :]
+            )
+    measurements.sort(key=lambda measurement: measurement.measured_at)
+    return protocol.History(measurements=tuple(measurements), truncated=truncated)
+
+
+async def list_runs(request: protocol.ListRunsRequest, job: Job) -> protocol.RunList:
+    return protocol.RunList(runs=await job.store.runs(request.accepted), active=tuple(job.shared.active_runs))
+
+
+async def load_run(request: protocol.LoadRunRequest, job: Job) -> RunRecord:
+    return await job.store.load_run(_find_run(await job.store.runs(), request.run))
+
+
+async def measured_files(_request: protocol.MeasuredFilesRequest, job: Job) -> protocol.Files:
+    return protocol.Files(files=tuple(await job.store.measured_files()))
+
+
+async def export_measurements(request: protocol.ExportMeasurementsRequest, job: Job) -> protocol.Measurements:
+    records, texts = await job.store.export_measurements(request.file)
+    return protocol.Measurements(records=records, texts=texts)
+
+
+async def import_records(request: protocol.ImportRequest, job: Job) -> protocol.Imported:
+    records, texts = request.measurements.records, request.measurements.texts
+    if any(record.text_digest not in texts for record in records):
+        raise InputError("The export lacks the source of one of its measurements. Export it again.")
+    await job.store.import_measurements(records, texts)
+    return protocol.Imported(kept_local=request.run is not None and not await _import_run(request.run, job))
+
+
+async def store_status(_request: protocol.StoreStatusRequest, job: Job) -> protocol.StoreStatus:
+    database = job.store.database
+    await database.open()
+    return protocol.StoreStatus(path=str(database.path), set_aside=tuple(map(str, database.set_aside_files())))
+
+
+def _find_run(runs: tuple[Run, ...], wanted: str | None) -> str:
+    if not runs:
+        raise InputError("The store holds no run yet. Start one with `kopt optimize FILE`.")
+    if wanted is None:
+        return runs[0].run_id
+    named = [run for run in runs if run.run_id == wanted] or [
+        run for run in runs if wanted in (run.kernel, PurePath(run.file).stem, PurePath(run.file).name)
+    ]
+    started = named[:1] or [run for run in runs if run.run_id.startswith(wanted)]
+    if len(started) != 1:
+        problem = "Several runs start with" if started else "No run has the id or the kernel"
+        raise InputError(f"{problem} `{wanted[:80]}`. `kopt list` shows the runs.")
+    return started[0].run_id
+
+
+async def _import_run(record: RunRecord, job: Job) -> bool:
+    """False if the store already holds a later state of the run."""
+    run_id = record.run.run_id
+    # An export names its folders and files after these.
+    if not all(re.fullmatch(r"\w[\w.$-]{0,199}", name) for name in (run_id, *(e.name for e in record.exchanges))):
+        raise InputError("The export holds a run or a prompt whose name is not a plain word. Export it again.")
+    if [version.number for version in record.versions[:1]] != [0]:
+        raise InputError(f"The export of {run_id} lacks its original source. Export it again.")
+    # Another machine's folders and servers mean nothing here, and must not steer what a resumed run writes or sends.
+    llm = record.settings.llm.model_copy(update={"folder": None, "record": None, "base_url": None})
+    if any(run.run_id == run_id for run in await job.store.runs()):
+        local = await job.store.load_run(run_id)
+        if _progress(local) > _progress(record):
+            return False
+        llm = local.settings.llm
+    settings = record.settings.model_copy(update={"llm": llm})
+    await job.store.save_record(record.model_copy(update={"settings": settings}))
+    return True
+
+
+def _progress(record: RunRecord) -> tuple[int, int]:
+    return len(record.versions), sum(exchange.reply is not None for exchange in record.exchanges)

@@ -1,0 +1,60 @@
+"""Starts and resumes optimization runs."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from kopt_daemon.llm.base import Provider, Question, Reply
+from kopt_daemon.llm.folders import Recorder
+from kopt_daemon.llm.providers import open_provider
+from kopt_daemon.model.run import Run
+from kopt_daemon.model.settings import ModelSettings
+from kopt_daemon.service.handlers.targets import only_kernel, open_target, requested_kernels
+from kopt_daemon.service.job import Job
+from kopt_daemon.service.protocol import OptimizeRequest, ResumeRequest
+
+
+async def optimize(request: OptimizeRequest, job: Job) -> Run:
+    from kopt_daemon.optimize import search
+
+    target = await open_target(request, only_kernel(await requested_kernels(request)), job)
+    async with _provider(request.settings.llm, request.api_key, job) as provider:
+        return await search.optimize(
+            target.prepared, target.shapes, request.settings, target.executor, job.store, provider, job.report
+        )
+
+
+async def resume(request: ResumeRequest, job: Job) -> Run:
+    from kopt_daemon.optimize import search
+
+    executor = await job.shared.executor(request.settings.device)
+    async with _provider(request.settings.llm, request.api_key, job) as provider:
+        return await search.resume(request.run_id, request.settings, executor, job.store, provider, job.report)
+
+
+class _EditorModel:
+    """Asks the client that made the request."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    async def complete(self, question: Question) -> Reply:
+        return Reply(text=await self._job.ask_model(question.system, question.prompt))
+
+    async def close(self) -> None:
+        """The connection belongs to the client."""
+
+
+@asynccontextmanager
+async def _provider(settings: ModelSettings, api_key: str | None, job: Job) -> AsyncIterator[Provider | None]:
+    provider: Provider | None
+    if settings.provider == "editor":
+        provider = Recorder(_EditorModel(job), settings.record) if settings.record else _EditorModel(job)
+    else:
+        # In a thread: importing a model's SDK would stall every other client for most of a second.
+        provider = await asyncio.to_thread(open_provider, settings, api_key)
+    try:
+        yield provider
+    finally:
+        if provider:
+            await provider.close()

@@ -1,0 +1,119 @@
+"""From a request to kernels that are ready to run. Input is validated before the environment."""
+
+import asyncio
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from kopt_daemon.executors.base import Executor
+from kopt_daemon.model.base import digest
+from kopt_daemon.model.build import Build, Prepared
+from kopt_daemon.model.errors import InputError, UnavailableError
+from kopt_daemon.model.records import MeasurementRecord
+from kopt_daemon.model.shape import WeightedShape
+from kopt_daemon.model.source import Kernel
+from kopt_daemon.service.job import Job
+from kopt_daemon.service.protocol import KernelRequest
+from kopt_daemon.source.kernels import parameter_types, select_kernels
+from kopt_daemon.source.shapes import parse_shapes
+from kopt_daemon.trial.binding import bind
+
+_RECENT = 64
+
+
+@dataclass(frozen=True)
+class Device:
+    """The chosen device or, if it is missing, a stand-in that can still compile and so find bad input."""
+
+    executor: Executor
+    missing: UnavailableError | None = None
+
+    @classmethod
+    async def open(cls, name: str, job: Job) -> "Device":
+        try:
+            return cls(await job.shared.executor(name))
+        except UnavailableError as error:
+            return cls(await job.shared.executor("cpu"), error)
+
+    def require(self) -> Executor:
+        if self.missing:
+            raise self.missing
+        return self.executor
+
+
+@dataclass(frozen=True)
+class Target:
+    prepared: Prepared
+    executor: Executor
+    shapes: tuple[WeightedShape, ...]
+
+
+async def requested_kernels(request: KernelRequest[Any]) -> tuple[Kernel, ...]:
+    return await asyncio.to_thread(
+        select_kernels, request.source, request.kernel, request.line, request.settings.project
+    )
+
+
+def only_kernel(kernels: tuple[Kernel, ...], problem: str = "holds several kernels") -> Kernel:
+    if len(kernels) > 1:
+        listed = ", ".join(f"{kernel.qualified_name} (line {kernel.line})" for kernel in kernels[:12])
+        overloads = len({kernel.qualified_name for kernel in kernels}) == 1
+        raise InputError(
+            f"{kernels[0].file} {problem}: {listed}. Choose one with {'--line' if overloads else '--kernel'}."
+        )
+    return kernels[0]
+
+
+async def open_target(request: KernelRequest[Any], kernel: Kernel, job: Job) -> Target:
+    device = await Device.open(request.settings.device, job)
+    prepared = await device.executor.prepare(request.source, kernel, request.settings.project)
+    return await aim(prepared, request.shapes, device, job)
+
+
+async def aim(prepared: Prepared, typed_shapes: str | None, device: Device, job: Job) -> Target:
+    """Shapes are those typed, else those last measured, else the executor's choice."""
+    if not prepared.builds:
+        raise InputError(prepared.reason or f"kopt cannot launch {prepared.kernel.name}.")
+    build = prepared.builds[0]
+    shapes = parse_shapes(typed_shapes, build.plan.dimensions) if typed_shapes is not None else ()
+    await _bind_all(build, shapes)
+    executor = device.require()
+    shapes = shapes or await _last_shapes(prepared, executor, job) or await executor.choose_shapes(prepared)
+    return Target(prepared, executor, shapes)
+
+
+async def recent_records(prepared: Prepared, executor: Executor, job: Job) -> list[MeasurementRecord]:
+    """This overload's latest measurements on this device, oldest first."""
+    file, kernel = prepared.source.path, prepared.kernel
+    await job.store.follow(file, kernel.name, prepared.builds[0].fingerprint)
+    records = await job.store.history(file, kernel.name, _RECENT, executor.facts)
+    return [record for record in records if record.measurement.signature == signature(kernel)]
+
+
+def signature(kernel: Kernel) -> str:
+    return f"{kernel.qualified_name}({', '.join(' '.join(words) for words in parameter_types(kernel))})"
+
+
+def shape_basis(build: Build) -> str:
+    return digest(json.dumps([build.plan.dimensions, [shape.model_dump() for shape in build.plan.shapes]]))
+
+
+async def _last_shapes(prepared: Prepared, executor: Executor, job: Job) -> tuple[WeightedShape, ...]:
+    build = prepared.builds[0]
+    records = await recent_records(prepared, executor, job)
+    if not records or records[-1].shape_basis != shape_basis(build):
+        return ()
+    latest = records[-1].measurement.measured_at
+    shapes = [record.measurement.timing.shape for record in records if record.measurement.measured_at == latest]
+    annotated = build.plan.shapes
+    weighted = tuple(next((a for a in annotated if a.shape == shape), WeightedShape(shape=shape)) for shape in shapes)
+    try:
+        await _bind_all(build, weighted)
+    except InputError:
+        return ()  # The kernel has since gained an assumption that rules the old shape out.
+    return weighted
+
+
+async def _bind_all(build: Build, shapes: tuple[WeightedShape, ...]) -> None:
+    for weighted in shapes:
+        await asyncio.to_thread(bind, build, weighted.shape)

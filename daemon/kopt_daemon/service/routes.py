@@ -1,0 +1,28 @@
+"""Which handler answers which request."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from kopt_daemon.model.base import Frozen
+from kopt_daemon.service import protocol
+from kopt_daemon.service.handlers import check, compare, measure, records, search
+from kopt_daemon.service.job import Job
+
+HANDLERS: dict[type[protocol.Request[Any]], Callable[[Any, Job], Awaitable[Frozen]]] = {
+    protocol.CheckRequest: check.check,
+    protocol.DeviceRequest: check.device_facts,
+    protocol.BenchRequest: measure.measure,
+    protocol.ProfileRequest: measure.measure,
+    protocol.CompareRequest: compare.compare,
+    protocol.ReviewEditRequest: compare.review_edit,
+    protocol.RestoreRequest: compare.restore,
+    protocol.OptimizeRequest: search.optimize,
+    protocol.ResumeRequest: search.resume,
+    protocol.HistoryRequest: records.history,
+    protocol.ListRunsRequest: records.list_runs,
+    protocol.LoadRunRequest: records.load_run,
+    protocol.MeasuredFilesRequest: records.measured_files,
+    protocol.ExportMeasurementsRequest: records.export_measurements,
+    protocol.ImportRequest: records.import_records,
+    protocol.StoreStatusRequest: records.store_status,
+}

@@ -1,0 +1,139 @@
+"""Accepts clients, runs their requests as jobs, and leaves when idle."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from kopt_daemon.model.base import Frozen
+from kopt_daemon.model.errors import InputError, KoptError, UnavailableError
+from kopt_daemon.service.address import Address
+from kopt_daemon.service.job import Job, Shared
+from kopt_daemon.service.protocol import DaemonStatus, Request, StatusRequest, StopRequest, describe_invalid
+from kopt_daemon.service.routes import HANDLERS
+from kopt_daemon.service.rpc import MESSAGE_LIMIT, Json, Peer
+
+RELEASE_SECONDS = 180.0
+"""How long an idle daemon keeps its runners, and so its GPU memory."""
+_SHUTDOWN_SECONDS = 10.0
+_REQUESTS: dict[str, type[Request[Any]]] = {kind.method: kind for kind in (*HANDLERS, StatusRequest, StopRequest)}
+_log = logging.getLogger(__name__)
+
+
+def serve(path: str, listener: int, idle_seconds: float) -> None:
+    logging.basicConfig(format="%(asctime)s [%(process)d] %(levelname)s %(message)s")
+    # Libraries stay at warnings: below that, they log addresses and headers.
+    logging.getLogger("kopt_daemon").setLevel(logging.INFO)
+    asyncio.run(Server(Address(Path(path)), idle_seconds).run(socket.socket(fileno=listener)))
+
+
+class Server:
+    def __init__(self, address: Address, idle_seconds: float) -> None:
+        self._address = address
+        self._idle_seconds = idle_seconds
+        self._shared = Shared()
+        self._peers: set[Peer] = set()
+        self._jobs: dict[Job, str] = {}
+        self._started = self._last_used = time.monotonic()
+        self._stopping = asyncio.Event()
+
+    async def run(self, listener: socket.socket) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)
+        server = await asyncio.start_unix_server(self._accept, sock=listener, limit=MESSAGE_LIMIT)
+        _log.info("Started on %s", self._address.socket)
+        await self._until_stopped_or_idle()
+        server.close()
+        self._address.socket.unlink(missing_ok=True)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_SHUTDOWN_SECONDS):
+                await asyncio.gather(*(peer.close() for peer in self._peers))
+        await self._shared.close()
+        _log.info("Stopped")
+
+    async def _until_stopped_or_idle(self) -> None:
+        while not self._stopping.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._stopping.wait(), min(1.0, self._idle_seconds / 4))
+            idle = 0.0 if self._jobs else time.monotonic() - self._last_used
+            # Without its socket, as when KOPT_HOME was deleted, nobody could ever reach or stop this daemon.
+            if idle > self._idle_seconds or not (self._jobs or self._address.socket.exists()):
+                self._stopping.set()
+                for peer in self._peers:
+                    peer.notify("retire", {})
+            elif idle > RELEASE_SECONDS:
+                await self._shared.release_devices()
+
+    async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        async def respond(call_id: int, method: str, params: Json) -> Json:
+            result = await self._handle(_parse(method, params), Job(self._shared, peer, call_id))
+            return result.model_dump(mode="json")
+
+        peer = Peer(reader, writer, respond, lambda _method, _params: None)
+        self._peers.add(peer)
+        try:
+            await peer.wait_closed()
+        finally:
+            self._peers.discard(peer)
+
+    async def _handle(self, request: Request[Any], job: Job) -> Frozen:
+        if self._stopping.is_set():
+            # Left unanswered: the client takes it to the next daemon once this connection closes.
+            raise asyncio.CancelledError
+        if isinstance(request, StopRequest):
+            self._stopping.set()
+        if isinstance(request, StatusRequest | StopRequest):
+            return self._status()
+        self._jobs[job] = request.method
+        started = time.monotonic()
+        try:
+            return await self._run(request, job)
+        finally:
+            del self._jobs[job]
+            self._last_used = time.monotonic()
+            _log.info("%s ended after %.2f s", request.method, self._last_used - started)
+
+    async def _run(self, request: Request[Any], job: Job) -> Frozen:
+        try:
+            return await HANDLERS[type(request)](request, job)
+        except KoptError as error:
+            error.args = (_without_key(str(error), request),)
+            raise
+        except Exception as error:
+            _log.error("%s failed\n%s", request.method, _without_key(traceback.format_exc(), request))
+            raise UnavailableError(
+                f"kopt failed on its own account ({_without_key(repr(error), request)[:300]}). "
+                f"Please report it, with the end of {self._address.log}."
+            ) from error
+
+    def _status(self) -> DaemonStatus:
+        return DaemonStatus(
+            pid=os.getpid(),
+            socket=str(self._address.socket),
+            log=str(self._address.log),
+            uptime_seconds=round(time.monotonic() - self._started, 1),
+            clients=len(self._peers),
+            jobs=tuple(self._jobs.values()),
+        )
+
+
+def _parse(method: str, params: Json) -> Request[Any]:
+    if method not in _REQUESTS:
+        raise InputError(f"The daemon has no method `{method[:80]}`. It has: {', '.join(_REQUESTS)}.")
+    try:
+        return _REQUESTS[method].model_validate(params)
+    except ValidationError as error:
+        raise InputError(f"The {method} request is not valid: {describe_invalid(error)}.") from None
+
+
+def _without_key(text: str, request: Request[Any]) -> str:
+    key = getattr(request, "api_key", None)
+    return text.replace(key, "[key]") if key else text
