@@ -12,6 +12,8 @@ SanitizerTool: TypeAlias = Literal["memcheck", "racecheck", "synccheck"]
 
 _PREFIX = "========="
 _PLACE = re.compile(r" at .*?\+?0x[0-9a-f]+(?: in (?P<file>.+?):(?P<line>\d+))?(?= \[|:|$)")
+_DEVICE_FRAME = re.compile(r"Device Frame:.* in (?P<file>.+?):(?P<line>\d+)$")
+_NOISE = re.compile(r"^(Error|Warning): | \[\d+ hazards?\]|Access (to|at) 0x\w+| (to|at) 0x\w+")
 _SUMMARY = re.compile(r"ERROR SUMMARY: (?P<errors>\d+) error|RACECHECK SUMMARY: .*\((?P<races>\d+) error")
 _REFUSAL = re.compile(r"not supported|Failed to initialize|Internal Sanitizer Error|Unable to find|attachable", re.I)
 
@@ -21,7 +23,7 @@ async def sanitize(tool: SanitizerTool, command: Sequence[str], timeout: float) 
     program = find_tool("compute-sanitizer")
     if program is None:
         return _not_run(tool, "compute-sanitizer was not found; install the CUDA toolkit or set CUDA_HOME")
-    options = ["--tool", tool, "--error-exitcode", "9", "--print-limit", "4", "--show-backtrace", "no"]
+    options = ["--tool", tool, "--error-exitcode", "9", "--print-limit", "4", "--show-backtrace", "device"]
     # Driver calls that fail on purpose, such as probes for a symbol, are no fault of the kernel.
     options += ["--report-api-errors", "no", "--kernel-name-exclude", "regex=^kopt_"]
     try:
@@ -69,13 +71,12 @@ def _reports(output: str) -> list[list[str]]:
 
 def _describe(report: list[str]) -> str:
     """One sentence, with places as lines, and without the addresses that differ from run to run."""
-    parts: list[str] = []
-    for line in report:
-        if "backtrace" in line or " Frame:" in line:
-            break
-        text = re.sub(r" \[\d+ hazards?\]| (?:to|at) 0x[0-9a-f]+", "", _PLACE.sub(_place, line))
-        parts.append(re.sub(r"^(Error|Warning): ", "", text.strip()).replace("Access is", "is"))
-    return " ".join(list(dict.fromkeys(parts))[:5])
+    lines = (_PLACE.sub(_place, line) for line in report if "backtrace" not in line and " Frame:" not in line)
+    parts = dict.fromkeys(_NOISE.sub("", line).strip() for line in lines)
+    sentence = " ".join(list(parts)[:5])
+    # A fault inside a helper, such as atomicAdd, is placed in its header: the outermost frame is the kernel's line.
+    callers = [_place(frame) for line in report if (frame := _DEVICE_FRAME.search(line))]
+    return f"{sentence}; called{callers[-1]}" if callers and callers[-1] not in sentence else sentence
 
 
 def _place(match: re.Match[str]) -> str:
