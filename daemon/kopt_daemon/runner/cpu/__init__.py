@@ -1,0 +1,1 @@
+"""The CPU device: runs device code on the host, and checks every access."""

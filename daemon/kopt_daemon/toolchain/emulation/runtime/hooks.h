@@ -1,0 +1,102 @@
+// The compiler's sanitizer instrumentation calls these before every access. No sanitizer library is linked.
+#pragma once
+#include "races.h"
+
+namespace kopt {
+
+enum class Mode { read, write, atomic };
+
+static KOPT_INLINE bool holds(Range range, uintptr_t address, size_t size) {
+    size_t offset = address - range.start;
+    return offset < range.size && size <= range.size - offset;
+}
+
+static KOPT_INLINE bool any_holds(const Range* ranges, size_t count, uintptr_t address, size_t size) {
+    for (size_t i = 0; i < count; ++i)
+        if (holds(ranges[i], address, size)) return true;
+    return false;
+}
+
+[[noreturn]] __attribute__((cold, noinline)) static void reject(Kind kind, uintptr_t address, size_t size, bool is_write,
+                                                                uintptr_t code) {
+    fail(races::Access{address, size, code}.fault(kind, is_write));
+}
+
+template <Mode mode>
+__attribute__((noinline)) static void check_shared(uintptr_t address, size_t size, uintptr_t code) {
+    if (!any_holds(launch.shared, launch.shared_count, address, size))
+        reject(Kind::outside, address, size, mode != Mode::read, code);
+    if (mode == Mode::read) races::read({address, size, code});
+    else if (mode == Mode::write) races::write({address, size, code});
+    else races::update({address, size, code});
+}
+
+template <Mode mode>
+static KOPT_INLINE void check(const void* pointer, size_t size, uintptr_t code) {
+    auto address = reinterpret_cast<uintptr_t>(pointer);
+    size_t offset = address - races::span.start;
+    if (offset < races::span.size) {
+        if (mode != Mode::read || !races::is_settled(offset, size)) check_shared<mode>(address, size, code);
+    } else if (address - launch.stacks.start >= launch.stacks.size &&
+               !any_holds(launch.allowed, launch.allowed_count, address, size)) {
+        reject(Kind::outside, address, size, mode != Mode::read, code);
+    }
+}
+
+void check_alignment(const void* pointer, size_t alignment) {
+    auto address = reinterpret_cast<uintptr_t>(pointer);
+    if (address % alignment) reject(Kind::misaligned, address, alignment, false, KOPT_CALLER);
+}
+
+void check_atomic(const void* pointer, size_t size) {
+    auto address = reinterpret_cast<uintptr_t>(pointer);
+    if (address & (size - 1)) reject(Kind::misaligned, address, size, true, KOPT_CALLER);
+    check<Mode::atomic>(pointer, size, KOPT_CALLER);
+}
+
+struct TypeMismatch {
+    const char* file;
+    uint32_t line, column;
+    const void* type;
+    unsigned char log_alignment, check;
+};
+
+#define KOPT_HOOKS(prefix, size)                                                                        \
+    void __tsan_##prefix##read##size(void* address) { check<Mode::read>(address, size, KOPT_CALLER); } \
+    void __tsan_##prefix##write##size(void* address) { check<Mode::write>(address, size, KOPT_CALLER); }
+#define KOPT_HOOKS_OF_EACH_SIZE(prefix) \
+    KOPT_HOOKS(prefix, 1) KOPT_HOOKS(prefix, 2) KOPT_HOOKS(prefix, 4) KOPT_HOOKS(prefix, 8) KOPT_HOOKS(prefix, 16)
+
+extern "C" {
+
+KOPT_HOOKS_OF_EACH_SIZE()
+KOPT_HOOKS_OF_EACH_SIZE(unaligned_)
+
+void __tsan_init() {}
+void __tsan_vptr_update(void*, void*) {}
+void __tsan_vptr_read(void*) {}
+void __tsan_read_range(void* address, size_t size) { check<Mode::read>(address, size, KOPT_CALLER); }
+void __tsan_write_range(void* address, size_t size) { check<Mode::write>(address, size, KOPT_CALLER); }
+
+void* __tsan_memmove(void* to, const void* from, size_t size) {
+    if (!size) return to;
+    check<Mode::read>(from, size, KOPT_CALLER);
+    check<Mode::write>(to, size, KOPT_CALLER);
+    return memmove(to, from, size);
+}
+
+void* __tsan_memcpy(void*, const void*, size_t) __attribute__((alias("__tsan_memmove")));
+
+void* __tsan_memset(void* to, int value, size_t size) {
+    if (size) check<Mode::write>(to, size, KOPT_CALLER);
+    return memset(to, value, size);
+}
+
+// Serves both the alignment check and the check of an index against the whole of a named array.
+void __ubsan_handle_type_mismatch_v1(const TypeMismatch* mismatch, uintptr_t address) {
+    size_t alignment = size_t{1} << mismatch->log_alignment;
+    reject(address % alignment ? Kind::misaligned : Kind::overrun, address, alignment, mismatch->check == 1, KOPT_CALLER);
+}
+
+}  // extern "C"
+}  // namespace kopt

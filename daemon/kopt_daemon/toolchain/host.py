@@ -1,0 +1,97 @@
+"""Compiles device code for the CPU device: a shared library that holds the kernels and the runtime that runs them."""
+
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+from kopt_daemon.model.build import Binary, Program
+from kopt_daemon.model.errors import UnavailableError
+from kopt_daemon.model.home import state_folder
+from kopt_daemon.toolchain.host_compiler import EMULATION, BuildError, HostCompiler, find_compiler, first_error
+from kopt_daemon.toolchain.host_source import export_name, host_source, language_standard
+
+_KEPT_IMAGES = 2000
+_LINK = ("-shared", "-Wl,-z,defs,-z,now,--gc-sections,--as-needed", "-nodefaultlibs", "-lm", "-lc", "-lgcc")
+_FEATURES = {
+    r"inline_ptx|__cvta_": "inline PTX",
+    r"\bmma\.h|\bw?g?mma\b|nvcuda": "tensor cores",
+    r"[tT]extureObject|[sS]urfaceObject|\b(?:tex|surf)(?:[123]D|Cubemap)": "textures and surfaces",
+    r"\bcub\b": "CUB",
+    r"\bthrust\b": "Thrust",
+    r"__cluster_dims__|this_cluster": "thread block clusters",
+    r"grid_wide_sync": "grid-wide synchronization",
+}
+_MISSING = (
+    r"error: '?(\S+?)'?:? (?:No such file|file not found)",
+    r"error: '([^']+)' (?:was not declared|is not a member|has not been declared|does not name|in namespace)",
+    r"error: (?:use of undeclared identifier|unknown type name|no member named) '([^']+)'",
+    r"undefined (?:reference to `|symbol: )([^'\n]+)",
+)
+
+
+def compile_for_cpu(program: Program, checked: bool = True) -> Binary:
+    """Builds a program that NVRTC accepts. With `checked`, every memory access is tested as it happens."""
+    if sys.platform != "linux":
+        raise UnavailableError("The CPU device runs only on Linux. Use a Linux container or virtual machine.")
+    compiler = find_compiler()
+    flags = compiler.device_flags(language_standard(program.flags), checked)
+    source = host_source(program)
+    cached = state_folder("cache", "cpu", "images") / f"{compiler.key(source, *flags, *_LINK)}.so"
+    try:
+        image = cached.read_bytes()
+    except FileNotFoundError:
+        image = _build(compiler, flags, source, cached)
+        _evict(cached.parent)
+    return Binary(arch="cpu", image=image, symbols={name: export_name(i) for i, name in enumerate(program.names)})
+
+
+def _build(compiler: HostCompiler, flags: list[str], source: str, target: Path) -> bytes:
+    prelude, runtime = compiler.prelude_flags(flags), compiler.runtime()
+    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+        text, code, library = (Path(folder, name) for name in ("kernel.cpp", "kernel.o", "kernel.so"))
+        text.write_text(source, encoding="utf-8", errors="replace")
+        try:
+            compiler.run(*flags, *prelude, "-I", EMULATION / "toolkit", "-pipe", "-c", text, "-o", code)
+            aliases = [f"-Wl,--defsym={name}=kopt_dynamic_shared" for name in _dynamic_shared_arrays(source, code)]
+            compiler.run(code, runtime, *aliases, *_LINK, "-o", library)
+        except BuildError as error:
+            raise UnavailableError(_explain(str(error))) from None
+        image = library.read_bytes()
+        library.replace(target)
+    return image
+
+
+def _dynamic_shared_arrays(source: str, code: Path) -> list[str]:
+    """`extern __shared__` arrays are the thread-local symbols that the program leaves undefined."""
+    if "extern" not in source:
+        return []
+    from elftools.elf.elffile import ELFFile
+    from elftools.elf.sections import SymbolTableSection
+
+    with code.open("rb") as stream:
+        table = ELFFile(stream).get_section_by_name(".symtab")
+        assert isinstance(table, SymbolTableSection)
+        undefined = [symbol for symbol in table.iter_symbols() if symbol["st_shndx"] == "SHN_UNDEF"]
+        return [symbol.name for symbol in undefined if symbol["st_info"]["type"] == "STT_TLS"]
+
+
+def _explain(log: str) -> str:
+    error = first_error(log)
+    message = re.split(r"error: |undefined ", error, maxsplit=1)[-1]
+    feature = next((name for pattern, name in _FEATURES.items() if re.search(pattern, message)), None)
+    missing = next((f"`{match[1]}`" for pattern in _MISSING if (match := re.search(pattern, error))), None)
+    place = re.search(r"([^\s/:]+:\d+)", error)
+    where = f" ({place[1]})" if place else ""
+    return f"The CPU device cannot run {feature or missing or f'this code: {message}'}{where}. Verify it on a GPU."
+
+
+def _evict(folder: Path) -> None:
+    images = list(folder.glob("*.so"))
+    if len(images) <= _KEPT_IMAGES:
+        return
+    try:
+        for image in sorted(images, key=lambda path: path.stat().st_mtime)[: _KEPT_IMAGES // 4]:
+            image.unlink()
+    except FileNotFoundError:
+        return  # Another process is evicting too.

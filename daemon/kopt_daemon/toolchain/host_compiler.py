@@ -1,0 +1,129 @@
+"""The host's C++ compiler, and the parts of the CPU device that it builds only once."""
+
+import fcntl
+import functools
+import os
+import shlex
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from kopt_daemon.model.base import digest
+from kopt_daemon.model.errors import UnavailableError
+from kopt_daemon.model.home import child_environment, state_folder
+
+EMULATION = Path(__file__).with_name("emulation")
+_TIME_LIMIT_S = 120
+_INSTALL = "Install g++ 11 or later or clang++ 14 or later, or set CXX to one."
+
+_COMMON = "-w -fPIC -fvisibility=hidden -fno-exceptions -fno-rtti -fno-stack-protector -U_FORTIFY_SOURCE"
+_RUNTIME = "-std=c++17 -O2 -fno-strict-aliasing"
+# Device code puns types and overflows integers freely, and a GPU does the obvious thing with both.
+_DEVICE = (
+    "-gdwarf-4 -g1 -fno-strict-aliasing -fwrapv -fno-math-errno -ffp-contract=off -fno-threadsafe-statics "
+    "-ffunction-sections -fstack-clash-protection -ftls-model=local-dynamic"
+)
+_CHECKED = (
+    "-O1 -finline-functions -DKOPT_CHECKED -fsanitize=thread,alignment,object-size "
+    "-fno-builtin-memcpy -fno-builtin-memset"
+)
+_DEVICE_BY_FAMILY = {"gcc": "-fpermissive -fno-extern-tls-init -fno-gnu-unique", "clang": "-Wno-c++11-narrowing"}
+# A load hoisted out of its condition would look like a race, or a read of unwritten memory.
+_CHECKED_BY_FAMILY = {
+    "gcc": "--param=tsan-instrument-func-entry-exit=0 -fno-tree-loop-im -fno-tree-cselim -fipa-sra",
+    "clang": "-fno-sanitize-thread-func-entry-exit",
+}
+
+
+class BuildError(Exception):
+    """The compiler or the linker refused. The message is its output."""
+
+
+@dataclass(frozen=True)
+class HostCompiler:
+    command: tuple[str, ...]
+    version: str
+
+    @property
+    def family(self) -> str:
+        return "clang" if "clang" in self.version else "gcc"
+
+    def run(self, *arguments: str | Path) -> None:
+        result = _capture([*self.command, *map(str, arguments)])
+        if result.returncode:
+            raise BuildError(result.stderr)
+
+    def key(self, *parts: str) -> str:
+        return digest(*self.command, self.version, _emulation_digest(), *parts)
+
+    def device_flags(self, standard: str, checked: bool) -> list[str]:
+        mode = f"{_CHECKED} {_CHECKED_BY_FAMILY[self.family]}" if checked else "-O2"
+        return f"{standard} {_COMMON} {_DEVICE} {_DEVICE_BY_FAMILY[self.family]} {mode}".split()
+
+    def runtime(self) -> Path:
+        flags = f"{_COMMON} {_RUNTIME}".split()
+        return self._build_once("runtime.o", [*flags, "-c", str(EMULATION / "runtime" / "runtime.cpp")])
+
+    def prelude_flags(self, flags: list[str]) -> list[str]:
+        """What puts the precompiled device header in front of a program compiled with `flags`."""
+        header = self._build_once("device.h.gch", [*flags, "-x", "c++-header", str(EMULATION / "device" / "device.h")])
+        return ["-include-pch", str(header)] if self.family == "clang" else ["-include", str(header.with_suffix(""))]
+
+    def _build_once(self, name: str, arguments: list[str]) -> Path:
+        target = state_folder("cache", "cpu", self.key(*arguments)) / name
+        if target.exists():
+            return target
+        with target.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not target.exists():
+                partial = target.with_suffix(".partial")
+                try:
+                    self.run(*arguments, "-o", partial)
+                except BuildError as error:
+                    cause = f"{self.command[0]} cannot build the CPU device's runtime: {first_error(str(error))}"
+                    raise UnavailableError(f"{cause}. {_INSTALL}") from None
+                partial.replace(target)
+        return target
+
+
+def find_compiler() -> HostCompiler:
+    chosen = os.environ.get("CXX")
+    for command in [shlex.split(chosen)] if chosen else [["g++"], ["clang++"]]:
+        if command and (path := shutil.which(command[0])):
+            return _identify((path, *command[1:]))
+    missing = f"CXX names `{chosen}`, which was not found" if chosen else "none is on PATH"
+    raise UnavailableError(f"The CPU device needs a C++ compiler, and {missing}. {_INSTALL}")
+
+
+def first_error(log: str) -> str:
+    lines = log.strip().splitlines() or ["no message"]
+    return next((line for line in lines if "error" in line or "undefined" in line), lines[0]).strip()
+
+
+@functools.cache
+def _identify(command: tuple[str, ...]) -> HostCompiler:
+    return HostCompiler(command, _capture([*command, "--version"]).stdout)
+
+
+@functools.cache
+def _emulation_digest() -> str:
+    sources = [path for path in sorted(EMULATION.rglob("*")) if path.is_file()]
+    stamps = [str(path.stat().st_mtime_ns) for path in sources]  # clang refuses a header newer than its build.
+    return digest(*stamps, *(path.read_bytes() for path in sources))
+
+
+def _capture(command: list[str]) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            env=child_environment(),
+            timeout=_TIME_LIMIT_S,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        reason = error.strerror if isinstance(error, OSError) else f"no result after {_TIME_LIMIT_S} s"
+        raise UnavailableError(f"The C++ compiler {command[0]} failed to run: {reason}. {_INSTALL}") from None
