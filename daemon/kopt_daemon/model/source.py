@@ -17,6 +17,13 @@ class Span(Frozen):
     end: int
 
 
+class Project(Frozen):
+    """What the user's settings say about compiling; compile_commands.json comes first."""
+
+    root: str | None = None
+    flags: tuple[str, ...] = ()
+
+
 class Parameter(Frozen):
     name: str
     type: str
@@ -35,6 +42,8 @@ class Kernel(Frozen):
     """The whole definition, from its template header to its closing brace."""
     parameters: tuple[Parameter, ...]
     template_parameters: tuple[Parameter, ...] = ()
+    project: Project = Project()
+    """The settings that it was found under: their flags decide which `#if` branches are active."""
 
 
 class TextEdit(Frozen):
@@ -48,10 +57,3 @@ class FileChange(Frozen):
     path: str
     before: str
     after: str
-
-
-class Project(Frozen):
-    """What the user's settings say about compiling; compile_commands.json comes first."""
-
-    root: str | None = None
-    flags: tuple[str, ...] = ()

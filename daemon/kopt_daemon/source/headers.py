@@ -1,0 +1,90 @@
+"""Finds the project's headers, and tells them from the toolkit's and from host libraries'."""
+
+import os
+import re
+import time
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+
+from kopt_daemon.model.source import Project
+from kopt_daemon.source.flags import Flags
+from kopt_daemon.source.library import is_library_header
+
+_USUAL_FOLDERS = ("", "include", "inc", "src", "csrc", "common", "Common")
+_ROOT_MARKS = (".git", ".hg", "compile_commands.json", "pyproject.toml", "setup.py")
+_SKIPPED = re.compile(r"\..*|node_modules|site-packages|__pycache__|venv")
+_MAX_INDEXED_FOLDERS = 5000
+_INDEX_LIFE_S = 10
+
+
+class HeaderSearch:
+    """Looks beside the including file, then along the flags' include path, then by the project's layout."""
+
+    def __init__(self, path: str, project: Project, flags: Flags) -> None:
+        self._folder = Path(path).resolve().parent
+        self._marked_root = _marked_root(self._folder, project)
+        self.root = self._marked_root or self._folder
+        self._listed = [Path(path).parent, *map(Path, flags.include_folders)]
+        self.guessed_folders: dict[str, None] = {}
+        """The folders that the layout supplied, which a compiler would need as `-I`."""
+
+    def find(self, spelling: str, includer: str) -> Path | None:
+        """The project's file for `"name"` or `<name>`; None for a library's header or a missing one."""
+        name = spelling[1:-1].replace("\\", "/")
+        beside = [Path(includer).parent, Path(includer).resolve().parent] if spelling.startswith('"') else []
+        if found := _first_file(beside, name):
+            return found
+        if is_library_header(name):
+            return None
+        if found := _first_file(self._listed[1:], name):
+            return None if _in_toolkit(found, name) else found
+        found = _first_file(self._layout(), name) or self._nearest(name)
+        if found:
+            self.guessed_folders[str(found).removesuffix(name) or "."] = None
+        return found
+
+    def contains(self, header: Path) -> bool:
+        """Whether a file lies in the project or on its include path."""
+        return any(header.resolve().is_relative_to(folder.resolve()) for folder in [self.root, *self._listed])
+
+    def _layout(self) -> list[Path]:
+        top = self._marked_root or self._folder.parent
+        folders = [folder for folder in [self._folder, *self._folder.parents] if folder.is_relative_to(top)]
+        return [folder / usual for folder in folders for usual in _USUAL_FOLDERS]
+
+    def _nearest(self, name: str) -> Path | None:
+        if self._marked_root is None:
+            return None
+        index = _files_by_name(self._marked_root, int(time.monotonic() / _INDEX_LIFE_S))
+        matches = [path for path in index.get(Path(name).name, ()) if path.endswith("/" + name)]
+        nearest = max(matches, key=lambda path: len(os.path.commonpath([path, self._folder])), default=None)
+        return Path(nearest) if nearest else None
+
+
+def _exists(path: Path) -> bool:
+    return os.access(path, os.R_OK)
+
+
+def _first_file(folders: list[Path], name: str) -> Path | None:
+    return next((path for folder in folders if _exists(path := folder / name) and path.is_file()), None)
+
+
+def _in_toolkit(header: Path, name: str) -> bool:
+    return _exists(Path(str(header).removesuffix(name), "cuda_runtime_api.h"))
+
+
+def _marked_root(folder: Path, project: Project) -> Path | None:
+    if project.root and folder.is_relative_to(root := Path(project.root).resolve()):
+        return root
+    return next((up for up in [folder, *folder.parents] if any(_exists(up / mark) for mark in _ROOT_MARKS)), None)
+
+
+@lru_cache(maxsize=4)
+def _files_by_name(root: Path, _period: int) -> dict[str, list[str]]:
+    index: dict[str, list[str]] = {}
+    for folder, children, names in islice(os.walk(root), _MAX_INDEXED_FOLDERS):
+        children[:] = sorted(child for child in children if not _SKIPPED.fullmatch(child))
+        for name in names:
+            index.setdefault(name, []).append(f"{folder}/{name}")
+    return index

@@ -1,0 +1,54 @@
+"""What the toolkit's and the standard library's headers provide, so that a slice includes only those it needs."""
+
+import re
+import tomllib
+from functools import cache, lru_cache
+from importlib.resources import files
+from typing import NamedTuple
+
+
+class Provider(NamedTuple):
+    headers: re.Pattern[str]
+    names: re.Pattern[str]
+    default: str | None
+    """The header to add when the names are used and arrive through a header that the slice drops."""
+    implicit: bool
+    """Whether nvcc supplies these names with no `#include` at all."""
+
+
+class _Library(NamedTuple):
+    providers: tuple[Provider, ...]
+    standard: re.Pattern[str]
+    host: re.Pattern[str]
+
+
+@cache
+def _library() -> _Library:
+    table = tomllib.loads(files(__package__).joinpath("library.toml").read_text(encoding="utf-8"))
+
+    def pattern(alternatives: str) -> re.Pattern[str]:
+        return re.compile("|".join(alternatives.split()))
+
+    providers = tuple(
+        Provider(pattern(row["headers"]), pattern(row["names"]), row.get("default"), row.get("implicit", False))
+        for row in table["provider"]
+    )
+    return _Library(providers, pattern(table["standard"]), pattern(table["host"]))
+
+
+def providers_of_header(name: str) -> list[Provider]:
+    return [provider for provider in _library().providers if provider.headers.fullmatch(name)]
+
+
+@lru_cache(maxsize=65536)
+def providers_of_name(name: str) -> tuple[Provider, ...]:
+    return tuple(provider for provider in _library().providers if provider.names.fullmatch(name))
+
+
+def is_standard_header(name: str) -> bool:
+    """Whether the header comes with the C++ library or the CUDA runtime, and so brings in nothing else."""
+    return bool(_library().standard.fullmatch(name))
+
+
+def is_library_header(name: str) -> bool:
+    return is_standard_header(name) or bool(_library().host.fullmatch(name) or providers_of_header(name))

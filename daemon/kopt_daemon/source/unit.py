@@ -1,0 +1,68 @@
+"""A source file with its flags, headers and declarations. Units are cached, since every keystroke asks for one."""
+
+import threading
+from collections import OrderedDict
+from functools import cached_property
+from pathlib import Path
+
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.source import Project, Source
+from kopt_daemon.source.files import MAX_SOURCE_BYTES
+from kopt_daemon.source.flags import Flags, flags_for
+from kopt_daemon.source.headers import HeaderSearch
+from kopt_daemon.source.outline import Declaration, outline
+from kopt_daemon.source.preprocess import Preprocessor, file_stamp
+
+_CACHED_UNITS = 32
+_units: OrderedDict[tuple[str, str, Project], "Unit"] = OrderedDict()
+_lock = threading.Lock()
+
+
+class Unit:
+    def __init__(self, source: Source, project: Project, flags: Flags) -> None:
+        self.flags = flags
+        self.search = HeaderSearch(source.path, project, flags)
+        preprocessor = Preprocessor(flags, self.search)
+        self.prelude = preprocessor.run(source.path, "".join(f'#include "{name}"\n' for name in flags.forced_includes))
+        self.main = preprocessor.run(source.path, source.text)
+        self.files = preprocessor.files
+        self.macros = preprocessor.macros
+        self._stamps = preprocessor.stamps
+
+    @cached_property
+    def declarations(self) -> list[Declaration]:
+        """The active top-level declarations of the main file."""
+        return outline(self.main, self.main.code).declarations
+
+    def is_current(self, flags: Flags) -> bool:
+        missing = ((file, include) for file in self.files for include in file.includes if not include.found)
+        return (
+            flags == self.flags
+            and all(file_stamp(Path(path)) == stamp for path, stamp in self._stamps.items())
+            and not any(include.name and self.search.find(include.spelling, file.path) for file, include in missing)
+        )
+
+
+def load_unit(source: Source, project: Project | None = None) -> Unit:
+    """The unit as the flags and headers on disk make it now."""
+    if len(source.text) > MAX_SOURCE_BYTES:
+        raise InputError(
+            f"{source.path} is over the limit of {MAX_SOURCE_BYTES // 10**6} MB. Move the kernels into a smaller file."
+        )
+    project = project or Project()
+    key = (source.path, source.text, project)
+    flags = flags_for(source.path, project)
+    unit = _units.get(key)
+    if unit is None or not unit.is_current(flags):
+        unit = Unit(source, project, flags)
+    with _lock:
+        _units[key] = unit
+        _units.move_to_end(key)
+        if len(_units) > _CACHED_UNITS:
+            _units.popitem(last=False)
+    return unit
+
+
+def recent_unit(source: Source, project: Project | None = None) -> Unit:
+    """The unit as it was last loaded, which touches the disk only for a text not seen before."""
+    return _units.get((source.path, source.text, project or Project())) or load_unit(source, project)
