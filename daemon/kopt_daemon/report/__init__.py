@@ -1,0 +1,1 @@
+"""Results put into words and pictures, shared by the terminal and the editors."""

@@ -1,0 +1,77 @@
+"""One kernel on one page: static HTML with no script, for the editor's panel and for `kopt show --html`."""
+
+import base64
+import hashlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from kopt_daemon.analysis.diagnosis.text import describe_headroom
+from kopt_daemon.model.events import Tried
+from kopt_daemon.model.finding import Diagnosis
+from kopt_daemon.model.outcome import Timing
+from kopt_daemon.model.run import Measurement, Offer
+from kopt_daemon.model.shape import format_shape
+from kopt_daemon.report import charts, words
+from kopt_daemon.report.history import series_of
+
+LISTED_TRIALS = 8
+
+
+@dataclass(frozen=True)
+class Page:
+    """A section is left out where its data is missing."""
+
+    kernel: str
+    file: str
+    headline: str
+    notes: Sequence[str] = ()
+    timings: Sequence[Timing] = ()
+    device: str = ""
+    diagnosis: Diagnosis | None = None
+    history: Sequence[Measurement] = ()
+    search_status: str | None = None
+    trials: Sequence[Tried] = ()
+    offer: Offer | None = None
+
+
+def render_page(page: Page) -> str:
+    style = files(__package__).joinpath("templates", "page.css").read_text(encoding="utf-8")
+    return (
+        _templates()
+        .get_template("page.html")
+        .render(
+            page=page,
+            style=style,
+            style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
+            all_series=series_of(page.history),
+            verdicts=Counter(trial.verdict for trial in page.trials).most_common(),
+            latest_trials=page.trials[: -LISTED_TRIALS - 1 : -1],
+        )
+    )
+
+
+@cache
+def _templates() -> Environment:
+    templates = Environment(
+        loader=PackageLoader("kopt_daemon.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.globals["charts"] = charts
+    templates.filters.update(
+        latency=words.format_latency,
+        change=words.format_change,
+        verdict=words.format_verdict,
+        headroom=describe_headroom,
+        shape=format_shape,
+        percent="{:.0%}".format,
+        times="{:.2f}×".format,
+    )
+    return templates

@@ -1,0 +1,39 @@
+"""Figures as a person would say them."""
+
+from kopt_daemon.model.outcome import Outcome
+
+
+def three_digits(value: float) -> str:
+    return f"{value:.0f}" if value >= 99.95 else f"{value:.1f}" if value >= 9.995 else f"{value:.2f}"
+
+
+def format_latency(microseconds: float) -> str:
+    for unit, size in (("s", 1e6), ("ms", 1e3)):
+        if microseconds >= 0.9995 * size:
+            return f"{three_digits(microseconds / size)} {unit}"
+    return f"{three_digits(microseconds)} µs"
+
+
+def format_change(speedup: float) -> str:
+    """`3.52× faster` or `18% slower`, from the old time over the new."""
+    ratio, word = (speedup, "faster") if speedup >= 1 else (1 / speedup, "slower")
+    if ratio < 1.005:
+        return "unchanged"
+    return f"{three_digits(ratio)}× {word}" if ratio >= 1.5 else f"{ratio - 1:.0%} {word}"
+
+
+def format_verdict(outcome: Outcome) -> str:
+    """The gate's answer in a few words."""
+    if outcome.rejected:
+        return outcome.reason
+    if outcome.speedup is None:
+        return "verified, not timed"
+    return "no measurable change" if outcome.verdict == "same" else format_change(outcome.speedup)
+
+
+def format_speedup(outcome: Outcome) -> str:
+    """The verdict with its interval."""
+    if outcome.interval is None:
+        return format_verdict(outcome)
+    low, high = outcome.interval
+    return f"{format_verdict(outcome)} ({low:.2f}× to {high:.2f}×)"
