@@ -1,0 +1,90 @@
+"""Confines the process that runs model-written code on the host. Needs neither root nor a tool."""
+
+import ctypes
+import os
+import resource
+import site
+import struct
+import sys
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+
+from kopt_daemon.runner.syscall_filter import filter_system_calls, system_call
+
+_MAX_MEMORY_BYTES = 8 << 30
+_MAX_FILE_BYTES = 1 << 28
+_PR_SET_NO_NEW_PRIVS = 38
+
+_LANDLOCK_CREATE_RULESET, _LANDLOCK_ADD_RULE, _LANDLOCK_RESTRICT_SELF = 444, 445, 446
+_READ_FILE, _READ_FOLDER = 1 << 2, 1 << 3
+_RIGHT_COUNTS = {1: 13, 2: 14}
+"""How many rights each early Landlock version knows. The 15th, truncation, is the last that matters here."""
+_SYSTEM_PATHS = (
+    *("/usr/lib", "/usr/lib64", "/usr/local/lib", "/usr/share", "/lib", "/lib64", "/nix/store", "/etc/ld.so.cache"),
+    *("/proc/self", "/proc/meminfo", "/proc/cpuinfo", "/sys/devices/system/cpu", "/dev/null", "/dev/urandom"),
+)
+
+
+def confine() -> tuple[str, ...]:
+    """Confines this process for good, and returns the protections that this system could not give."""
+    _limit_resources()
+    ctypes.CDLL(None).prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    missing = []
+    try:
+        _restrict_files()
+    except OSError as error:
+        missing.append(f"your files stay readable (Landlock: {error.strerror})")
+    try:
+        filter_system_calls()
+    except OSError as error:
+        exposed = "the network, new processes and file writes" if missing else "the network and new processes"
+        missing.append(f"{exposed} are not blocked (seccomp: {error.strerror})")
+    return tuple(missing)
+
+
+def _limit_resources() -> None:
+    memory = min(_MAX_MEMORY_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2)
+    limits = {resource.RLIMIT_DATA: memory, resource.RLIMIT_FSIZE: _MAX_FILE_BYTES, resource.RLIMIT_CORE: 0}
+    for kind, wanted in limits.items():
+        limit = min([wanted, *(known for known in resource.getrlimit(kind) if known != resource.RLIM_INFINITY)])
+        resource.setrlimit(kind, (limit, limit))
+
+
+def _restrict_files() -> None:
+    version = system_call(_LANDLOCK_CREATE_RULESET, 0, 0, 1)
+    every_right = struct.pack("Q", (1 << _RIGHT_COUNTS.get(version, 15)) - 1)
+    ruleset = system_call(_LANDLOCK_CREATE_RULESET, every_right, len(every_right), 0)
+    try:
+        for path, rights in _readable_paths():
+            _allow(ruleset, path, rights)
+        system_call(_LANDLOCK_RESTRICT_SELF, ruleset, 0)
+    finally:
+        os.close(ruleset)
+
+
+def _allow(ruleset: int, path: Path, rights: int) -> None:
+    try:
+        descriptor = os.open(path, os.O_PATH)
+    except OSError:
+        return
+    try:
+        rule = struct.pack("=Qi", rights if path.is_dir() else _READ_FILE, descriptor)
+        system_call(_LANDLOCK_ADD_RULE, ruleset, 1, rule, 0)
+    finally:
+        os.close(descriptor)
+
+
+def _readable_paths() -> Iterator[tuple[Path, int]]:
+    installed = [Path(sys.base_prefix, "lib"), Path(sys.prefix, "lib"), Path(sysconfig.get_path("stdlib"))]
+    installed += map(Path, [*site.getsitepackages(), site.getusersitepackages(), *_SYSTEM_PATHS])
+    for path in [*installed, Path(__file__).parents[1]]:
+        yield path, _READ_FILE | _READ_FOLDER
+    # Any other entry may be a checkout with a .env file beside its packages, so only its modules can be read.
+    for folder in (Path(entry).absolute() for entry in sys.path):
+        if any(folder.is_relative_to(path) for path in installed):
+            continue
+        yield folder, _READ_FOLDER
+        packages = [marker.parent for marker in folder.glob("*/__init__.py")]
+        for module in [*packages, *folder.glob("*.py"), *folder.glob("*.so"), *folder.glob("*.libs")]:
+            yield module, _READ_FILE

@@ -1,0 +1,101 @@
+"""A seccomp allow-list: computing, reading files, and using descriptors that are already open."""
+
+import ctypes
+import errno
+import fcntl
+import os
+import platform
+import struct
+import termios
+from collections.abc import Iterable
+
+_ARCHITECTURES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}
+"""Each one's column in the tables below, and its audit code."""
+
+# fmt: off
+_HARMLESS: dict[str, tuple[int, int | None]] = {
+    "read": (0, 63), "write": (1, 64), "close": (3, 57), "stat": (4, None), "fstat": (5, 80), "lstat": (6, None),
+    "poll": (7, None), "lseek": (8, 62), "mmap": (9, 222), "mprotect": (10, 226), "munmap": (11, 215),
+    "brk": (12, 214), "rt_sigaction": (13, 134), "rt_sigprocmask": (14, 135), "rt_sigreturn": (15, 139),
+    "pread64": (17, 67), "readv": (19, 65), "writev": (20, 66), "access": (21, None), "select": (23, None),
+    "sched_yield": (24, 124), "mremap": (25, 216), "madvise": (28, 233), "dup": (32, 23), "dup2": (33, None),
+    "nanosleep": (35, 101), "setitimer": (38, 103), "getpid": (39, 172), "exit": (60, 93), "uname": (63, 160),
+    "getcwd": (79, 17), "readlink": (89, None), "gettimeofday": (96, 169), "getrlimit": (97, 163),
+    "getrusage": (98, 165), "sysinfo": (99, 179), "times": (100, 153), "getuid": (102, 174), "getgid": (104, 176),
+    "geteuid": (107, 175), "getegid": (108, 177), "getppid": (110, 173), "sigaltstack": (131, 132),
+    "gettid": (186, 178), "futex": (202, 98), "sched_getaffinity": (204, 123), "getdents64": (217, 61),
+    "restart_syscall": (219, 128), "clock_gettime": (228, 113), "clock_getres": (229, 114),
+    "clock_nanosleep": (230, 115), "exit_group": (231, 94), "newfstatat": (262, 79), "readlinkat": (267, 78),
+    "faccessat": (269, 48), "pselect6": (270, 72), "ppoll": (271, 73), "set_robust_list": (273, 99),
+    "dup3": (292, 24), "pipe2": (293, 59), "getcpu": (309, 168), "getrandom": (318, 278),
+    "memfd_create": (319, 279), "statx": (332, 291), "rseq": (334, 293), "faccessat2": (439, 439),
+}
+_SPECIAL = {
+    "ioctl": (16, 29), "clone": (56, 220), "kill": (62, 129), "fcntl": (72, 25), "tgkill": (234, 131),
+    "openat": (257, 56), "prlimit64": (302, 261), "seccomp": (317, 277), "clone3": (435, 435),
+}
+# fmt: on
+
+_LOAD, _AND, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x54, 0x15, 0x06
+_NUMBER, _ARCHITECTURE, _ARGUMENTS = 0, 4, 16
+_ALLOW, _FAIL_WITH = 0x7FFF0000, 0x00050000
+_SET_FILTER, _ALL_THREADS = 1, 1
+_CLONE_THREAD = 0x10000
+_ALL_BITS = 0xFFFFFFFF
+
+
+def system_call(number: int, *arguments: int | bytes) -> int:
+    call = ctypes.CDLL(None, use_errno=True).syscall
+    result: int = call(*(ctypes.c_long(value) if isinstance(value, int) else value for value in (number, *arguments)))
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+def filter_system_calls() -> None:
+    """From here on, in every thread, all other calls fail with EPERM."""
+    if platform.machine() not in _ARCHITECTURES:
+        raise OSError(errno.ENOSYS, f"kopt has no filter for {platform.machine()}")
+    column, audit_code = _ARCHITECTURES[platform.machine()]
+    program = _program(column, audit_code)
+    code = ctypes.create_string_buffer(b"".join(program))
+    header = struct.pack("HP", len(program), ctypes.addressof(code))
+    if system_call(_SPECIAL["seccomp"][column], _SET_FILTER, _ALL_THREADS, header):
+        raise OSError(errno.EBUSY, "a thread has a filter of its own")
+
+
+def _program(column: int, audit_code: int) -> list[bytes]:
+    refuse, allow = _step(_RETURN, _FAIL_WITH | errno.EPERM), _step(_RETURN, _ALLOW)
+    writing = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
+    descriptor_flags = (fcntl.F_GETFD, fcntl.F_SETFD, fcntl.F_GETFL, fcntl.F_SETFL, fcntl.F_DUPFD_CLOEXEC)
+    special = {
+        "openat": _if_argument(2, [0], [allow], mask=writing),
+        "clone": _if_argument(0, [_CLONE_THREAD], [allow], mask=_CLONE_THREAD),
+        "clone3": [_step(_RETURN, _FAIL_WITH | errno.ENOSYS)],  # Its flags are out of sight; libc falls back on clone.
+        "kill": _if_argument(0, [os.getpid()], [allow]),
+        "tgkill": _if_argument(0, [os.getpid()], [allow]),
+        "fcntl": _if_argument(1, descriptor_flags, [allow]),
+        "ioctl": _if_argument(1, (termios.TCGETS, termios.FIOCLEX, termios.FIONBIO, termios.FIONREAD), [allow]),
+        "prlimit64": _if_argument(2, [0], [_step(_LOAD, _ARGUMENTS + 2 * 8 + 4), *_if_equal(0, [allow])]),
+    }
+    program = [_step(_LOAD, _ARCHITECTURE), _step(_JUMP_IF_EQUAL, audit_code, skip_if=1), refuse, _step(_LOAD, _NUMBER)]
+    for numbers in _HARMLESS.values():
+        if (number := numbers[column]) is not None:
+            program += _if_equal(number, [allow])
+    for name, steps in special.items():
+        program += _if_equal(_SPECIAL[name][column], [*steps, refuse])
+    return [*program, refuse]
+
+
+def _if_argument(index: int, values: Iterable[int], steps: list[bytes], mask: int = _ALL_BITS) -> list[bytes]:
+    """Tests an argument's low 32 bits."""
+    tests = [step for value in values for step in _if_equal(value, steps)]
+    return [_step(_LOAD, _ARGUMENTS + 8 * index), _step(_AND, mask), *tests]
+
+
+def _if_equal(value: int, steps: list[bytes]) -> list[bytes]:
+    return [_step(_JUMP_IF_EQUAL, value, skip_unless=len(steps)), *steps]
+
+
+def _step(operation: int, operand: int, skip_if: int = 0, skip_unless: int = 0) -> bytes:
+    return struct.pack("HBBI", operation, skip_if, skip_unless, operand)
