@@ -5,6 +5,9 @@ from kopt_daemon.model.finding import Finding
 from kopt_daemon.model.plan import Launcher, LaunchPlan
 from kopt_daemon.model.source import Kernel, Project, Source
 
+MISSING_HEADER_NOTE = "// left out: "
+"""Starts a line of `Program.text` that names a header which was not found, or is for the host alone."""
+
 
 class Program(Frozen):
     """Device code that stands alone: project headers are inlined, with `#line` kept; only toolkit includes remain."""

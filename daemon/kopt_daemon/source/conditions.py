@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from kopt_daemon.source.macros import Lookup, expand
-from kopt_daemon.source.tokens import closing, is_identifier, tokens
+from kopt_daemon.source.tokens import closing, is_identifier, join, tokens
 
 # Macros that the compiler or the toolkit sets. kopt guesses them, and leaves the last word to the compiler.
 _GUESSES = {
@@ -44,7 +44,7 @@ def evaluate_condition(condition: str, lookup: Lookup, has_include: Callable[[st
     words = _resolve_queries(expand(words, lookup), lookup, has_include)
     certain = not any(word in _GUESSES or _COMPILER_SET.fullmatch(word) for word in words)
     try:
-        pending = " ".join(words).replace("> >", ">>").split()[::-1]
+        pending = join(words).split()[::-1]
         return Truth(bool(_conditional(pending)), certain)
     except (ValueError, IndexError, OverflowError, RecursionError):
         return Truth(False, certain=False)

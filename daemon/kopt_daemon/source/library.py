@@ -20,6 +20,8 @@ class _Library(NamedTuple):
     providers: tuple[Provider, ...]
     standard: re.Pattern[str]
     host: re.Pattern[str]
+    namespaces: re.Pattern[str]
+    switches: re.Pattern[str]
 
 
 @cache
@@ -33,7 +35,7 @@ def _library() -> _Library:
         Provider(pattern(row["headers"]), pattern(row["names"]), row.get("default"), row.get("implicit", False))
         for row in table["provider"]
     )
-    return _Library(providers, pattern(table["standard"]), pattern(table["host"]))
+    return _Library(providers, *(pattern(table[key]) for key in _Library._fields[1:]))
 
 
 def providers_of_header(name: str) -> list[Provider]:
@@ -52,3 +54,11 @@ def is_standard_header(name: str) -> bool:
 
 def is_library_header(name: str) -> bool:
     return is_standard_header(name) or bool(_library().host.fullmatch(name) or providers_of_header(name))
+
+
+def is_library_namespace(name: str) -> bool:
+    return bool(_library().namespaces.fullmatch(name))
+
+
+def is_library_switch(macro: str) -> bool:
+    return bool(_library().switches.fullmatch(macro))

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from kopt_daemon.source.heads import Head, Kind, read_head
 from kopt_daemon.source.macros import Lookup, expand
-from kopt_daemon.source.preprocess import File
-from kopt_daemon.source.tokens import identifiers, tokens
+from kopt_daemon.source.preprocess import File, mask_literals
+from kopt_daemon.source.tokens import identifiers, join, tokens
 
 _NEXT = re.compile(r"[^\s;\\]")
 _SCOPE = re.compile(r'(?:inline\s+)?namespace\b([\w\s:]*+)(?:\(\([^{;]*\)\)\s*)?\{|extern\s*"[^"]*"\s*\{')
@@ -33,8 +33,8 @@ class Declaration(NamedTuple):
     scope: tuple[str, ...]
     body: int | None = None
     """The offset of the first `{`."""
-    from_macro: bool = False
-    """Whether the range is a macro's call, which may stand for several declarations."""
+    expansion: str | None = None
+    """Its code, when the range is a macro's call, which may stand for several declarations."""
 
 
 class Scope(NamedTuple):
@@ -107,8 +107,9 @@ class _Splitter:
         end = self._after_arguments(word.end()) if called else word.end(1)
         if macro is None:
             return end if called and _LINE_ENDS_HERE.match(self._code, end) else None
-        words = self._words(start, end)
-        text = " ".join(words)
+        words = expand(tokens(self._file.live_text[start:end]), self._lookup(start))
+        expansion = join(words)
+        text = mask_literals(expansion)
         if text.endswith("{") and (scopes := list(_SCOPE.finditer(text))):
             self._open.append((tuple(name for each in scopes for name in self._scope_names(each, start)), (start, end)))
         elif words and set(words) <= {"}", ";"}:
@@ -116,7 +117,9 @@ class _Splitter:
         elif text.endswith(("}", ";")):
             end = semicolon.end() if (semicolon := _SEMICOLON.match(self._code, end, self._end)) else end
             for inner in _Splitter(self._file, text, len(text), expanded=True).run(0).declarations:
-                made = Declaration(start, end, inner.head, self._scope() + inner.scope, from_macro=True)
+                code = "".join(f"namespace {name} {{ " for name in inner.scope) + expansion[inner.start : inner.end]
+                code += " }" * len(inner.scope)
+                made = Declaration(start, end, inner.head, self._scope() + inner.scope, expansion=code)
                 self._result.declarations.append(made)
         else:
             return None

@@ -244,6 +244,10 @@ def _unify_line_ends(text: str) -> str:
     return re.sub(r"\r(?!\n)", "\n", text).replace("\ufeff", " ").replace("\x1a", " ").replace("\0", " ")
 
 
+def mask_literals(text: str) -> str:
+    return _OPAQUE.sub(_mask, text)
+
+
 def _mask(match: re.Match[str]) -> str:
     found = match[0]
     if found[0] == "/":
@@ -257,7 +261,7 @@ def _mask(match: re.Match[str]) -> str:
 def _scan(text: str) -> tuple[str, tuple[Directive, ...]]:
     """The text with comments, literals and directives masked, and the directives."""
     text = _unify_line_ends(text)
-    masked = _OPAQUE.sub(_mask, text)
+    masked = mask_literals(text)
     directives = []
     for match in _DIRECTIVE.finditer(masked):
         end = match.end() - match[0].endswith("\r")

@@ -13,7 +13,7 @@ LITERAL = (
 )
 _TOKEN = re.compile(
     rf"{COMMENT}|\\\r?\n|(?P<token>{LITERAL}|\.?\d(?:[eEpP][+-]|'\w|[\w.])*|[\w$]+"
-    r"|\.\.\.|::|->|##|&&|\|\||\+\+|--|<<|[-+*/%&|^!=<>]=|\S)"
+    r"|\.\.\.|::|->|##|&&|\|\||\+\+|--|<<[<=]?|[-+*/%&|^!=<>]=|\S)"
 )
 _IDENTIFIER = re.compile(r"(?<![\w$])(?:[^\W\d]|\$)[\w$]*")
 _LINE_END = re.compile(r"\r\n?|\n")
@@ -46,6 +46,11 @@ def spell(words: Sequence[str]) -> str:
             text += " "
         text += word
     return text
+
+
+def join(words: Sequence[str]) -> str:
+    """Tokens as code that means the same."""
+    return re.sub(r"(?<=>) (?=>)", "", " ".join(words))
 
 
 def blank(text: str) -> str:

@@ -1,0 +1,105 @@
+"""Cuts a kernel and what it needs out of its file, and says when that has changed."""
+
+import re
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+
+from kopt_daemon.model.base import digest
+from kopt_daemon.model.build import Program
+from kopt_daemon.model.source import Kernel, Project, Source
+from kopt_daemon.source.heads import Kind
+from kopt_daemon.source.rendering import render
+from kopt_daemon.source.symbols import Piece, Symbols, symbols_of, usage_of
+from kopt_daemon.source.tokens import join, tokens
+from kopt_daemon.source.unit import Unit, load_unit, recent_unit
+
+_LINE_DIRECTIVE = re.compile(r"^#line .*", re.MULTILINE)
+_DIRECTIVE_END = re.compile(r"^[ \t]*#(?:\\\r?\n|.)*", re.MULTILINE)
+_LAUNCH = re.compile(r"(?<![\w$])([\w$]+) (?:< [^;{}]*?)?<<< [^;]*;")
+_ANNOTATION = re.compile(r"(?://|/\*)\W*kopt\s*:(.*)")
+
+
+def slice_program(
+    source: Source, kernel: Kernel, project: Project, names: Sequence[str], appendix: str = ""
+) -> Program:
+    """The kernel, all that it, `names` and `appendix` need, and then `appendix`. Other host code is cut away."""
+    unit = load_unit(source, project)
+    symbols = symbols_of(unit)
+    extra_code = "\n".join((*names, appendix))
+    # The macros that open conditions test must reach the compiler too.
+    conditions = "\n".join(each.argument for file in unit.files for group in file.open_groups for each in group)
+    kept = symbols.needs(symbols.definition(kernel), conditions) | symbols.needs((), extra_code, host=True)
+    text = render(unit, symbols, kept, extra_code)
+    if appendix:
+        text += f'#line 1 "launch of {kernel.name}"\n{appendix}\n'
+    return Program(text=text, names=tuple(names), flags=unit.flags.options)
+
+
+def code_fingerprint(text: str) -> str:
+    """A key that comments, layout and `#line` directives leave alone."""
+    text = _LINE_DIRECTIVE.sub("", text)
+    return digest("\0".join(tokens(_DIRECTIVE_END.sub(lambda directive: directive[0] + "\n@", text))))
+
+
+def dependency_stamp(source: Source, project: Project) -> str:
+    """A key for all that a compile reads besides the file itself: its flags and the project's headers."""
+    unit = load_unit(source, project)
+    headers = {file.path: file.text for file in unit.files if file not in (unit.main, unit.prelude)}
+    return digest(repr(unit.flags), *(part for header in headers.items() for part in header))
+
+
+def kernel_key(source: Source, kernel: Kernel) -> str:
+    """A key for what this file says about the kernel: its code, what it uses, its launches and its annotations."""
+    return _keys(recent_unit(source, kernel.project)).key(kernel)
+
+
+class _Keys:
+    """Shares the work among a file's kernels, so that keying them all takes linear time."""
+
+    def __init__(self, unit: Unit) -> None:
+        self._text = unit.main.text
+        self._symbols: Symbols = symbols_of(unit, with_headers=False)
+        self._ends = [0, *sorted(each.end for each in unit.declarations)]
+        self._launches: dict[str, list[str]] = defaultdict(list)
+        self._kernels = {piece.names[0] for piece in self._symbols.pieces if piece.head.kind is Kind.KERNEL}
+        for piece in self._symbols.pieces:
+            if piece.head.kind is not Kind.KERNEL and not self._kernels.isdisjoint(usage_of(piece.text).names):
+                self._add_launcher(piece)
+        last_header = max((each.directive.start for each in unit.main.includes if each.file), default=0)
+        # A header can use anything that stands above it.
+        above = (piece for piece in self._symbols.pieces if piece.end <= last_header and piece.head.on_device)
+        self._shared = _fingerprint(above) + " ".join(each.spelling for each in unit.main.includes)
+
+    def key(self, kernel: Kernel) -> str:
+        previous = self._ends[bisect_left(self._ends, kernel.span.start + 1) - 1]
+        annotations = " ; ".join(_ANNOTATION.findall(self._text, previous, kernel.span.end))
+        needed = self._symbols.needs(self._symbols.definition(kernel), annotations)
+        launches = self._launches.get(kernel.name, ())
+        return digest(kernel.qualified_name, self._shared, _fingerprint(needed), *launches, *annotations.split())
+
+    def _add_launcher(self, piece: Piece) -> None:
+        """A launcher counts for each kernel that it names, less the launches of the others."""
+        rest, launches = _split_launches(piece.text)
+        context = usage_of(rest).fingerprint + _fingerprint(self._symbols.needs((), rest, host=True) - {piece})
+        for name in self._kernels & usage_of(piece.text).names:
+            self._launches[name].append(context)
+        for name, launch in launches:
+            self._launches[name].append(launch + _fingerprint(self._symbols.needs((), launch, host=True)))
+
+
+@lru_cache(maxsize=8)
+def _keys(unit: Unit) -> _Keys:
+    return _Keys(unit)
+
+
+@lru_cache(maxsize=4096)
+def _split_launches(launcher: str) -> tuple[str, list[tuple[str, str]]]:
+    code = join(tokens(launcher))
+    return _LAUNCH.sub("", code), [(match[1], match[0]) for match in _LAUNCH.finditer(code)]
+
+
+def _fingerprint(pieces: Iterable[Piece]) -> str:
+    ordered = sorted(pieces, key=lambda piece: (piece.start, piece.names))
+    return "".join(usage_of(piece.device_text).fingerprint for piece in ordered)

@@ -1,0 +1,45 @@
+"""Reads what NVRTC, nvcc and ptxas print."""
+
+import re
+from pathlib import Path
+
+from kopt_daemon.model.build import MISSING_HEADER_NOTE, CompileFailure, Program, Resources
+
+_ERROR = re.compile(
+    r"^(?:(?P<file>.+?)(?:\((?P<line>\d+)\)|:(?P<gcc_line>\d+):\d+): (?:catastrophic |fatal )?error[^:\n]*"
+    r"|.*\b(?:error|fatal)\s*): (?P<text>.+)",
+    re.MULTILINE | re.IGNORECASE,
+)
+_UNDEFINED = re.compile(r"is undefined|must be a class or namespace name|is not a template")
+
+
+def read_failure(log: str, program: Program | None = None) -> CompileFailure:
+    error = _ERROR.search(log)
+    if error is None:
+        return CompileFailure(message=log.strip().partition("\n")[0] or "the compiler failed silently", log=log)
+    text = error["text"].strip()
+    left_out = re.findall(f"^{MISSING_HEADER_NOTE}(.+)", program.text, re.MULTILINE) if program else []
+    if left_out and _UNDEFINED.search(text):
+        text += (
+            f" (compiled without {', '.join(left_out[:4])}; if a header of yours is missing, add its folder with -I)"
+        )
+    if error["file"] is None:
+        return CompileFailure(message=text, log=log)
+    line = int(error["line"] or error["gcc_line"])
+    return CompileFailure(message=f"{Path(error['file']).name}:{line}: {text}", log=log, file=error["file"], line=line)
+
+
+def read_resources(log: str, entry: str) -> Resources:
+    """One kernel's figures, from the output of `ptxas -v`."""
+    report = log.partition(f"Compiling entry function '{entry}'")[2].partition("Compiling entry function")[0]
+
+    def figure(label: str) -> int:
+        match = re.search(rf"(\d+) {label}", report)
+        return int(match[1]) if match else 0
+
+    return Resources(
+        registers=figure("registers"),
+        shared_bytes=figure("bytes smem"),
+        stack_bytes=figure("bytes stack frame"),
+        spill_bytes=figure("bytes spill stores"),
+    )

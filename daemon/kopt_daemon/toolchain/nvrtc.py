@@ -1,0 +1,94 @@
+"""Compiles a slice in this process with NVRTC. It needs no GPU and no driver."""
+
+import re
+from collections.abc import Callable
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+from kopt_daemon.model.build import Binary, CompileFailure, Program
+from kopt_daemon.model.errors import InputError, UnavailableError
+from kopt_daemon.toolchain.compiler_log import read_failure, read_resources
+from kopt_daemon.toolchain.toolkit import include_folders
+
+_SHIMS = Path(__file__).with_name("shims")
+# --minimal saves a fifth of a small compile by leaving out textures, surfaces and the device runtime.
+_NEEDS_FULL_RUNTIME = re.compile(r"\b(tex|surf)(\d|Cube)|\bcuda[A-Z/]|cooperative_groups|cub/|thrust/|curand")
+
+
+def compile_program(program: Program, arch: str) -> Binary | CompileFailure:
+    """One compile gives the cubin with line information, the PTX, the linker's names and the kernel's resources."""
+    _check_arch(arch)
+    return _compile(program, arch)
+
+
+def toolkit_version() -> str:
+    _, major, minor = _nvrtc().nvrtcVersion()
+    return f"{major}.{minor}"
+
+
+@cache
+def _nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except Exception as error:  # The bindings raise their own types, which differ between versions.
+        raise UnavailableError(
+            f"NVRTC cannot be loaded ({str(error).partition(chr(10))[0]}). Run: pip install nvidia-cuda-nvrtc"
+        ) from error
+    return nvrtc
+
+
+def _check_arch(arch: str) -> None:
+    supported = [f"sm_{number}" for number in _nvrtc().nvrtcGetSupportedArchs()[1]]
+    if arch not in supported and not (arch[-1:] in ("a", "f") and arch[:-1] in supported):
+        raise InputError(f"CUDA {toolkit_version()} cannot compile for '{arch}'. Choose from: {', '.join(supported)}.")
+
+
+def _options(program: Program, arch: str) -> list[bytes]:
+    options = [f"--gpu-architecture={arch}", "-lineinfo", "-default-device", "--ptxas-options=-v", "--device-int128"]
+    if not _NEEDS_FULL_RUNTIME.search(program.text):
+        options.append("--minimal")
+    options += [f"-I{folder}" for folder in (_SHIMS, *include_folders())]
+    return [option.encode() for option in (*options, *program.flags)]
+
+
+@lru_cache(maxsize=64)
+def _compile(program: Program, arch: str) -> Binary | CompileFailure:
+    nvrtc = _nvrtc()
+    _, handle = nvrtc.nvrtcCreateProgram(program.text.encode("utf-8", "replace"), b"kopt_slice.cu", 0, [], [])
+
+    def output(size: Callable[..., Any], read: Callable[..., Any]) -> bytes:
+        buffer = b" " * size(handle)[1]
+        read(handle, buffer)
+        return bytes(buffer)
+
+    try:
+        expressions = {name: _address_of(name) for name in program.names}
+        for expression in expressions.values():
+            nvrtc.nvrtcAddNameExpression(handle, expression)
+        options = _options(program, arch)
+        (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), options)
+        log = _text(output(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog))
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            return read_failure(log, program)
+        symbols = {name: nvrtc.nvrtcGetLoweredName(handle, each)[1].decode() for name, each in expressions.items()}
+        return Binary(
+            arch=arch,
+            image=output(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN),
+            symbols=symbols,
+            ptx=_text(output(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)),
+            resources=read_resources(log, next(iter(symbols.values()), "")),
+            log=log,
+        )
+    finally:
+        nvrtc.nvrtcDestroyProgram(handle)
+
+
+def _address_of(name: str) -> bytes:
+    return ("&" + name.removeprefix("&")).encode()
+
+
+def _text(output: bytes) -> str:
+    return output.rstrip(b"\0").decode("utf-8", "replace")

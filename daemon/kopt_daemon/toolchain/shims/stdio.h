@@ -1,0 +1,6 @@
+#pragma once
+#include <kopt_std.h>
+
+namespace std {
+using ::printf;
+}
