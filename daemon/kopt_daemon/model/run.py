@@ -67,6 +67,8 @@ class Run(Frozen):
     run_id: str
     file: str
     kernel: str
+    line: int | None = None
+    """The kernel's line in the original, which tells overloads apart."""
     started_at: datetime
     status: Literal["running", "waiting", "done", "cancelled", "failed"]
     """`waiting` is for a reply in a manual folder."""

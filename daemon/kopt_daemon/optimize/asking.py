@@ -1,0 +1,52 @@
+"""Puts questions to the model, within the budget, and never the same one twice."""
+
+import asyncio
+import math
+
+from kopt_daemon.llm.base import Provider, Question, ReplyPendingError
+from kopt_daemon.llm.prompts import system_prompt
+from kopt_daemon.model.errors import UnavailableError
+from kopt_daemon.model.run import Exchange
+from kopt_daemon.optimize.budget import Allowance
+from kopt_daemon.optimize.journal import Journal
+
+
+class Asker:
+    def __init__(self, provider: Provider, journal: Journal, allowance: Allowance) -> None:
+        self._provider = provider
+        self._journal = journal
+        self._allowance = allowance
+        self.awaited: list[str] = []
+        """The files in which a person has yet to save replies."""
+        self.failure: str | None = None
+
+    async def ask(self, exchange: Exchange) -> str | None:
+        """The reply, or None if there is none to be had for now."""
+        known = self._journal.exchanges.get(exchange.name)
+        if known and known.reply is not None:
+            return known.reply
+        if self.failure or self._allowance.exhausted(self._journal.run.usage):
+            return None
+        await self._journal.exchange(exchange)
+        seconds = self._allowance.seconds()
+        try:
+            async with asyncio.timeout(None if math.isinf(seconds) else seconds):
+                reply = await self._provider.complete(
+                    Question(name=exchange.name, system=system_prompt(), prompt=exchange.prompt)
+                )
+        except TimeoutError:
+            return None
+        except ReplyPendingError as pending:
+            self.awaited.append(str(pending))
+            return None
+        except UnavailableError as error:
+            self.failure = str(error)
+            return None
+        if reply is None:
+            return None
+        if reply.truncated:
+            await self._journal.note("A reply was cut off at the model's length limit.")
+        usage = self._allowance.priced(reply.input_tokens, reply.output_tokens)
+        # A reply that was paid for is stored even if the run is cancelled at this very moment.
+        await asyncio.shield(self._journal.exchange(exchange.model_copy(update={"reply": reply.text, "usage": usage})))
+        return reply.text

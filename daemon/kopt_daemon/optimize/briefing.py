@@ -1,0 +1,94 @@
+"""Gathers what a model is told about the version that it is to improve."""
+
+import asyncio
+import re
+from dataclasses import dataclass
+
+from kopt_daemon.analysis.diagnosis.text import describe, describe_finding
+from kopt_daemon.model.build import Build, Prepared
+from kopt_daemon.model.finding import Finding
+from kopt_daemon.model.run import Version
+from kopt_daemon.model.shape import format_shape
+from kopt_daemon.optimize.journal import Journal, gain
+from kopt_daemon.optimize.memory import Memory
+from kopt_daemon.optimize.methods import Method, rank_methods
+from kopt_daemon.optimize.traits import device_code, find_traits
+from kopt_daemon.optimize.trials import Trials
+from kopt_daemon.source.launch_sites import find_launch_sites
+from kopt_daemon.trial.binding import geometry_of
+
+_HISTORY = 12
+_LESSONS = 6
+_LONGEST_DIFF = 6000
+_LINES_ABOVE_A_LAUNCH = 30
+
+
+@dataclass(frozen=True)
+class Briefing:
+    version: Version
+    methods: list[Method]
+    values: dict[str, object]
+    """What the prompt's template reads."""
+
+
+async def brief(trials: Trials, memory: Memory, version: Version) -> Briefing | None:
+    """None if the version no longer builds, as when a header changed before the run was resumed."""
+    built = await trials.build(version.text)
+    if not isinstance(built, Prepared):
+        return None
+    journal, diagnosis, build = trials.journal, version.diagnosis, built.builds[0]
+    findings = diagnosis.findings if diagnosis else await trials.executor.predict(built)
+    code = await asyncio.to_thread(device_code, built)
+    traits = {*memory.traits, *find_traits(code)}
+    methods = rank_methods(traits, built.arch, diagnosis.bound if diagnosis else None, findings, memory.lessons)
+    example = next((lesson for lesson in memory.lessons if (lesson.speedup or 0) > max(journal.speedup, 1.2)), None)
+    values = {
+        "kernel": built.kernel.name,
+        "instances": list(dict.fromkeys(each.instance for each in built.builds)),
+        "code": code,
+        "launches": _launchers(built),
+        "plan": trials.original.builds[0].plan,
+        "shapes": _timed_shapes(journal, version, build),
+        "resources": build.binary.resources,
+        "device": trials.executor.facts,
+        "version": version,
+        "speedup": gain(version),
+        "diagnosis": describe(diagnosis) if diagnosis else "\n".join(map(describe_finding, findings)),
+        "lines": _cited_lines(version, findings),
+        "history": _history(journal),
+        "lessons": memory.lessons[:_LESSONS],
+        "example": example if example and len(example.diff) <= _LONGEST_DIFF else None,
+    }
+    return Briefing(version, methods, values)
+
+
+def _launchers(built: Prepared) -> list[str]:
+    """Each launch with the lines that lead to it, from the head of its function."""
+    text, excerpts = built.source.text, []
+    for site in find_launch_sites(built.source, built.kernel):
+        lines = text[: site.span.end].split("\n")[-_LINES_ABOVE_A_LAUNCH:]
+        head = max((number for number, line in enumerate(lines) if re.match(r"[A-Za-z_].*\(", line)), default=0)
+        excerpts.append("\n".join(lines[head:]).replace("\r", "") + ";\n}")
+    return [excerpt for excerpt in excerpts if not any(other.startswith(excerpt[:-1] + " ") for other in excerpts)]
+
+
+def _timed_shapes(journal: Journal, version: Version, build: Build) -> list[str]:
+    compared = [shape for v in journal.judged() if v.outcome for shape in v.outcome.shapes]
+    if version.outcome:
+        timings = [comparison.candidate for comparison in version.outcome.shapes]
+    else:
+        timings = [comparison.original for comparison in compared]
+    latencies = {format_shape(timing.shape): f", {timing.median_us:.1f} µs" for timing in timings}
+    named = [(format_shape(timed.shape), timed.shape) for timed in journal.shapes]
+    return [f"{name}: launched {geometry_of(build, shape)}{latencies.get(name, '')}" for name, shape in named]
+
+
+def _cited_lines(version: Version, findings: tuple[Finding, ...]) -> dict[int, str]:
+    lines = version.text.split("\n")
+    cited = {finding.line for finding in findings} | set(version.diagnosis.line_shares if version.diagnosis else ())
+    return {number: lines[number - 1].strip() for number in sorted(cited) if 0 < number <= len(lines)}
+
+
+def _history(journal: Journal) -> list[Version]:
+    """The tuner's hundred screenings would drown what the model itself tried."""
+    return [version for version in journal.judged() if version.outcome and not version.outcome.screening][-_HISTORY:]

@@ -1,0 +1,39 @@
+"""Times and profiles the versions that a model is about to be shown."""
+
+from kopt_daemon.model.build import Prepared
+from kopt_daemon.model.errors import KoptError
+from kopt_daemon.model.events import Progress
+from kopt_daemon.model.finding import Diagnosis
+from kopt_daemon.model.run import Version
+from kopt_daemon.optimize.trials import Trials
+
+
+async def diagnose(trials: Trials, number: int, profile: bool = True) -> Version:
+    """The version with its diagnosis, where the store has one for its text or `profile` allows making it."""
+    journal, executor = trials.journal, trials.executor
+    version = journal.versions[number]
+    if version.diagnosis or not executor.facts.is_gpu or not version.fingerprint:
+        return version
+    stored = await journal.store.find_diagnosis(version.fingerprint, executor.facts, journal.shapes[0].shape)
+    diagnosis = stored[0] if stored and stored[1] == version.text else None
+    if diagnosis is None and profile and (diagnosis := await _profile(trials, version)):
+        await journal.store.save_diagnosis(version.fingerprint, executor.facts, diagnosis, version.text)
+    await journal.keep(journal.versions[number].model_copy(update={"diagnosis": diagnosis}))
+    return journal.versions[number]
+
+
+async def _profile(trials: Trials, version: Version) -> Diagnosis | None:
+    built = await trials.build(version.text)
+    if not isinstance(built, Prepared):
+        return None
+    (timing,) = await trials.executor.bench(built, [trials.journal.shapes[0].shape])
+    trials.journal.report(Progress(message=f"Profiling v{version.number}"))
+    try:
+        return await trials.executor.profile(built, timing, lambda _early: None)
+    except KoptError as error:
+        await trials.journal.note(f"The model saw predicted findings only: {error}")
+        return None
+
+
+def is_at_limit(version: Version) -> bool:
+    return version.diagnosis is not None and any(found.code == "at-limit" for found in version.diagnosis.findings)

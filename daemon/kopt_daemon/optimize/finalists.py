@@ -1,0 +1,46 @@
+"""Chooses which screened versions are worth the whole gate."""
+
+import difflib
+from collections.abc import Iterable
+
+from kopt_daemon.model.run import Version
+from kopt_daemon.optimize.journal import gain
+from kopt_daemon.optimize.trials import Trials
+
+_MOST_FINALISTS = 4
+
+
+async def offer_best(trials: Trials, versions: Iterable[Version], margin: float = 0.0) -> list[Version]:
+    """Confirms the best until one is offered, and returns those that the gate rejected."""
+    waiting = list(versions)
+    rejected: list[Version] = []
+    for _ in range(_MOST_FINALISTS):
+        waiting = [version for version in waiting if trials.beats_offer(version, margin)]
+        if not waiting:
+            break
+        # Whatever broke one finalist is likely to break those that turn the same knobs.
+        unlike = [v for v in waiting if not any(bad.parameters.keys() <= v.parameters.keys() for bad in rejected)]
+        finalist = _simplest_of_the_fastest(trials, unlike or waiting)
+        waiting.remove(finalist)
+        confirmed = await trials.confirm(finalist, margin)
+        if confirmed.outcome and confirmed.outcome.rejected:
+            rejected.append(confirmed)
+        elif gain(confirmed) * (1 + trials.journal.settings.epsilon) >= gain(finalist) or _offered(trials, confirmed):
+            break
+    return rejected
+
+
+def _offered(trials: Trials, version: Version) -> bool:
+    offer = trials.journal.run.offer
+    return offer is not None and offer.version == version.number
+
+
+def _simplest_of_the_fastest(trials: Trials, versions: list[Version]) -> Version:
+    bar = max(map(gain, versions)) / (1 + trials.journal.settings.epsilon)
+    tied = (version for version in versions if gain(version) >= bar)
+    return min(tied, key=lambda version: (_changed_lines(trials.original.source.text, version.text), -gain(version)))
+
+
+def _changed_lines(before: str, after: str) -> int:
+    lines = difflib.unified_diff(before.split("\n"), after.split("\n"), n=0)
+    return sum(line.startswith(("+", "-")) for line in lines)

@@ -1,0 +1,82 @@
+"""A run's state. Each change is stored before it is reported, so a run survives being killed at any point."""
+
+from kopt_daemon.model.events import Offered, Report, Tried
+from kopt_daemon.model.records import RunRecord
+from kopt_daemon.model.run import Exchange, Offer, Usage, Version
+from kopt_daemon.source.edits import unified_diff
+from kopt_daemon.store.store import Store
+
+
+def gain(version: Version) -> float:
+    """The speedup over the original; 0 for a version that was rejected or not timed."""
+    if version.number == 0:
+        return 1.0
+    return (version.outcome.speedup or 0.0) if version.outcome and not version.outcome.rejected else 0.0
+
+
+class Journal:
+    def __init__(self, record: RunRecord, store: Store, report: Report) -> None:
+        self.run = record.run
+        self.settings = record.settings
+        self.shapes = record.shapes
+        self.versions = list(record.versions)
+        self.exchanges = {exchange.name: exchange for exchange in record.exchanges}
+        self.store = store
+        self.report = report
+
+    @property
+    def speedup(self) -> float:
+        """The standing offer's, or 1."""
+        return self.run.speedup or 1.0
+
+    def judged(self) -> list[Version]:
+        """The trials whose outcomes hold on this device: a run may have moved between machines."""
+        here = self.run.device.name
+        return [v for v in self.versions[1:] if v.outcome and (not v.outcome.device or v.outcome.device.name == here)]
+
+    def find(self, text: str) -> Version | None:
+        return next((version for version in reversed([self.versions[0], *self.judged()]) if version.text == text), None)
+
+    async def update(self, **fields: object) -> None:
+        self.run = self.run.model_copy(update={**fields, "trials": len(self.versions) - 1, "usage": self._usage()})
+        await self.store.save_run(self.run, self.settings, self.shapes)
+
+    async def note(self, text: str) -> None:
+        if text not in self.run.notes:
+            await self.update(notes=(*self.run.notes, text))
+
+    async def keep(self, version: Version) -> None:
+        """Adds the next version, or replaces an earlier one."""
+        self.versions[version.number : version.number + 1] = [version]
+        await self.store.save_version(self.run.run_id, version)
+
+    async def record(self, version: Version) -> None:
+        """Keeps a version that has just been judged, and reports its verdict."""
+        await self.keep(version)
+        await self.update()
+        if outcome := version.outcome:
+            said = outcome.model_dump(include={"verdict", "speedup", "reason"})
+            self.report(
+                Tried(
+                    run_id=self.run.run_id, version=version.number, author=version.author, method=version.method, **said
+                )
+            )
+
+    async def offer(self, offer: Offer) -> None:
+        patch = "".join(unified_diff(change) for change in offer.changes)
+        await self.update(offer=offer, patch=patch, verdict=offer.outcome.verdict, speedup=offer.outcome.speedup)
+        self.report(Offered(run_id=self.run.run_id, offer=offer))
+
+    async def exchange(self, exchange: Exchange) -> None:
+        self.exchanges[exchange.name] = exchange
+        await self.store.save_exchange(self.run.run_id, exchange)
+        await self.update()
+
+    def _usage(self) -> Usage:
+        spent = [exchange.usage for exchange in self.exchanges.values()]
+        costs = [usage.cost for usage in spent if usage.cost is not None]
+        return Usage(
+            input_tokens=sum(usage.input_tokens for usage in spent),
+            output_tokens=sum(usage.output_tokens for usage in spent),
+            cost=sum(costs) if costs else None,
+        )

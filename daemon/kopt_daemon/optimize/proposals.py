@@ -1,0 +1,85 @@
+"""Takes one question to its end: the reply is spliced in, judged, repaired, tuned and, if it wins, offered."""
+
+import asyncio
+from dataclasses import dataclass, replace
+
+from kopt_daemon.llm.prompts import render
+from kopt_daemon.llm.replies import Proposal, parse_reply
+from kopt_daemon.model.build import Prepared
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.run import Exchange, Version
+from kopt_daemon.optimize.asking import Asker
+from kopt_daemon.optimize.budget import Allowance
+from kopt_daemon.optimize.finalists import offer_best
+from kopt_daemon.optimize.journal import gain
+from kopt_daemon.optimize.trials import Origin, Trials
+from kopt_daemon.optimize.tuner.space import Space
+from kopt_daemon.optimize.tuner.timed import TimedSearch
+from kopt_daemon.source.rewrite import merge_proposal
+
+REPAIRS = 2
+_POLISH_SECONDS = 8.0
+_WORTH_POLISHING = 0.6
+"""Tuning seldom doubles a kernel's speed, so a proposal below this share of the best is left as it is."""
+
+
+@dataclass(frozen=True)
+class Proposer:
+    trials: Trials
+    asker: Asker
+    allowance: Allowance
+    device_turn: asyncio.Lock
+    """Held for a whole tuning search, whose clock would otherwise run while others use the device."""
+
+    async def pursue(self, first: Exchange) -> bool:
+        """Returns whether the model replied at all."""
+        exchange = first
+        for attempt in range(1, REPAIRS + 2):
+            reply = await self.asker.ask(exchange)
+            if reply is None or not reply.strip():
+                return reply is not None or exchange is not first
+            proposal = parse_reply(reply)
+            problem = proposal if isinstance(proposal, str) else await self._try(proposal, first)
+            if problem is None:
+                break
+            code = proposal.code if isinstance(proposal, Proposal) else ""
+            prompt = render("repair", question=first.prompt, code=code, problem=problem)
+            exchange = first.model_copy(update={"name": f"{first.name}.fix{attempt}", "prompt": prompt})
+        return True
+
+    async def _try(self, proposal: Proposal, exchange: Exchange) -> str | None:
+        """Returns what the model has to repair, if anything."""
+        try:
+            text = await self._splice(proposal.code, exchange.parent)
+        except InputError as error:
+            return str(error)
+        method = f"{exchange.method}: {proposal.method}" if proposal.method else exchange.method
+        origin = Origin("model", method, exchange.parent, exchange.round, proposal.reasoning)
+        await self.trials.build(text)
+        async with self.device_turn:
+            version = await self.trials.verify(text, origin)
+            if version.outcome and version.outcome.rejected:
+                return version.outcome.reason
+            rejected = await offer_best(self.trials, await self._polish(version, proposal, origin))
+        faulty = next((each for each in rejected if each.number == version.number), None)
+        return faulty.outcome.reason if faulty and faulty.outcome else None
+
+    async def _splice(self, code: str, parent: int) -> str:
+        """A proposal that stands alone goes into the original, so that no helper of an earlier one is left behind."""
+        original = self.trials.original
+        base = await self.trials.build(self.trials.journal.versions[parent].text)
+        if parent and "<<<" in code:
+            fresh = await asyncio.to_thread(merge_proposal, original.source, original.kernel, code)
+            if isinstance(await self.trials.build(fresh), Prepared):
+                return fresh
+        base = base if isinstance(base, Prepared) else original
+        return await asyncio.to_thread(merge_proposal, base.source, base.kernel, code)
+
+    async def _polish(self, version: Version, proposal: Proposal, origin: Origin) -> list[Version]:
+        built = await self.trials.build(version.text)
+        if not isinstance(built, Prepared) or gain(version) < _WORTH_POLISHING * self.trials.journal.speedup:
+            return [version]
+        declared = (*self.trials.original.builds[0].plan.tunables, *proposal.tunables)
+        space = await asyncio.to_thread(Space, self.trials, built, declared)
+        seconds = self.allowance.seconds(_POLISH_SECONDS)
+        return await TimedSearch(self.trials, space, version, replace(origin, parent=version.number), seconds).run()

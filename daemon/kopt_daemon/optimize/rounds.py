@@ -1,0 +1,108 @@
+"""The model loop: each round asks for several proposals on the best versions so far, until there is reason to stop."""
+
+import re
+from collections.abc import Iterator
+
+from kopt_daemon.llm.prompts import render
+from kopt_daemon.model.events import Progress
+from kopt_daemon.model.run import Exchange, Version
+from kopt_daemon.optimize.briefing import Briefing, brief
+from kopt_daemon.optimize.diagnosing import diagnose, is_at_limit
+from kopt_daemon.optimize.journal import gain
+from kopt_daemon.optimize.memory import Memory
+from kopt_daemon.optimize.proposals import Proposer
+from kopt_daemon.optimize.together import together
+
+_PLATEAU = 2
+_RUNNER_UP = 0.7
+"""A different design at this share of the best one's speed may have further to go, so it stays in the beam."""
+
+
+class Rounds:
+    def __init__(self, proposer: Proposer, memory: Memory) -> None:
+        self._proposer = proposer
+        self._memory = memory
+        self._trials = proposer.trials
+        self._journal = proposer.trials.journal
+
+    async def run(self) -> str:
+        """Returns why it stopped."""
+        journal, budget = self._journal, self._journal.settings.budget
+        idle = 0
+        for number in range(journal.run.rounds + 1, budget.rounds + 1):
+            before = journal.run.offer
+            if stop := await self._round(number):
+                return stop
+            await journal.update(rounds=number)
+            await self._memory.learn()
+            offer = journal.run.offer
+            gained = offer is not None and offer != before and offer.author == "model"
+            if gained and not journal.run.device.is_gpu:
+                return "a proposal passed, and only a GPU can tell a better one"
+            idle = 0 if gained else idle + 1
+            if idle == _PLATEAU and number < budget.rounds:
+                return f"{_PLATEAU} rounds in a row brought no gain"
+        return f"the budget of {budget.rounds} round{'' if budget.rounds == 1 else 's'} is spent"
+
+    async def _round(self, number: int) -> str | None:
+        """Plays one round, or returns why it could not be finished."""
+        asker, allowance = self._proposer.asker, self._proposer.allowance
+        begun = [e for e in self._journal.exchanges.values() if e.round == number and ".fix" not in e.name]
+        if not begun and (spent := allowance.exhausted(self._journal.run.usage)):
+            return spent
+        questions = begun or await self._plan(number)
+        if isinstance(questions, str):
+            return questions
+        self._journal.report(Progress(message=f"Round {number}: {', '.join(each.method for each in questions)}"))
+        replied = await together(self._proposer.pursue(question) for question in questions)
+        if asker.awaited:
+            return "replies are awaited"
+        if asker.failure:
+            return "the model failed"
+        return None if any(replied) else allowance.exhausted(self._journal.run.usage) or "no recorded reply is left"
+
+    async def _plan(self, number: int) -> list[Exchange] | str:
+        # The first round starts from the original: it runs beside the tuner, and replays the same on any GPU.
+        beam = self._beam() if number > 1 else [self._journal.versions[0]]
+        beam[0] = await diagnose(self._trials, beam[0].number)
+        if is_at_limit(beam[0]):
+            return "the kernel is at the hardware's limit"
+        briefings = [briefing for version in beam if (briefing := await brief(self._trials, self._memory, version))]
+        if not briefings:
+            return "the best version no longer builds"
+        count = self._journal.settings.budget.proposals
+        shares = [count] if len(briefings) == 1 or count < 3 else [count - 1, 1]
+        drafts = [
+            draft
+            for briefing, share in zip(briefings, shares, strict=False)
+            for _, draft in zip(range(share), self._untried(briefing), strict=False)
+        ]
+        kernel = re.sub(r"\W", "_", self._trials.original.kernel.name)
+        return [
+            Exchange(name=f"{kernel}.r{number}.p{index}", round=number, parent=parent, method=method, prompt=prompt)
+            for index, (parent, method, prompt) in enumerate(drafts, start=1)
+        ] or "every method that applies has been tried"
+
+    def _untried(self, briefing: Briefing) -> Iterator[tuple[int, str, str]]:
+        parent = briefing.version.number
+        tried = {exchange.method for exchange in self._journal.exchanges.values() if exchange.parent == parent}
+        for method in briefing.methods:
+            if method.name not in tried:
+                yield parent, method.name, render("propose", method=method, **briefing.values)
+
+    def _beam(self) -> list[Version]:
+        journal = self._journal
+        best = journal.versions[journal.run.offer.version if journal.run.offer else 0]
+        lineage = set(self._ancestry(best))
+        rivals = [
+            version
+            for version in journal.judged()
+            if version.author == "model" and not version.parameters and version.number not in lineage
+        ]
+        rival = max(rivals, key=gain, default=None)
+        return [best, rival] if rival and gain(rival) >= _RUNNER_UP * journal.speedup else [best]
+
+    def _ancestry(self, version: Version) -> Iterator[int]:
+        yield version.number
+        if version.parent is not None:
+            yield from self._ancestry(self._journal.versions[version.parent])

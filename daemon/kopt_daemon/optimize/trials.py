@@ -1,0 +1,157 @@
+"""A run's trials. Every candidate is built, judged, stored and reported here, and only here becomes an offer."""
+
+import asyncio
+import math
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+
+from kopt_daemon.executors.base import Executor
+from kopt_daemon.model.base import digest
+from kopt_daemon.model.build import Prepared
+from kopt_daemon.model.errors import InputError, UnavailableError
+from kopt_daemon.model.events import Progress
+from kopt_daemon.model.launch import Geometry
+from kopt_daemon.model.outcome import GateOptions, Outcome
+from kopt_daemon.model.run import Author, Offer, Version
+from kopt_daemon.model.source import FileChange
+from kopt_daemon.optimize.journal import Journal, gain
+from kopt_daemon.source.rewrite import add_shared_opt_in
+from kopt_daemon.toolchain.nvcc import breaks_build
+from kopt_daemon.trial.binding import geometry_of
+
+_SHARED_WITHOUT_OPT_IN = 48 * 1024
+_LINE_INFORMATION = re.compile(r"(?m)^\s*(\.loc|\.file|//).*\n|\.section\s+\.debug[\s\S]*")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a candidate came from; these become its version's fields."""
+
+    author: Author
+    method: str
+    parent: int = 0
+    round: int = 0
+    reasoning: str = ""
+    parameters: dict[str, str] = field(default_factory=dict)
+
+
+class Trials:
+    def __init__(self, original: Prepared, executor: Executor, journal: Journal) -> None:
+        self.original = original
+        self.executor = executor
+        self.journal = journal
+        self._builds: dict[str, Prepared | Outcome] = {original.source.text: original}
+        self._by_binary = {self._identity(original): 0}
+        # Compiles run side by side, but the device takes one trial at a time in any case.
+        self._device = asyncio.Lock()
+        self._confirming = asyncio.Lock()
+
+    async def build(self, text: str) -> Prepared | Outcome:
+        if text not in self._builds:
+            built = await self.executor.prepare_candidate(self.original, text)
+            if isinstance(built, Prepared) and self._needs_opt_in(built):
+                opted_in = await asyncio.to_thread(add_shared_opt_in, built.source, built.kernel)
+                built = await self.executor.prepare_candidate(self.original, opted_in)
+            self._builds[text] = built
+        return self._builds[text]
+
+    async def screen(self, text: str, origin: Origin, deadline: float = math.inf) -> Version | None:
+        """A first look, or the earlier version that is the same program. None once the deadline has passed."""
+        if known := self.journal.find(text):
+            return known
+        built = await self.build(text)
+        async with self._device:
+            if time.monotonic() > deadline:
+                return None
+            if isinstance(built, Prepared) and (twin := self._by_binary.get(self._identity(built))) is not None:
+                return self.journal.versions[twin]
+            return await self._add(text, built, origin, screening=True)
+
+    async def verify(self, text: str, origin: Origin) -> Version:
+        """The whole gate but the sanitizer, whose seconds only a winner is worth."""
+        built = await self.build(text)
+        known = self.journal.find(built.source.text if isinstance(built, Prepared) else text)
+        if known and known.outcome and not known.outcome.screening:
+            return known
+        async with self._device:
+            return await self._add(text, built, origin, screening=False)
+
+    async def confirm(self, version: Version, margin: float = 0.0) -> Version:
+        """Offers a version if it passes the whole gate, builds, and beats the standing offer by `margin` more
+        than the user's epsilon. Returns it with its final outcome."""
+        async with self._confirming:
+            if not self.beats_offer(version, margin):
+                return version
+            self.journal.report(Progress(message=f"Verifying v{version.number} in full: {version.method}"))
+            change = FileChange(path=self.original.source.path, before=self.original.source.text, after=version.text)
+            outcome = await self._final_outcome(change)
+            version = version.model_copy(update={"outcome": outcome})
+            await self.journal.record(version)
+            if outcome.verdict in ("faster", "correct") and self.beats_offer(version, margin):
+                fields = version.model_dump(include={"author", "method", "reasoning"})
+                await self.journal.offer(Offer(version=version.number, changes=(change,), outcome=outcome, **fields))
+            return version
+
+    def beats_offer(self, version: Version, margin: float = 0.0) -> bool:
+        offer = self.journal.run.offer
+        if version.outcome and version.outcome.verdict == "correct":
+            # Nothing can rank untimed versions, except that a model's rewrite goes further than a tuned launch.
+            return offer is None or (offer.author, version.author) == ("tuner", "model")
+        return gain(version) > self.journal.speedup * (1 + self.journal.settings.epsilon + margin)
+
+    async def _final_outcome(self, change: FileChange) -> Outcome:
+        built = await self.build(change.after)
+        if isinstance(built, Outcome):
+            return built
+        async with self._device:
+            outcome, broken = await asyncio.gather(
+                self._judge(built, sanitizer=self.journal.settings.sanitizer, screening=False),
+                asyncio.to_thread(breaks_build, change, self.original.project, self.original.arch),
+            )
+        return Outcome(verdict="invalid", reason=broken) if broken and not outcome.rejected else outcome
+
+    async def _add(self, text: str, built: Prepared | Outcome, origin: Origin, screening: bool) -> Version:
+        if isinstance(built, Outcome):
+            outcome, fingerprint = built, None
+        else:
+            outcome = await self._judge(built, sanitizer=False, screening=screening)
+            text, fingerprint = built.source.text, built.builds[0].fingerprint
+            self._by_binary.setdefault(self._identity(built), len(self.journal.versions))
+        number = len(self.journal.versions)
+        version = Version(number=number, text=text, fingerprint=fingerprint, outcome=outcome, **asdict(origin))
+        await self.journal.record(version)
+        return version
+
+    async def _judge(self, candidate: Prepared, sanitizer: bool, screening: bool) -> Outcome:
+        settings = self.journal.settings
+        options = GateOptions(
+            shapes=self.journal.shapes,
+            epsilon=settings.epsilon,
+            aggregator=settings.aggregator,
+            sanitizer=sanitizer,
+            screening=screening,
+        )
+        try:
+            return await self.executor.judge(self.original, candidate, options)
+        except (InputError, UnavailableError) as error:
+            # Raises again if the trouble is the device's or the original's, which ends the run.
+            plain = options.model_copy(update={"sanitizer": False, "screening": True})
+            await self.executor.judge(self.original, self.original, plain)
+            return Outcome(verdict="invalid", reason=f"It could not be run here: {error}")
+
+    def _needs_opt_in(self, built: Prepared) -> bool:
+        dynamic = max((geometry.shared_bytes for geometry in self._geometries(built)), default=0)
+        return dynamic > 0 and dynamic + built.builds[0].binary.resources.shared_bytes > _SHARED_WITHOUT_OPT_IN
+
+    def _identity(self, built: Prepared) -> str:
+        """The same for two texts that compile to the same instructions and launch them alike."""
+        code = (_LINE_INFORMATION.sub("", build.binary.ptx) or build.binary.image for build in built.builds)
+        return digest(*code, *map(str, self._geometries(built)))
+
+    def _geometries(self, built: Prepared) -> Sequence[Geometry]:
+        try:
+            return [geometry_of(build, timed.shape) for build in built.builds for timed in self.journal.shapes]
+        except InputError:
+            return []  # The gate will say what is wrong with this launch.

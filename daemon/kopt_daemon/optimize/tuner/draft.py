@@ -1,0 +1,40 @@
+"""A kernel part-way through the tuner's rewrites."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from kopt_daemon.optimize.tuner.body import Body, Edit, apply_edits, unused_name
+from kopt_daemon.optimize.tuner.layout import Layout
+
+
+@dataclass(frozen=True)
+class Draft:
+    kernel: str
+    """The definition's text, with `\\n` line ends."""
+    layout: Layout | None
+    """None where the launch may not change, or is not understood."""
+    file: str
+    """The whole file, whose names new ones must avoid."""
+    bins: Mapping[str, int] = field(default_factory=dict)
+    """The buffers whose length is a constant that the user's code states."""
+    constants: tuple[str, ...] = ()
+    """Declarations to put above the kernel."""
+
+    @cached_property
+    def body(self) -> Body:
+        return Body(self.kernel)
+
+    def edited(self, *edits: Edit) -> "Draft":
+        return replace(self, kernel=apply_edits(self.kernel, edits))
+
+    def local_name(self, name: str) -> str:
+        return unused_name(name, self.kernel)
+
+    def with_constant(self, name: str, value: int) -> tuple["Draft", str]:
+        name = unused_name(name, "\n".join((self.file, *self.constants)))
+        return replace(self, constants=(*self.constants, f"constexpr int {name} = {value};")), name
+
+
+Rewrite = Callable[[Draft, str], Draft | None]
+"""Applies one value of a knob, or returns None where it does not apply."""

@@ -1,0 +1,51 @@
+"""Rewrites of the launch: the block's shape, the size of a grid-stride loop's grid, and which axis is which."""
+
+import math
+import re
+from dataclasses import replace
+
+from kopt_daemon.optimize.tuner.body import BUILTIN
+from kopt_daemon.optimize.tuner.draft import Draft
+from kopt_daemon.optimize.tuner.layout import Layout
+
+MOST_THREADS = 1024
+LINE_BLOCKS = ("256", "128", "512", "64", "32", "1024")
+PLANE_BLOCKS = ("32x8", "32x4", "16x16", "8x32", "64x4", "32x16", "16x8", "8x16", "128x2", "16x32", "4x64", "2x64")
+
+
+def resize_block(draft: Draft, value: str) -> Draft | None:
+    if draft.layout is None:
+        return None
+    old = draft.layout.block
+    sizes = [int(size) for size in value.split("x")]
+    block = (*sizes, *old[len(sizes) :])
+    if block == old or math.prod(block) > MOST_THREADS or (len(sizes) > 1) != (old[1] > 1):
+        return None
+    # Static shared arrays are sized for today's block; overrunning one faults, which costs a new runner.
+    if re.search(r"(?<!extern )__shared__", draft.kernel) and any(map(int.__gt__, block, old)):
+        return None
+    layout = draft.layout.with_block(block)
+    if layout is None:
+        return None
+    bounded = re.sub(rf"(__launch_bounds__\s*\(\s*){draft.layout.threads}\b", rf"\g<1>{layout.threads}", draft.kernel)
+    return replace(draft, kernel=bounded, layout=layout)
+
+
+def scale_grid(draft: Draft, value: str) -> Draft | None:
+    if draft.layout is None or draft.layout.axes[0].extent or "gridDim.x" not in draft.kernel:
+        return None
+    axis = draft.layout.axes[0]
+    blocks = int(axis.blocks * float(value))
+    return replace(draft, layout=draft.layout.with_axis(0, replace(axis, blocks=blocks))) if blocks else None
+
+
+def swap_axes(draft: Draft, _value: str) -> Draft | None:
+    """Gives x's role to y and y's to x, so that the threads of a warp walk along the other dimension."""
+    layout = draft.layout
+    if layout is None or min(layout.block[:2]) == 1:
+        return None
+    other = {"x": "y", "y": "x", "z": "z"}
+    x, y, z = (replace(axis, follows={0: 1, 1: 0}.get(axis.follows, axis.follows)) if axis.follows is not None else axis
+               for axis in layout.axes)  # fmt: skip
+    kernel = BUILTIN.sub(lambda match: f"{match[1]}.{other[match[2]]}", draft.kernel)
+    return replace(draft, kernel=kernel, layout=Layout((y, x, z), layout.shared_bytes))

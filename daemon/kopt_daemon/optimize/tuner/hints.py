@@ -1,0 +1,46 @@
+"""Rewrites that leave the algorithm alone: padding, unrolling and launch bounds."""
+
+import re
+
+from kopt_daemon.optimize.tuner.body import LOOPS, descendants
+from kopt_daemon.optimize.tuner.draft import Draft
+
+_SHARED_ROWS = re.compile(r"__shared__[^;=(]*?\w\s*(?:\[[^\]]+\]\s*)+\[([^\]]+)\]")
+_THREADS_A_MULTIPROCESSOR = 2048
+
+
+def pad_shared(draft: Draft, value: str) -> Draft | None:
+    """Widens the rows of shared arrays, so that the elements of a column fall in different banks."""
+    rows = [match for match in _SHARED_ROWS.finditer(draft.kernel) if "+" not in match[1]]
+    widths = [match[1] if re.fullmatch(r"[\w\s*/]+", match[1]) else f"({match[1]})" for match in rows]
+    edits = [(*match.span(1), f"{width} + {value}") for match, width in zip(rows, widths, strict=True)]
+    return draft.edited(*edits) if edits else None
+
+
+def unroll_loops(draft: Draft, value: str) -> Draft | None:
+    """Unrolls the innermost loops that touch memory, which puts more loads in flight."""
+    body = draft.body
+    edits = [
+        (loop.start_byte, loop.start_byte, f"#pragma unroll {value}\n{body.margin(loop)}")
+        for loop in body.find("for_statement")
+        if body.starts_line(loop)
+        and len(list(descendants(loop, *LOOPS))) == 1
+        and any(descendants(loop, "subscript_expression"))
+        and "__sync" not in body.of(loop)
+        and not re.search(r"#\s*pragma\s+unroll[^\n]*\s*\Z", body.text[: loop.start_byte])
+    ]
+    return draft.edited(*edits) if edits else None
+
+
+def bound_launch(draft: Draft, value: str) -> Draft | None:
+    """Lets the compiler spend registers freely (`loose`), or holds it to those that fill a multiprocessor (`full`)."""
+    header = draft.kernel[: draft.body.block.start_byte]
+    result_type = re.search(r"\bvoid\b", header)
+    if draft.layout is None or result_type is None or "__launch_bounds__" in header:
+        return None
+    if any(axis.threads_name for axis in draft.layout.axes):
+        threads = " * ".join(axis.threads_name or str(axis.threads) for axis in draft.layout.axes if axis.threads > 1)
+    else:
+        threads = str(draft.layout.threads)
+    blocks = 1 if value == "loose" else min(_THREADS_A_MULTIPROCESSOR // draft.layout.threads, 16)
+    return draft.edited((result_type.end(), result_type.end(), f" __launch_bounds__({threads}, {blocks})"))
