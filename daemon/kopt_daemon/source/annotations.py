@@ -1,0 +1,230 @@
+"""The `// kopt:` comment lines above a kernel. Parsing never fails: each mistake becomes a finding on its line."""
+
+import difflib
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.expression import NAME, evaluate, names_in
+from kopt_daemon.model.finding import Finding
+from kopt_daemon.model.plan import Range, Tolerance, Tunable
+from kopt_daemon.model.source import Kernel, Source
+from kopt_daemon.source.fragments import split_list
+from kopt_daemon.source.shapes import named_dimensions
+
+
+class Keyword(NamedTuple):
+    example: str
+    doc: str
+
+
+KEYWORDS = {
+    "shapes": Keyword("B=1024,N=512; B=4096,N=8192", "The shapes to time; `_weight=0.3` may join a shape."),
+    "arg": Keyword(
+        "ids[tokens] = randint(0, vocab)",
+        "A buffer's extent and contents, or the value of a scalar, struct field or __constant__ symbol.",
+    ),
+    "launch": Keyword("<<<B, 256, 1024>>>", "Grid, block and shared bytes, when no launch site is visible."),
+    "instance": Keyword("conv2d<3>", "The template arguments to compile and run."),
+    "assume": Keyword("N % 8 == 0; aligned(x, 16)", "What callers guarantee; a candidate may rely on it."),
+    "tolerance": Keyword("rtol=1e-2, atol=1e-3", "Replaces the tolerance that kopt derives from the kernel."),
+    "tune": Keyword("TILE in 16, 32, 64", "A tunable macro, constant or template argument."),
+    "reference": Keyword("ref.py:softmax", "A PyTorch function to use as the truth."),
+    "setup": Keyword("inputs.py:make_graph", "A Python function that builds inputs which only code can build."),
+    "keep": Keyword("the order of equal keys", "A constraint, in free text, that is passed to the model."),
+}
+
+_LINE = re.compile(r"\s*//+!?\s*kopt\s*:\s*(?P<keyword>\w*)\s*(?P<body>.*?)\s*")
+_ARGUMENT = re.compile(rf"(?P<name>{NAME})\s*(?P<extent>\[.*\])?\s*(?:=\s*(?P<value>.+))?")
+_DRAW = re.compile(r"(randint|uniform)\s*\((.*)\)")
+_NAMED_VALUES = {"zeros": "0", "ones": "1"}
+NULL = ("null", "nullptr", "NULL")
+
+
+class Noted(NamedTuple):
+    text: str
+    line: int
+
+
+@dataclass(frozen=True)
+class Argument:
+    line: int
+    extent: str | None = None
+    value: str | None = None
+    """An expression, `null`, or the name of the buffer that this one aliases."""
+    values: Range | None = None
+
+
+@dataclass
+class Annotations:
+    folder: Path
+    lines: list[str] = field(default_factory=list)
+    """Every annotation as written, less its spacing."""
+    shapes: list[Noted] = field(default_factory=list)
+    arguments: dict[str, Argument] = field(default_factory=dict)
+    launch: Noted | None = None
+    """The text between `<<<` and `>>>`."""
+    instances: list[Noted] = field(default_factory=list)
+    assumptions: list[Noted] = field(default_factory=list)
+    alignments: dict[str, Noted] = field(default_factory=dict)
+    tolerance: Tolerance | None = None
+    tunables: list[Tunable] = field(default_factory=list)
+    functions: dict[str, str] = field(default_factory=dict)
+    """`reference` and `setup`, each as `/absolute/file.py:function`."""
+    keep: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def dimensions(self) -> tuple[str, ...]:
+        return named_dimensions(";".join(text for text, _ in self.shapes))
+
+    @property
+    def shape_the_launch(self) -> bool:
+        return bool(self.arguments or self.launch or self.instances)
+
+
+def annotation_error(line: int, message: str) -> Finding:
+    return Finding(code="annotation", line=line, severity="error", message=message, basis="predicted")
+
+
+def read_annotations(source: Source, kernel: Kernel) -> Annotations:
+    found = Annotations(folder=Path(source.path).absolute().parent)
+    for line, text in sorted(_lines_above(source.text, kernel)):
+        if not (match := _LINE.fullmatch(text)):
+            continue
+        found.lines.append("".join(text.split()))
+        try:
+            _read_line(found, match["keyword"], Noted(match["body"], line))
+        except InputError as error:
+            found.findings.append(annotation_error(line, str(error)))
+    return found
+
+
+def _lines_above(text: str, kernel: Kernel) -> Iterator[tuple[int, str]]:
+    """The kernel's header and the comments and blank lines above it, from the bottom up."""
+    line, end, in_block = kernel.line, text.rfind("\n", 0, kernel.name_span.start), False
+    while end >= 0:
+        line, start = line - 1, text.rfind("\n", 0, end) + 1
+        content = text[start:end].strip()
+        in_block = in_block or (content.endswith("*/") and not content.startswith("//"))
+        in_block = in_block and "/*" not in content[1:]
+        if end < kernel.span.start and content and not in_block and not content.startswith("//"):
+            return
+        in_block = in_block and not content.startswith("/*")
+        yield line, content
+        end = start - 1
+
+
+def _read_line(found: Annotations, keyword: str, body: Noted) -> None:
+    if keyword not in KEYWORDS:
+        close = difflib.get_close_matches(keyword, KEYWORDS, n=1)
+        hint = f"Did you mean `{close[0]}`?" if close else f"Use one of: {', '.join(KEYWORDS)}."
+        raise InputError(f"`{keyword or body.text}` is not an annotation. {hint}")
+    whole = keyword in ("keep", "shapes")
+    items = [item.strip() for item in ([body.text] if whole else body.text.split(";")) if item.strip()]
+    if not items:
+        raise _malformed(keyword, "")
+    for item in items:
+        _READERS[keyword](found, Noted(item, body.line))
+
+
+def _malformed(keyword: str, text: str) -> InputError:
+    cause = f"`{text}` is not a valid `{keyword}` item" if text else f"`{keyword}` has nothing after it"
+    return InputError(f"{cause}. Write it like `// kopt: {keyword} {KEYWORDS[keyword].example}`.")
+
+
+def _checked(expression: str) -> str:
+    names_in(expression)
+    return expression.strip()
+
+
+def _read_argument(found: Annotations, item: Noted) -> None:
+    match = _ARGUMENT.fullmatch(item.text)
+    if not match or not (match["extent"] or match["value"]):
+        raise _malformed("arg", item.text)
+    if earlier := found.arguments.get(match["name"]):
+        raise InputError(f"`{match['name']}` is already described on line {earlier.line}. Keep one of the two.")
+    extent = _extent(match["extent"]) if match["extent"] else None
+    value, values = match["value"], None
+    if value and (draw := _DRAW.fullmatch(value)):
+        bounds = split_list(draw[2])
+        if len(bounds) != 2:
+            raise InputError(f"`{value}` needs two bounds, the second one excluded: `{draw[1]}(0, n)`.")
+        value, values = None, Range(low=_checked(bounds[0]), high=_checked(bounds[1]))
+    elif value:
+        value = _checked(_NAMED_VALUES.get(value, value))
+    found.arguments[match["name"]] = Argument(item.line, extent, value, values)
+
+
+def _extent(brackets: str) -> str:
+    sizes = [_checked(size) for size in split_list(re.sub(r"\]\s*\[", ",", brackets[1:-1])) or [""]]
+    return sizes[0] if len(sizes) == 1 else " * ".join(size if size.isalnum() else f"({size})" for size in sizes)
+
+
+def _read_launch(found: Annotations, item: Noted) -> None:
+    match = re.fullmatch(r"<<<([^{}#\"'\\]*)>>>", item.text)
+    if not match or len(parts := split_list(match[1])) not in (2, 3) or not all(parts):
+        raise _malformed("launch", item.text)
+    if found.launch:
+        raise InputError(f"The launch is already given on line {found.launch.line}. Keep one of the two.")
+    found.launch = Noted(match[1], item.line)
+
+
+def _read_instance(found: Annotations, item: Noted) -> None:
+    if not re.fullmatch(r"[\w:]+\s*<[^{}#\"\\]*>", item.text):
+        raise _malformed("instance", item.text)
+    found.instances.append(item)
+
+
+def _read_assumption(found: Annotations, item: Noted) -> None:
+    if not re.match(r"aligned\s*\(", item.text):
+        found.assumptions.append(Noted(_checked(item.text), item.line))
+        return
+    match = re.fullmatch(rf"aligned\s*\(\s*({NAME})\s*,\s*([0-9]{{1,4}})\s*\)", item.text)
+    if not match or int(match[2]).bit_count() != 1:
+        raise InputError(f"`{item.text}` needs a buffer and a power of two of bytes, such as `aligned(x, 16)`.")
+    found.alignments[match[1]] = Noted(match[2], item.line)
+
+
+def _read_tolerance(found: Annotations, item: Noted) -> None:
+    limits = found.tolerance.model_dump() if found.tolerance else {}
+    for part in item.text.split(","):
+        name, _, text = (piece.strip() for piece in part.partition("="))
+        if name not in Tolerance.model_fields or not text or evaluate(text, {}) < 0:
+            raise _malformed("tolerance", part.strip())
+        limits[name] = evaluate(text, {})
+    found.tolerance = Tolerance(**limits)
+
+
+def _read_tunable(found: Annotations, item: Noted) -> None:
+    match = re.fullmatch(r"([A-Za-z_]\w*)\s+in\s+([^{}#\"\\]+)", item.text)
+    if not match or not all(values := split_list(match[2])):
+        raise _malformed("tune", item.text)
+    found.tunables.append(Tunable(name=match[1], values=tuple(dict.fromkeys(values))))
+
+
+def _read_function(keyword: str, found: Annotations, item: Noted) -> None:
+    match = re.fullmatch(r"([^\0]{1,250}\.py):([A-Za-z_]\w*)", item.text)
+    if not match:
+        raise _malformed(keyword, item.text)
+    path = found.folder / match[1]
+    if not path.is_file():
+        raise InputError(f"{path} does not exist. Give the path from this file's folder.")
+    found.functions[keyword] = f"{path}:{match[2]}"
+
+
+_READERS: dict[str, Callable[[Annotations, Noted], None]] = {
+    "shapes": lambda found, item: found.shapes.append(item),
+    "arg": _read_argument,
+    "launch": _read_launch,
+    "instance": _read_instance,
+    "assume": _read_assumption,
+    "tolerance": _read_tolerance,
+    "tune": _read_tunable,
+    "reference": lambda found, item: _read_function("reference", found, item),
+    "setup": lambda found, item: _read_function("setup", found, item),
+    "keep": lambda found, item: found.keep.append(item.text),
+}

@@ -1,0 +1,110 @@
+"""Brackets, lists and names in a fragment of C++ whose comments and strings are already blank."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from kopt_daemon.model.source import Span
+
+_BRACKET = re.compile(r"[()\[\]{}]")
+_LIST_MARK = re.compile(r"[(\[{,<]")
+_ANGLE_MARK = re.compile(r"[(\[{]|[)\]};]|&&|\|\||->|<<|[<>]")
+_TYPE = r"(?:const\s+|unsigned\s+|signed\s+|struct\s+|long\s+)*[\w:]+(?:<[^()]*>)?[\s*]*(?:const\s*)?"
+_C_CAST = re.compile(rf"\(\s*({_TYPE})\)\s*(?=[\w(])")
+_NAMED_CAST = re.compile(r"(?:static|reinterpret|const)_cast\s*<([^()]*)>\s*(?=\()")
+_FUNCTION_CAST = re.compile(r"(int|unsigned|long|float|double|size_t|u?int\d+_t|uint)\s*(?=\()")
+_SIMPLE_OPERAND = re.compile(r"[\w.:]+")
+
+
+class Piece(NamedTuple):
+    span: Span
+    text: str
+
+
+def piece(code: str, start: int, end: int) -> Piece:
+    text = code[start:end]
+    start += len(text) - len(text.lstrip())
+    return Piece(Span(start=start, end=start + len(text.strip())), text.strip())
+
+
+def closing(code: str, opening: int) -> int:
+    """Where the bracket at `opening` closes; the text's end if it never does."""
+    depth = 0
+    for bracket in _BRACKET.finditer(code, opening):
+        depth += 1 if bracket[0] in "([{" else -1
+        if depth == 0:
+            return bracket.start()
+    return len(code)
+
+
+def closing_angle(code: str, opening: int) -> int | None:
+    """Where the `<` at `opening` closes, if it can be a template's bracket."""
+    depth, position = 0, opening
+    while mark := _ANGLE_MARK.search(code, position):
+        position = mark.end()
+        if mark[0] in "([{":
+            position = closing(code, mark.start()) + 1
+        elif mark[0] in ("<", ">"):
+            depth += 1 if mark[0] == "<" else -1
+            if depth == 0:
+                return mark.start()
+        elif mark[0] not in ("->", "<<"):
+            break
+    return None
+
+
+def split_pieces(code: str, start: int, end: int) -> tuple[Piece, ...]:
+    """The items of a comma-separated list."""
+    items, position = [], start
+    while mark := _LIST_MARK.search(code, position, end):
+        position = mark.end()
+        if mark[0] == ",":
+            items.append(piece(code, start, mark.start()))
+            start = position
+        elif mark[0] != "<":
+            position = closing(code, mark.start()) + 1
+        elif re.match(r"\w<[^<=]", code[mark.start() - 1 : position + 1]):
+            angle = closing_angle(code, mark.start())
+            position = angle if angle is not None and angle < end else position
+    last = piece(code, start, end)
+    return (*items, last) if items or last.text else ()
+
+
+def split_list(text: str) -> list[str]:
+    return [item.text for item in split_pieces(text, 0, len(text))]
+
+
+def joined(words: Iterable[str]) -> str:
+    """Tokens as a person would write an expression."""
+    text = re.sub(r"> (?=>)", ">", " ".join(words))
+    return re.sub(r" (::|->|\.) | (?=[)\],])|(?<=[(\[!]) |(?<=\w) (?=[(\[])", r"\1", text)
+
+
+def is_wrapped(text: str) -> bool:
+    return text.startswith("(") and closing(text, 0) == len(text) - 1
+
+
+def wrapped(text: str) -> str:
+    return text if is_wrapped(text) or _SIMPLE_OPERAND.fullmatch(text) else f"({text})"
+
+
+def strip_casts(text: str) -> tuple[str, str | None]:
+    """An expression without the casts and parentheses around the whole of it, and the outermost cast's type."""
+    text, outermost = text.strip(), None
+    while True:
+        if is_wrapped(text):
+            text = text[1:-1].strip()
+            continue
+        cast = _NAMED_CAST.match(text) or _FUNCTION_CAST.match(text) or _C_CAST.match(text)
+        if not cast:
+            return text, outermost
+        rest = text[cast.end() :]
+        if "*" not in cast[1] and not is_wrapped(rest) and not _SIMPLE_OPERAND.fullmatch(rest):
+            return text, outermost
+        text, outermost = rest, outermost or cast[1].strip()
+
+
+def without_casts(text: str) -> str:
+    """Drops casts to built-in number types, which the expression language lacks and its integers do not need."""
+    integer = r"\s*(?:(?:unsigned|int|long|size_t|std::size_t|uint|u?int(?:32|64)_t)\s*)+"
+    return re.sub(rf"(?<!sizeof)\({integer}\)|static_cast\s*<{integer}>|\bkopt::", "", text)

@@ -1,0 +1,188 @@
+"""Turns one host function's expressions into expressions over `Values`: macros expanded, names resolved."""
+
+import re
+from collections.abc import Collection, Iterator
+from functools import lru_cache
+
+from kopt_daemon.source.device_queries import device_property
+from kopt_daemon.source.fragments import joined
+from kopt_daemon.source.heads import Kind
+from kopt_daemon.source.host_values import Role, Values, Variable
+from kopt_daemon.source.macros import Macro, expand
+from kopt_daemon.source.outline import Declaration, outline
+from kopt_daemon.source.preprocess import File
+from kopt_daemon.source.statements import read_declaration
+from kopt_daemon.source.tokens import closing, is_identifier, tokens
+from kopt_daemon.source.unit import Unit
+
+_ARITHMETIC = {
+    "min": "min",
+    "max": "max",
+    "MIN": "min",
+    "MAX": "max",
+    "ceil_div": "ceil_div",
+    "ATenCeilDiv": "ceil_div",
+}
+_MATH = frozenset({"ceil", "floor", "sqrt", "round", "abs", "log2", "pow", "ceilf", "floorf", "sqrtf"})
+_HOST_LIBRARIES = frozenset({"at", "torch", "c10", "thrust", "this", "atoi", "atol", "atof", "rand", "time", "new"})
+_HOST_CALL = re.compile(r"cuda[A-Z]\w*|[mc]alloc|sto[a-z]+|strto[a-z]+|getenv")
+_TYPED_POINTER = re.compile(r"\b(?:\w*data_ptr|data|device_vector) ?< ?(.+?) ?>")
+
+
+def declarations_of(unit: Unit, name: str) -> Iterator[tuple[File, Declaration]]:
+    """The top-level declarations of a name in a file and its headers."""
+    for file in unit.files:
+        if name in file.code:
+            yield from ((file, each) for each in _by_name(file).get(name, ()))
+
+
+@lru_cache(maxsize=256)
+def _by_name(file: File) -> dict[str, list[Declaration]]:
+    index: dict[str, list[Declaration]] = {}
+    for declaration in outline(file, file.code).declarations:
+        for name in declaration.head.names:
+            index.setdefault(name, []).append(declaration)
+    return index
+
+
+class Names:
+    """What each name means at one point of a host function."""
+
+    def __init__(self, values: Values, unit: Unit, function: Declaration | None, offset: int, arch: str) -> None:
+        self.values, self.unit, self.arch = values, unit, arch
+        self.function = function.head.names[0] if function else ""
+        self.scope = function.scope if function else ()
+        self.locals: dict[str, Variable] = {}
+        self.types: dict[str, str] = {}
+        self.globals: dict[str, Variable | None] = {}
+        self.sizes: Collection[str] = ()
+        """Macros that are passed whole as arguments: they stay variables, so that they can become dimensions."""
+        self._macros = unit.main.macros_at(offset)
+        self._opaque: dict[str, Variable] = {}
+
+    def add(self, name: str, type: str, role: Role, value: str | None) -> Variable:
+        return self.values.add(self.function, name, type, role, value)
+
+    def type(self, text: str) -> str:
+        words = expand(tokens(text), self._macros)
+        return joined(self.types.get(word, word) for word in words)
+
+    def translate(self, text: str) -> str:
+        words = expand(tokens(text), self._expanded_macro)
+        return joined(self._translate([part for word in words for part in tokens(self.types.get(word, word))]))
+
+    def _expanded_macro(self, name: str) -> Macro | None:
+        macro = self._macros(name)
+        is_size = macro and name in self.sizes and macro.parameters is None and _is_number(macro.body)
+        return None if is_size else macro
+
+    def _translate(self, words: list[str]) -> Iterator[str]:
+        index = 0
+        while index < len(words):
+            if is_identifier(words[index]) and words[max(index - 1, 0)] not in (".", "->"):
+                name_end, end = _chain(words, index)
+                yield from self._operand(words[index:name_end], words[name_end:end])
+                index = end
+            else:
+                yield words[index]
+                index += 1
+
+    def _operand(self, name: list[str], suffix: list[str]) -> list[str]:
+        text = joined(name + suffix)
+        variable = self.lookup(name[0]) if len(name) == 1 else None
+        if known := self.locals.get(text) or (None if suffix else variable):
+            return [known.symbol]
+        if variable and len(suffix) == 2 and self.values.type_of(variable.symbol) in ("dim3", "uint3"):
+            return [variable.symbol, *suffix]
+        if suffix[-2:-1] in (["."], ["->"]) and (queried := device_property(suffix[-1], self.arch)) is not None:
+            return [str(queried)]
+        inner = list(self._translate(suffix[1:-1] if suffix[:1] == ["("] else suffix))
+        is_call = not variable and suffix[:1] == ["("] and closing(suffix, 0) == len(suffix) - 1
+        if is_call and not self._needs_host(name, inner):
+            return [*self._callee(name), "(", *inner, ")"]
+        if not suffix and name[0] not in _HOST_LIBRARIES:
+            return [name[0], *self._translate_arguments(name[1:])]
+        return [self._opaque_value(text, variable, inner).symbol]
+
+    def _translate_arguments(self, rest: list[str]) -> list[str]:
+        """The `<...>::member` after a name, in which only the template's arguments can be variables."""
+        known = (self.lookup(word) if before != "::" else None for before, word in zip(["", *rest], rest, strict=False))
+        return [variable.symbol if variable else word for variable, word in zip(known, rest, strict=True)]
+
+    def _callee(self, name: list[str]) -> list[str]:
+        path = name[: name.index("<")] if "<" in name else name
+        from_library = path[0] in ("std", "cuda", "at") or not any(declarations_of(self.unit, path[-1]))
+        if from_library and path[-1] in _ARITHMETIC:
+            return ["kopt", "::", _ARITHMETIC[path[-1]]]
+        return path[-1:] if from_library and path[-1] in _MATH else [name[0], *self._translate_arguments(name[1:])]
+
+    def _needs_host(self, name: list[str], arguments: list[str]) -> bool:
+        if name[-1] in _ARITHMETIC or name[0].endswith("_cast") or name[0] in ("sizeof", "dim3"):
+            return False
+        takes_memory = any("*" in variable.type for variable in self.values.reads(" ".join(arguments)))
+        takes_text = any(word.startswith('"') for word in arguments)
+        return takes_memory or takes_text or name[0] in _HOST_LIBRARIES or bool(_HOST_CALL.fullmatch(name[-1]))
+
+    def _opaque_value(self, text: str, owner: Variable | None, inner: list[str]) -> Variable:
+        owner = owner or next(iter(self.values.reads(" ".join(inner))), None)
+        identity = f"{text} {owner and owner.symbol}"
+        if identity not in self._opaque:
+            holder = owner.owner if owner and owner.owner else owner
+            container = holder.type if holder and "data" in text else ""
+            pointee = _TYPED_POINTER.search(text) or _TYPED_POINTER.search(container)
+            self._opaque[identity] = self.add(text, f"{pointee[1]}*" if pointee else "auto", "opaque", None)
+            self._opaque[identity].owner = owner
+        return self._opaque[identity]
+
+    def lookup(self, name: str) -> Variable | None:
+        if name in self.locals or not is_identifier(name):
+            return self.locals.get(name)
+        if name not in self.globals:
+            self.globals[name] = None
+            self.globals[name] = self._global(name)
+        return self.globals[name]
+
+    def _global(self, name: str) -> Variable | None:
+        if macro := self._macros(name):
+            return self.add(name, "auto", "global", joined(macro.body)) if name in self.sizes else None
+        for file, declaration in declarations_of(self.unit, name):
+            text = file.code[declaration.start : declaration.end].rstrip("; \r\n")
+            in_scope = self.scope[: len(declaration.scope)] == declaration.scope
+            if declaration.head.kind is not Kind.VARIABLE or declaration.head.template or not in_scope:
+                continue
+            for declared in read_declaration(re.sub(r"\b__(device|constant|managed)__\b", "", text)):
+                if declared.name == name:
+                    shadowing, self.locals = self.locals, {}
+                    value = self.translate(declared.value) if declared.value else None
+                    self.locals = shadowing
+                    return self.add(name, self.type(declared.type), "global", value)
+        return None
+
+
+def _is_number(body: tuple[str, ...]) -> bool:
+    """Whether a macro's body is literal arithmetic that reads the same in parentheses."""
+    is_whole = len(body) == 1 or (body[:1] == ("(",) and closing(body, 0) == len(body) - 1) or set(body[1::2]) == {"*"}
+    return is_whole and not any(map(is_identifier, body))
+
+
+def _chain(words: list[str], start: int) -> tuple[int, int]:
+    """Where a qualified name ends, and where the members, calls and subscripts after it end."""
+    index, name_end = start + 1, None
+    while index < len(words):
+        word, following = words[index], "".join(words[index + 1 : index + 2])
+        if word in (".", "->", "(", "[") and name_end is None:
+            name_end = index
+        if word in ("::", ".", "->") and is_identifier(following):
+            index += 3 if following == "template" else 2
+        elif word in ("(", "[") or (word == "<" and _opens_template(words, index)):
+            index = closing(words, index) + 1
+        else:
+            break
+    return name_end or index, index
+
+
+def _opens_template(words: list[str], opening: int) -> bool:
+    end = closing(words, opening)
+    inside = words[opening:end]
+    is_closed = words[end] == ">" and words[end + 1 : end + 2] in (["("], ["::"])
+    return is_closed and {"&&", "||", "?", ";"}.isdisjoint(inside) and inside.count("(") == inside.count(")")

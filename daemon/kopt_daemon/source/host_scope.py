@@ -1,0 +1,166 @@
+"""A launch together with what the host function, and its callers in the same file, have computed by then."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple
+
+from kopt_daemon.model.source import Project
+from kopt_daemon.source.fragments import Piece, closing, closing_angle, piece, split_list
+from kopt_daemon.source.heads import QUALIFIERS, Kind
+from kopt_daemon.source.host_names import Names
+from kopt_daemon.source.host_values import Values
+from kopt_daemon.source.host_walk import Walk
+from kopt_daemon.source.launch_sites import LaunchSite
+from kopt_daemon.source.outline import Declaration, outline
+from kopt_daemon.source.statements import Declared, read_declaration
+from kopt_daemon.source.tokens import spell, split_commas, tokens
+from kopt_daemon.source.unit import Unit, recent_unit
+
+MAX_CALLERS = 8
+_MAX_CALL_DEPTH = 3
+
+
+class Call(NamedTuple):
+    function: Declaration | None
+    """The function that makes the call; None for an explicit instantiation."""
+    offset: int
+    template_arguments: Sequence[str]
+    arguments: Sequence[str]
+
+
+@dataclass
+class HostScope:
+    walks: list[Walk]
+    """The launching function's first, then its caller's, and so on."""
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def names(self) -> Names:
+        return self.walks[0].names
+
+    @property
+    def values(self) -> Values:
+        return self.names.values
+
+
+def call_chains(site: LaunchSite, unit: Unit) -> list[list[Call]]:
+    """The ways in which a file reaches a launch, each from the launch outwards."""
+    launch = Call(
+        _function_at(unit, site.span.start),
+        site.span.start,
+        [each.text for each in site.template_arguments],
+        [each.text for each in site.arguments],
+    )
+    return list(islice(_chains(unit, [launch]), MAX_CALLERS))
+
+
+def follow(chain: Sequence[Call], unit: Unit, arch: str, presets: Mapping[str, str] = {}) -> HostScope:
+    """`presets` gives values to the launching function's template parameters."""
+    values, scope = Values(), HostScope([])
+    caller: tuple[Call, Names] | None = None
+    for call in reversed(chain):
+        names = Names(values, unit, call.function, call.offset, arch)
+        names.sizes = set(call.arguments)
+        names.globals = caller[1].globals if caller else {}
+        walk = Walk(names)
+        if (function := call.function) and function.body is not None:
+            _bind_template(function, names, caller, presets if call is chain[0] else {}, scope.notes)
+            _bind_parameters(function, names, caller)
+            walk.run_to(function.body + 1, function.end - 1, call.offset)
+        scope.walks.insert(0, walk)
+        caller = (call, names)
+    return scope
+
+
+def feeding_statements(site: LaunchSite, project: Project | None = None) -> tuple[Piece, ...]:
+    """The statements of the launching function that its grid, block and shared bytes depend on, in order."""
+    unit = recent_unit(site.source, project)
+    scope = follow(call_chains(site, unit)[0][:1], unit, "")
+    configuration = [scope.names.translate(each.text) for each in (site.grid, site.block, site.shared) if each]
+    spans = {(span.start, span.end) for each in scope.values.reach(configuration) if (span := each.statement)}
+    return tuple(piece(site.source.text, start, end) for start, end in sorted(spans))
+
+
+def deduce(name: str, parameter_types: Sequence[str], argument_types: Sequence[str | None]) -> str | None:
+    """The type that a template parameter takes from the first argument that shows it."""
+    for parameter, argument in zip(parameter_types, argument_types, strict=False):
+        wanted, given = (
+            [word for word in tokens(each or "") if word not in QUALIFIERS | {"&"}] for each in (parameter, argument)
+        )
+        if wanted.count(name) == 1:
+            before, after = wanted[: wanted.index(name)], wanted[wanted.index(name) + 1 :]
+            middle = given[len(before) : len(given) - len(after)]
+            if middle and before + middle + after == given and "auto" not in middle:
+                return spell(middle)
+    return None
+
+
+def _function_at(unit: Unit, offset: int) -> Declaration | None:
+    around = (each for each in unit.declarations if each.body is not None and each.body < offset < each.end)
+    declaration = next(around, None)
+    if declaration and declaration.head.kind is Kind.TYPE:
+        members = outline(unit.main, unit.main.code, (declaration.body or 0) + 1, declaration.end).declarations
+        return next((each for each in members if each.body is not None and each.body < offset < each.end), None)
+    return declaration if declaration and declaration.head.names else None
+
+
+def _chains(unit: Unit, chain: list[Call]) -> Iterator[list[Call]]:
+    function = chain[-1].function
+    callers = list(_callers(unit, function)) if function and len(chain) <= _MAX_CALL_DEPTH else []
+    if not callers:
+        yield chain
+    for caller in callers:
+        yield from _chains(unit, [*chain, caller])
+
+
+def _callers(unit: Unit, function: Declaration) -> Iterator[Call]:
+    code, parameters = unit.main.code, _parameters(function)
+    for found in re.finditer(rf"\b{re.escape(function.head.names[0])}\s*(?=[<(])", code):
+        angle = closing_angle(code, found.end()) if code[found.end()] == "<" else None
+        opening = code.find("(", angle or found.end())
+        if function.start <= found.start() < function.end or opening < 0:
+            continue
+        template = split_list(code[found.end() + 1 : angle]) if angle else []
+        arguments = split_list(code[opening + 1 : closing(code, opening)])
+        if caller := _function_at(unit, found.start()):
+            missing = parameters[len(arguments) :]
+            if len(arguments) <= len(parameters) and all(each and each.value for each in missing):
+                yield Call(caller, found.start(), template, arguments)
+        elif template:
+            yield Call(None, found.start(), template, [])
+
+
+def _parameters(function: Declaration) -> list[Declared | None]:
+    parts = [part for part in split_commas(function.head.parameters) if part != ["void"]]
+    return [next(iter(read_declaration(spell(part))), None) for part in parts]
+
+
+def _bind_parameters(function: Declaration, names: Names, caller: tuple[Call, Names] | None) -> None:
+    given = [caller[1].translate(argument) for argument in caller[0].arguments] if caller else []
+    for index, declared in enumerate(_parameters(function)):
+        if declared:
+            variable = names.add(declared.name, names.type(declared.type), "parameter", None)
+            variable.hint = given[index] if index < len(given) else declared.value and names.translate(declared.value)
+            names.locals[declared.name] = variable
+
+
+def _bind_template(
+    function: Declaration, names: Names, caller: tuple[Call, Names] | None, presets: Mapping[str, str], notes: list[str]
+) -> None:
+    call, outer = caller or (Call(None, 0, [], []), names)
+    parameter_types = [each.type if each else "" for each in _parameters(function)]
+    argument_types = [outer.values.type_of(outer.translate(argument)) for argument in call.arguments]
+    for index, part in enumerate(split_commas(function.head.template or ())):
+        head, default = (part[: part.index("=")], part[part.index("=") + 1 :]) if "=" in part else (part, [])
+        name = head[-1]
+        written = presets.get(name) or "".join(call.template_arguments[index : index + 1])
+        value = outer.translate(written) or deduce(name, parameter_types, argument_types)
+        value = value or names.translate(spell(default))
+        if head[0] not in ("typename", "class"):
+            names.locals[name] = names.add(name, names.type(spell(head[:-1])), "counter", value or None)
+            continue
+        if not value:
+            notes.append(f"Nothing here chooses `{name}`, so kopt took `float`. `// kopt: instance` sets another.")
+        names.types[name] = value or "float"

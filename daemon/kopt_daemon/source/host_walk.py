@@ -1,0 +1,245 @@
+"""Follows a host function from its first statement to one point, noting what a launch there would inherit."""
+
+import re
+from typing import NamedTuple
+
+from kopt_daemon.model.source import Span
+from kopt_daemon.source.device_queries import query_results
+from kopt_daemon.source.fragments import closing, split_list, strip_casts
+from kopt_daemon.source.host_names import Names
+from kopt_daemon.source.host_values import Role, Variable
+from kopt_daemon.source.statements import Declared, Statement, parse_statements, read_declaration
+from kopt_daemon.source.tokens import identifiers
+
+_TARGET = r"[A-Za-z_]\w*(?:(?:\.|->)\w+)*"
+_ASSIGNMENT = re.compile(rf"({_TARGET})\s*([-+*/%&|^]|<<|>>)?=(?!=)(.*)", re.DOTALL)
+_STEP = re.compile(rf"(?:\+\+|--)\s*({_TARGET})|({_TARGET})\s*(?:\+\+|--)")
+_ALIAS = re.compile(r"using\s+(?P<name>\w+)\s*=(?P<type>.*)|typedef\s(?P<old>.*?)(?P<new>\w+)", re.DOTALL)
+_ASSERTION = re.compile(r"(?:assert|(?:TORCH|AT)_(?:INTERNAL_)?(?:CHECK|ASSERTM?)|CHECK|ASSERT)\s*\(")
+_RUNTIME_CALL = re.compile(r"\b(cuda[A-Z]\w*)\s*\(")
+_EXIT = re.compile(r"(?:std::)?(?:return|exit|abort|throw)\b")
+_ADDRESS = re.compile(rf"[(,)]\s*&\s*({_TARGET})\s*(?=[,)])")
+
+
+class HostMemset(NamedTuple):
+    pointer: str
+    value: str
+    size: str | None
+    """None for the whole buffer."""
+
+
+class Walk:
+    def __init__(self, names: Names) -> None:
+        self.names = names
+        self.guards: list[str] = []
+        self.memsets: list[HostMemset] = []
+        self.allocations: dict[Variable, str] = {}
+        """The bytes allocated for each pointer."""
+        self.symbols: dict[str, str] = {}
+        """The values copied to `__constant__` scalars."""
+        self._code = names.unit.main.code
+        self._declared: set[str] = set()
+        self._statement: Span | None = None
+
+    def run_to(self, start: int, end: int, target: int) -> None:
+        self._descend(parse_statements(self._code, start, end), target)
+
+    def _descend(self, statements: tuple[Statement, ...], target: int) -> None:
+        for statement in statements:
+            if statement.end > target:
+                return self._enter(statement, target) if statement.start <= target else None
+            self._run(statement)
+        return None
+
+    def _enter(self, statement: Statement, target: int) -> None:
+        body = statement.body
+        if statement.kind == "simple":
+            return self._enter_lambda(statement, target)
+        if statement.kind == "if":
+            taken = target < body[0].end
+            self.guards.append(self.names.translate(statement.head if taken else f"!({statement.head})"))
+            body = body if taken else statement.otherwise
+        elif statement.kind == "for":
+            self._simple(re.split(r";|(?<!:):(?!:)", statement.head)[0], "counter")
+        elif statement.kind == "switch":
+            body = self._enter_case(statement, target)
+        return self._descend(body, target)
+
+    def _enter_case(self, switch: Statement, target: int) -> tuple[Statement, ...]:
+        inside = switch.body[0].body
+        labels = [index for index, each in enumerate(inside) if each.kind == "case" and each.start <= target]
+        if labels and (label := inside[labels[-1]].head):
+            self.guards.append(self.names.translate(f"({switch.head}) == {label}"))
+        return inside[labels[-1] :] if labels else inside
+
+    def _enter_lambda(self, statement: Statement, target: int) -> None:
+        opening = self._code.find("{", statement.start, target)
+        while opening >= 0 and (end := closing(self._code, opening)) < target:
+            opening = self._code.find("{", end, target)
+        if opening < 0:
+            return
+        head = self._code[statement.start : opening]
+        if dispatch := re.search(r"\bAT_DISPATCH_(\w+)", head):
+            name = "index_t" if "INDEX" in dispatch[1] else "scalar_t"
+            self.names.types[name] = "int" if re.match("INDEX|INTEGRAL", dispatch[1]) else "float"
+        if parameters := re.search(r"\]\s*\(([^()]*)\)[^()]*$", head):
+            for parameter in split_list(parameters[1]):
+                self._simple(parameter, "parameter")
+        self.run_to(opening + 1, end, target)
+
+    def _run(self, statement: Statement) -> None:
+        self._statement = Span(start=statement.start, end=statement.end)
+        if statement.kind == "simple":
+            self._simple(statement.head, "local")
+        elif statement.kind == "block":
+            self.names.locals.update(self._changes(statement.body, certain=True))
+        elif statement.kind == "if":
+            self._branch(statement)
+        elif statement.kind != "case":
+            self._loop(statement)
+
+    def _changes(self, statements: tuple[Statement, ...], certain: bool = False) -> dict[str, Variable]:
+        """The outer variables that a block assigns. What only may run leaves no guard and adds no memset."""
+        names = self.names
+        before, types, declared = names.locals, names.types, self._declared
+        guards, memsets = list(self.guards), list(self.memsets)
+        names.locals, names.types, self._declared = dict(before), dict(types), set()
+        for statement in statements:
+            self._run(statement)
+        changed = {
+            name: variable
+            for name, variable in names.locals.items()
+            if before.get(name) is not variable and name.partition(".")[0] not in self._declared
+        }
+        names.locals, names.types, self._declared = before, types, declared
+        if not certain:
+            self.guards, self.memsets = guards, [each for each in memsets if each in self.memsets]
+        return changed
+
+    def _branch(self, statement: Statement) -> None:
+        names, condition = self.names, self.names.translate(statement.head)
+        last = statement.body[0].body[-1:] if statement.body[0].kind == "block" else statement.body
+        if last and last[0].kind == "simple" and _EXIT.match(last[0].head):
+            self.guards.append(f"!({condition})")
+            names.locals.update(self._changes(statement.otherwise, certain=True))
+            return
+        taken, other = self._changes(statement.body), self._changes(statement.otherwise)
+        self._statement = Span(start=statement.start, end=statement.end)
+        for name in taken | other:
+            old = names.lookup(name)
+            first, second = taken.get(name, old), other.get(name, old)
+            if first and second and "*" not in first.type and not self._from_outside(f"{condition} {first.symbol}"):
+                self._store(name, first.type, "local", f"({condition}) ? {first.symbol} : {second.symbol}")
+            elif chosen := (second if second and second.value else first or second):
+                names.locals[name] = chosen
+
+    def _from_outside(self, text: str) -> bool:
+        """Whether a value comes from the command line or the environment, whose defaults kopt keeps."""
+        return any(re.search(r'\barg[cv]\b|"', variable.name) for variable in self.names.values.free([text]))
+
+    def _loop(self, statement: Statement) -> None:
+        names = self.names
+        changed = self._changes(statement.body + _loop_step(statement))
+        self._statement = Span(start=statement.start, end=statement.end)
+        is_plain = all(_ASSIGNMENT.fullmatch(each.head) or _STEP.fullmatch(each.head) for each in statement.leaves())
+        for name, variable in changed.items():
+            old, value = names.locals.pop(name, None), None
+            if old and is_plain and len(changed) == 1 and statement.kind != "switch" and name.isidentifier():
+                keyword, inner = statement.kind, statement.body[0]
+                head, body = names.translate(statement.head), names.translate(self._code[inner.start : inner.end])
+                value = f"[&] {{ {old.type} {name} = {old.symbol}; {keyword} ({head}) {body} return {name}; }}()"
+            self._store(name, variable.type, "local", value).hint = old.symbol if old else None
+
+    def _simple(self, text: str, role: Role) -> None:
+        if alias := _ALIAS.fullmatch(text):
+            self.names.types[alias["name"] or alias["new"]] = self.names.translate(alias["type"] or alias["old"])
+            return
+        if assertion := _ASSERTION.match(text):
+            self.guards += map(self.names.translate, split_list(text[assertion.end() : -1])[:1])
+            return
+        if not self._runtime_call(text) and "(" in text:
+            self._forget(text)
+        for declared in read_declaration(text):
+            self._declare(declared, role)
+            role = "local" if role == "counter" else role
+        for part in split_list(text) if _ASSIGNMENT.match(text) or _STEP.match(text) else ():
+            self._assign(part, role)
+
+    def _declare(self, declared: Declared, role: Role) -> None:
+        self._declared.add(declared.name)
+        role = "constant" if declared.constant and role == "local" else role
+        value = self.names.translate(declared.value) if declared.value else None
+        variable = self._store(declared.name, self.names.type(declared.type), role, value)
+        if value and self._from_outside(value):
+            variable.value, variable.hint = None, value.rpartition(" : ")[2] if " : " in value else None
+        if declared.value and re.search(r"\b(?:new_)?zeros(?:_like)?\s*\(", declared.value):
+            self.memsets.append(HostMemset(variable.symbol, "0", None))
+
+    def _assign(self, text: str, role: Role) -> None:
+        if step := _STEP.fullmatch(text):
+            text = f"{step[1] or step[2]} {'+' if '++' in text else '-'}= 1"
+        if not (assignment := _ASSIGNMENT.fullmatch(text)):
+            return
+        name, operator, value = assignment[1], assignment[2], assignment[3].strip()
+        if _ASSIGNMENT.fullmatch(value):
+            self._assign(value, role)
+            value = value.partition("=")[0]
+        holder, _, member = name.partition(".")
+        old = self.names.lookup(holder)
+        value = self.names.translate(f"{name} {operator} ({value})" if operator else value)
+        if old and old.type == "dim3":
+            parts = ", ".join(value if axis == member else f"{old.symbol}.{axis}" for axis in "xyz")
+            self._store(holder, "dim3", role, f"dim3({parts})" if member else value)
+        else:
+            self._store(name, old.type if old and not member else "auto", role, value)
+
+    def _store(self, name: str, type: str, role: Role, value: str | None) -> Variable:
+        variable = self.names.locals[name] = self.names.add(name, type, role, value)
+        variable.statement = self._statement
+        return variable
+
+    def _overwrite(self, argument: str, value: str | None) -> Variable | None:
+        name = re.sub(r"\s", "", strip_casts(re.sub(r"^\([^()]*\)\s*&", "&", argument))[0]).removeprefix("&")
+        old = self.names.lookup(name)
+        return self._store(name, old.type if old else "auto", "local", value) if re.fullmatch(_TARGET, name) else None
+
+    def _runtime_call(self, text: str) -> bool:
+        for call in _RUNTIME_CALL.finditer(text):
+            function, arguments = call[1], split_list(text[call.end() : closing(text, call.end() - 1)])
+            if function in ("cudaMemset", "cudaMemsetAsync") and len(arguments) >= 3:
+                self.memsets.append(HostMemset(*map(self.names.translate, arguments[:3])))
+            elif function in ("cudaMalloc", "cudaMallocManaged", "cudaMallocAsync") and len(arguments) >= 2:
+                if pointer := self._overwrite(arguments[0], None):
+                    self.allocations[pointer] = self.names.translate(arguments[1])
+            elif function.startswith("cudaMemcpyToSymbol") and len(arguments) >= 2:
+                if (source := re.sub(r"^\([^()]*\)\s*", "", arguments[1])).startswith("&"):
+                    self.symbols[arguments[0]] = self.names.translate(source[1:])
+            elif results := query_results(function, arguments, self.names.arch):
+                for argument, result in zip(arguments, results, strict=False):
+                    self._overwrite(argument, None if result is None else str(result))
+            else:
+                continue
+            return True
+        return False
+
+    def _forget(self, text: str) -> None:
+        """A call that kopt does not follow may write through an address, or refill a buffer that was cleared."""
+        if self.memsets and not read_declaration(text):
+            mentioned = {self.names.locals.get(name) for name in identifiers(text)}
+            reads = self.names.values.reads
+            self.memsets = [each for each in self.memsets if mentioned.isdisjoint(_with_owners(reads(each.pointer)))]
+        for name in _ADDRESS.findall(text):
+            if (old := self.names.locals.get(name)) and old.role != "constant":
+                self._store(name, old.type, "local", None).hint = old.symbol
+
+
+def _with_owners(variables: list[Variable]) -> list[Variable]:
+    return variables + [variable.owner for variable in variables if variable.owner]
+
+
+def _loop_step(loop: Statement) -> tuple[Statement, ...]:
+    """A `for` loop's own assignments, when its counter was declared outside it."""
+    parts = loop.head.split(";")
+    if loop.kind != "for" or len(parts) != 3 or read_declaration(parts[0]):
+        return ()
+    return tuple(Statement("simple", loop.start, loop.end, part.strip()) for part in parts[::2])

@@ -1,0 +1,114 @@
+"""Finds `kernel<<<...>>>(...)`, also inside macros and lambdas, where a syntax tree loses it."""
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+
+from kopt_daemon.model.source import Kernel, Project, Source, Span
+from kopt_daemon.source.fragments import Piece, closing, piece, split_pieces
+from kopt_daemon.source.tokens import line_of
+from kopt_daemon.source.unit import Unit, recent_unit
+
+_OPEN = re.compile(r"<[ \t]*<[ \t]*<")
+_CLOSE = re.compile(r"[(\[{;]|>[ \t]*>[ \t]*>\s*(?=\()")
+_NAME_BEFORE = re.compile(r"(?<![\w:])(?:::)?(?:\w+\s*::\s*)*[A-Za-z_]\w*$")
+_LOOK_BACK = 2000
+
+
+@dataclass(frozen=True)
+class LaunchSite:
+    source: Source
+    line: int
+    span: Span
+    """From the kernel's name to the parenthesis that closes its arguments."""
+    name: Piece
+    template_arguments: tuple[Piece, ...]
+    configuration: Span
+    """What stands between `<<<` and `>>>`."""
+    grid: Piece
+    block: Piece
+    shared: Piece | None
+    stream: Piece | None
+    arguments: tuple[Piece, ...]
+    in_macro: bool
+
+
+def find_launch_sites(source: Source, kernel: Kernel) -> tuple[LaunchSite, ...]:
+    """The launches of `kernel` in `source`, which need not be the file that defines it."""
+    if kernel.name not in source.text:
+        return ()
+    named = [site for site in all_launch_sites(source, kernel.project) if _names(site, kernel)]
+    # Fewer arguments mean another overload if this one is launched in full, and default arguments otherwise.
+    complete = [site for site in named if len(site.arguments) == len(kernel.parameters)]
+    return tuple(complete or (site for site in named if len(site.arguments) < len(kernel.parameters)))
+
+
+def _names(site: LaunchSite, kernel: Kernel) -> bool:
+    written = "".join(site.name.text.split()).removeprefix("::")
+    return f"::{kernel.qualified_name}".endswith(f"::{written}")
+
+
+def all_launch_sites(source: Source, project: Project | None = None) -> tuple[LaunchSite, ...]:
+    return _sites(recent_unit(source, project))
+
+
+@lru_cache(maxsize=32)
+def _sites(unit: Unit) -> tuple[LaunchSite, ...]:
+    file = unit.main
+    source = Source(path=file.path, text=file.text)
+    sites = [_read_site(source, file.code, opening, in_macro=False) for opening in _OPEN.finditer(file.code)]
+    for definition in file.definitions:
+        if _OPEN.search(definition.argument):
+            code = " " * definition.start + file.text[definition.start : definition.end].replace("\\", " ")
+            sites += [_read_site(source, code, opening, in_macro=True) for opening in _OPEN.finditer(code)]
+    return tuple(sorted(filter(None, sites), key=lambda site: site.span.start))
+
+
+def _read_site(source: Source, code: str, opening: re.Match[str], in_macro: bool) -> LaunchSite | None:
+    callee = _callee(code, opening.start())
+    close = _CLOSE.search(code, opening.end())
+    while close and close[0] in "([{":
+        close = _CLOSE.search(code, closing(code, close.start()) + 1)
+    if not callee or not close or close[0] == ";":
+        return None
+    configuration, end = split_pieces(code, opening.end(), close.start()), closing(code, close.end())
+    if not 2 <= len(configuration) <= 4 or end == len(code):
+        return None
+    name, template_arguments = callee
+    return LaunchSite(
+        source=source,
+        line=line_of(source.text, name.span.start),
+        span=Span(start=name.span.start, end=end + 1),
+        name=name,
+        template_arguments=template_arguments,
+        configuration=Span(start=opening.end(), end=close.start()),
+        grid=configuration[0],
+        block=configuration[1],
+        shared=configuration[2] if len(configuration) > 2 else None,
+        stream=configuration[3] if len(configuration) > 3 else None,
+        arguments=split_pieces(code, close.end() + 1, end),
+        in_macro=in_macro,
+    )
+
+
+def _callee(code: str, end: int) -> tuple[Piece, tuple[Piece, ...]] | None:
+    start = max(0, end - _LOOK_BACK)
+    end = start + len(code[start:end].rstrip())
+    template_arguments: tuple[Piece, ...] = ()
+    if code[start:end].endswith(">"):
+        opening = _opening_angle(code, start, end - 1)
+        template_arguments = split_pieces(code, opening + 1, end - 1)
+        end = start + len(code[start:opening].rstrip())
+    name = _NAME_BEFORE.search(code, max(start, end - 300), end)
+    return (piece(code, name.start(), end), template_arguments) if name else None
+
+
+def _opening_angle(code: str, limit: int, last: int) -> int:
+    angles = parentheses = 0
+    for position in range(last, limit, -1):
+        parentheses += (code[position] == ")") - (code[position] == "(")
+        if not parentheses:
+            angles += (code[position] == ">") - (code[position] == "<")
+        if not angles:
+            return position
+    return limit
