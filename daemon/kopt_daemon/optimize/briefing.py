@@ -4,7 +4,7 @@ import asyncio
 import re
 from dataclasses import dataclass
 
-from kopt_daemon.analysis.diagnosis.text import describe, describe_finding
+from kopt_daemon.analysis.diagnosis.text import describe
 from kopt_daemon.model.build import Build, Prepared
 from kopt_daemon.model.finding import Finding
 from kopt_daemon.model.run import Version
@@ -53,7 +53,8 @@ async def brief(trials: Trials, memory: Memory, version: Version) -> Briefing | 
         "device": trials.executor.facts,
         "version": version,
         "speedup": gain(version),
-        "diagnosis": describe(diagnosis) if diagnosis else "\n".join(map(describe_finding, findings)),
+        "diagnosis": describe(diagnosis) if diagnosis else None,
+        "findings": findings,
         "lines": _cited_lines(version, findings),
         "history": _history(journal),
         "lessons": memory.lessons[:_LESSONS],
