@@ -23,17 +23,18 @@ class Proposal(Frozen):
 def parse_reply(text: str) -> Proposal | str:
     """The reply's proposal, or what to tell the model is missing."""
     prose, blocks, unclosed = _split_fences(_without_thinking(text.replace("\r\n", "\n")))
-    code = _final_code(blocks)
+    annotated = _final_code(blocks)
+    code = _ANNOTATION.sub("", annotated)
     if unclosed and "__global__" not in code:
         return "The reply ended inside its code block. Reason less, and keep the code short."
     if not code.strip():
         return "The reply holds no code. Give the whole kernel in one ```cuda block."
     method = _METHOD.search(prose)
     return Proposal(
-        code=_ANNOTATION.sub("", code),
+        code=code,
         method=method[1].strip(" *_`.")[:100] if method else "",
         reasoning=_METHOD.sub("", prose).strip(),
-        tunables=_tunables(code),
+        tunables=_tunables(annotated),
     )
 
 
