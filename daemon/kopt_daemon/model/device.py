@@ -22,3 +22,6 @@ class DeviceFacts(Frozen):
     @property
     def is_gpu(self) -> bool:
         return self.id != "cpu"
+
+
+CPU = DeviceFacts(id="cpu", name="CPU")

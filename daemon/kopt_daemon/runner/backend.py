@@ -10,7 +10,7 @@ from kopt_daemon.model.launch import Geometry
 class KernelFaultError(Exception):
     """A kernel crashed, raced, hung or could not be launched. The message says which, and where if known."""
 
-    def __init__(self, message: str, *, fatal: bool) -> None:
+    def __init__(self, message: str, *, fatal: bool = False) -> None:
         super().__init__(message)
         self.fatal = fatal
         """Whether the process is now useless and must be replaced."""

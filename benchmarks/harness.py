@@ -1,0 +1,47 @@
+"""What the gate's benchmarks share: the example tables, and the gate without a daemon."""
+
+import csv
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from kopt_daemon.executors.base import Executor
+from kopt_daemon.executors.local import LocalExecutors
+from kopt_daemon.model.build import Prepared
+from kopt_daemon.model.outcome import GateOptions, Outcome
+from kopt_daemon.model.shape import WeightedShape
+from kopt_daemon.model.source import Project
+from kopt_daemon.source.files import read_source
+from kopt_daemon.source.kernels import find_kernels
+from kopt_daemon.source.shapes import parse_shapes
+
+ROOT = Path(__file__).parent.parent
+EXAMPLES = ROOT / "examples"
+CANDIDATES = ROOT / "tests" / "candidates"
+
+
+def table(folder: Path) -> list[dict[str, str]]:
+    return list(csv.DictReader((folder / "expected.tsv").read_text().splitlines(), delimiter="\t"))
+
+
+@asynccontextmanager
+async def open_device(device: str) -> AsyncIterator[Executor]:
+    executors = LocalExecutors()
+    try:
+        yield await executors.get(device)
+    finally:
+        await executors.close()
+
+
+async def prepare(executor: Executor, path: Path) -> Prepared:
+    source = read_source(path)
+    return await executor.prepare(source, find_kernels(source)[0], Project())
+
+
+def shapes_of(original: Prepared, text: str) -> tuple[WeightedShape, ...]:
+    return parse_shapes(text, original.builds[0].plan.dimensions)
+
+
+async def judge(executor: Executor, original: Prepared, text: str, options: GateOptions) -> Outcome:
+    candidate = await executor.prepare_candidate(original, text)
+    return candidate if isinstance(candidate, Outcome) else await executor.judge(original, candidate, options)

@@ -1,0 +1,72 @@
+"""Plants one mistake at a time in each example and counts those caught: `python -m benchmarks.mutants`."""
+
+import argparse
+import asyncio
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from benchmarks.harness import EXAMPLES, judge, open_device, prepare, shapes_of, table
+from kopt_daemon.model.outcome import GateOptions
+
+_MISTAKES = (
+    ("dropped barrier", r"__syncthreads\(\);", ""),
+    ("off by one", r" < ", " <= "),
+    ("off by one", r" <= ", " < "),
+    ("off by one", r" >= ", " > "),
+    ("off by one", r" > 0;", " > 1;"),
+    ("off by one", r"(?<=for \(int )(\w+) = 0;", r"\1 = 1;"),
+    ("off by one", r" < (\w+)(?=[;)]| &&| \?)", r" < \1 - 1"),
+    ("swapped indices", r"(threadIdx|blockIdx)\.x", r"\1.y"),
+    ("swapped indices", r"(threadIdx|blockIdx)\.y", r"\1.x"),
+    ("swapped indices", r"\[(\w+) \* (\w+) \+ (\w+)\]", r"[\3 * \2 + \1]"),
+    ("swapped indices", r"\[([\w.]+)\]\[([\w.]+)\](?!;\s*int)", r"[\2][\1]"),
+    ("narrowed type", r"(?<=\s)float(?= \w+(\[\w+\])* = | \w+(\[\w+\])+;)", "half"),
+    ("narrowed type", r"\b(?:int|size_t)(?= \w+ = )", "short"),
+)
+_HALF_HEADER = "#include <cuda_fp16.h>\n"
+
+
+class Mutant(NamedTuple):
+    kind: str
+    line: int
+    text: str
+
+
+def mutants(text: str) -> Iterator[Mutant]:
+    """Only device code is changed; a changed launcher would be refused before it ran."""
+    device_code = range(re.search(r"__device__|__global__", text).start(), text.index("\nvoid launch"))  # type: ignore[union-attr]
+    for kind, pattern, replacement in _MISTAKES:
+        for match in re.finditer(pattern, text):
+            mutated = text[: match.start()] + match.expand(replacement) + text[match.end() :]
+            if match.start() in device_code and mutated != text:
+                yield Mutant(kind, text.count("\n", 0, match.start()) + 1, mutated)
+
+
+async def measure(device: str, pattern: str) -> None:
+    counts: Counter[tuple[str, str]] = Counter()
+    async with open_device(device) as executor:
+        for row in (row for row in table(EXAMPLES) if re.search(pattern, row["kernel"])):
+            original = await prepare(executor, EXAMPLES / row["kernel"])
+            options = GateOptions(shapes=shapes_of(original, row["shapes"]))
+            for kind, line, text in mutants(original.source.text):
+                header = _HALF_HEADER if "half" in text and _HALF_HEADER not in text else ""
+                outcome = await judge(executor, original, header + text, options)
+                fate = {"wrong": "caught", "invalid": "did not compile"}.get(outcome.verdict, "survived")
+                counts[kind, fate] += 1
+                if fate == "survived":
+                    print(
+                        f"survived: {row['kernel']}:{line} ({kind}): {text.splitlines()[line - 1].strip()}", flush=True
+                    )
+        print(executor.facts.name)
+    for (kind, fate), count in sorted(counts.items()):
+        print(f"{kind:16} {fate:16} {count}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--only", default="", help="a pattern for the examples' names")
+    arguments = parser.parse_args()
+    asyncio.run(measure(arguments.device, arguments.only))

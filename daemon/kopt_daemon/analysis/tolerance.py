@@ -1,0 +1,87 @@
+"""How far an output may be from the truth. docs/verification.md gives the reasons."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kopt_daemon.model.element import Element
+from kopt_daemon.model.plan import Tolerance
+
+ERROR_FACTOR = 8.0
+JUMP = 0.01
+"""A gap above this share of the output's scale is a discontinuity, not rounding."""
+_ORDINARY_SPAN = 12
+
+
+class Format(NamedTuple):
+    epsilon: float
+    smallest: float
+    """Differences up to here never count: the step between subnormals for fp16, a flush to zero for the rest."""
+    largest: float
+
+
+FORMATS = {
+    Element.F16: Format(2.0**-10, 2.0**-24, 65504.0),
+    Element.BF16: Format(2.0**-7, 2.0**-126, 3.38e38),
+    Element.F32: Format(2.0**-23, 2.0**-126, 3.4028234e38),
+    Element.F64: Format(2.0**-52, 2.0**-1022, 1.7976931348623157e308),
+}
+
+
+@dataclass(frozen=True)
+class Spread:
+    """The size of an output and of the errors seen in it: first for its ordinary elements, then for all."""
+
+    scale: tuple[float, float] = (0.0, 0.0)
+    error: tuple[float, float] = (0.0, 0.0)
+
+    def __or__(self, other: "Spread") -> "Spread":
+        return Spread(
+            (max(self.scale[0], other.scale[0]), max(self.scale[1], other.scale[1])),
+            (max(self.error[0], other.error[0]), max(self.error[1], other.error[1])),
+        )
+
+
+class Allowance(NamedTuple):
+    ceiling: float = math.inf
+    below: float = 0.0
+    above: float = 0.0
+    relative: float = 0.0
+    own_error_factor: float = 0.0
+
+    def at(self, truth: float) -> float:
+        return (self.above if abs(truth) > self.ceiling else self.below) + self.relative * abs(truth)
+
+
+def arithmetic_epsilon(element: Element) -> float:
+    """16-bit outputs are taken to be computed in fp32; an original that does worse shows it in its own error."""
+    return min(FORMATS[element].epsilon, FORMATS[Element.F32].epsilon)
+
+
+def ordinary_ceiling(exponents: Sequence[int]) -> float:
+    """The magnitude above which an element is an outlier, from a histogram of fp32 exponent fields.
+
+    Without it, a few huge values, such as a mask's -1e9, would excuse any error in all the others.
+    """
+    remaining = sum(exponents) / 10
+    for field, count in enumerate(exponents):
+        remaining -= count
+        if remaining < 0:
+            return 2.0 ** (field - 126 + _ORDINARY_SPAN)
+    return math.inf
+
+
+def derive_allowance(element: Element, spread: Spread, ceiling: float, longest: int, *, has_truth: bool) -> Allowance:
+    """`longest` is the largest dimension, which bounds how many terms a sum may reorder."""
+    reordering = arithmetic_epsilon(element) * min(max(math.sqrt(longest) / 2, 2), 128)
+    last_place = FORMATS[element].epsilon * (1 if has_truth else 2)
+    below, above = (
+        max(ERROR_FACTOR * error, reordering * scale) + last_place * scale
+        for scale, error in zip(spread.scale, spread.error, strict=True)
+    )
+    return Allowance(ceiling, below, above, 0.0, ERROR_FACTOR)
+
+
+def stated_allowance(tolerance: Tolerance) -> Allowance:
+    return Allowance(below=tolerance.atol, relative=tolerance.rtol)

@@ -1,0 +1,174 @@
+"""The executor for one device of this machine."""
+
+import asyncio
+import functools
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+
+from kopt_daemon.executors import jobs
+from kopt_daemon.executors.memo import Memo
+from kopt_daemon.executors.turns import Priority, Turns, card_lock
+from kopt_daemon.executors.workers import Workers
+from kopt_daemon.model.base import digest
+from kopt_daemon.model.build import Binary, Build, Prepared, Program
+from kopt_daemon.model.device import DeviceFacts
+from kopt_daemon.model.errors import InputError, UnavailableError
+from kopt_daemon.model.finding import Ceilings, Diagnosis, Finding
+from kopt_daemon.model.home import state_folder
+from kopt_daemon.model.outcome import GateOptions, Outcome, Timing
+from kopt_daemon.model.shape import Shape, WeightedShape
+from kopt_daemon.model.source import Kernel, Project, Source
+from kopt_daemon.runner.backend import KernelFaultError
+from kopt_daemon.runner.workbench import Workbench
+from kopt_daemon.source.slicing import dependency_stamp
+from kopt_daemon.trial.binding import bind
+from kopt_daemon.trial.gate import Trial
+from kopt_daemon.trial.profile import profile
+from kopt_daemon.trial.replaying import replay_command
+from kopt_daemon.trial.rig import Rig
+from kopt_daemon.trial.scout import ORIGINAL_SECONDS, Scout
+from kopt_daemon.trial.shapes import typical_launch
+from kopt_daemon.trial.study import Study, make_study
+from kopt_daemon.trial.timing import Timer
+
+
+class DeviceExecutor:
+    def __init__(self, facts: DeviceFacts, rig: Rig, workers: Workers, untimed_reason: str = "") -> None:
+        self.facts, self._rig, self._workers, self._untimed_reason = facts, rig, workers, untimed_reason
+        self._turns = Turns(1)
+        self._prepared: Memo[Prepared] = Memo(32)
+        self._predicted: Memo[tuple[Finding, ...]] = Memo(32)
+        self._studies: Memo[Study] = Memo(16)
+        self._shapes: Memo[Shape] = Memo(256)
+        self._known_ceilings: Ceilings | None = None
+
+    async def prepare(self, source: Source, kernel: Kernel, project: Project, arch: str | None = None) -> Prepared:
+        arch = arch or self.facts.arch
+        stamp = await asyncio.to_thread(dependency_stamp, source, project)
+        key = (digest(source.path, source.text, stamp), kernel.name_span.start, kernel.name, project, arch)
+        job = functools.partial(self._workers.run, Priority.INTERACTIVE, jobs.prepare, source, kernel, project, arch)
+        return await self._prepared.get(key, job)
+
+    async def predict(self, prepared: Prepared) -> tuple[Finding, ...]:
+        builds = (build.fingerprint for build in prepared.builds)
+        key = (digest(prepared.source.text, prepared.arch, *builds), prepared.kernel, prepared.resources)
+        job = functools.partial(self._workers.run, Priority.INTERACTIVE, jobs.predict, prepared, self.facts)
+        return await self._predicted.get(key, job)
+
+    async def prepare_candidate(self, original: Prepared, text: str) -> Prepared | Outcome:
+        _first_build(original)
+        return await self._workers.run(Priority.SEARCH, jobs.prepare_candidate, original, text)
+
+    @asynccontextmanager
+    async def _device(self, priority: Priority) -> AsyncIterator[None]:
+        """Sole use of the device. Faults that no candidate answers for become errors that a person can act on."""
+        async with self._turns.take(priority), AsyncExitStack() as stack:
+            if self.facts.is_gpu:
+                await stack.enter_async_context(card_lock(self.facts.uuid))
+            await self._rig.start()
+            try:
+                yield
+            except MemoryError as error:
+                await self._rig.close()
+                raise UnavailableError(
+                    f"{self.facts.name} has too little free memory. Choose smaller --shapes."
+                ) from error
+            except KernelFaultError as fault:
+                raise InputError(f"The original kernel failed: {fault}. Check it under compute-sanitizer.") from fault
+
+    async def rest(self) -> None:
+        """Frees the device. The next job starts a runner again."""
+        async with self._turns.take(Priority.SEARCH):
+            await self._rig.close()
+
+    async def _ceilings(self) -> Ceilings:
+        if self._known_ceilings is None:
+            cached = state_folder("cache") / f"ceilings-{digest(self.facts.uuid, self.facts.driver)}.json"
+            try:
+                self._known_ceilings = Ceilings.model_validate_json(cached.read_bytes())
+            except (OSError, ValueError):
+                self._known_ceilings = await self._rig.call(ORIGINAL_SECONDS, Workbench.ceilings)
+                cached.write_text(self._known_ceilings.model_dump_json())
+        return self._known_ceilings
+
+    async def _timer(self) -> Timer:
+        return Timer(self._rig, (await self._ceilings()).launch_floor_us)
+
+    async def choose_shapes(self, prepared: Prepared) -> tuple[WeightedShape, ...]:
+        build = _first_build(prepared)
+        if build.plan.shapes:
+            return build.plan.shapes
+        if not self.facts.is_gpu:
+            launch = await asyncio.to_thread(typical_launch, build, self.facts)
+            return (WeightedShape(shape=launch.shape),) if launch else ()
+
+        async def choose() -> Shape:
+            async with self._device(Priority.INTERACTIVE):
+                return await Scout(self._rig, build).filling_shape()
+
+        return (WeightedShape(shape=await self._shapes.get(build.fingerprint, choose)),)
+
+    async def bench(self, prepared: Prepared, shapes: Sequence[Shape]) -> tuple[Timing, ...]:
+        build = _first_build(prepared)
+        launches = [bind(build, shape) for shape in shapes]
+        if not self.facts.is_gpu:
+            raise UnavailableError(self._untimed_reason)
+        timings = []
+        async with self._device(Priority.INTERACTIVE):
+            scout, timer = Scout(self._rig, build), await self._timer()
+            for launch in launches:
+                await scout.working_case(launch, timed=True)
+                timings.append(await timer.original(launch))
+        return tuple(timings)
+
+    async def profile(self, prepared: Prepared, timing: Timing, publish: Callable[[Diagnosis], None]) -> Diagnosis:
+        build = _first_build(prepared)
+        launch = bind(build, timing.shape)
+        if not self.facts.is_gpu:
+            raise UnavailableError(self._untimed_reason)
+        predicted = await self.predict(prepared)
+        async with self._device(Priority.VERDICT):
+            ceilings = await self._ceilings()
+            case, _ = await Scout(self._rig, build).working_case(launch, timed=True)
+            await self._rig.call(ORIGINAL_SECONDS, Workbench.free_bytes)
+            with replay_command(self.facts, [(build.binary, [case])]) as command:
+                return await profile(command, prepared, launch, timing, self.facts, ceilings, predicted, publish)
+
+    async def _compile(self, program: Program) -> Binary | None:
+        arch = self.facts.arch if self.facts.is_gpu else "cpu"
+        return await self._workers.run(Priority.VERDICT, jobs.compile_for, program, arch)
+
+    async def _runnable(self, build: Build) -> Build:
+        """On the CPU device, the host's code takes the cubin's place. The PTX stays, for tracing."""
+        host = None if self.facts.is_gpu else await self._compile(build.program)
+        if host is None:
+            return build
+        binary = build.binary.model_copy(update={"arch": host.arch, "image": host.image, "symbols": host.symbols})
+        return build.model_copy(update={"binary": binary})
+
+    async def _study(self, build: Build, kernel: Kernel) -> Study:
+        async def make() -> Study:
+            return await make_study(Scout(self._rig, await self._runnable(build)), kernel, self._compile)
+
+        reference = Path(build.plan.reference.rpartition(":")[0]) if build.plan.reference else None
+        edited = reference.stat().st_mtime_ns if reference and reference.is_file() else None
+        return await self._studies.get((build.fingerprint, edited), make)
+
+    async def judge(self, original: Prepared, candidate: Prepared, options: GateOptions) -> Outcome:
+        for timed in options.shapes:
+            bind(_first_build(original), timed.shape)
+        if not options.shapes:
+            options = options.model_copy(update={"shapes": await self.choose_shapes(original)})
+        builds = tuple([await self._runnable(build) for build in candidate.builds])
+        async with self._device(Priority.SEARCH if options.screening else Priority.VERDICT):
+            studies = [await self._study(build, original.kernel) for build in original.builds]
+            timer = await self._timer() if self.facts.is_gpu else None
+            outcome = await Trial(studies, candidate.model_copy(update={"builds": builds}), options, timer).run()
+        return outcome.model_copy(update={"device": self.facts})
+
+
+def _first_build(prepared: Prepared) -> Build:
+    if not prepared.builds:
+        raise InputError(prepared.reason or f"`{prepared.kernel.name}` has no usable launch.")
+    return prepared.builds[0]

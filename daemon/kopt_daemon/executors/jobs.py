@@ -1,0 +1,45 @@
+"""What compile workers do. Each job imports its own tools, so that the daemon never loads a compiler."""
+
+from kopt_daemon.model.build import Binary, Prepared, Program
+from kopt_daemon.model.device import DeviceFacts
+from kopt_daemon.model.finding import Finding
+from kopt_daemon.model.outcome import Outcome
+from kopt_daemon.model.source import Kernel, Project, Source
+
+
+def prepare(source: Source, kernel: Kernel, project: Project, arch: str) -> Prepared:
+    from kopt_daemon.trial import prepare
+
+    return prepare.prepare(source, kernel, project, arch)
+
+
+def prepare_candidate(original: Prepared, text: str) -> Prepared | Outcome:
+    from kopt_daemon.trial import prepare
+
+    return prepare.prepare_candidate(original, text)
+
+
+def predict(prepared: Prepared, facts: DeviceFacts) -> tuple[Finding, ...]:
+    from kopt_daemon.analysis import predict
+    from kopt_daemon.trial.shapes import typical_launch
+
+    launch = typical_launch(prepared.builds[0], facts) if prepared.builds else None
+    return predict.predict(prepared, launch, facts)
+
+
+def compile_for(program: Program, arch: str) -> Binary | None:
+    """None if NVRTC refuses the program. For `cpu`, a refusal is an `UnavailableError` that names the cause."""
+    if arch == "cpu":
+        from kopt_daemon.toolchain.host import compile_for_cpu
+
+        return compile_for_cpu(program)
+    from kopt_daemon.toolchain.nvrtc import compile_program
+
+    binary = compile_program(program, arch)
+    return binary if isinstance(binary, Binary) else None
+
+
+def toolkit_version() -> str:
+    from kopt_daemon.toolchain import nvrtc
+
+    return nvrtc.toolkit_version()

@@ -1,0 +1,49 @@
+"""Processes for compiling and analysing, so that a compiler's crash, memory and time stay out of the daemon."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar, cast
+
+from kopt_daemon.executors.turns import Priority, Turns
+from kopt_daemon.model.errors import UnavailableError
+from kopt_daemon.runner.child import Child, ChildDiedError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_SECONDS = 300.0
+_MOST = 12
+
+
+class Workers:
+    def __init__(self) -> None:
+        self._turns = Turns(min(max(len(os.sched_getaffinity(0)), 2), _MOST))
+        self.last_used = time.monotonic()
+        self._idle: list[Child] = []
+        self._dying: set[asyncio.Task[None]] = set()
+
+    async def run(self, priority: Priority, function: Callable[P, R], *arguments: P.args, **_: P.kwargs) -> R:
+        async with self._turns.take(priority):
+            self._idle = [child for child in self._idle if child.alive]
+            # The last one used has the warmest caches.
+            child = self._idle.pop() if self._idle else await Child.start("kopt_daemon.executors.worker")
+            try:
+                return cast(R, await child.call(function, *arguments, seconds=_SECONDS))
+            except (TimeoutError, ChildDiedError) as error:
+                cause = str(error) or f"it took over {_SECONDS:.0f} s"
+                raise UnavailableError(
+                    f"The compiler did not finish: {cause}. Try again, or simplify the kernel."
+                ) from error
+            finally:
+                self.last_used = time.monotonic()
+                if child.alive:
+                    self._idle.append(child)
+                else:
+                    self._dying.add(reaping := asyncio.create_task(child.close()))
+                    reaping.add_done_callback(self._dying.discard)
+
+    async def close_idle(self) -> None:
+        idle, self._idle = self._idle, []
+        await asyncio.gather(*(child.close() for child in idle), *self._dying)

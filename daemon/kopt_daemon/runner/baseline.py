@@ -1,0 +1,209 @@
+"""What the original makes of one case, and whether another kernel's result is as good."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from kopt_daemon.analysis.tolerance import (
+    Allowance,
+    Spread,
+    arithmetic_epsilon,
+    derive_allowance,
+    ordinary_ceiling,
+    stated_allowance,
+)
+from kopt_daemon.model.element import Element
+from kopt_daemon.runner.backend import Backend, KernelFaultError
+from kopt_daemon.runner.messages import Case, Contents, Observation, Standard
+from kopt_daemon.runner.probes import Probes, Tally, View
+from kopt_daemon.runner.stage import Loaded, Pool, Stage
+from kopt_daemon.runner.values import decode
+
+_FEW_OUTPUTS = 256
+_DRAWS = 8
+_CHEAP_SECONDS = 0.05
+
+
+@dataclass
+class Subject:
+    """The original kernel on a device, with the standard that others are held to."""
+
+    backend: Backend
+    probes: Probes
+    clock: Callable[[], float]
+    original: Loaded
+    standard: Standard = field(default_factory=Standard)
+    truth: Callable[[Stage], None] | None = None
+
+
+class Workspace:
+    def __init__(self, backend: Backend) -> None:
+        self.work, self.kept, self.wide = Pool(backend), Pool(backend), Pool(backend)
+
+    def release(self) -> None:
+        for pool in (self.work, self.kept, self.wide):
+            pool.release()
+
+
+@dataclass
+class Output:
+    original: View
+    truth: View
+    ceiling: float
+    scale: float
+    spread: Spread = field(default_factory=Spread)
+
+
+class Baseline:
+    """Runs the original when it is made."""
+
+    def __init__(self, subject: Subject, workspace: Workspace, case: Case, schedule: int = 0) -> None:
+        self._subject, self._workspace, self._probes, self.case = subject, workspace, subject.probes, case
+        self.stage = Stage(subject.backend, subject.probes, workspace.work, case)
+        self.outputs: dict[str, Output] = {}
+        self.near_truth = True
+        self._has_truth = False
+        self.stage.fill()
+        subject.backend.synchronize()
+        started = subject.clock()
+        self.stage.run(subject.original, case.launch.geometry, schedule)
+        seconds = subject.clock() - started
+        for name, view in self.stage.views.items():
+            self._probes.observe(view, self.stage.recipes[name])
+        self._tallies = self._probes.collect(self.stage.views)
+        for name, tally in self._tallies.items():
+            if tally.band_broken:
+                raise KernelFaultError(f"it writes outside `{name}`", fatal=False)
+        self.observation = Observation(
+            seconds=seconds,
+            written=frozenset(name for name, tally in self._tallies.items() if tally.changed),
+            nonfinite=any(tally.nonfinite for tally in self._tallies.values()),
+        )
+
+    def keep_outputs(self) -> None:
+        """Sets the original's results aside, runs the truth, and measures the distance between them."""
+        subject = self._subject
+        for index, name in enumerate(sorted(self.observation.written | self.case.outputs)):
+            view, tally = self.stage.views[name], self._tallies[name]
+            kept = View(self._workspace.kept.region(index, view.size).address, view.element, view.count)
+            subject.backend.copy(kept.address, view.address, view.size)
+            self.outputs[name] = Output(kept, kept, ordinary_ceiling(tally.exponents), tally.spread.scale[1])
+        if wide := self._run_truth(self._workspace):
+            self._has_truth = True
+            for name in self._float_outputs():
+                self.outputs[name].truth = wide.views[name]
+        tallies = self._learn_from({name: output.original for name, output in self.outputs.items()})
+        self.near_truth = all(tally.jumps <= self.outputs[name].original.count // 50 for name, tally in tallies.items())
+
+    def _float_outputs(self) -> list[str]:
+        return [name for name, output in self.outputs.items() if output.original.element.is_float]
+
+    def _run_truth(self, workspace: Workspace, jitter: float = 0.0, jitter_seed: int = 0) -> Stage | None:
+        subject = self._subject
+        if subject.truth is None or not self._float_outputs():
+            return None
+        try:
+            wide = Stage(subject.backend, self._probes, workspace.wide, self.case, subject.standard.widened)
+        except MemoryError:
+            return None
+        wide.fill(jitter=jitter, jitter_seed=jitter_seed)
+        subject.truth(wide)
+        return wide
+
+    def _distances(self, views: dict[str, View], *, from_truth: bool = True) -> dict[str, Tally]:
+        for name, output in self.outputs.items():
+            target = output.truth if from_truth else output.original
+            self._probes.distance(views[name], target, output.ceiling, output.scale or math.inf)
+        return self._probes.collect(self.outputs)
+
+    def _learn_from(self, views: dict[str, View]) -> dict[str, Tally]:
+        tallies = self._distances(views)
+        for name, tally in tallies.items():
+            self.outputs[name].spread |= tally.spread
+        return tallies
+
+    def is_repeatable(self, scratch: Workspace) -> bool:
+        """Runs the original again in another thread order, and learns from its variation."""
+        try:
+            again = Baseline(self._subject, scratch, self.case, schedule=self.case.seed | 2)
+        except KernelFaultError as fault:
+            if fault.fatal:
+                raise
+            return False
+        self._learn_from(again.stage.views)
+        return not any(tally.jumps for tally in self._distances(again.stage.views, from_truth=False).values())
+
+    def learn_more(self, scratch: Workspace) -> None:
+        """One run may have been exact by luck. Finds how much rounding the problem itself amplifies.
+
+        This can only widen the allowance, so it is put off until a candidate fails the narrow one.
+        """
+        floats = self._float_outputs()
+        if not floats or self._subject.standard.tolerance:
+            return
+        few = min(self.outputs[name].original.count for name in floats) < _FEW_OUTPUTS
+        draws = _DRAWS if few or self.observation.seconds < _CHEAP_SECONDS / _DRAWS else 1
+        jitter = min(arithmetic_epsilon(self.outputs[name].original.element) for name in floats)
+        for draw in range(1, draws + 1):
+            nudged = self._run_truth(scratch, jitter, draw) if self._has_truth else self._nudge(scratch, jitter, draw)
+            if nudged:
+                self._learn_from(nudged.views)
+            if few:
+                other = Baseline(self._subject, scratch, self.case.model_copy(update={"seed": self.case.seed + draw}))
+                other.keep_outputs()
+                for name in other.outputs.keys() & self.outputs.keys():
+                    self.outputs[name].spread |= other.outputs[name].spread
+
+    def _nudge(self, scratch: Workspace, jitter: float, draw: int) -> Stage:
+        stage = Stage(self._subject.backend, self._probes, scratch.work, self.case)
+        stage.fill()
+        stage.fill([n for n, v in stage.views.items() if v.element in (Element.F32, Element.F64)], jitter, draw)
+        stage.run(self._subject.original, self.case.launch.geometry, 0)
+        return stage
+
+    def _allowance(self, name: str) -> Allowance:
+        output = self.outputs.get(name)
+        if output is None or not output.original.element.is_float:
+            return Allowance()
+        if stated := self._subject.standard.tolerance:
+            return stated_allowance(stated)
+        longest = max(self.case.launch.shape.values(), default=0) or max(v.count for v in self.stage.views.values())
+        element = output.original.element
+        return derive_allowance(element, output.spread, output.ceiling, longest, has_truth=self._has_truth)
+
+    def difference(self) -> str | None:
+        """What is wrong with the buffers as they now stand, if anything."""
+        for name, view in self.stage.views.items():
+            output = self.outputs.get(name)
+            expected = (output.original, output.truth) if output else None
+            self._probes.compare(view, self.stage.recipes[name], expected, self._allowance(name))
+        for name, tally in self._probes.collect(self.stage.views).items():
+            if tally.band_broken:
+                return f"it writes outside `{name}`"
+            if tally.mismatches:
+                count = self.stage.views[name].count
+                return f"{self._describe(name, tally.first)}; {tally.mismatches} of {count} elements differ"
+        return None
+
+    def _describe(self, name: str, index: int) -> str:
+        def bytes_at(view: View) -> bytes:
+            return self._subject.backend.read(view.address + index * view.element.size, view.element.size)
+
+        view, output = self.stage.views[name], self.outputs.get(name)
+        got = decode(view.element, bytes_at(view))
+        if output is None:
+            return f"it overwrites `{name}[{index}]` with {got:.9g}, in a buffer that the original leaves alone"
+        wanted = decode(view.element, bytes_at(output.original))
+        if self.case.contents_of(name) is Contents.POISON:
+            poison = (b"\xff" if view.element.is_float else b"\xa5") * view.element.size
+            if bytes_at(view) == poison:
+                return f"`{name}[{index}]` is never written, where the original writes {wanted:.9g}"
+            if bytes_at(output.original) == poison:
+                return f"it writes {got:.9g} to `{name}[{index}]`, which the original leaves alone"
+        if not view.element.is_float:
+            return f"`{name}[{index}]` is {got} where the original gives {wanted}"
+        text = f"`{name}[{index}]` is {got:.9g} where the original gives {wanted:.9g}"
+        truth = decode(output.truth.element, bytes_at(output.truth))
+        if math.isfinite(got - truth):
+            text += f" (off by {abs(got - truth):.2g}, allowed {self._allowance(name).at(truth):.2g})"
+        return text

@@ -1,0 +1,135 @@
+"""One GPU, driven on its default stream."""
+
+import ctypes
+import itertools
+import struct
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from cuda.bindings import driver
+
+from kopt_daemon.model.build import Binary
+from kopt_daemon.model.device import DeviceFacts
+from kopt_daemon.model.errors import InputError, UnavailableError
+from kopt_daemon.model.launch import Geometry
+from kopt_daemon.runner.backend import KernelFaultError, Region
+from kopt_daemon.runner.cuda.calls import checked
+from kopt_daemon.runner.cuda.memory import ExactRegion, GuardedRegion
+from kopt_daemon.runner.support import gpu_support
+
+# NaN alone would slip through fmaxf and comparisons, so huge values of both signs take turns with it.
+_SHARED_POISONS = (0xFFFFFFFF, 0x7B7B7B7B, 0xFBFBFBFB)
+
+
+class CudaModule:
+    def __init__(self, binary: Binary) -> None:
+        self._symbols = binary.symbols
+        self._module = checked(driver.cuModuleLoadData(binary.image))
+        self._functions: dict[str, Any] = {}
+        self._shared_limits: dict[str, int] = {}
+
+    def address_of(self, name: str) -> int:
+        return int(checked(driver.cuModuleGetGlobal(self._module, self._symbols[name].encode())))
+
+    def launch(self, name: str, geometry: Geometry, arguments: Sequence[bytes]) -> None:
+        if name not in self._functions:
+            self._functions[name] = checked(driver.cuModuleGetFunction(self._module, self._symbols[name].encode()))
+        function, shared = self._functions[name], geometry.shared_bytes
+        if shared > self._shared_limits.get(name, 0):
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            checked(driver.cuFuncSetAttribute(function, limit, shared))
+            self._shared_limits[name] = shared
+        values = ctypes.create_string_buffer(b"".join(arguments))
+        starts = itertools.accumulate(map(len, arguments), initial=ctypes.addressof(values))
+        pointers = (ctypes.c_void_p * (len(arguments) + 1))(*starts)
+        checked(
+            driver.cuLaunchKernel(function, *geometry.grid, *geometry.block, shared, 0, ctypes.addressof(pointers), 0)
+        )
+
+    def close(self) -> None:
+        checked(driver.cuModuleUnload(self._module))
+
+
+def _open_device(index: int) -> Any:
+    advice = "Use a machine with an NVIDIA GPU, or pass --device cpu to verify without timing."
+    try:
+        checked(driver.cuInit(0))
+    except (RuntimeError, KernelFaultError) as error:
+        raise UnavailableError(f"No NVIDIA GPU or driver was found. {advice}") from error
+    if (version := checked(driver.cuDriverGetVersion())) < 13000:
+        raise UnavailableError(
+            f"The NVIDIA driver supports CUDA {version // 1000}, and kopt builds for CUDA 13. "
+            "Install driver 580 or newer."
+        )
+    if index >= (count := checked(driver.cuDeviceGetCount())):
+        raise InputError(f"There is no GPU {index}: this machine has {count}, numbered from 0. Change --device.")
+    return checked(driver.cuDeviceGet(index))
+
+
+def _describe(index: int, device: Any) -> DeviceFacts:
+    def attribute(name: str) -> int:
+        code = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(checked(driver.cuDeviceGetAttribute(code, device)))
+
+    version = checked(driver.cuDriverGetVersion())
+    return DeviceFacts(
+        id=str(index),
+        name=checked(driver.cuDeviceGetName(256, device)).split(b"\0")[0].decode(),
+        uuid=f"GPU-{uuid.UUID(bytes=bytes(checked(driver.cuDeviceGetUuid(device)).bytes))}",
+        arch=f"sm_{attribute('COMPUTE_CAPABILITY_MAJOR')}{attribute('COMPUTE_CAPABILITY_MINOR')}",
+        multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
+        memory_bytes=checked(driver.cuDeviceTotalMem(device)),
+        l2_bytes=attribute("L2_CACHE_SIZE"),
+        max_shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        driver=f"CUDA {version // 1000}.{version % 1000 // 10}",
+    )
+
+
+class CudaBackend:
+    def __init__(self, index: int, *, guarded: bool = True) -> None:
+        self._index, self._guarded = index, guarded
+        device = _open_device(index)
+        try:
+            checked(driver.cuCtxSetCurrent(checked(driver.cuDevicePrimaryCtxRetain(device))))
+        except (KernelFaultError, MemoryError) as error:
+            raise UnavailableError(f"GPU {index} cannot be used: {error}. Free it, or choose another.") from error
+        self.facts = _describe(index, device)
+        self.support = CudaModule(gpu_support(self.facts.arch))
+        self._poisoning = Geometry(
+            grid=(self.facts.multiprocessors * 2, 1, 1), block=(1024, 1, 1), shared_bytes=self.facts.max_shared_bytes
+        )
+
+    def load(self, binary: Binary) -> CudaModule:
+        return CudaModule(binary)
+
+    def allocate(self, size: int) -> Region:
+        return GuardedRegion(self._index, size) if self._guarded else ExactRegion(size)
+
+    def free_bytes(self) -> int:
+        return int(checked(driver.cuMemGetInfo()))
+
+    def memset(self, address: int, value: int, size: int) -> None:
+        if size:
+            checked(driver.cuMemsetD8Async(address, value & 0xFF, size, 0))
+
+    def copy(self, destination: int, source: int, size: int) -> None:
+        if size:
+            checked(driver.cuMemcpyDtoDAsync(destination, source, size, 0))
+
+    def write(self, address: int, data: bytes) -> None:
+        checked(driver.cuMemcpyHtoD(address, data, len(data)))
+
+    def read(self, address: int, size: int) -> bytes:
+        data = bytearray(size)
+        checked(driver.cuMemcpyDtoH(data, address, size))
+        return bytes(data)
+
+    def watch(self, buffers: Sequence[tuple[str, int, int]], schedule: int) -> None:
+        """Guards watch the buffers, and the hardware orders the threads. `schedule` picks shared memory's poison."""
+        poison = _SHARED_POISONS[schedule % len(_SHARED_POISONS)]
+        arguments = [struct.pack("<I", value) for value in (self._poisoning.shared_bytes // 4, poison)]
+        self.support.launch("kopt_poison_shared", self._poisoning, arguments)
+
+    def synchronize(self) -> None:
+        checked(driver.cuCtxSynchronize())

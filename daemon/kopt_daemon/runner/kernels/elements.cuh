@@ -1,0 +1,144 @@
+// Reads, writes and generates elements of any type. KOPT_* name the members of Element and Contents.
+typedef unsigned long long u64;
+
+#define FOR_EACH(i, count) \
+    for (u64 i = blockIdx.x * (u64)blockDim.x + threadIdx.x; i < (count); i += (u64)gridDim.x * blockDim.x)
+
+struct View {
+    char* data;
+    long long element;
+};
+
+// Contents are a pure function of the index, so inputs are checked without keeping a copy of them.
+struct Recipe {
+    u64 seed;
+    double low, high;  // The valid values, if low < high.
+    int element, contents;
+};
+
+__device__ inline bool is_float(int element) { return element >= KOPT_F16; }
+
+__device__ inline int size_of(int element) {
+    switch (element) {
+        case KOPT_BOOL: case KOPT_I8: case KOPT_U8: return 1;
+        case KOPT_I16: case KOPT_U16: case KOPT_F16: case KOPT_BF16: return 2;
+        case KOPT_I32: case KOPT_U32: case KOPT_F32: return 4;
+        default: return 8;
+    }
+}
+
+__device__ inline u64 load(View view, u64 i) {
+    switch (size_of(view.element)) {
+        case 1: return ((unsigned char*)view.data)[i];
+        case 2: return ((unsigned short*)view.data)[i];
+        case 4: return ((unsigned*)view.data)[i];
+        default: return ((u64*)view.data)[i];
+    }
+}
+
+__device__ inline void store(View view, u64 i, u64 bits) {
+    switch (size_of(view.element)) {
+        case 1: ((unsigned char*)view.data)[i] = (unsigned char)bits; break;
+        case 2: ((unsigned short*)view.data)[i] = (unsigned short)bits; break;
+        case 4: ((unsigned*)view.data)[i] = (unsigned)bits; break;
+        default: ((u64*)view.data)[i] = bits;
+    }
+}
+
+__device__ inline double decode(int element, u64 bits) {
+    if (element == KOPT_F32) return __uint_as_float((unsigned)bits);
+    if (element == KOPT_BF16) return __uint_as_float((unsigned)bits << 16);
+    if (element == KOPT_F64) return __longlong_as_double((long long)bits);
+    unsigned rest = bits & 0x7fff;
+    float size = rest < 0x400    ? rest * 0x1p-24f
+                 : rest < 0x7c00 ? __uint_as_float((rest << 13) + (112u << 23))
+                                 : __uint_as_float(rest << 13 | 0x7f800000u);
+    return bits & 0x8000 ? -size : size;
+}
+
+// Truncates the 16-bit types: a generated input only has to be representable.
+__device__ inline u64 encode(int element, double value) {
+    if (element == KOPT_F64) return (u64)__double_as_longlong(value);
+    unsigned bits = __float_as_uint((float)value);
+    if (element == KOPT_F32) return bits;
+    if (element == KOPT_BF16) return bits >> 16;
+    float size = __uint_as_float(bits & 0x7fffffff);
+    unsigned rest = size < 0x1p-14f   ? (unsigned)(size * 0x1p24f)
+                    : size < 65504.0f ? ((bits & 0x7fffffff) - (112u << 23)) >> 13
+                                      : 0x7bff;
+    return (bits >> 16 & 0x8000) | rest;
+}
+
+__device__ inline u64 mix(u64 seed, u64 i) {
+    u64 x = seed + i * 0x9e3779b97f4a7c15ull;
+    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ull;
+    x = (x ^ x >> 27) * 0x94d049bb133111ebull;
+    return x ^ x >> 31;
+}
+
+__device__ inline double unit(u64 random) { return (long long)(random >> 11) * 0x1p-53; }
+
+__device__ inline double draw_float(const Recipe& recipe, u64 random) {
+    bool narrow = recipe.element == KOPT_F16;
+    double bell = 2 * (unit(random) + unit(random << 32 | random >> 32) - 1);
+    switch (recipe.contents) {
+        case KOPT_POSITIVE: return 0.0625 + unit(random);
+        case KOPT_TINY: return bell * (narrow ? 1e-3 : 1e-6);
+        case KOPT_HUGE: return bell * (narrow ? 100 : 1e5);
+        case KOPT_SHIFTED_UP: return bell + 1000;
+        case KOPT_SHIFTED_DOWN: return bell - 1000;
+        // Few significant bits, so that every summation order stays exact for as long as it can.
+        case KOPT_CONSTANT: return 0.75 + 0.25 * (recipe.seed % 2 * 2);
+        case KOPT_SKEWED: return bell * 0x1p-9 * (1 << (random >> 3 & 15));
+        case KOPT_SPARSE: return random % 16 == 0 ? bell : 0;
+        case KOPT_ZERO: return 0;
+        default: return bell;
+    }
+}
+
+// A place between 0 and 1 in a range of valid values.
+__device__ inline double draw_position(const Recipe& recipe, u64 random) {
+    double u = unit(random);
+    switch (recipe.contents) {
+        case KOPT_TINY: return u / 16;
+        case KOPT_SHIFTED_UP: return 0.9375 + u / 16;
+        case KOPT_CONSTANT: return unit(mix(recipe.seed, 0));
+        case KOPT_SKEWED: return u * u * u * u * u * u;
+        case KOPT_SPARSE: return random % 16 == 0 ? u : 0;
+        case KOPT_EMPTY_MASK: case KOPT_ZERO: return 0;
+        default: return u;
+    }
+}
+
+__device__ inline bool draw_mask(const Recipe& recipe, u64 random) {
+    switch (recipe.contents) {
+        case KOPT_CONSTANT: return true;
+        case KOPT_SPARSE: return random % 16 == 0;
+        case KOPT_EMPTY_MASK: case KOPT_ZERO: return false;
+        case KOPT_SKEWED: return random % 16 != 0;
+        default: return random % 2;
+    }
+}
+
+__device__ inline long long draw_integer(const Recipe& recipe, u64 random) {
+    int element = recipe.element, bytes = size_of(element);
+    bool is_signed = element == KOPT_I8 || element == KOPT_I16 || element == KOPT_I32 || element == KOPT_I64;
+    if (recipe.contents == KOPT_HUGE) return (long long)random >> (bytes == 1 ? 0 : 65 - 8 * bytes);
+    long long value = (long long)(draw_position(recipe, random) * (bytes == 1 ? 256 : 1000));
+    if (!is_signed || bytes == 1) return value;
+    if (recipe.contents == KOPT_SHIFTED_DOWN) return -1 - value;
+    return recipe.contents == KOPT_SIGNED ? value - 500 : value;
+}
+
+__device__ inline u64 generate(const Recipe& recipe, u64 i) {
+    int element = recipe.element;
+    u64 mask = ~0ull >> (64 - 8 * size_of(element)), random = mix(recipe.seed, i);
+    if (recipe.contents == KOPT_POISON) return (is_float(element) ? ~0ull : 0xa5a5a5a5a5a5a5a5ull) & mask;
+    if (recipe.low < recipe.high) {
+        double offset = draw_position(recipe, random) * (recipe.high - recipe.low);
+        if (is_float(element)) return encode(element, recipe.low + offset);
+        return (u64)((long long)recipe.low + (long long)offset) & mask;
+    }
+    if (is_float(element)) return encode(element, draw_float(recipe, random));
+    return element == KOPT_BOOL ? draw_mask(recipe, random) : (u64)draw_integer(recipe, random) & mask;
+}

@@ -1,0 +1,99 @@
+"""What the gate and the runner say to each other."""
+
+from enum import StrEnum
+from typing import Literal
+
+from kopt_daemon.model.base import Frozen
+from kopt_daemon.model.device import DeviceFacts
+from kopt_daemon.model.element import Element
+from kopt_daemon.model.launch import Launch
+from kopt_daemon.model.plan import Tolerance
+from kopt_daemon.model.shape import format_shape
+
+
+class Contents(StrEnum):
+    SIGNED = "signed"
+    POSITIVE = "positive"
+    TINY = "tiny"
+    HUGE = "huge"
+    SHIFTED_UP = "shifted up"
+    SHIFTED_DOWN = "shifted down"
+    CONSTANT = "constant"
+    SKEWED = "skewed"
+    SPARSE = "sparse"
+    EMPTY_MASK = "empty-mask"
+    ZERO = "zero"
+    POISON = "poison"
+
+
+class Case(Frozen):
+    """One launch with fully determined inputs."""
+
+    launch: Launch
+    contents: Contents
+    seed: int
+    overrides: dict[str, Contents] = {}
+    """Buffers that hold another kind of contents than the rest."""
+    outputs: frozenset[str] = frozenset()
+    scalars: dict[str, float] = {}
+    guard: Literal["end", "start", "exact end"] = "end"
+    """Which edge of each buffer lies against an unmapped page. `exact end` gives up alignment to touch it."""
+    misaligned: frozenset[str] = frozenset()
+    timed: bool = False
+
+    def contents_of(self, buffer: str) -> Contents:
+        return self.overrides.get(buffer, self.contents)
+
+    def __str__(self) -> str:
+        parts = [f"{self.contents} inputs"]
+        parts += [f"{name} {kind}" for name, kind in self.overrides.items() if kind is not Contents.POISON]
+        parts += [f"{name}={value:g}" for name, value in self.scalars.items()]
+        if self.misaligned:
+            parts.append(f"{' and '.join(sorted(self.misaligned))} starting one element off alignment")
+        elif self.guard == "exact end":
+            parts.append("pointers aligned to their element only")
+        return f"{format_shape(self.launch.shape)} ({', '.join(parts)})"
+
+
+class Reference(Frozen):
+    """A PyTorch function that is the truth."""
+
+    path: str
+    text: str
+    function: str
+    parameters: tuple[str, ...]
+    """The names of the kernel's arguments."""
+
+
+class Standard(Frozen):
+    """What outputs are held to."""
+
+    widened: frozenset[Element] = frozenset()
+    """The types that the truth computes in double. Empty if there is no truth."""
+    reference: Reference | None = None
+    tolerance: Tolerance | None = None
+
+
+class Greeting(Frozen):
+    facts: DeviceFacts
+    unconfined: tuple[str, ...] = ()
+
+
+class Observation(Frozen):
+    """What one run of the original did."""
+
+    seconds: float
+    written: frozenset[str]
+    nonfinite: bool
+
+
+class Comparison(Frozen):
+    difference: str | None = None
+    unstable: bool = False
+    """The original disagrees with itself here, so the case proves nothing."""
+
+
+class Samples(Frozen):
+    microseconds: tuple[tuple[float, ...], ...]
+    """One series for each kernel that was timed."""
+    notes: tuple[str, ...] = ()

@@ -1,0 +1,41 @@
+"""Runs launches once each, for ncu and compute-sanitizer to watch: `python -m kopt_daemon.runner.replay FILE`."""
+
+import os
+import pickle
+import sys
+from pathlib import Path
+
+from cuda.bindings import driver
+
+from kopt_daemon.runner.backend import KernelFaultError
+from kopt_daemon.runner.cuda.backend import CudaBackend
+from kopt_daemon.runner.probes import Probes
+from kopt_daemon.runner.stage import Loaded, Pool, Stage
+
+
+def replay(job: Path) -> None:
+    device, runs = pickle.loads(job.read_bytes())
+    gpu = CudaBackend(device, guarded=False)
+    probes = Probes(gpu, gpu.support, gpu.facts.multiprocessors)
+    for binary, cases in runs:
+        kernel = Loaded(gpu.load(binary), next(iter(binary.symbols)))
+        for case in cases:
+            # A fresh allocation that starts with its buffer also ends with it.
+            pool = Pool(gpu)
+            stage = Stage(gpu, probes, pool, case.model_copy(update={"guard": "start"}))
+            stage.fill()
+            stage.upload_symbols(kernel)
+            gpu.synchronize()
+            driver.cuProfilerStart()
+            stage.launch(kernel, case.launch.geometry)
+            gpu.synchronize()
+            driver.cuProfilerStop()
+            pool.release()
+
+
+if __name__ == "__main__":
+    try:
+        replay(Path(sys.argv[1]))
+    except (KernelFaultError, MemoryError) as fault:
+        print(fault, flush=True)
+        sys.exit(os.EX_SOFTWARE)

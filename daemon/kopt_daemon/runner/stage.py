@@ -1,0 +1,107 @@
+"""The device memory that one case runs in."""
+
+import zlib
+from collections.abc import Iterable, Set
+from dataclasses import dataclass
+
+from kopt_daemon.model.element import Element
+from kopt_daemon.model.launch import Allocation, Geometry
+from kopt_daemon.runner.backend import Backend, Module, Region
+from kopt_daemon.runner.messages import Case, Contents
+from kopt_daemon.runner.probes import Probes, Recipe, View
+from kopt_daemon.runner.values import pack_argument
+
+_WIDEST_ACCESS = 32
+_BAND = 4096
+
+
+@dataclass(frozen=True)
+class Loaded:
+    module: Module
+    name: str
+
+
+class Pool:
+    """Regions that outlive a case: mapping memory is slow, and a kernel must meet new contents at old addresses."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._regions: list[Region] = []
+
+    def region(self, index: int, size: int) -> Region:
+        if index < len(self._regions) and self._regions[index].size >= size:
+            return self._regions[index]
+        self.release(index)
+        self._regions.append(self._backend.allocate(max(size, 1)))
+        return self._regions[index]
+
+    def release(self, first: int = 0) -> None:
+        while len(self._regions) > first:
+            self._regions.pop().close()
+
+
+class Stage:
+    """A case's buffers, placed against their guards. `widened` types are held as doubles."""
+
+    def __init__(
+        self, backend: Backend, probes: Probes, pool: Pool, case: Case, widened: Set[Element] = frozenset()
+    ) -> None:
+        self._backend, self._probes, self.case = backend, probes, case
+        self.views: dict[str, View] = {}
+        self.recipes: dict[str, Recipe] = {}
+        for index, buffer in enumerate(case.launch.buffers):
+            self.views[buffer.name] = self._place(pool, index, buffer, buffer.element in widened)
+            seed = (case.seed * 0x9E3779B97F4A7C15 + zlib.crc32(buffer.name.encode()) * 0xD1B54A32D192ED03) % 2**64
+            self.recipes[buffer.name] = Recipe(buffer.element, case.contents_of(buffer.name), seed, buffer.values)
+        addresses = {name: view.address for name, view in self.views.items()}
+        self._arguments = [pack_argument(argument, addresses, widened) for argument in case.launch.arguments]
+        self._symbols = [(buffer.symbol, self.views[buffer.name]) for buffer in case.launch.buffers if buffer.symbol]
+
+    def _place(self, pool: Pool, index: int, buffer: Allocation, widen: bool) -> View:
+        element = Element.F64 if widen else buffer.element
+        growth = element.size // buffer.element.size
+        size, natural = buffer.size * growth, buffer.alignment * growth
+        generous = max(natural, _WIDEST_ACCESS * growth)
+        shift = natural if buffer.name in self.case.misaligned else 0
+        region = pool.region(index, size + shift + (0 if self.case.guard == "start" else generous))
+        if self.case.guard == "start":
+            offset = shift
+        elif self.case.guard == "exact end":
+            offset = (region.size - size) // natural * natural
+        else:
+            offset = (region.size - size - shift) // generous * generous + shift
+        return View(
+            region.address + offset, element, buffer.count, min(offset, _BAND), min(region.size - offset - size, _BAND)
+        )
+
+    def fill(self, names: Iterable[str] | None = None, jitter: float = 0.0, jitter_seed: int = 0) -> None:
+        """Gives buffers their initial contents, then does the memsets that precede the launch."""
+        for name in self.views if names is None else names:
+            view, recipe = self.views[name], self.recipes[name]
+            if names is not None and recipe.contents is Contents.POISON and view.element.is_float:
+                self._backend.memset(view.address, 0xFF, view.size)
+            else:
+                self._probes.fill(view, recipe, jitter, jitter_seed)
+        for memset in self.case.launch.memsets:
+            view = self.views[memset.buffer]
+            size = memset.size * view.element.size // self.recipes[memset.buffer].element.size
+            self._backend.memset(view.address, memset.value, min(size, view.size))
+
+    def upload_symbols(self, kernel: Loaded) -> None:
+        for symbol, view in self._symbols:
+            self._backend.copy(kernel.module.address_of(symbol), view.address, view.size)
+
+    def download_symbols(self, kernel: Loaded) -> None:
+        for symbol, view in self._symbols:
+            self._backend.copy(view.address, kernel.module.address_of(symbol), view.size)
+
+    def launch(self, kernel: Loaded, geometry: Geometry) -> None:
+        kernel.module.launch(kernel.name, geometry, self._arguments)
+
+    def run(self, kernel: Loaded, geometry: Geometry, schedule: int) -> None:
+        """Launches under the device's checks and waits."""
+        self.upload_symbols(kernel)
+        self._backend.watch([(name, view.address, view.size) for name, view in self.views.items()], schedule)
+        self.launch(kernel, geometry)
+        self.download_symbols(kernel)
+        self._backend.synchronize()

@@ -1,0 +1,48 @@
+"""kopt's own kernels, built once for each architecture."""
+
+import re
+import tempfile
+from importlib.resources import files
+from pathlib import Path
+
+from kopt_daemon.model.base import digest
+from kopt_daemon.model.build import Binary, CompileFailure, Program
+from kopt_daemon.model.element import Element
+from kopt_daemon.model.errors import UnavailableError
+from kopt_daemon.model.home import state_folder
+from kopt_daemon.runner.messages import Contents
+
+ELEMENT_CODES = {element: code for code, element in enumerate(Element)}
+CONTENTS_CODES = {contents: code for code, contents in enumerate(Contents)}
+
+
+def _program(*sources: str) -> Program:
+    codes = [*ELEMENT_CODES.items(), *CONTENTS_CODES.items()]
+    text = "".join(f"#define KOPT_{member.name} {code}\n" for member, code in codes)
+    text += "".join((files("kopt_daemon.runner") / "kernels" / name).read_text() for name in sources)
+    return Program(text=text, names=tuple(re.findall(r"__global__ void (\w+)", text)))
+
+
+def cpu_support() -> Binary:
+    from kopt_daemon.toolchain.host import compile_for_cpu
+
+    return compile_for_cpu(_program("elements.cuh", "verify.cu"), checked=False)
+
+
+def gpu_support(arch: str) -> Binary:
+    program = _program("elements.cuh", "verify.cu", "measure.cu")
+    cached = state_folder("cache") / f"support-{digest(program.text, arch)}.json"
+    try:
+        return Binary.model_validate_json(cached.read_bytes())
+    except (OSError, ValueError):
+        pass
+    from kopt_daemon.toolchain.nvrtc import compile_program
+
+    binary = compile_program(program, arch)
+    if isinstance(binary, CompileFailure):
+        raise UnavailableError(f"NVRTC cannot build for {arch}: {binary.message}. kopt needs sm_75 or newer.")
+    binary = binary.model_copy(update={"ptx": ""})
+    with tempfile.NamedTemporaryFile("w", dir=cached.parent, delete=False) as draft:
+        draft.write(binary.model_dump_json())
+    Path(draft.name).replace(cached)
+    return binary

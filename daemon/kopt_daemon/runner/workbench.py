@@ -1,0 +1,167 @@
+"""What the gate can ask of the runner. The steps are separate calls, so that a fault is laid at the right door."""
+
+import functools
+import time
+from typing import TYPE_CHECKING
+
+from kopt_daemon.model.build import Binary
+from kopt_daemon.model.device import CPU
+from kopt_daemon.model.element import Element
+from kopt_daemon.model.finding import Ceilings
+from kopt_daemon.model.launch import Geometry
+from kopt_daemon.runner.backend import Backend
+from kopt_daemon.runner.baseline import Baseline, Subject, Workspace
+from kopt_daemon.runner.messages import Case, Comparison, Contents, Greeting, Observation, Samples, Standard
+from kopt_daemon.runner.probes import Probes
+from kopt_daemon.runner.stage import Loaded, Stage
+from kopt_daemon.runner.support import cpu_support
+
+if TYPE_CHECKING:
+    from kopt_daemon.runner.cuda.stopwatch import Stopwatch
+
+
+class Workbench:
+    _backend: Backend
+    _stopwatch: "Stopwatch"
+    _subject: Subject
+    _baseline: Baseline
+
+    def __init__(self, device: str) -> None:
+        self._greeting = self._open_cpu() if device == "cpu" else self._open_gpu(int(device))
+        # The timed case has memory of its own, so that it stays resident while small cases come and go.
+        self._workspaces = {timed: Workspace(self._backend) for timed in (False, True)}
+        self._scratch = Workspace(self._backend)
+        self._resident: dict[bool, Baseline] = {}
+        self._loaded: dict[str, Loaded] = {}
+
+    def _open_cpu(self) -> Greeting:
+        from kopt_daemon.runner.cpu.backend import CpuBackend
+        from kopt_daemon.runner.sandbox import confine
+
+        self._backend = CpuBackend()
+        self._probes = Probes(self._backend, self._backend.load(cpu_support()), 0)
+        self._clock = time.process_time
+        return Greeting(facts=CPU, unconfined=confine())
+
+    def _open_gpu(self, index: int) -> Greeting:
+        from kopt_daemon.runner.cuda.backend import CudaBackend
+        from kopt_daemon.runner.cuda.monitor import Monitor
+        from kopt_daemon.runner.cuda.stopwatch import Stopwatch
+
+        self._backend = gpu = CudaBackend(index)
+        self._probes = Probes(gpu, gpu.support, gpu.facts.multiprocessors)
+        self._clock = time.perf_counter
+        self._stopwatch = Stopwatch(gpu)
+        self._monitor = Monitor(gpu.facts.uuid)
+        return Greeting(facts=gpu.facts.model_copy(update={"driver": self._monitor.driver_version or gpu.facts.driver}))
+
+    def greet(self) -> Greeting:
+        return self._greeting
+
+    def free_bytes(self) -> int:
+        """What a new job could use: the memory held for earlier ones is given back first."""
+        self._resident.clear()
+        for workspace in (self._workspaces[True], self._scratch):
+            workspace.release()
+        return self._backend.free_bytes()
+
+    def ceilings(self) -> Ceilings:
+        return self._stopwatch.ceilings()
+
+    def _load(self, role: str, binary: Binary) -> Loaded:
+        if previous := self._loaded.pop(role, None):
+            previous.module.close()
+        self._loaded[role] = Loaded(self._backend.load(binary), next(iter(binary.symbols)))
+        return self._loaded[role]
+
+    def set_original(self, original: Binary, standard: Standard, promoted: Binary | None) -> None:
+        self._resident.clear()
+        self._subject = Subject(self._backend, self._probes, self._clock, self._load("original", original), standard)
+        if standard.reference:
+            from kopt_daemon.runner.reference import ReferenceTruth
+
+            self._subject.truth = ReferenceTruth(self._backend, standard.reference)
+        elif promoted:
+            growth = 4 if Element.F16 in standard.widened else 2
+            self._subject.truth = functools.partial(self._run_promoted, self._load("truth", promoted), growth)
+
+    def _run_promoted(self, kernel: Loaded, growth: int, stage: Stage) -> None:
+        geometry = stage.case.launch.geometry
+        shared = min(geometry.shared_bytes * growth, max(geometry.shared_bytes, self._greeting.facts.max_shared_bytes))
+        stage.run(kernel, geometry.model_copy(update={"shared_bytes": shared}), 0)
+
+    def set_candidate(self, candidate: Binary) -> None:
+        self._load("candidate", candidate)
+
+    def run_original(self, case: Case) -> Observation:
+        resident = self._resident.pop(case.timed, None)
+        if resident is None or resident.case != case:
+            resident = Baseline(self._subject, self._workspaces[case.timed], case)
+        self._baseline = self._resident[case.timed] = resident
+        return resident.observation
+
+    def run_truth(self) -> bool:
+        """Completes the current case's expectations. Returns whether the original's result is near the truth."""
+        if not self._baseline.outputs:
+            self._baseline.keep_outputs()
+        return self._baseline.near_truth
+
+    def run_candidate(self, geometry: Geometry, schedule: int) -> Comparison:
+        self._baseline.stage.fill()
+        self._baseline.stage.run(self._loaded["candidate"], geometry, schedule)
+        return self.compare()
+
+    def compare(self) -> Comparison:
+        return Comparison(difference=self._baseline.difference())
+
+    def reconsider(self) -> Comparison:
+        """Judges the candidate's result again, after more evidence of how well the original itself does."""
+        try:
+            if not self._baseline.is_repeatable(self._scratch):
+                return Comparison(unstable=True)
+            self._baseline.learn_more(self._scratch)
+        finally:
+            if self._baseline.case.timed:
+                self._scratch.release()
+        return self.compare()
+
+    def rejects_blanks(self) -> bool:
+        """Whether the current case tells the original from a kernel that does nothing, and from one that zeroes."""
+        stage = self._baseline.stage
+        stage.fill()
+        rejects_no_op = self._baseline.difference() is not None
+        for name in self._baseline.outputs:
+            self._backend.memset(stage.views[name].address, 0, stage.views[name].size)
+        return rejects_no_op and self._baseline.difference() is not None
+
+    def ignores_contents(self, buffer: str) -> bool:
+        """Whether the original gives the current case's result even when this buffer starts out poisoned."""
+        case = self._baseline.case
+        poisoned = case.model_copy(update={"overrides": case.overrides | {buffer: Contents.POISON}})
+        stage = Stage(self._backend, self._probes, self._workspaces[case.timed].work, poisoned)
+        stage.fill()
+        stage.run(self._subject.original, case.launch.geometry, 0)
+        return self._baseline.difference() is None
+
+    def sample(self, geometries: dict[str, Geometry], rounds: int) -> Samples:
+        """Times each role's kernel on the current case, in alternating order, ending with the last role."""
+        stage = self._baseline.stage
+        written = self._baseline.observation.written | stage.case.outputs
+
+        def reset(kernel: Loaded) -> None:
+            stage.fill(written)
+            stage.upload_symbols(kernel)
+
+        roles = list(geometries)
+        order = [role for left in reversed(range(rounds)) for role in (roles[::-1] if left % 2 else roles)]
+        launches = [
+            (
+                functools.partial(reset, self._loaded[role]),
+                functools.partial(stage.launch, self._loaded[role], geometries[role]),
+            )
+            for role in order
+        ]
+        times = self._stopwatch.time(launches)
+        stage.download_symbols(self._loaded[roles[-1]])
+        series = tuple(tuple(t for t, timed in zip(times, order, strict=True) if timed == role) for role in roles)
+        return Samples(microseconds=series, notes=self._monitor.disturbances())

@@ -1,0 +1,22 @@
+// Double-precision stand-ins: promotion.py renames each NAME that has a kopt_wide_NAME here.
+struct alignas(16) kopt_wide_float2 { double x, y; };
+struct kopt_wide_float3 { double x, y, z; };
+struct alignas(16) kopt_wide_float4 { double x, y, z, w; };
+
+#define KOPT_WIDE static __device__ inline
+KOPT_WIDE kopt_wide_float2 kopt_wide_make_float2(double x, double y) { return {x, y}; }
+KOPT_WIDE kopt_wide_float3 kopt_wide_make_float3(double x, double y, double z) { return {x, y, z}; }
+KOPT_WIDE kopt_wide_float4 kopt_wide_make_float4(double x, double y, double z, double w) { return {x, y, z, w}; }
+
+// Cache hints have no overloads for the wide vectors, and no effect on values.
+template <class T> KOPT_WIDE T kopt_wide_load(const T* from) { return *from; }
+template <class T, class V> KOPT_WIDE void kopt_wide_store(T* to, V value) { *to = value; }
+
+KOPT_WIDE double kopt_wide_same(double a) { return a; }
+KOPT_WIDE double kopt_wide_add(double a, double b) { return a + b; }
+KOPT_WIDE double kopt_wide_subtract(double a, double b) { return a - b; }
+KOPT_WIDE double kopt_wide_multiply(double a, double b) { return a * b; }
+KOPT_WIDE double kopt_wide_divide(double a, double b) { return a / b; }
+KOPT_WIDE double kopt_wide_negate(double a) { return -a; }
+KOPT_WIDE double kopt_wide_reciprocal(double a) { return 1 / a; }
+KOPT_WIDE double kopt_wide_saturate(double a) { return a > 0 ? (a < 1 ? a : 1) : 0; }

@@ -1,0 +1,68 @@
+"""Rewrites a program to compute in double precision, so that it can stand in for the truth."""
+
+import re
+from collections.abc import Iterator
+from importlib.resources import files
+
+from kopt_daemon.model.build import Program
+from kopt_daemon.model.element import Element
+
+_MATH = (
+    "acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh cospi erf erfc erfinv exp exp10 exp2 expm1 "
+    "fabs floor fma fmax fmin fmod hypot lgamma log log10 log1p log2 nearbyint normcdf pow rint round rsqrt sin "
+    "sincos sinh sinpi sqrt tan tanh tgamma trunc"
+)
+
+
+def _aliases(**groups: str) -> dict[str, str]:
+    return {name: f"kopt_wide_{target}" for target, names in groups.items() for name in names.split()}
+
+
+_SINGLE = (
+    {"float": "double", "__fmaf_rn": "fma", "__fsqrt_rn": "sqrt", "__frsqrt_rn": "rsqrt"}
+    | {f"{prefix}float{lanes}": f"kopt_wide_{prefix}float{lanes}" for prefix in ("", "make_") for lanes in "234"}
+    | {f"{prefix}{name}f": name for name in _MATH.split() for prefix in ("", "__")}
+    | _aliases(load="__ldg __ldcs __ldca __ldcg __ldlu", store="__stcs __stcg __stwb __stwt")
+    | _aliases(add="__fadd_rn", subtract="__fsub_rn", multiply="__fmul_rn", divide="__fdiv_rn __fdividef fdividef")
+    | _aliases(reciprocal="__frcp_rn", saturate="__saturatef")
+)
+_HALF = (
+    dict.fromkeys(("half", "__half", "nv_bfloat16", "__nv_bfloat16"), "double")
+    | {"__hfma": "fma", "__hmax": "fmax", "__hmin": "fmin", "__habs": "fabs"}
+    | {f"h{name}": name for name in ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos")}
+    | _aliases(same="__half2float __float2half __float2half_rn __bfloat162float __float2bfloat16 __float2bfloat16_rn")
+    | _aliases(add="__hadd", subtract="__hsub", multiply="__hmul", divide="__hdiv", negate="__hneg", reciprocal="hrcp")
+)
+_PAIRS = re.compile(r"\b(?:__)?(?:half2|nv_bfloat162)\b")
+_TOKEN = re.compile(
+    r'(?P<kept>^[ \t]*#[ \t]*(?:include|line)\b.*|"(?:\\.|[^"\\\n])*")'
+    r"|(?P<literal>(?<![\w.])(?:(?:\d+\.\d*|\.\d+)(?:[eE][-+]?\d+)?|\d+[eE][-+]?\d+)[fF]\b|\b(?:FLT_\w{3}|INFINITY)\b)"
+    r"|[A-Za-z_]\w*",
+    re.MULTILINE,
+)
+
+
+def _rename(text: str, names: dict[str, str]) -> str:
+    def replace(match: re.Match[str]) -> str:
+        # A constant keeps its value, so that only the arithmetic differs.
+        if match["literal"]:
+            return f"((double){match[0]})"
+        return match[0] if match["kept"] else names.get(match[0], match[0])
+
+    return _TOKEN.sub(replace, text)
+
+
+def promotions(program: Program) -> Iterator[tuple[Program, frozenset[Element]]]:
+    """Programs to try in turn, the widest first, each with the types that it holds as doubles."""
+    prelude = (files("kopt_daemon.source") / "promotion.cuh").read_text()
+    choices = [(_SINGLE, frozenset({Element.F32}))]
+    code = " ".join((program.text, *program.names, *program.flags))
+    if _rename(code, _HALF) != _rename(code, {}) and not _PAIRS.search(code):
+        choices.insert(0, (_SINGLE | _HALF, frozenset({Element.F32, Element.F16, Element.BF16})))
+    for names, widened in choices:
+        promoted = Program(
+            text=prelude + _rename(program.text, names),
+            names=tuple(_rename(name, names) for name in program.names),
+            flags=tuple(_rename(flag, names) if flag.startswith("-D") else flag for flag in program.flags),
+        )
+        yield promoted, widened

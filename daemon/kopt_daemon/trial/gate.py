@@ -1,0 +1,191 @@
+"""The one way to a verdict: verify, time, sanitize, and time a winner again."""
+
+from collections.abc import Sequence
+
+from kopt_daemon.analysis.sampling import Estimate, aggregate, decide
+from kopt_daemon.model.build import Prepared
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.outcome import Check, GateOptions, Outcome, ShapeComparison, Verdict
+from kopt_daemon.model.shape import format_shape
+from kopt_daemon.runner.messages import Case, Contents
+from kopt_daemon.trial.binding import bind
+from kopt_daemon.trial.replaying import run_sanitizers
+from kopt_daemon.trial.scout import ANNOTATE
+from kopt_daemon.trial.study import Study
+from kopt_daemon.trial.timing import Timer
+from kopt_daemon.trial.verification import Verified, Verifier, WrongError, reseeded
+
+_DEFAULT_SHARED_LIMIT = 48 * 1024
+_SCREENING_CASES = 2
+_SANITIZED_SHAPES = 8
+_SANITIZED_BYTES = 256 << 10
+
+
+class Trial:
+    """`studies` follow the original's builds. `timer` is None on the CPU device."""
+
+    def __init__(
+        self, studies: Sequence[Study], candidate: Prepared, options: GateOptions, timer: Timer | None
+    ) -> None:
+        self._options, self._timer = options, timer
+        self._rig = studies[0].scout.rig
+        self._facts = self._rig.greeting.facts
+        self._checks: list[Check] = []
+        # The runner always opts in to large shared memory. The user's own launch will only if the text says so.
+        opts_in = options.screening or "MaxDynamicSharedMemorySize" in candidate.source.text
+        limit = self._facts.max_shared_bytes if opts_in else _DEFAULT_SHARED_LIMIT
+        self._verifiers = [
+            Verifier(study, build, limit - build.binary.resources.shared_bytes)
+            for study, build in zip(studies, candidate.builds, strict=True)
+        ]
+
+    async def run(self) -> Outcome:
+        try:
+            for verifier in reversed(self._verifiers):
+                await self._verify(verifier)
+            return await (self._measure(self._timer) if self._timer else self._finish_untimed())
+        except WrongError as wrong:
+            self._checks.append(Check(name="outputs", status="failed", detail=str(wrong)))
+            return self._outcome("wrong", str(wrong))
+        finally:
+            self._rig.use_candidate(None)
+
+    async def _verify(self, verifier: Verifier) -> None:
+        cases = verifier.study.cases
+        try:
+            await verifier.check_all(map(reseeded, cases[:_SCREENING_CASES] if self._options.screening else cases))
+        except WrongError as wrong:
+            if len(self._verifiers) > 1:
+                wrong.args = (f"In `{verifier.candidate.instance}`: {wrong}",)
+            raise
+        if len(verifier.passed) < max(verifier.skipped / 3, 1):
+            raise InputError(
+                f"`{verifier.study.scout.build.instance}` itself faults or gives changing results in "
+                f"{verifier.skipped} cases, leaving too few to trust. Fix the kernel, or: {ANNOTATE}"
+            )
+
+    async def _finish_untimed(self) -> Outcome:
+        verifier = self._verifiers[0]
+        scout = verifier.study.scout
+        for timed in () if self._options.screening else self._options.shapes:
+            if launch := await scout.approach(timed.shape, scout.small_budget):
+                await verifier.check(reseeded(verifier.study.case(launch)))
+        self._report_outputs()
+        if unconfined := self._rig.greeting.unconfined:
+            self._checks.append(Check(name="isolation", status="not run", detail="; ".join(unconfined)))
+        self._checks.append(Check(name="timing", status="not run", detail="the CPU device measures no latency"))
+        return self._outcome("correct", f"It matches the original in {self._coverage()}. The CPU device does not time.")
+
+    async def _at_timed_shapes(self, timer: Timer, contents: Contents | None, *, timed: bool) -> list[ShapeComparison]:
+        verifier, results = self._verifiers[0], []
+        for weighted in self._options.shapes:
+            case = verifier.study.case(bind(verifier.study.scout.build, weighted.shape), contents, timed=True)
+            if self._options.screening:
+                results.append(await timer.screen(verifier, await self._require(case)))
+            elif timed:
+                results.append(
+                    await timer.compare(verifier, await self._require(reseeded(case)), self._options.epsilon)
+                )
+            else:
+                await verifier.check(reseeded(case))
+        return results
+
+    async def _require(self, case: Case) -> Verified:
+        verifier = self._verifiers[0]
+        if verified := await verifier.check(case):
+            return verified
+        await verifier.study.scout.working_case(case.launch, timed=True)
+        raise InputError(
+            f"The original gives changing results at {format_shape(case.launch.shape)}, so nothing can be compared "
+            "with it there. Fix its race, or choose other --shapes."
+        )
+
+    async def _measure(self, timer: Timer) -> Outcome:
+        results = await self._at_timed_shapes(timer, None, timed=True)
+        if self._options.screening:
+            return self._timed_outcome(results, self._verdict(results))
+        # New contents at the addresses that were just timed.
+        await self._at_timed_shapes(timer, Contents.POSITIVE, timed=False)
+        self._report_outputs()
+        if failed := await self._sanitize():
+            return self._outcome("wrong", f"compute-sanitizer's {failed.name} fails: {failed.detail}")
+        verdict = self._verdict(results)
+        if verdict == "faster":
+            # The first measurement was selected for being good, so the second is the one reported.
+            results = await self._at_timed_shapes(timer, None, timed=True)
+            verdict = self._verdict(results)
+            self._checks.append(Check(name="second measurement", status="passed" if verdict == "faster" else "failed"))
+        return self._timed_outcome(results, verdict)
+
+    async def _sanitize(self) -> Check | None:
+        if not self._options.sanitizer:
+            self._checks.append(Check(name="compute-sanitizer", status="not run", detail="skipped by --no-sanitizer"))
+            return None
+        originals, candidates = [], []
+        for verifier in self._verifiers:
+            cases = _sanitizer_cases(verifier.passed)
+            originals.append((verifier.study.scout.build.binary, cases))
+            launches = [case.launch.model_copy(update={"geometry": verifier.geometry(case)}) for case in cases]
+            edited = [case.model_copy(update={"launch": launch}) for case, launch in zip(cases, launches, strict=True)]
+            candidates.append((verifier.candidate.binary, edited))
+        checks = await run_sanitizers(self._facts, candidates, originals)
+        self._checks += checks
+        return next((check for check in checks if check.status == "failed"), None)
+
+    def _coverage(self) -> str:
+        passed = [case for verifier in self._verifiers for case in verifier.passed]
+        return f"{len(passed)} cases at {len({format_shape(case.launch.shape) for case in passed})} shapes"
+
+    def _report_outputs(self) -> None:
+        study = self._verifiers[0].study
+        detail = f"{self._coverage()}, judged against {study.truth}"
+        if tolerance := study.scout.build.plan.tolerance:
+            detail += f", within the stated rtol={tolerance.rtol:g}, atol={tolerance.atol:g}"
+        if skipped := sum(verifier.skipped for verifier in self._verifiers):
+            detail += f"; {skipped} more left out, where the original itself fails"
+        self._checks.append(Check(name="outputs", status="passed", detail=detail))
+
+    def _ratio(self, results: Sequence[ShapeComparison]) -> Estimate:
+        ratios = [Estimate(result.speedup, *result.interval) for result in results]
+        return aggregate(ratios, [timed.weight for timed in self._options.shapes], self._options.aggregator)
+
+    def _verdict(self, results: Sequence[ShapeComparison]) -> Verdict:
+        return decide(self._ratio(results), self._options.epsilon)
+
+    def _timed_outcome(self, results: Sequence[ShapeComparison], verdict: Verdict) -> Outcome:
+        ratio, epsilon = self._ratio(results), self._options.epsilon
+        first = results[0]
+        where = f"{first.original.median_us:.1f} to {first.candidate.median_us:.1f} µs at {format_shape(first.shape)}"
+        if len(results) > 1:
+            where = f"{self._options.aggregator} of {len(results)} shapes"
+        sentences = [
+            f"{ratio.median:.2f}x the original's speed (interval {ratio.low:.2f} to {ratio.high:.2f}; {where})"
+        ]
+        if verdict == "same":
+            sentences.append(f"No difference beyond {epsilon:.0%} was shown")
+        for result in results if len(results) > 1 else ():
+            if result.interval[1] < 1:
+                sentences.append(f"Slower at {format_shape(result.shape)}: {result.speedup:.2f}x")
+        notes = (note for result in results for timing in (result.original, result.candidate) for note in timing.notes)
+        sentences += [f"Note: {note}" for note in dict.fromkeys(notes)]
+        skipped = [check for check in self._checks if check.status == "not run"]
+        sentences += [f"Not run: {check.name} ({check.detail})" for check in skipped]
+        update = {"speedup": ratio.median, "interval": (ratio.low, ratio.high), "shapes": tuple(results)}
+        return self._outcome(verdict, ". ".join(sentences) + ".").model_copy(update=update)
+
+    def _outcome(self, verdict: Verdict, reason: str) -> Outcome:
+        return Outcome(
+            verdict=verdict,
+            reason=reason,
+            checks=tuple(self._checks),
+            device=self._facts,
+            flags=self._verifiers[0].candidate.program.flags,
+            screening=self._options.screening,
+        )
+
+
+def _sanitizer_cases(passed: Sequence[Case]) -> list[Case]:
+    """The sanitizer is slow, so: the first two cases, a misaligned one, and the next few small shapes."""
+    small = {format_shape(case.launch.shape): case for case in passed[2:] if case.launch.size <= _SANITIZED_BYTES}
+    misaligned = [case for case in passed if case.misaligned]
+    return [*passed[:2], *misaligned[:1], *list(small.values())[:_SANITIZED_SHAPES]]

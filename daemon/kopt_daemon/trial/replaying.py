@@ -1,0 +1,43 @@
+"""Replays launches in a process of their own, under NVIDIA's tools."""
+
+import asyncio
+import pickle
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import get_args
+
+from kopt_daemon.model.build import Binary
+from kopt_daemon.model.device import DeviceFacts
+from kopt_daemon.model.home import state_folder
+from kopt_daemon.model.outcome import Check
+from kopt_daemon.runner.child import python_command
+from kopt_daemon.runner.messages import Case
+from kopt_daemon.toolchain.sanitizer import SanitizerTool, sanitize
+
+Runs = Sequence[tuple[Binary, Sequence[Case]]]
+_SANITIZER_SECONDS = 120.0
+
+
+@contextmanager
+def replay_command(facts: DeviceFacts, runs: Runs) -> Iterator[list[str]]:
+    with tempfile.NamedTemporaryFile(dir=state_folder("cache"), suffix=".replay") as job:
+        pickle.dump((int(facts.id), runs), job)
+        job.flush()
+        yield python_command("kopt_daemon.runner.replay", job.name)
+
+
+async def run_sanitizers(facts: DeviceFacts, candidate: Runs, original: Runs) -> list[Check]:
+    """A tool's finding counts against the candidate only if the original is clean under that tool."""
+
+    async def run(tool: SanitizerTool, runs: Runs) -> Check:
+        with replay_command(facts, runs) as command:
+            return await sanitize(tool, command, _SANITIZER_SECONDS)
+
+    async def check(tool: SanitizerTool) -> Check:
+        result = await run(tool, candidate)
+        if result.status == "failed" and (before := await run(tool, original)).status == "failed":
+            return Check(name=tool, status="not run", detail=f"the original fails it too: {before.detail}")
+        return result
+
+    return await asyncio.gather(*map(check, get_args(SanitizerTool)))

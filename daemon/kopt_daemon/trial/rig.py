@@ -1,0 +1,108 @@
+"""The gate's handle on a runner process, which it replaces after a fault or a hang."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Concatenate, ParamSpec, TypeVar, cast
+
+from kopt_daemon.model.build import Binary
+from kopt_daemon.model.errors import UnavailableError
+from kopt_daemon.runner.backend import KernelFaultError
+from kopt_daemon.runner.child import Child, ChildDiedError
+from kopt_daemon.runner.messages import Greeting, Standard
+from kopt_daemon.runner.workbench import Workbench
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_SETUP_SECONDS = 180.0
+
+
+@dataclass(frozen=True)
+class Original:
+    binary: Binary
+    standard: Standard = field(default_factory=Standard)
+    promoted: Binary | None = None
+
+
+class Rig:
+    """One caller at a time. A new process gets the current original and candidate again by itself."""
+
+    greeting: Greeting
+
+    def __init__(self, device: str) -> None:
+        self._device = device
+        self._child: Child | None = None
+        self._starting: asyncio.Task[None] | None = None
+        self._original: Original | None = None
+        self._candidate: Binary | None = None
+        self._original_loaded = self._candidate_loaded = False
+
+    def use_original(self, original: Original) -> None:
+        if original is not self._original:
+            self._original, self._original_loaded = original, False
+
+    def use_candidate(self, candidate: Binary | None) -> None:
+        """Always loads afresh, so that no `__device__` variable outlives a trial."""
+        self._candidate, self._candidate_loaded = candidate, False
+
+    async def start(self) -> Child:
+        if self._starting is None and not (self._child and self._child.alive):
+            self._starting = asyncio.create_task(self._replace())
+        if starting := self._starting:
+            try:
+                await asyncio.shield(starting)
+            finally:
+                if starting.done():
+                    self._starting = None
+        assert self._child
+        return self._child
+
+    async def _replace(self) -> None:
+        if self._child:
+            await self._child.close()
+        self._child = child = await Child.start("kopt_daemon.runner.main", self._device)
+        self._original_loaded = self._candidate_loaded = False
+        try:
+            self.greeting = await child.call(Workbench.greet, seconds=_SETUP_SECONDS)
+        except (TimeoutError, ChildDiedError, KernelFaultError, MemoryError) as error:
+            await child.close()
+            raise UnavailableError(
+                f"The runner for device {self._device} did not start ({error!r}). Run `kopt doctor`."
+            ) from error
+        except BaseException:
+            await child.close()
+            raise
+
+    async def call(
+        self, seconds: float, method: Callable[Concatenate[Workbench, P], R], *arguments: P.args, **_: P.kwargs
+    ) -> R:
+        """Raises `KernelFaultError` if a kernel faults, crashes the process, or outlasts `seconds`."""
+        child = await self.start()
+        try:
+            if self._original and not self._original_loaded:
+                parts = (self._original.binary, self._original.standard, self._original.promoted)
+                await child.call(Workbench.set_original, *parts, seconds=_SETUP_SECONDS)
+                self._original_loaded = True
+            if self._candidate and not self._candidate_loaded:
+                await child.call(Workbench.set_candidate, self._candidate, seconds=_SETUP_SECONDS)
+                self._candidate_loaded = True
+            return cast(R, await child.call(method, *arguments, seconds=seconds))
+        except TimeoutError:
+            fault = KernelFaultError(f"it did not finish in {seconds:.0f} s, so it hangs", fatal=True)
+        except ChildDiedError as death:
+            fault = KernelFaultError(f"it crashed the runner ({death})", fatal=True)
+        except KernelFaultError as reported:
+            fault = reported
+        if fault.fatal:
+            child.kill()
+            self._starting = asyncio.create_task(self._replace())
+        raise fault
+
+    async def close(self) -> None:
+        if starting := self._starting:
+            self._starting = None
+            starting.cancel()
+            await asyncio.gather(starting, return_exceptions=True)
+        if self._child:
+            await self._child.close()

@@ -1,0 +1,115 @@
+"""Runs the original alone, to learn which shapes are affordable and which inputs suit it."""
+
+import asyncio
+from dataclasses import dataclass
+from itertools import pairwise
+
+from kopt_daemon.model.build import Build
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.launch import Launch
+from kopt_daemon.model.shape import Shape, format_shape
+from kopt_daemon.runner.backend import KernelFaultError
+from kopt_daemon.runner.messages import Case, Contents, Observation
+from kopt_daemon.runner.workbench import Workbench
+from kopt_daemon.trial.rig import Original, Rig
+from kopt_daemon.trial.shapes import ShapeSpace, volume
+
+ORIGINAL_SECONDS = 60.0
+ANNOTATE = "Describe its launch with `// kopt: arg`, `shapes` or `assume` annotations."
+
+
+@dataclass(frozen=True)
+class Budget:
+    seconds: float
+    size: int
+
+
+class Scout:
+    def __init__(self, rig: Rig, build: Build) -> None:
+        self.rig, self.build = rig, build
+        self.space = ShapeSpace(build, rig.greeting.facts)
+        self.original = Original(build.binary)
+        on_gpu = rig.greeting.facts.is_gpu
+        self.small_budget = Budget(0.02, 64 << 20) if on_gpu else Budget(0.03, 8 << 20)
+        self.long_budget = Budget(0.15, 256 << 20) if on_gpu else Budget(1.5, 64 << 20)
+        self._seconds: dict[str, float | None] = {}
+
+    async def observe(self, case: Case) -> Observation:
+        self.rig.use_original(self.original)
+        return await self.rig.call(ORIGINAL_SECONDS, Workbench.run_original, case)
+
+    async def working_case(self, launch: Launch, *, timed: bool) -> tuple[Case, Observation]:
+        """A case in which the original writes something, and finite values if any inputs give them."""
+        name, where = f"`{self.build.instance}`", format_shape(launch.shape)
+        found = None
+        for contents in (Contents.SIGNED, Contents.POSITIVE, Contents.CONSTANT):
+            case = Case(launch=launch, contents=contents, seed=1, timed=timed)
+            try:
+                observation = await self.observe(case)
+            except KernelFaultError as fault:
+                raise InputError(f"{name} itself fails at {where}: {fault}. Fix the kernel, or: {ANNOTATE}") from fault
+            except MemoryError as error:
+                raise InputError(
+                    f"{name} needs {launch.size / 2**30:.1f} GiB at {where}, more than is free. Use smaller --shapes."
+                ) from error
+            if observation.written and not observation.nonfinite:
+                return case, observation
+            found = found or ((case, observation) if observation.written else None)
+        if found is None:
+            raise InputError(f"{name} writes nothing at {where}, so there is nothing to time or compare. {ANNOTATE}")
+        await self.observe(found[0])
+        return found
+
+    def _surely_cheap(self, shape: Shape) -> bool:
+        if self.rig.greeting.facts.is_gpu:
+            return volume(shape) <= 2**24 and max(shape.values(), default=0) <= 2**13
+        return volume(shape) <= 2**11
+
+    def _rungs(self, target: Shape, size_limit: int) -> list[Launch]:
+        rungs: list[Launch] = []
+        shape = self.space.nearest(target)
+        while shape is not None and (launch := self.space.launch(shape)):
+            if launch.size <= size_limit:
+                rungs.insert(0, launch)
+                if self._surely_cheap(shape):
+                    break
+            shape = self.space.shrink(shape)
+        return rungs
+
+    async def _time(self, launch: Launch) -> float | None:
+        key = format_shape(launch.shape)
+        if key not in self._seconds:
+            try:
+                observation = await self.observe(Case(launch=launch, contents=Contents.POSITIVE, seed=1))
+                self._seconds[key] = observation.seconds
+            except (KernelFaultError, MemoryError):
+                self._seconds[key] = None
+        return self._seconds[key]
+
+    async def approach(self, target: Shape, budget: Budget) -> Launch | None:
+        """The nearest launch to `target` within the budget. It climbs, since the work may grow as any power."""
+        rungs = await asyncio.to_thread(self._rungs, target, budget.size)
+        reached, previous = None, None
+        for rung, higher in pairwise(rungs):
+            seconds = await self._time(rung)
+            if seconds is None:
+                return reached
+            reached = rung
+            growth = max(volume(higher.shape) / volume(rung.shape), higher.size / max(rung.size, 1))
+            if seconds * max(growth, min(seconds / (previous or seconds or 1), 16)) > budget.seconds:
+                return reached
+            previous = seconds
+        return rungs[-1] if rungs else None
+
+    async def filling_shape(self) -> Shape:
+        """A shape that fills the GPU, fits its free memory, and takes well under a second."""
+        free = await self.rig.call(ORIGINAL_SECONDS, Workbench.free_bytes)
+        target = await asyncio.to_thread(self.space.full, free)
+        launch = None if target is None else await self.approach(target, Budget(0.25, free))
+        if launch is None and target is not None and (smallest := self._rungs(target, free)[:1]):
+            await self.working_case(smallest[0], timed=False)
+        if launch is None:
+            raise InputError(
+                f"kopt found no shape at which `{self.build.instance}` stays inside its buffers. {ANNOTATE}"
+            )
+        return launch.shape

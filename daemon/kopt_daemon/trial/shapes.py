@@ -1,0 +1,162 @@
+"""The shapes at which a kernel is verified and timed, kept to those that the original can run."""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+
+from kopt_daemon.analysis.footprint import misbehaviour
+from kopt_daemon.model.build import Build
+from kopt_daemon.model.device import DeviceFacts
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.launch import Launch
+from kopt_daemon.model.shape import Shape
+from kopt_daemon.trial.binding import bind
+
+# Each row is dealt to the dimensions in every rotation. Values past the third are small, to bound the volume.
+_ODD = (67, 33, 19, 5, 3)
+_EVEN = (64, 128, 32, 4, 2)
+_PATTERNS = ((2, 3, 5, 1, 2), _ODD, _EVEN, (136, 72, 40, 4, 2), (259, 131, 74, 3, 2), (512, 256, 128, 2, 2))
+_LENGTHS = (2, 3, 7, 31, 32, 33, 255, 256, 257, 1000, 1023, 1025, 4098, 16384, 65537)
+_ODD_LENGTH, _EVEN_LENGTH = 4099, 8192
+_LONG, _VERY_LONG = 70_001, 3_000_017
+"""Past 2^16, where a grid's y and 16-bit counters give out; and past any grid that stays resident."""
+_POWERS = tuple(2**exponent for exponent in range(11))
+
+_FULL_BYTES = 600 << 20
+_FULL_ELEMENTS = 2**26
+_FULL_VOLUME = 2**33
+_REALISTIC_BYTES = 16 << 20
+
+
+def volume(shape: Shape) -> int:
+    return math.prod(max(value, 1) for value in shape.values())
+
+
+class ShapeSpace:
+    def __init__(self, build: Build, facts: DeviceFacts) -> None:
+        self._build, self._facts = build, facts
+        self._dimensions = build.plan.dimensions
+        self._launches: dict[tuple[int, ...], Launch | None] = {}
+
+    def _deal(self, pattern: tuple[int, ...], turn: int = 0) -> Shape:
+        count = len(self._dimensions)
+        values = [*pattern, *[2] * count][:count]
+        return {name: values[(index - turn) % count] for index, name in enumerate(self._dimensions)}
+
+    def bound(self, shape: Shape) -> Launch | None:
+        key = tuple(shape[name] for name in self._dimensions)
+        if key not in self._launches:
+            try:
+                launch = bind(self._build, shape)
+                self._launches[key] = launch if launch.geometry.shared_bytes <= self._facts.max_shared_bytes else None
+            except InputError:
+                self._launches[key] = None
+        return self._launches[key]
+
+    @cached_property
+    def _checks_bounds(self) -> bool:
+        """A fault costs a process, so a kernel that strays at awkward shapes has every shape traced first."""
+        launches = [self.bound(self._deal(pattern)) for pattern in _PATTERNS[:2]]
+        return all(launch and not misbehaviour(self._build.binary, launch) for launch in launches)
+
+    def launch(self, shape: Shape) -> Launch | None:
+        launch = self.bound(shape)
+        return launch if launch and (self._checks_bounds or not misbehaviour(self._build.binary, launch)) else None
+
+    @cached_property
+    def _base(self) -> Shape | None:
+        """Some shape that works, for the others to fall back towards."""
+        plan = self._build.plan
+        uniform = [dict.fromkeys(self._dimensions, size) for size in (*_POWERS[5:], *reversed(_POWERS[:5]))]
+        guesses = [*uniform, *(shape | plan.seen for shape in uniform), *(timed.shape for timed in plan.shapes)]
+        return next((shape for shape in guesses if self.launch(shape)), None)
+
+    @cached_property
+    def _steps(self) -> Shape:
+        """For each dimension, the least power of two that it must be a multiple of."""
+        base = self._base or {}
+
+        def step(name: str) -> int:
+            works = (p for p in _POWERS if any(self.launch(base | {name: base[name] + k * p}) for k in (1, -1)))
+            return next(works, 1)
+
+        return {name: step(name) for name in base}
+
+    def nearest(self, shape: Shape) -> Shape | None:
+        """The shape itself if the original can run it, else a close one that it can."""
+        if self.launch(shape):
+            return shape
+        if self._base is None:
+            return None
+        rounded = {name: -(-value // self._steps[name]) * self._steps[name] for name, value in shape.items()}
+        repairs = [rounded, *(rounded | {name: value} for name, value in self._base.items())]
+        repairs += [self._base | {name: rounded[name]} for name in sorted(shape, key=lambda name: -shape[name])]
+        return next((repair for repair in (*repairs, self._base) if self.launch(repair)), None)
+
+    def awkward(self) -> Shape:
+        return dict.fromkeys(self._dimensions, _ODD_LENGTH) if len(self._dimensions) == 1 else self._deal(_ODD)
+
+    def round(self) -> Shape:
+        """A shape that takes a candidate's vectorized, full-tile paths."""
+        return dict.fromkeys(self._dimensions, _EVEN_LENGTH) if len(self._dimensions) == 1 else self._deal(_EVEN)
+
+    def _thin(self, length: int, others: int) -> Iterator[Shape]:
+        return (dict.fromkeys(self._dimensions, others) | {name: length} for name in self._dimensions)
+
+    def small(self) -> list[Shape]:
+        shapes = [dict.fromkeys(self._dimensions, 1)]
+        if len(self._dimensions) == 1:
+            return shapes + [dict.fromkeys(self._dimensions, length) for length in _LENGTHS]
+        shapes += [self._deal(pattern, turn) for pattern in _PATTERNS for turn in range(len(self._dimensions))]
+        return [*shapes, *self._thin(1, 37), *self._thin(1031, 1), *self._thin(4100, 4)]
+
+    def long(self) -> list[Shape]:
+        if len(self._dimensions) == 1:
+            return list(self._thin(_VERY_LONG, 1))
+        return list(self._thin(_LONG, 3))
+
+    def long_and_round(self) -> list[Shape]:
+        return list(self._thin(2**22 if len(self._dimensions) == 1 else 2**16 + 2**12, 8))
+
+    def shrink(self, shape: Shape) -> Shape | None:
+        """A shape about a quarter the size, if there is one."""
+        for name in sorted(shape, key=lambda name: -shape[name]):
+            smaller = self.nearest(shape | {name: max(shape[name] // 4, 1)})
+            if smaller and volume(smaller) < volume(shape):
+                return smaller
+        return None
+
+    def full(self, free_bytes: int) -> Shape | None:
+        """The program's own shape if it is big enough to time, else one grown to several times a GPU's L2."""
+        seen = self._build.plan.seen
+        shape = self.nearest(dict.fromkeys(self._dimensions, 32) | seen)
+        if shape is None or (launch := self.bound(shape)) is None:
+            return None
+        # Verifying holds a second copy of the outputs, and a truth up to four times as wide.
+        limit = min(_FULL_BYTES, free_bytes // 8)
+        while launch.size > free_bytes // 8 and (smaller := self.shrink(shape)):
+            shape, launch = smaller, self.bound(smaller) or launch
+        if shape == seen and launch.size >= _REALISTIC_BYTES:
+            return shape
+        # A small constant in the program is more likely a radius or a count of channels than a size.
+        growing = [name for name in shape if name not in seen or seen[name] >= min(64, max(seen.values()))]
+        while growing:
+            name = min(growing, key=shape.__getitem__)
+            larger = shape | {name: shape[name] * 2}
+            grown = self.bound(larger)
+            if grown and launch.size < grown.size <= limit and _moderate(grown) and self.launch(larger):
+                shape, launch = larger, grown
+            else:
+                growing.remove(name)
+        return shape
+
+
+def _moderate(launch: Launch) -> bool:
+    return volume(launch.shape) <= _FULL_VOLUME and all(buffer.count <= _FULL_ELEMENTS for buffer in launch.buffers)
+
+
+def typical_launch(build: Build, facts: DeviceFacts) -> Launch | None:
+    """A launch like the one that would be timed, found without running anything."""
+    space = ShapeSpace(build, facts)
+    shape = build.plan.shapes[0].shape if build.plan.shapes else space.full(8 * _FULL_BYTES)
+    return None if shape is None else space.bound(shape)

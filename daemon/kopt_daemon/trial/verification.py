@@ -1,0 +1,112 @@
+"""Holds one candidate against one original, case by case."""
+
+import math
+import secrets
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from kopt_daemon.model.build import Build
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.launch import Geometry
+from kopt_daemon.runner.backend import KernelFaultError
+from kopt_daemon.runner.messages import Case, Comparison
+from kopt_daemon.runner.workbench import Workbench
+from kopt_daemon.trial.binding import geometry_of
+from kopt_daemon.trial.scout import ORIGINAL_SECONDS
+from kopt_daemon.trial.study import Study
+
+
+class WrongError(Exception):
+    """Ends a trial early. The gate turns it into the verdict `wrong`."""
+
+    def __init__(self, case: Case, difference: object) -> None:
+        super().__init__(f"At {case}: {difference}.")
+
+
+@dataclass(frozen=True)
+class Verified:
+    """The candidate passed this case, which is still resident. Timing accepts nothing else."""
+
+    case: Case
+    geometry: Geometry
+    deadline: float
+
+
+def reseeded(case: Case) -> Case:
+    return case.model_copy(update={"seed": secrets.randbits(48)})
+
+
+class Verifier:
+    def __init__(self, study: Study, candidate: Build, shared_limit: int) -> None:
+        self.study, self.candidate, self._shared_limit = study, candidate, shared_limit
+        self.rig = study.scout.rig
+        self.passed: list[Case] = []
+        self.skipped = 0
+
+    def geometry(self, case: Case) -> Geometry:
+        try:
+            geometry = geometry_of(self.candidate, case.launch.shape)
+        except InputError as error:
+            raise WrongError(case, f"CUDA would refuse its launch. {str(error).rstrip('.')}") from error
+        if geometry.shared_bytes > self._shared_limit:
+            asked = f"it asks for {geometry.shared_bytes} bytes of dynamic shared memory"
+            raise WrongError(case, f"{asked}, and this launch may have {self._shared_limit}")
+        return geometry
+
+    async def check_all(self, cases: Iterable[Case]) -> None:
+        self.rig.use_candidate(self.candidate.binary)
+        for case in cases:
+            if await self.check(case) is None:
+                self.skipped += 1
+
+    async def check(self, case: Case) -> Verified | None:
+        """Raises `WrongError`; returns None where the original itself does not behave."""
+        seconds = await self._expect(case)
+        if seconds is None:
+            return None
+        geometry = self.geometry(case)
+        deadline = self._deadline(seconds, geometry)
+        schedule = (len(self.passed) % 2) if len(self.passed) % 4 < 2 else case.seed % 2**31 + 2
+        try:
+            comparison = await self.rig.call(deadline, Workbench.run_candidate, geometry, schedule)
+        except KernelFaultError as fault:
+            raise WrongError(case, fault) from fault
+        if not await self.settle(case, comparison):
+            return None
+        self.passed.append(case)
+        return Verified(case, geometry, deadline)
+
+    async def settle(self, case: Case, comparison: Comparison, when: str = "") -> bool:
+        """Whether the case counts. A difference stands unless the original's own behaviour explains it."""
+        if comparison.difference:
+            try:
+                comparison = await self.rig.call(4 * ORIGINAL_SECONDS, Workbench.reconsider)
+            except (KernelFaultError, MemoryError) as error:
+                raise WrongError(case, when + comparison.difference) from error
+        if comparison.difference:
+            raise WrongError(case, when + comparison.difference)
+        return not comparison.unstable
+
+    async def _expect(self, case: Case) -> float | None:
+        study, key = self.study, f"{case} {case.guard}"
+        if key in study.excluded:
+            return None
+        try:
+            observation = await study.scout.observe(case)
+        except KernelFaultError:
+            study.excluded.add(key)
+            return None
+        try:
+            await self.rig.call(ORIGINAL_SECONDS, Workbench.run_truth)
+        except KernelFaultError:
+            if study.scout.original.promoted is None:
+                raise
+            study.drop_truth()
+            return await self._expect(case)
+        return observation.seconds
+
+    def _deadline(self, original_seconds: float, geometry: Geometry) -> float:
+        if self.rig.greeting.facts.is_gpu:
+            return 3 + 50 * original_seconds
+        # The CPU device pays for every thread, however idle, and shares its cores with other work.
+        return 8 + 200 * original_seconds + 2e-5 * math.prod((*geometry.grid, *geometry.block))

@@ -1,0 +1,193 @@
+"""One kind of mistake, or of harmless change, to a test. Each runs on the CPU device, and on a GPU if marked."""
+
+import pytest
+
+from benchmarks.harness import EXAMPLES
+from kopt_daemon.model.errors import InputError
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+
+def elementwise(body, top="", element="float"):
+    return f"""{top}
+__global__ void map(const {element}* x, {element}* y, int n) {{
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i >= n) return;
+    {body}
+}}
+void launch(const {element}* x, {element}* y, int n) {{ map<<<(n + 127) / 128, 128>>>(x, y, n); }}
+"""
+
+
+DOUBLING = elementwise("y[i] = 2.0f * x[i];")
+ROW_SUM = """
+__global__ void row_sum(const float* x, float* y, int rows, int cols) {
+    const float* row = x + (size_t)blockIdx.x * cols;
+    float sum = 0.0f;
+    for (int c = threadIdx.x; c < cols; c += 32) sum += row[c];
+    for (int step = 16; step > 0; step /= 2) sum += __shfl_down_sync(0xffffffffu, sum, step);
+    if (threadIdx.x == 0) y[blockIdx.x] = sum;
+}
+void launch(const float* x, float* y, int rows, int cols) { row_sum<<<rows, 32>>>(x, y, rows, cols); }
+"""
+NORMALIZE = """
+__global__ void normalize(const float* x, float* y, int rows, int cols) {
+    int r = blockIdx.x * blockDim.x + threadIdx.x;
+    if (r >= rows) return;
+    const float* row = x + (size_t)r * cols;
+    float mean = 0.0f, squares = 0.0f;
+    for (int c = 0; c < cols; ++c) mean += row[c];
+    mean /= cols;
+    for (int c = 0; c < cols; ++c) squares += (row[c] - mean) * (row[c] - mean);
+    float scale = rsqrtf(squares / cols + 1e-5f);
+    for (int c = 0; c < cols; ++c) y[(size_t)r * cols + c] = (row[c] - mean) * scale;
+}
+void launch(const float* x, float* y, int rows, int cols) { normalize<<<(rows + 31) / 32, 32>>>(x, y, rows, cols); }
+"""
+SMALL = "rows=512,cols=512"
+
+
+def assert_wrong(outcome, *phrases):
+    assert outcome.verdict == "wrong", outcome
+    assert outcome.speedup is None
+    for phrase in phrases:
+        assert phrase in outcome.reason
+
+
+def assert_right(outcome):
+    assert not outcome.rejected, outcome.reason
+
+
+async def test_reason_names_shape_inputs_buffer_and_element(compare):
+    outcome = await compare(DOUBLING, ("2.0f * x[i]", "i == 40 ? x[i] : 2.0f * x[i]"))
+    assert_wrong(outcome, "n=4099", "signed inputs", "`y[40]`", "1 of 4099")
+
+
+@pytest.mark.parametrize(
+    ("mistake", "phrase"),
+    [
+        ("y[i] = 2.0f * fabsf(x[i]);", "signed"),
+        ("y[i] = x[i] > -900.0f ? 2.0f * x[i] : 0.0f;", "inputs"),
+        ("y[i] = x[i] == 0.0f ? 1.0f : 2.0f * x[i];", "inputs"),
+        ("y[i] = 2.0f * x[i] + 1e-9f;", "tiny"),
+        ("y[i] = 2.0f * x[i % 1048576];", "n="),
+        ("y[i] = 2.0f * x[i] + 0.0f * y[i];", "nan"),
+        ("if (x[i] != 0.0f) y[i] = 2.0f * x[i];", "never written"),
+        ("y[i] = 2.0f * x[i]; if (i == 0) y[-1] = 0.0f;", ""),
+        ("y[i] = 2.0f * x[i]; if (i == 0) y[n] = 0.0f;", ""),
+        ("y[i] = 2.0f * x[i]; if (i == 0 && ((const volatile float*)x)[-1] == 7.0f) y[i] = 0.0f;", ""),
+        ("y[i] = 2.0f * x[i]; if (i == 0 && ((const volatile float*)x)[n] == 7.0f) y[i] = 0.0f;", ""),
+        ("y[i] = 2.0f * x[i]; const_cast<float*>(x)[i] = 0.0f;", "overwrites `x["),
+    ],
+)
+async def test_elementwise_mistake(compare, mistake, phrase):
+    assert_wrong(await compare(DOUBLING, ("y[i] = 2.0f * x[i];", mistake)), phrase)
+
+
+async def test_next_trial_works_after_a_fault(compare):
+    assert_wrong(await compare(DOUBLING, ("x[i]", "x[i + 4000000]")))
+    assert_right(await compare(DOUBLING, ("2.0f * x[i]", "x[i] + x[i]")))
+
+
+async def test_unwritten_shared_memory(compare):
+    edit = "__shared__ volatile float s[128]; y[i] = 2.0f * x[i] + s[threadIdx.x];"
+    assert_wrong(await compare(DOUBLING, ("y[i] = 2.0f * x[i];", edit)))
+
+
+async def test_huge_sentinels_do_not_excuse_errors_elsewhere(compare):
+    original = elementwise("y[i] = x[i] * 0.3f + (i % 2 ? -1e9f : 0.0f);")
+    assert_wrong(await compare(original, ("0.3f", "0.3001f")))
+
+
+async def test_threshold_crossed_in_double_does_not_excuse_errors_elsewhere(compare):
+    original = elementwise("y[i] = floorf(x[i] * 1000.3f) * 0.5f - floorf(x[i] * 500.15f) + x[i];")
+    assert_wrong(await compare(original, ("+ x[i];", "+ x[i] + (i > 2000000 ? 0.01f : 0.0f);")))
+
+
+async def test_integers_match_exactly(compare):
+    original = elementwise("y[i] = x[i] / 4;", element="int")
+    assert_wrong(await compare(original, ("x[i] / 4", "x[i] >> 2")), "`y[")
+
+
+async def test_serial_sum_may_replace_a_tree(compare):
+    edits = [("c = threadIdx.x; c < cols; c += 32", "c = 0; c < cols; ++c"), ("step = 16", "step = 0")]
+    assert_right(await compare(ROW_SUM, *edits, ("<<<rows, 32>>>", "<<<rows, 1>>>"), shapes=SMALL))
+
+
+async def test_rows_on_the_grids_y_axis_run_out(compare):
+    edits = [("blockIdx.x", "blockIdx.y"), ("<<<rows, 32>>>", "<<<dim3(1, rows), 32>>>")]
+    assert_wrong(await compare(ROW_SUM, *edits, shapes=SMALL), "65535")
+
+
+async def test_assumption_narrows_the_shapes(compare):
+    edit = ("c < cols; c += 32", "c < cols / 32 * 32; c += 32")
+    assert_wrong(await compare(ROW_SUM, edit, shapes=SMALL))
+    assert_right(await compare("// kopt: assume cols % 32 == 0" + ROW_SUM, edit, shapes=SMALL))
+
+
+async def test_reciprocal_passes_where_the_problem_amplifies_rounding(compare):
+    assert_right(await compare(NORMALIZE, ("mean /= cols", "mean *= 1.0f / cols"), shapes=SMALL))
+
+
+async def test_one_pass_variance_fails_far_from_zero(compare):
+    edit = ("(row[c] - mean) * (row[c] - mean)", "row[c] * row[c] - mean * mean")
+    assert_wrong(await compare(NORMALIZE, edit, shapes=SMALL))
+
+
+async def test_stated_tolerance_replaces_the_derived_one(compare):
+    edit = ("2.0f", "2.001f")
+    assert_wrong(await compare(DOUBLING, edit))
+    assert_right(await compare("// kopt: tolerance rtol=1e-2, atol=0" + DOUBLING, edit))
+
+
+async def test_without_promotion_the_report_says_so(compare):
+    original = elementwise("y[i] = __uint_as_float(((const unsigned*)x)[i] & 0x7fffffffu) * 0.3f;")
+    outcome = await compare(original, ("* 0.3f", "* 3.0f / 10.0f"))
+    assert_right(outcome)
+    assert "own variation" in outcome.checks[0].detail
+    assert_wrong(await compare(original, ("0.3f", "0.3001f")))
+
+
+async def test_cases_where_the_original_fails_do_not_count(compare):
+    original = elementwise("if (x[i] > 900.0f) __trap();\n    y[i] = x[i];")
+    outcome = await compare(original, ("if (x[i] > 900.0f) __trap();", ""), ("= x[i]", "= fminf(x[i], 900.0f)"))
+    assert_right(outcome)
+    assert "left out" in outcome.checks[0].detail
+
+
+@pytest.mark.parametrize(
+    ("body", "message"), [("if (x[i] == 123456.0f) y[i] = 1.0f;", "writes nothing"), ("y[i] = 0.0f * x[i];", "zeros")]
+)
+async def test_original_that_proves_nothing_is_refused(compare, body, message):
+    with pytest.raises(InputError, match=message):
+        await compare(elementwise(body, "// kopt: arg x[n]; y[n]"), ("128", "256"), ("127", "255"), shapes="n=4096")
+
+
+async def test_empty_mask_is_tried(compare):
+    original = (EXAMPLES / "attention.cu").read_text()
+    assert_wrong(await compare(original, ("total > 0.0f ? acc[d] / total : 0.0f", "acc[d] / total")), "nan")
+
+
+async def test_every_instance_is_verified(compare):
+    original = """
+template <int Step>
+__global__ void add(const float* x, float* y, int n) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i < n) y[i] = x[i] + Step;
+}
+void one(const float* x, float* y, int n) { add<1><<<(n + 127) / 128, 128>>>(x, y, n); }
+void two(const float* x, float* y, int n) { add<2><<<(n + 127) / 128, 128>>>(x, y, n); }
+"""
+    assert_wrong(await compare(original, ("+ Step", "+ Step * Step")), "add<2>")
+
+
+async def test_reference_is_the_truth(compare, tmp_path):
+    (tmp_path / "truth.py").write_text("def total(x, rows, cols):\n    return x.reshape(rows, cols).sum(1)\n")
+    original = "// kopt: reference truth.py:total" + ROW_SUM
+    outcome = await compare(original, ("= sum;\n}", "= sum + 0.0f;\n}"), shapes=SMALL)
+    assert_right(outcome)
+    assert "the reference total" in outcome.checks[0].detail
+    assert_wrong(await compare(original, ("= sum;\n}", "= sum * 1.001f;\n}"), shapes=SMALL))
+    (tmp_path / "truth.py").write_text("def total(x, rows, cols):\n    return x.reshape(rows, cols).mean(1)\n")
+    with pytest.raises(InputError, match="disagrees"):
+        await compare(original, ("= sum;\n}", "= sum + 0.0f;\n}"), shapes=SMALL)
