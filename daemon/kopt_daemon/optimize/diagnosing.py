@@ -14,7 +14,7 @@ async def diagnose(trials: Trials, number: int, profile: bool = True) -> Version
     version = journal.versions[number]
     if version.diagnosis or not executor.facts.is_gpu or not version.fingerprint:
         return version
-    stored = await journal.store.find_diagnosis(version.fingerprint, executor.facts, journal.shapes[0].shape)
+    stored = await journal.store.find_diagnosis(version.fingerprint, executor.facts, trials.shapes[0])
     diagnosis = stored[0] if stored and stored[1] == version.text else None
     if diagnosis is None and profile and (diagnosis := await _profile(trials, version)):
         await journal.store.save_diagnosis(version.fingerprint, executor.facts, diagnosis, version.text)
@@ -26,7 +26,7 @@ async def _profile(trials: Trials, version: Version) -> Diagnosis | None:
     built = await trials.build(version.text)
     if not isinstance(built, Prepared):
         return None
-    (timing,) = await trials.executor.bench(built, [trials.journal.shapes[0].shape])
+    (timing,) = await trials.executor.bench(built, [trials.shapes[0]])
     trials.journal.report(Progress(message=f"Profiling v{version.number}"))
     try:
         return await trials.executor.profile(built, timing, lambda _early: None)

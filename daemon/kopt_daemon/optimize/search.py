@@ -26,6 +26,7 @@ from kopt_daemon.optimize.trials import Trials
 from kopt_daemon.optimize.tuning import TUNER_SECONDS, tune
 from kopt_daemon.source.kernels import select_kernels
 from kopt_daemon.store.store import Store
+from kopt_daemon.trial.binding import bind
 
 
 async def optimize(
@@ -57,6 +58,8 @@ async def optimize(
         fingerprint=original.builds[0].fingerprint,
     )
     shapes = shapes or await executor.choose_shapes(original)
+    for timed in shapes:
+        bind(original.builds[0], timed.shape)
     record = RunRecord(run=run, settings=settings, shapes=shapes, versions=(first,))
     await store.save_record(record)
     return await _conduct(Trials(original, executor, Journal(record, store, report)), provider, allowance)

@@ -42,6 +42,9 @@ class Trials:
         self.original = original
         self.executor = executor
         self.journal = journal
+        # The CPU device may have no timed shape, yet launches still need one to be told apart.
+        any_shape = dict.fromkeys(original.builds[0].plan.dimensions, 1024)
+        self.shapes = [timed.shape for timed in journal.shapes] or [any_shape]
         self._builds: dict[str, Prepared | Outcome] = {original.source.text: original}
         self._by_binary = {self._identity(original): 0}
         # Compiles run side by side, but the device takes one trial at a time in any case.
@@ -152,6 +155,6 @@ class Trials:
 
     def _geometries(self, built: Prepared) -> Sequence[Geometry]:
         try:
-            return [geometry_of(build, timed.shape) for build in built.builds for timed in self.journal.shapes]
+            return [geometry_of(build, shape) for build in built.builds for shape in self.shapes]
         except InputError:
             return []  # The gate will say what is wrong with this launch.

@@ -6,8 +6,9 @@ from functools import cache
 from pathlib import Path
 
 import jinja2
-import tree_sitter_cuda
-from tree_sitter import Language, Node, Parser
+from tree_sitter import Node
+
+from kopt_daemon.source.syntax import descendants, parse_code
 
 LOOPS = ("for_statement", "while_statement", "do_statement", "for_range_loop")
 COOPERATION = re.compile(r"__sync\w+|__shared__|__shfl\w*|__ballot\w*|__any\w*|__all\w*|\bwmma\b|\bcg::|\.sync\(")
@@ -19,8 +20,7 @@ Edit = tuple[int, int, str]
 class Body:
     def __init__(self, text: str) -> None:
         self.text = text
-        # One byte for each character keeps the tree's offsets valid in `text`.
-        root = Parser(Language(tree_sitter_cuda.language())).parse(text.encode("ascii", "replace")).root_node
+        root = parse_code(text)
         self.block = next(descendants(root, "compound_statement"), root)
         understood = self.block.type == "compound_statement" and not self.block.has_error
         self.statements = children(self.block) if understood else []
@@ -80,15 +80,6 @@ def children(node: Node) -> list[Node]:
     return [child for child in node.named_children if child.type != "comment"]
 
 
-def descendants(node: Node, *types: str) -> Iterator[Node]:
-    pending = [node]
-    while pending:
-        current = pending.pop()
-        if current.type in types:
-            yield current
-        pending.extend(reversed(current.named_children))
-
-
 def ancestors(node: Node) -> Iterator[Node]:
     parent = node.parent
     while parent:
@@ -115,14 +106,15 @@ def unused_name(name: str, text: str) -> str:
     return next(candidate for candidate in candidates if not mentions(text, candidate))
 
 
-def thread_index(body: Body, axis: str) -> tuple[Node, Node] | None:
+def thread_index(body: Body, axis: str, threads: str | None = None) -> tuple[Node, Node] | None:
     """The top-level statement and declarator that hold a thread's index in the grid, if nothing else uses the axis."""
+    offset = "*".join(sorted((threads or f"blockDim.{axis}", f"blockIdx.{axis}")))
     for statement in body.statements:
         for declarator in statement.children_by_field_name("declarator"):
             value = body.field(declarator, "value")
             bare = re.sub(r"static_cast<[\w :]+>|\(\s*[\w :]+\s*\)|[\s()]", "", value)
             terms = sorted("*".join(sorted(term.split("*"))) for term in bare.split("+"))
-            if terms == [f"blockDim.{axis}*blockIdx.{axis}", f"threadIdx.{axis}"]:
+            if terms == sorted((offset, f"threadIdx.{axis}")):
                 uses = [match for match in BUILTIN.finditer(body.text) if match[2] == axis]
                 return (statement, declarator) if len(uses) == len(BUILTIN.findall(value)) else None
     return None

@@ -17,7 +17,7 @@ def coarsen(draft: Draft, value: str) -> Draft | None:
         return None
     axis = draft.layout.axes[index]
     # Without a tile, the kernel has had no reason to guard against the surplus blocks.
-    if not axis.extent or axis.tile == 1:
+    if not axis.extent or axis.tile == 1 or any(each.repeats for each in draft.layout.axes):
         return None
     grown, items = draft.with_constant("kItemsPerThread", int(value[1:]))
     item = draft.local_name("item")

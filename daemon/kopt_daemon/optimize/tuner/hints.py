@@ -2,8 +2,9 @@
 
 import re
 
-from kopt_daemon.optimize.tuner.body import LOOPS, descendants
+from kopt_daemon.optimize.tuner.body import LOOPS
 from kopt_daemon.optimize.tuner.draft import Draft
+from kopt_daemon.source.syntax import descendants
 
 _SHARED_ROWS = re.compile(r"__shared__[^;=(]*?\w\s*(?:\[[^\]]+\]\s*)+\[([^\]]+)\]")
 _THREADS_A_MULTIPROCESSOR = 2048

@@ -4,13 +4,15 @@ import re
 
 from kopt_daemon.optimize.tuner.body import mentions
 from kopt_daemon.optimize.tuner.draft import Draft
+from kopt_daemon.optimize.tuner.guards import without_early_return
 
 _MOST_BINS = 4096
 
 
 def privatize_atomics(draft: Draft, _value: str) -> Draft | None:
-    body = draft.body
     # A thread that returns early would miss the barriers, and its share of the copying.
+    draft = without_early_return(draft)
+    body = draft.body
     if not body.statements or body.find("return_statement") or re.search(r"threadIdx\.[yz]", draft.kernel):
         return None
     work = body.excerpt(body.block.start_byte + 1, body.end)

@@ -17,6 +17,7 @@ from kopt_daemon.optimize.tuner.coarsen import coarsen
 from kopt_daemon.optimize.tuner.draft import Draft, Rewrite
 from kopt_daemon.optimize.tuner.layout import Layout, learn_layout
 from kopt_daemon.optimize.tuner.privatize import privatize_atomics
+from kopt_daemon.optimize.tuner.register_tile import register_tile
 from kopt_daemon.optimize.tuner.stage import stage_store
 from kopt_daemon.optimize.tuner.warp_rows import warp_per_row
 from kopt_daemon.source.kernels import find_kernels
@@ -57,10 +58,11 @@ _REWRITES = (
         ("low-occupancy", "small-grid", *_ACCESS),
     ),
     Knob("warp-per-row", _ON, STRUCTURE, "a warp for each row", warp_per_row, ("small-grid", *_ACCESS)),
-    Knob("private-bins", _ON, STRUCTURE, "atomics in shared memory", privatize_atomics, ("atomic-contention",)),
+    Knob("register-tile", ("4x4", "2x4", "4x8", "1x4", "1x8"), DIVISION, "{} outputs a thread", register_tile),
     Knob("pad-shared", ("1", "2", "8"), STRUCTURE, "shared rows padded by {}", hints.pad_shared, ("bank-conflict",)),
     Knob("grid-scale", ("2", "4", "8", "0.5", "0.25"), DIVISION, "grid times {}", geometry.scale_grid, ("small-grid",)),
     Knob("coarsen-by", ("x4", "y4", "x2", "y2", "x8", "y8", "x16"), DIVISION, "coarsened {}", coarsen),
+    Knob("private-bins", _ON, STRUCTURE, "atomics in shared memory", privatize_atomics, ("atomic-contention",)),
     Knob("unroll-by", ("4", "8", "16"), CODE, "loops unrolled by {}", hints.unroll_loops),
     Knob("launch-bounds", ("loose", "full"), CODE, "{} launch bounds", hints.bound_launch, ("register-spill",)),
 )
@@ -78,7 +80,7 @@ class Space:
     def __init__(self, trials: Trials, base: Prepared, declared: Sequence[Tunable] = ()) -> None:
         self._trials = trials
         self._base = base
-        self._shape = trials.journal.shapes[0].shape
+        self._shape = trials.shapes[0]
         self._drafts = {base.source.text: _draft(base, self._shape)}
         code = device_code(base)
         self.knobs = (*self._constant_knobs(declared, code), *self._rewrite_knobs(code))

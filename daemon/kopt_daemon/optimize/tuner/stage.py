@@ -36,8 +36,8 @@ def stage_store(draft: Draft, value: str) -> Draft | None:
 
     def phase(edit: Edit, x: str, y: str) -> str:
         roles = {"threadIdx.x": x, "threadIdx.y": y, "blockDim.x": size, "blockDim.y": size}
-        work = body.excerpt(body.block.start_byte + 1, body.end, [edit, *continues])
-        return _without_unused(BUILTIN.sub(lambda match: roles.get(match[0], match[0]), work))
+        recast = [(*match.span(), roles[match[0]]) for match in BUILTIN.finditer(body.text) if match[0] in roles]
+        return _without_unused(body.excerpt(body.block.start_byte + 1, body.end, [edit, *continues, *recast]))
 
     phases = (
         phase(replacing(target, f"{tile}[{line}][threadIdx.x]"), "threadIdx.x", line),

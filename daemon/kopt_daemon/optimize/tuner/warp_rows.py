@@ -5,17 +5,11 @@ from dataclasses import replace
 
 from tree_sitter import Node
 
-from kopt_daemon.optimize.tuner.body import (
-    COOPERATION,
-    Body,
-    Edit,
-    descendants,
-    mentions,
-    replacing,
-    thread_index,
-)
+from kopt_daemon.optimize.tuner.body import COOPERATION, Body, Edit, mentions, replacing, thread_index
 from kopt_daemon.optimize.tuner.draft import Draft
+from kopt_daemon.optimize.tuner.guards import with_early_return
 from kopt_daemon.optimize.tuner.layout import WARP
+from kopt_daemon.source.syntax import descendants
 
 _EFFECTS = ("assignment_expression", "update_expression")
 _JUMPS = ("break_statement", "return_statement", "goto_statement")
@@ -23,6 +17,7 @@ _EXTREMES = r"f?(?:max|min)f?"
 
 
 def warp_per_row(draft: Draft, _value: str) -> Draft | None:
+    draft = with_early_return(draft)
     body, layout = draft.body, draft.layout
     index = thread_index(body, "x")
     if layout is None or index is None or COOPERATION.search(draft.kernel) or "atomic" in draft.kernel:

@@ -1,0 +1,45 @@
+"""Converts between the two ways to write a bounds test, so that each rewrite has to know only one."""
+
+import re
+
+from kopt_daemon.optimize.tuner.draft import Draft
+
+_OPPOSITES = {"<": ">=", ">=": "<", ">": "<=", "<=": ">", "&&": "||", "||": "&&"}
+_COMPARISON = r"[\w.\s*+-]+[<>]=?[\w.\s*+-]+"
+
+
+def with_early_return(draft: Draft) -> Draft:
+    """`if (i < n) { work }` at the kernel's end becomes `if (i >= n) return; work`."""
+    body = draft.body
+    last = body.statements[-1] if body.statements else None
+    if last is None or last.type != "if_statement" or last.child_by_field_name("alternative"):
+        return draft
+    inside = last.child_by_field_name("consequence")
+    if inside is None or inside.type != "compound_statement":
+        return draft
+    work = body.excerpt(inside.start_byte + 1, inside.end_byte - 1)
+    guard = f"if ({_negated(body.field(last, 'condition'))}) return;"
+    return draft.edited((last.start_byte, last.end_byte, f"{guard}\n{body.indent}{work}"))
+
+
+def without_early_return(draft: Draft) -> Draft:
+    """`if (i >= n) return; work` becomes `if (i < n) { work }`."""
+    body = draft.body
+    guards = [node for node in body.statements if is_guard(body.of(node))]
+    if not guards:
+        return draft
+    guard = guards[-1]
+    condition = _negated(body.field(guard, "condition"))
+    text = body.render("guard", condition=condition, work=body.excerpt(guard.end_byte, body.end))
+    return without_early_return(draft.edited((guard.start_byte, body.end, text)))
+
+
+def is_guard(statement: str) -> bool:
+    return re.fullmatch(r"if\s*\([^;{]*\)\s*\{?\s*return\s*;\s*\}?", statement) is not None
+
+
+def _negated(parenthesized: str) -> str:
+    condition = parenthesized[1:-1].strip()
+    if any(re.fullmatch(rf"{_COMPARISON}(?:{joint}{_COMPARISON})*", condition) for joint in ("&&", r"\|\|")):
+        return re.sub(r"->|[<>]=?|&&|\|\|", lambda sign: _OPPOSITES.get(sign[0], sign[0]), condition)
+    return f"!({condition})"
