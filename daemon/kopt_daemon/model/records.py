@@ -1,6 +1,7 @@
 """Stored values with all that is kept beside them, as they are loaded, exported and imported."""
 
 from kopt_daemon.model.base import Frozen
+from kopt_daemon.model.finding import Diagnosis
 from kopt_daemon.model.run import Exchange, Measurement, Run, Version
 from kopt_daemon.model.settings import Settings
 from kopt_daemon.model.shape import WeightedShape
@@ -11,6 +12,22 @@ class MeasurementRecord(Frozen):
     shape_basis: str
     """A digest of the dimensions and annotated shapes under which the shape was chosen."""
     text_digest: str
+
+
+class DiagnosisRecord(Frozen):
+    fingerprint: str
+    device: str
+    diagnosis: Diagnosis
+    text_digest: str
+
+
+class Measurements(Frozen):
+    """All that was measured in one file."""
+
+    records: tuple[MeasurementRecord, ...] = ()
+    diagnoses: tuple[DiagnosisRecord, ...] = ()
+    texts: dict[str, str] = {}
+    """File texts, by digest."""
 
 
 class RunRecord(Frozen):

@@ -1,40 +1,37 @@
 """What a handler works with: the daemon's shared resources, and the way back to its client."""
 
 import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from kopt_daemon.executors.base import Executor
+from kopt_daemon.executors.local import LocalExecutors
 from kopt_daemon.model.events import Event
+from kopt_daemon.model.run import Run
 from kopt_daemon.service.rpc import Peer
 from kopt_daemon.store.store import Store
-
-if TYPE_CHECKING:
-    from kopt_daemon.executors.local import LocalExecutors
 
 
 class Shared:
     def __init__(self) -> None:
         self.store = Store()
-        self.active_runs: set[str] = set()
-        self._executors: LocalExecutors | None = None
+        self._searches: list[Callable[[Run], bool]] = []
+        self.executors = LocalExecutors()
 
-    async def executor(self, device: str) -> Executor:
-        """Of several GPUs, such as `0,1`, the first."""
-        if self._executors is None:
-            # Requests that only read the store need neither the compiler nor NumPy.
-            from kopt_daemon.executors.local import LocalExecutors
+    @contextmanager
+    def searching(self, is_mine: Callable[[Run], bool]) -> Iterator[None]:
+        """Marks a run as being worked on, which tells it from one that a killed daemon left `running`."""
+        self._searches.append(is_mine)
+        try:
+            yield
+        finally:
+            self._searches.remove(is_mine)
 
-            self._executors = LocalExecutors()
-        return await self._executors.get(device.split(",")[0])
-
-    async def release_devices(self) -> None:
-        executors, self._executors = self._executors, None
-        if executors:
-            await executors.close()
+    def is_active(self, run: Run) -> bool:
+        return any(is_mine(run) for is_mine in self._searches)
 
     async def close(self) -> None:
-        await asyncio.gather(self.release_devices(), self.store.close(), return_exceptions=True)
+        await asyncio.gather(self.executors.close(), self.store.close(), return_exceptions=True)
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,9 @@ from pydantic import Field, ValidationError
 from kopt_daemon.model.base import Frozen
 from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.finding import Bound, Diagnosis, Finding
+from kopt_daemon.model.lesson import Lesson
 from kopt_daemon.model.outcome import Outcome, Timing
-from kopt_daemon.model.records import MeasurementRecord, RunRecord
+from kopt_daemon.model.records import Measurements, RunRecord
 from kopt_daemon.model.run import Measurement, Run
 from kopt_daemon.model.settings import Settings
 from kopt_daemon.model.source import FileChange, Source
@@ -80,12 +81,27 @@ class BenchRequest(KernelRequest[FileReport]):
     result_type = FileReport
     reuse: bool = False
     """Take an unchanged kernel's result from the store, at no cost in GPU time."""
+    kernel_shapes: dict[str, str] = Field(default_factory=dict)
+    """Shapes by kernel name, for where `shapes` is None."""
 
 
 class ProfileRequest(BenchRequest):
     """Times, then diagnoses, reporting `Measured` and each stage's `Diagnosed`."""
 
     method = "profile"
+
+
+class StoredDiagnosis(Frozen):
+    diagnosis: Diagnosis | None
+
+
+class StoredDiagnosisRequest(Request[StoredDiagnosis]):
+    """The diagnosis that goes with a measurement, on the lines of `source`. Needs no GPU."""
+
+    method = "stored_diagnosis"
+    result_type = StoredDiagnosis
+    source: Source
+    measurement: Measurement
 
 
 class CompareRequest(KernelRequest[Outcome]):
@@ -180,12 +196,6 @@ class LoadRunRequest(Request[RunRecord]):
     """An id or its start, or else a kernel's or file's name for its latest run. None means the latest of all."""
 
 
-class Measurements(Frozen):
-    records: tuple[MeasurementRecord, ...] = ()
-    texts: dict[str, str] = {}
-    """File texts, by the records' digests."""
-
-
 class ExportMeasurementsRequest(Request[Measurements]):
     method = "export_measurements"
     result_type = Measurements
@@ -211,6 +221,25 @@ class ImportRequest(Request[Imported]):
     result_type = Imported
     run: RunRecord | None = None
     measurements: Measurements = Measurements()
+    lessons: tuple[Lesson, ...] = ()
+
+
+class Lessons(Frozen):
+    lessons: tuple[Lesson, ...]
+
+
+class KnowledgeRequest(Request[Lessons]):
+    method = "knowledge"
+    result_type = Lessons
+    words: str = ""
+
+
+class ForgetRequest(Request[Lessons]):
+    """Answers with the lessons that it removed."""
+
+    method = "forget"
+    result_type = Lessons
+    lesson_ids: tuple[str, ...]
 
 
 class StoreStatus(Frozen):

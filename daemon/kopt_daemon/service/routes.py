@@ -13,6 +13,7 @@ HANDLERS: dict[type[protocol.Request[Any]], Callable[[Any, Job], Awaitable[Froze
     protocol.DeviceRequest: check.device_facts,
     protocol.BenchRequest: measure.measure,
     protocol.ProfileRequest: measure.measure,
+    protocol.StoredDiagnosisRequest: measure.stored_diagnosis,
     protocol.CompareRequest: compare.compare,
     protocol.ReviewEditRequest: compare.review_edit,
     protocol.RestoreRequest: compare.restore,
@@ -24,5 +25,7 @@ HANDLERS: dict[type[protocol.Request[Any]], Callable[[Any, Job], Awaitable[Froze
     protocol.MeasuredFilesRequest: records.measured_files,
     protocol.ExportMeasurementsRequest: records.export_measurements,
     protocol.ImportRequest: records.import_records,
+    protocol.KnowledgeRequest: records.knowledge,
+    protocol.ForgetRequest: records.forget,
     protocol.StoreStatusRequest: records.store_status,
 }

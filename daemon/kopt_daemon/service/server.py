@@ -21,8 +21,6 @@ from kopt_daemon.service.protocol import DaemonStatus, Request, StatusRequest, S
 from kopt_daemon.service.routes import HANDLERS
 from kopt_daemon.service.rpc import MESSAGE_LIMIT, Json, Peer
 
-RELEASE_SECONDS = 180.0
-"""How long an idle daemon keeps its runners, and so its GPU memory."""
 _SHUTDOWN_SECONDS = 10.0
 _REQUESTS: dict[str, type[Request[Any]]] = {kind.method: kind for kind in (*HANDLERS, StatusRequest, StopRequest)}
 _log = logging.getLogger(__name__)
@@ -69,8 +67,6 @@ class Server:
                 self._stopping.set()
                 for peer in self._peers:
                     peer.notify("retire", {})
-            elif idle > RELEASE_SECONDS:
-                await self._shared.release_devices()
 
     async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         async def respond(call_id: int, method: str, params: Json) -> Json:

@@ -40,7 +40,7 @@ def load_settings(
     model, key = _model(values)
     default = Settings()
     settings = Settings(
-        project=Project(root=str(_root(folder)), flags=_flags(values)),
+        project=_project(values),
         device=_device(values),
         epsilon=_either(values.number("ACCEPT_EPSILON", below=1), default.epsilon),
         aggregator=cast(Aggregator, values.choice("MULTI_SHAPE_AGGREGATOR", get_args(Aggregator), default.aggregator)),
@@ -126,11 +126,14 @@ def _device(values: _Values) -> str:
     return device
 
 
-def _flags(values: _Values) -> tuple[str, ...]:
+def _project(values: _Values) -> Project:
     try:
-        return tuple(shlex.split(values.text("KOPT_FLAGS") or ""))
+        flags = tuple(shlex.split(values.text("KOPT_FLAGS") or ""))
     except ValueError:
         values.refuse("KOPT_FLAGS", "compiler flags with every quote closed")
+    # Relative paths in flags start from the root, so flags make a root of the folder where they were written.
+    root = values.flags.values.get("KOPT_ROOT") or (str(values.source("KOPT_FLAGS").base.absolute()) if flags else None)
+    return Project(root=root, flags=flags)
 
 
 def _budget(values: _Values) -> Budget:

@@ -1,6 +1,7 @@
 """Measurements and runs, kept across restarts."""
 
 import json
+import os
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -10,7 +11,7 @@ from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.finding import Diagnosis
 from kopt_daemon.model.home import state_folder
-from kopt_daemon.model.records import MeasurementRecord, RunRecord
+from kopt_daemon.model.records import DiagnosisRecord, MeasurementRecord, Measurements, RunRecord
 from kopt_daemon.model.run import Exchange, Measurement, Run, Version
 from kopt_daemon.model.settings import Settings
 from kopt_daemon.model.shape import Shape, WeightedShape
@@ -37,7 +38,7 @@ class Store:
     async def follow(self, file: str, kernel: str, fingerprint: str) -> None:
         """Gives a kernel that was moved or copied to `file` the history that it had before."""
         twins = await self.database.read("find_twin", name=kernel, fingerprint=fingerprint)
-        if twins and twins[0][1] != file:
+        if twins and twins[0][1] != _canonical(file):
             async with self.database.transaction() as session:
                 await _follow(session, file, kernel, fingerprint)
 
@@ -46,42 +47,55 @@ class Store:
     ) -> tuple[MeasurementRecord, ...]:
         """A kernel's latest measurements, oldest first."""
         query = "history_on_device" if device else "history"
-        rows = await self.database.read(query, file=file, name=kernel, limit=limit, device=device and device.name)
+        rows = await self.database.read(
+            query, file=_canonical(file), name=kernel, limit=limit, device=device and device.name
+        )
         return tuple(_record(*row) for row in reversed(rows))
 
     async def measured_files(self) -> list[str]:
         return [file for (file,) in await self.database.read("files")]
 
     async def measured_kernels(self, file: str) -> list[str]:
-        return [name for (name,) in await self.database.read("kernel_names", file=file)]
+        return [name for (name,) in await self.database.read("kernel_names", file=_canonical(file))]
 
     async def find_text(self, fingerprint: str, file: str) -> str | None:
         """The text of a file that held this version, preferring `file` itself."""
-        rows = await self.database.read("find_text", fingerprint=fingerprint, file=file)
+        rows = await self.database.read("find_text", fingerprint=fingerprint, file=_canonical(file))
         return str(rows[0][0]) if rows else None
 
     async def save_diagnosis(self, fingerprint: str, device: DeviceFacts, diagnosis: Diagnosis, text: str) -> None:
         async with self.database.transaction() as session:
-            key = _key(fingerprint, device, diagnosis.shape)
-            text_digest = await _add_text(session, text)
-            await session.run("save_diagnosis", **key, text_digest=text_digest, data=diagnosis.model_dump_json())
+            await _save_diagnosis(session, fingerprint, device.name, diagnosis, await _add_text(session, text))
 
     async def find_diagnosis(self, fingerprint: str, device: DeviceFacts, shape: Shape) -> tuple[Diagnosis, str] | None:
         """The latest diagnosis, and the text that its lines refer to."""
-        rows = await self.database.read("find_diagnosis", **_key(fingerprint, device, shape))
+        rows = await self.database.read("find_diagnosis", **_key(fingerprint, device.name, shape))
         return (Diagnosis.model_validate_json(rows[0][0]), rows[0][1]) if rows else None
 
-    async def export_measurements(self, file: str) -> tuple[tuple[MeasurementRecord, ...], dict[str, str]]:
-        """Every measurement made in a file, and the file's texts by digest."""
+    async def export_measurements(self, file: str) -> Measurements:
+        file = _canonical(file)
         records = tuple(_record(*row) for row in await self.database.read("file_measurements", file=file))
-        return records, dict(await self.database.read("file_texts", file=file))
+        diagnoses = tuple(
+            DiagnosisRecord(fingerprint=key, device=device, diagnosis=json.loads(data), text_digest=text_digest)
+            for key, device, data, text_digest in await self.database.read("file_diagnoses", file=file)
+        )
+        digests = json.dumps([each.text_digest for each in records] + [each.text_digest for each in diagnoses])
+        texts = dict(await self.database.read("texts_by_digest", digests=digests))
+        return Measurements(records=records, diagnoses=diagnoses, texts=texts)
 
-    async def import_measurements(self, records: Sequence[MeasurementRecord], texts: dict[str, str]) -> None:
+    async def import_measurements(self, imported: Measurements) -> None:
         """Adds those that are new."""
         async with self.database.transaction() as session:
-            digests = {given: await _add_text(session, text) for given, text in texts.items()}
-            for record in records:
-                await _add_measurement(session, record.measurement, record.shape_basis, digests[record.text_digest])
+            digests = {given: await _add_text(session, text) for given, text in imported.texts.items()}
+            try:
+                for record in imported.records:
+                    await _add_measurement(session, record.measurement, record.shape_basis, digests[record.text_digest])
+                for each in imported.diagnoses:
+                    # The report file stayed on the other machine.
+                    diagnosis = each.diagnosis.model_copy(update={"report_path": None})
+                    await _save_diagnosis(session, each.fingerprint, each.device, diagnosis, digests[each.text_digest])
+            except KeyError:
+                raise InputError("The export lacks the source of one of its measurements. Export it again.") from None
 
     async def save_run(self, run: Run, settings: Settings, shapes: Sequence[WeightedShape]) -> None:
         """Adds or updates a run. It must be saved before its versions and exchanges."""
@@ -141,9 +155,14 @@ class Store:
         return tuple(Exchange.model_validate_json(data) for (data,) in rows)
 
 
-def _key(fingerprint: str, device: DeviceFacts, shape: Shape) -> dict[str, str]:
+def _canonical(file: str) -> str:
+    """An editor and a shell may reach one file through different links."""
+    return os.path.realpath(file)
+
+
+def _key(fingerprint: str, device: str, shape: Shape) -> dict[str, str]:
     # Cards of one model count as one device: a rented GPU has a new UUID every day.
-    return {"fingerprint": fingerprint, "device": device.name, "shape": json.dumps(shape, sort_keys=True)}
+    return {"fingerprint": fingerprint, "device": device, "shape": json.dumps(shape, sort_keys=True)}
 
 
 def _moment(time: datetime) -> str:
@@ -163,6 +182,7 @@ async def _add_text(session: Session, text: str) -> str:
 
 async def _follow(session: Session, file: str, name: str, fingerprint: str) -> int:
     """The kernel's id. A new kernel inherits from its twin; a known one does only if the twin's file is gone."""
+    file = _canonical(file)
     known = await session.run("find_kernel", file=file, name=name)
     if not known:
         await session.run("add_kernel", file=file, name=name)
@@ -177,13 +197,20 @@ async def _follow(session: Session, file: str, name: str, fingerprint: str) -> i
 async def _add_measurement(session: Session, measurement: Measurement, shape_basis: str, text_digest: str) -> None:
     await session.run(
         "add_measurement",
-        **_key(measurement.fingerprint, measurement.device, measurement.timing.shape),
+        **_key(measurement.fingerprint, measurement.device.name, measurement.timing.shape),
         kernel_id=await _follow(session, measurement.file, measurement.kernel, measurement.fingerprint),
         shape_basis=shape_basis,
         measured_at=_moment(measurement.measured_at),
         text_digest=text_digest,
         data=measurement.model_dump_json(),
     )
+
+
+async def _save_diagnosis(
+    session: Session, fingerprint: str, device: str, diagnosis: Diagnosis, text_digest: str
+) -> None:
+    key = _key(fingerprint, device, diagnosis.shape)
+    await session.run("save_diagnosis", **key, text_digest=text_digest, data=diagnosis.model_dump_json())
 
 
 async def _save_version(session: Session, run_id: str, version: Version) -> None:

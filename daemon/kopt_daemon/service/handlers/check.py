@@ -19,13 +19,14 @@ async def check(request: CheckRequest, job: Job) -> FileReport:
     if request.arch is not None and not re.fullmatch(r"sm_[0-9]{2,3}[af]?", request.arch):
         raise InputError(f"`{request.arch[:40]}` is not an architecture. Write it as in --arch sm_90.")
     kernels = await requested_kernels(request)
-    device = await Device.open(request.settings.device, job)
+    # All that a check wants of a GPU is its architecture.
+    device = await Device.open("cpu" if request.arch else request.settings.device, job)
     reports = await asyncio.gather(*(_check_kernel(request, kernel, device.executor, job) for kernel in kernels))
     return FileReport(file=request.source.path, kernels=tuple(reports), device=device.executor.facts)
 
 
 async def device_facts(request: DeviceRequest, job: Job) -> DeviceFacts:
-    return (await job.shared.executor(request.settings.device)).facts
+    return (await job.shared.executors.get(request.settings.device)).facts
 
 
 def describe(prepared: Prepared) -> KernelReport:

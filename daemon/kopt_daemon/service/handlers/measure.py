@@ -7,12 +7,14 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from kopt_daemon.model.build import Prepared
+from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.errors import KoptError, UnavailableError
 from kopt_daemon.model.events import Diagnosed, Measured, Progress
 from kopt_daemon.model.finding import Diagnosis
 from kopt_daemon.model.home import child_environment
 from kopt_daemon.model.outcome import Timing
 from kopt_daemon.model.run import Measurement
+from kopt_daemon.model.shape import Shape
 from kopt_daemon.service.handlers.check import describe
 from kopt_daemon.service.handlers.relocation import relocate
 from kopt_daemon.service.handlers.targets import (
@@ -22,10 +24,17 @@ from kopt_daemon.service.handlers.targets import (
     recent_records,
     requested_kernels,
     shape_basis,
-    signature,
 )
 from kopt_daemon.service.job import Job
-from kopt_daemon.service.protocol import BenchRequest, FileReport, KernelReport, ProfileRequest
+from kopt_daemon.service.protocol import (
+    BenchRequest,
+    FileReport,
+    KernelReport,
+    ProfileRequest,
+    StoredDiagnosis,
+    StoredDiagnosisRequest,
+)
+from kopt_daemon.service.signature import signature
 
 
 @dataclass
@@ -64,8 +73,16 @@ async def measure(request: BenchRequest, job: Job) -> FileReport:
     return FileReport(file=request.source.path, kernels=reports, device=device.executor.facts)
 
 
+async def stored_diagnosis(request: StoredDiagnosisRequest, job: Job) -> StoredDiagnosis:
+    known = request.measurement
+    return StoredDiagnosis(
+        diagnosis=await _recall(known.fingerprint, known.device, known.timing.shape, request.source.text, job)
+    )
+
+
 async def _time(subject: _Subject, request: BenchRequest, device: Device, job: Job) -> None:
-    target = await aim(subject.prepared, request.shapes, device, job)
+    shapes = request.kernel_shapes.get(subject.prepared.kernel.name) if request.shapes is None else request.shapes
+    target = await aim(subject.prepared, shapes, device, job)
     measurements = (await _stored(target, job) if request.reuse else None) or await _measure(target, job)
     for measurement in measurements:
         job.report(Measured(line=target.prepared.kernel.line, measurement=measurement))
@@ -113,8 +130,7 @@ async def _diagnose(subject: _Subject, request: BenchRequest, device: Device, jo
     def publish(stage: Diagnosis) -> None:
         job.report(Diagnosed(line=prepared.kernel.line, diagnosis=stage))
 
-    stored = await job.store.find_diagnosis(fingerprint, executor.facts, timing.shape) if request.reuse else None
-    diagnosis = await asyncio.to_thread(relocate, *stored, text) if stored else None
+    diagnosis = await _recall(fingerprint, executor.facts, timing.shape, text, job) if request.reuse else None
     if diagnosis is None:
         job.report(Progress(message=f"Profiling {prepared.kernel.name}"))
         diagnosis = await executor.profile(prepared, timing, publish)
@@ -123,6 +139,11 @@ async def _diagnose(subject: _Subject, request: BenchRequest, device: Device, jo
             await job.store.save_diagnosis(fingerprint, executor.facts, diagnosis, text)
     publish(diagnosis)
     subject.diagnosis = diagnosis
+
+
+async def _recall(fingerprint: str, device: DeviceFacts, shape: Shape, text: str, job: Job) -> Diagnosis | None:
+    stored = await job.store.find_diagnosis(fingerprint, device, shape)
+    return await asyncio.to_thread(relocate, *stored, text) if stored else None
 
 
 async def _git_commit(folder: Path) -> str | None:

@@ -4,10 +4,11 @@ import re
 from pathlib import PurePath
 
 from kopt_daemon.model.errors import InputError
-from kopt_daemon.model.records import RunRecord
+from kopt_daemon.model.records import Measurements, RunRecord
 from kopt_daemon.model.run import Measurement, Run
 from kopt_daemon.service import protocol
 from kopt_daemon.service.job import Job
+from kopt_daemon.store.knowledge import Knowledge
 
 
 async def history(request: protocol.HistoryRequest, job: Job) -> protocol.History:
@@ -26,7 +27,8 @@ async def history(request: protocol.HistoryRequest, job: Job) -> protocol.Histor
 
 
 async def list_runs(request: protocol.ListRunsRequest, job: Job) -> protocol.RunList:
-    return protocol.RunList(runs=await job.store.runs(request.accepted), active=tuple(job.shared.active_runs))
+    runs = await job.store.runs(request.accepted)
+    return protocol.RunList(runs=runs, active=tuple(run.run_id for run in runs if job.shared.is_active(run)))
 
 
 async def load_run(request: protocol.LoadRunRequest, job: Job) -> RunRecord:
@@ -37,17 +39,24 @@ async def measured_files(_request: protocol.MeasuredFilesRequest, job: Job) -> p
     return protocol.Files(files=tuple(await job.store.measured_files()))
 
 
-async def export_measurements(request: protocol.ExportMeasurementsRequest, job: Job) -> protocol.Measurements:
-    records, texts = await job.store.export_measurements(request.file)
-    return protocol.Measurements(records=records, texts=texts)
+async def export_measurements(request: protocol.ExportMeasurementsRequest, job: Job) -> Measurements:
+    return await job.store.export_measurements(request.file)
 
 
 async def import_records(request: protocol.ImportRequest, job: Job) -> protocol.Imported:
-    records, texts = request.measurements.records, request.measurements.texts
-    if any(record.text_digest not in texts for record in records):
-        raise InputError("The export lacks the source of one of its measurements. Export it again.")
-    await job.store.import_measurements(records, texts)
+    await job.store.import_measurements(request.measurements)
+    await Knowledge(job.store).remember(request.lessons)
     return protocol.Imported(kept_local=request.run is not None and not await _import_run(request.run, job))
+
+
+async def knowledge(request: protocol.KnowledgeRequest, job: Job) -> protocol.Lessons:
+    return protocol.Lessons(lessons=await Knowledge(job.store).search(request.words))
+
+
+async def forget(request: protocol.ForgetRequest, job: Job) -> protocol.Lessons:
+    known = await Knowledge(job.store).search()
+    await Knowledge(job.store).forget(request.lesson_ids)
+    return protocol.Lessons(lessons=tuple(lesson for lesson in known if lesson.lesson_id in request.lesson_ids))
 
 
 async def store_status(_request: protocol.StoreStatusRequest, job: Job) -> protocol.StoreStatus:
@@ -77,8 +86,9 @@ async def _import_run(record: RunRecord, job: Job) -> bool:
     # An export names its folders and files after these.
     if not all(re.fullmatch(r"\w[\w.$-]{0,199}", name) for name in (run_id, *(e.name for e in record.exchanges))):
         raise InputError("The export holds a run or a prompt whose name is not a plain word. Export it again.")
-    if [version.number for version in record.versions[:1]] != [0]:
-        raise InputError(f"The export of {run_id} lacks its original source. Export it again.")
+    last_needed = max(len(record.versions) - 1, record.run.offer.version if record.run.offer else 0)
+    if [version.number for version in record.versions] != list(range(last_needed + 1)):
+        raise InputError(f"The export of {run_id} lacks some of its versions. Export it again.")
     # Another machine's folders and servers mean nothing here, and must not steer what a resumed run writes or sends.
     llm = record.settings.llm.model_copy(update={"folder": None, "record": None, "base_url": None})
     if any(run.run_id == run_id for run in await job.store.runs()):

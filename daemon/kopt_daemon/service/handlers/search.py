@@ -3,10 +3,12 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from datetime import UTC, datetime
 
 from kopt_daemon.llm.base import Provider, Question, Reply
 from kopt_daemon.llm.folders import Recorder
 from kopt_daemon.llm.providers import open_provider
+from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.run import Run
 from kopt_daemon.model.settings import ModelSettings
 from kopt_daemon.service.handlers.targets import only_kernel, open_target, requested_kernels
@@ -17,19 +19,26 @@ from kopt_daemon.service.protocol import OptimizeRequest, ResumeRequest
 async def optimize(request: OptimizeRequest, job: Job) -> Run:
     from kopt_daemon.optimize import search
 
-    target = await open_target(request, only_kernel(await requested_kernels(request)), job)
-    async with _provider(request.settings.llm, request.api_key, job) as provider:
-        return await search.optimize(
-            target.prepared, target.shapes, request.settings, target.executor, job.store, provider, job.report
-        )
+    kernel, began = only_kernel(await requested_kernels(request)), datetime.now(UTC)
+    target = await open_target(request, kernel, job)
+    with job.shared.searching(
+        lambda run: (run.file, run.kernel) == (request.source.path, kernel.name) and run.started_at >= began
+    ):
+        async with _provider(request.settings.llm, request.api_key, job) as provider:
+            return await search.optimize(
+                target.prepared, target.shapes, request.settings, target.executor, job.store, provider, job.report
+            )
 
 
 async def resume(request: ResumeRequest, job: Job) -> Run:
     from kopt_daemon.optimize import search
 
-    executor = await job.shared.executor(request.settings.device)
-    async with _provider(request.settings.llm, request.api_key, job) as provider:
-        return await search.resume(request.run_id, request.settings, executor, job.store, provider, job.report)
+    if job.shared.is_active((await job.store.load_run(request.run_id)).run):
+        raise InputError(f"The run {request.run_id} is still going. Wait for it, or cancel it where it was started.")
+    with job.shared.searching(lambda run: run.run_id == request.run_id):
+        executor = await job.shared.executors.get(request.settings.device)
+        async with _provider(request.settings.llm, request.api_key, job) as provider:
+            return await search.resume(request.run_id, request.settings, executor, job.store, provider, job.report)
 
 
 class _EditorModel:

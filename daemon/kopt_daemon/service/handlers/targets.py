@@ -14,7 +14,8 @@ from kopt_daemon.model.shape import WeightedShape
 from kopt_daemon.model.source import Kernel
 from kopt_daemon.service.job import Job
 from kopt_daemon.service.protocol import KernelRequest
-from kopt_daemon.source.kernels import parameter_types, select_kernels
+from kopt_daemon.service.signature import signature
+from kopt_daemon.source.kernels import select_kernels
 from kopt_daemon.source.shapes import parse_shapes
 from kopt_daemon.trial.binding import bind
 
@@ -31,9 +32,9 @@ class Device:
     @classmethod
     async def open(cls, name: str, job: Job) -> "Device":
         try:
-            return cls(await job.shared.executor(name))
+            return cls(await job.shared.executors.get(name))
         except UnavailableError as error:
-            return cls(await job.shared.executor("cpu"), error)
+            return cls(await job.shared.executors.get("cpu"), error)
 
     def require(self) -> Executor:
         if self.missing:
@@ -88,10 +89,6 @@ async def recent_records(prepared: Prepared, executor: Executor, job: Job) -> li
     await job.store.follow(file, kernel.name, prepared.builds[0].fingerprint)
     records = await job.store.history(file, kernel.name, _RECENT, executor.facts)
     return [record for record in records if record.measurement.signature == signature(kernel)]
-
-
-def signature(kernel: Kernel) -> str:
-    return f"{kernel.qualified_name}({', '.join(' '.join(words) for words in parameter_types(kernel))})"
 
 
 def shape_basis(build: Build) -> str:

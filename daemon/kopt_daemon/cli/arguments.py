@@ -1,0 +1,190 @@
+"""The command line's grammar. Each command names its function as `module:function`, imported only when it runs.
+
+A flag whose destination is in capitals overrides the setting of that name.
+"""
+
+import argparse
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeAlias
+
+from kopt_daemon.model.errors import InputError
+
+_Parser: TypeAlias = argparse.ArgumentParser
+_AddCommand: TypeAlias = Callable[..., _Parser]
+_RUN_HELP = "a run's id, or a kernel's name for its latest run (default: the latest of all)"
+
+
+class _StrictParser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+
+def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = _StrictParser(
+        prog="kopt",
+        description="Time, diagnose and optimize CUDA kernels, with no harness to write.",
+        epilog="Exit status: 0 done; 1 wrong, invalid or slower than a baseline; 2 bad input; 3 something is missing.",
+    )
+    parser.add_argument(
+        "--version", dest="run_command", action="store_const", const="doctor:version", help="print the version"
+    )
+    parser.add_argument("--json", action="store_true", help=argparse.SUPPRESS)
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+
+    def add(name: str, function: str, summary: str, aliases: Sequence[str] = ()) -> _Parser:
+        command = commands.add_parser(
+            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", aliases=aliases
+        )
+        command.set_defaults(run_command=function)
+        command.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print one JSON object")
+        return command
+
+    for add_group in (_add_inspection, _add_search, _add_store, _add_operations):
+        add_group(add)
+    options = parser.parse_args(arguments)
+    if options.run_command is None:
+        parser.error(f"name a command: {', '.join(commands.choices)}")
+    return options
+
+
+def _add_inspection(add: _AddCommand) -> None:
+    kernels = add("kernels", "listing:kernels", "list the kernels in files or folders")
+    kernels.add_argument("paths", nargs="+", metavar="PATH")
+    _compiler_flags(kernels)
+
+    check = add("check", "measure:check", "compile and analyse, with no GPU")
+    _kernel_flags(check)
+    check.add_argument("--arch", help="the architecture to compile for, such as sm_90")
+
+    bench = add("bench", "measure:bench", "time each kernel")
+    _kernel_flags(bench)
+    _shape_flags(bench)
+    bench.add_argument("--save-baseline", metavar="FILE", help="write the timings to FILE")
+    bench.add_argument("--baseline", metavar="FILE", help="time at the shapes of FILE, and compare with it")
+    bench.add_argument("--fail-slower", metavar="5%", help="exit with 1 if a kernel is this much slower than that")
+
+    profile = add("profile", "measure:profile", "name each kernel's bottleneck")
+    _kernel_flags(profile)
+    _shape_flags(profile)
+
+    compare = add("compare", "measure:compare", "verify an edited kernel and time it against the original")
+    _kernel_flags(compare, "ORIGINAL")
+    compare.add_argument("candidate", metavar="CANDIDATE")
+    _shape_flags(compare)
+    _gate_flags(compare)
+
+
+def _add_search(add: _AddCommand) -> None:
+    optimize = add("optimize", "search:optimize", "search for a faster kernel that is checked to be right", ["tune"])
+    _kernel_flags(optimize)
+    _shape_flags(optimize)
+    _search_flags(optimize)
+
+    resume = add("resume", "search:resume", "continue a run")
+    resume.add_argument("run", nargs="?", metavar="RUN", help=f"an exported folder, {_RUN_HELP}")
+    resume.add_argument("--extra-iters", type=whole_number, default=0, metavar="N", help="allow N more rounds")
+    _device_flag(resume)
+    _search_flags(resume)
+
+    apply = add("apply", "search:apply", "write a run's result into its file")
+    apply.add_argument("run", nargs="?", metavar="RUN", help=_RUN_HELP)
+
+
+def _add_store(add: _AddCommand) -> None:
+    listing = add("list", "runs:list_runs", "list the runs")
+    listing.add_argument("--accepted", action="store_true", help="only those with a result that passed the gate")
+
+    add("show", "runs:show", "report on a run").add_argument("run", nargs="?", metavar="RUN", help=_RUN_HELP)
+
+    diff = add("diff", "runs:diff", "show what changed between two versions of a run")
+    diff.add_argument("run", nargs="?", metavar="RUN", help=_RUN_HELP)
+    diff.add_argument("before", nargs="?", default="v0", metavar="FROM", help="such as v0, the default")
+    diff.add_argument("after", nargs="?", default="best", metavar="TO", help="such as v3 (default: best)")
+
+    history = add("history", "history:history", "show each kernel's latency across edits")
+    history.add_argument("file", nargs="?", metavar="FILE", help="default: every file")
+    history.add_argument("--kernel", metavar="NAME")
+    history.add_argument("--limit", type=whole_number, default=200, metavar="N", help="measurements for each kernel")
+
+    knowledge = add("knowledge", "history:knowledge", "list, search or forget what earlier runs learned")
+    knowledge.add_argument("action", nargs="?", default="list", choices=["list", "search", "forget"])
+    knowledge.add_argument("words", nargs="*", metavar="WORD", help="words to search for, or the ids to forget")
+
+    export = add("export", "transfer:export", "write a run, or the whole store, to a folder")
+    export.add_argument("run", nargs="?", metavar="RUN", help="a run's id or kernel (default: the whole store)")
+    export.add_argument("-o", "--output", metavar="DIR", help="default: kopt-RUN, or kopt-export")
+    export.add_argument("--knowledge", action="store_true", help="only what earlier runs learned")
+
+    add("import", "transfer:import_folder", "read an exported folder into the store").add_argument(
+        "folder", metavar="DIR"
+    )
+
+
+def _add_operations(add: _AddCommand) -> None:
+    _device_flag(add("doctor", "doctor:doctor", "say what this machine has, and how to get the rest"))
+    daemon = add("daemon", "doctor:daemon", "start, inspect or stop the daemon")
+    daemon.add_argument("action", choices=["start", "status", "stop"])
+    add("mcp", "mcp_server:serve", "serve these commands to a coding agent, over MCP on stdio")
+
+
+def _kernel_flags(command: _Parser, file: str = "FILE") -> None:
+    command.add_argument("file", metavar=file)
+    command.add_argument("--kernel", metavar="NAME", help="only this kernel")
+    command.add_argument("--line", type=whole_number, metavar="N", help="only the kernel at this line")
+    _device_flag(command)
+    _compiler_flags(command)
+
+
+def _device_flag(command: _Parser) -> None:
+    command.add_argument("--device", dest="GPU_IDS", metavar="auto|cpu|N", help="default: a GPU if there is one")
+
+
+def _compiler_flags(command: _Parser) -> None:
+    command.add_argument("-I", dest="includes", action="append", metavar="DIR", help="a folder with headers")
+    command.add_argument("-D", dest="defines", action="append", metavar="NAME[=VALUE]", help="define a macro")
+
+
+def _shape_flags(command: _Parser) -> None:
+    shapes = command.add_mutually_exclusive_group()
+    shapes.add_argument("--shapes", help="such as 'B=1024,N=512;B=4096,N=8192' or '2048^3'")
+    shapes.add_argument(
+        "--shape-profile",
+        dest="shapes",
+        choices=["small", "medium", "large", "sweep"],
+        help="1024, 2048 or 4096 on each dimension, or all three",
+    )
+
+
+def _gate_flags(command: _Parser) -> None:
+    command.add_argument(
+        "--no-sanitizer", dest="KOPT_SANITIZER", action="store_const", const="off", help="skip compute-sanitizer"
+    )
+    for flag, setting, value, summary in (
+        ("--epsilon", "ACCEPT_EPSILON", "0.02", "the least gain that counts"),
+        ("--multi-shape-aggregator", "MULTI_SHAPE_AGGREGATOR", "mean|worst|weighted", "how several shapes combine"),
+    ):
+        command.add_argument(flag, dest=setting, metavar=value, help=summary)
+
+
+def _search_flags(command: _Parser) -> None:
+    command.add_argument("--apply", action="store_true", help="write the result into the file")
+    for flag, setting, value, summary in (
+        ("--llm", "LLM_PROVIDER", "PROVIDER", "none, openai, anthropic, replay:DIR or manual:DIR"),
+        ("--record", "KOPT_RECORD", "DIR", "keep prompts and replies there, for replay"),
+        ("--max-iters", "MAX_ITERATIONS", "N", "rounds with the model"),
+        ("--hp-candidate-count", "HP_CANDIDATE_COUNT", "N", "proposals in each round"),
+        ("--max-seconds", "KOPT_MAX_SECONDS", "N", "stop after this long"),
+        ("--max-tokens", "KOPT_MAX_TOKENS", "N", "stop after this many tokens"),
+        ("--max-cost", "KOPT_MAX_COST", "N", "stop at this cost; needs KOPT_INPUT_PRICE and KOPT_OUTPUT_PRICE"),
+    ):
+        command.add_argument(flag, dest=setting, metavar=value, help=summary)
+    _gate_flags(command)
+
+
+def whole_number(text: str) -> int:
+    if not (text.isdecimal() and len(text) < 7 and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"`{text[:40]}` is not a whole number from 1 to 999999")
+    return int(text)

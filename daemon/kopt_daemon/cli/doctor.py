@@ -1,0 +1,100 @@
+"""`kopt doctor`, `daemon` and `--version`."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+
+from kopt_daemon.cli.command import Answer, Session, open_source
+from kopt_daemon.cli.views import status_word
+from kopt_daemon.model.errors import KoptError, UnavailableError
+from kopt_daemon.model.settings import Settings
+from kopt_daemon.service.client import daemon_status, stop_daemons
+from kopt_daemon.service.protocol import CheckRequest, DeviceRequest, StatusRequest, StoreStatusRequest
+
+_TOOLS = {
+    "ncu": "Not found, so bottlenecks come from timing and prediction alone. Install Nsight Compute.",
+    "compute-sanitizer": "Not found, so its checks are reported as not run. Install the CUDA toolkit.",
+    "nvcc": "Not found, so code that NVRTC rejects has no fallback. Install the CUDA toolkit.",
+}
+
+
+async def version(_session: Session) -> Answer:
+    number = metadata.version("kopt-lsp")
+    return Answer({"version": number}, lambda screen: screen.line(f"kopt {number}"))
+
+
+async def daemon(session: Session) -> Answer:
+    if session.options.action == "stop":
+        stopped = await stop_daemons()
+        said = f"Stopped the daemon (pid {', '.join(map(str, stopped))})." if stopped else "No daemon is running."
+        return Answer({"pid": None, "stopped": stopped}, lambda screen: screen.line(said))
+    status = await (session.call(StatusRequest()) if session.options.action == "start" else daemon_status())
+    if status is None:
+        return Answer({"pid": None}, lambda screen: screen.line("No daemon is running. Any command starts one."))
+    work = f"working on {', '.join(status.jobs)}" if status.jobs else "idle"
+    said = f"The daemon (pid {status.pid}) is {work}, up {status.uptime_seconds:.0f} s. Its log is {status.log}."
+    return Answer(status.model_dump(mode="json"), lambda screen: screen.line(said))
+
+
+async def doctor(session: Session) -> Answer:
+    """Reports, and so succeeds, whatever is missing. Each probe describes what it found, or raises with the fix."""
+    probes: dict[str, Callable[[Session], Awaitable[str]]] = {"daemon": _daemon, "store": _store, "NVRTC": _compiler}
+    probes |= {"GPU": _gpu} | {name: partial(_tool, name) for name in _TOOLS} | {"C++": _host_compiler, "model": _model}
+    checks = []
+    for name, probe in probes.items():
+        try:
+            checks.append({"name": name, "status": "ok", "detail": await probe(session)})
+        except KoptError as error:
+            checks.append({"name": name, "status": "missing", "detail": str(error)})
+    rows = [[check["name"], status_word(check["status"]), check["detail"]] for check in checks]
+    data = (await version(session)).data | {"checks": checks}
+    return Answer(data, lambda screen: screen.table(["Part", "Status", "Detail"], rows))
+
+
+async def _daemon(session: Session) -> str:
+    status = await session.call(StatusRequest())
+    return f"pid {status.pid}, log {status.log}"
+
+
+async def _store(session: Session) -> str:
+    status = await session.call(StoreStatusRequest())
+    return status.path + "".join(f"; a damaged one was set aside as {path}" for path in status.set_aside)
+
+
+async def _compiler(session: Session) -> str:
+    request = CheckRequest(source=open_source(Path(__file__).with_name("probe.cu")), settings=Settings(device="cpu"))
+    (kernel,) = (await session.call(request)).kernels
+    if not kernel.compiles:
+        raise UnavailableError(f"It cannot compile a trivial kernel. Reinstall kopt-lsp. {kernel.reason}")
+    return metadata.version("nvidia-cuda-nvrtc")
+
+
+async def _gpu(session: Session) -> str:
+    settings = session.settings(Path.cwd())[0]
+    # Asking for the first GPU by number makes the daemon say why there is none.
+    facts = await session.call(DeviceRequest(settings=Settings(device=settings.device.replace("auto", "0"))))
+    if not facts.is_gpu:
+        raise UnavailableError("The CPU device is selected, which verifies but never times. Use --device auto.")
+    return f"{facts.name}, {facts.arch}, {facts.memory_bytes / 2**30:.0f} GiB, driver {facts.driver}"
+
+
+async def _tool(name: str, _session: Session) -> str:
+    from kopt_daemon.toolchain.process import find_tool
+
+    if path := find_tool(name):
+        return path
+    raise UnavailableError(_TOOLS[name])
+
+
+async def _host_compiler(_session: Session) -> str:
+    from kopt_daemon.toolchain.host_compiler import find_compiler
+
+    return f"{' '.join(find_compiler().command)}, for the CPU device"
+
+
+async def _model(session: Session) -> str:
+    model = session.settings(Path.cwd(), {"LLM_PROVIDER": None})[0].llm
+    if model.provider == "none":
+        raise UnavailableError("None is set, so only the built-in tuner runs. Set OPENAI_API_KEY or ANTHROPIC_API_KEY.")
+    return " ".join(filter(None, (model.provider, model.model, model.base_url, model.folder))) + " (not contacted)"

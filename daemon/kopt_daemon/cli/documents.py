@@ -1,0 +1,40 @@
+"""JSON files that kopt writes for later: baselines and exports."""
+
+import json
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import ValidationError
+
+from kopt_daemon.cli.plain import SCHEMA_VERSION
+from kopt_daemon.model.base import Frozen
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.service.protocol import describe_invalid
+from kopt_daemon.service.rpc import MESSAGE_LIMIT
+from kopt_daemon.source.files import read_text
+
+DocumentT = TypeVar("DocumentT", bound=Frozen)
+
+
+def write_document(path: Path, document: Frozen) -> None:
+    write_file(path, json.dumps({"schema": SCHEMA_VERSION, **document.model_dump(mode="json")}, indent=1) + "\n")
+
+
+def write_file(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, "utf-8", newline="")
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
+
+
+def read_document(path: Path, kind: type[DocumentT], writer: str) -> DocumentT:
+    """`writer` is the command that makes such a file."""
+    try:
+        data = json.loads(read_text(path, MESSAGE_LIMIT))
+        if isinstance(data, dict) and data.get("schema", SCHEMA_VERSION) != SCHEMA_VERSION:
+            raise InputError(f"{path} was written by a kopt with another format. Use one version on both sides.")
+        return kind.model_validate(data)
+    except (ValueError, RecursionError) as error:
+        fault = describe_invalid(error) if isinstance(error, ValidationError) else str(error)
+        raise InputError(f"{path} is not what `{writer}` writes ({fault}). Write it again.") from None

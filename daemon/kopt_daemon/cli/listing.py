@@ -1,0 +1,52 @@
+"""`kopt kernels`: reads files, and needs neither the daemon nor a compiler."""
+
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from kopt_daemon.cli.command import Answer, Session, open_source, plain_path, short_path
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.source import Kernel, Project
+from kopt_daemon.source.kernels import find_kernels
+
+_CUDA_SUFFIXES = {".cu", ".cuh"}
+_OTHER_SUFFIXES = {".h", ".hh", ".hpp", ".hxx", ".inl", ".cc", ".cpp", ".cxx"}
+_log = logging.getLogger(__name__)
+
+
+async def kernels(session: Session) -> Answer:
+    found: list[Kernel] = []
+    for path in map(plain_path, session.options.paths):
+        project = session.settings(path if path.is_dir() else path.parent)[0].project
+        found += _in_folder(path, project) if path.is_dir() else find_kernels(open_source(path), project)
+    found = list(dict.fromkeys(found))
+    rows = [[f"{short_path(kernel.file)}:{kernel.line}", _declaration(kernel)] for kernel in found]
+    entries = [
+        kernel.model_dump(include={"file", "name", "qualified_name", "line", "parameters", "template_parameters"})
+        for kernel in found
+    ]
+    return Answer(
+        {"kernels": entries},
+        lambda screen: screen.table(["Place", "Kernel"], rows) if rows else screen.line("No kernels there."),
+    )
+
+
+def _in_folder(folder: Path, project: Project) -> Iterator[Kernel]:
+    for parent, children, names in os.walk(folder):
+        children[:] = sorted(name for name in children if not name.startswith("."))
+        for path in (Path(parent, name) for name in sorted(names)):
+            if path.suffix not in _CUDA_SUFFIXES | _OTHER_SUFFIXES:
+                continue
+            try:
+                source = open_source(path)
+                if path.suffix in _CUDA_SUFFIXES or "__global__" in source.text:
+                    yield from find_kernels(source, project)
+            except InputError as error:
+                _log.warning("Skipped: %s", error)
+
+
+def _declaration(kernel: Kernel) -> str:
+    template = ", ".join(parameter.name for parameter in kernel.template_parameters)
+    parameters = ", ".join(parameter.name or parameter.type for parameter in kernel.parameters)
+    return f"{kernel.qualified_name}{f'<{template}>' if template else ''}({parameters})"

@@ -1,0 +1,57 @@
+"""The `kopt` command. Imports here and in `arguments` stay light, so that help is instant."""
+
+import io
+import json
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from kopt_daemon.cli.arguments import parse_arguments
+from kopt_daemon.cli.plain import SCHEMA_VERSION, printable
+from kopt_daemon.model.errors import KoptError, UnavailableError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    try:
+        status = _run(arguments, as_json="--json" in arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return status
+
+
+def _run(arguments: Sequence[str], as_json: bool) -> int:
+    try:
+        options = parse_arguments(arguments)
+        from kopt_daemon.cli.terminal import run_in_terminal
+
+        return run_in_terminal(options)
+    except KeyboardInterrupt:
+        hint = " `kopt resume` continues the search." if {"optimize", "tune", "resume"} & set(arguments[:2]) else ""
+        return _fail(f"Cancelled.{hint}", 128 + signal.SIGINT, as_json)
+    except KoptError as error:
+        return _fail(str(error), error.exit_status, as_json)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        return _fail(
+            f"{error}. Check the path, its permissions and the free space.", UnavailableError.exit_status, as_json
+        )
+    except Exception as error:
+        message = f"kopt failed on its own account ({error!r:.300}). Please report it, with the command that you ran."
+        return _fail(message, UnavailableError.exit_status, as_json)
+
+
+def _fail(message: str, status: int, as_json: bool) -> int:
+    if as_json:
+        print(json.dumps({"schema": SCHEMA_VERSION, "error": message}))
+    else:
+        print(f"kopt: {printable(message)}", file=sys.stderr)
+    return status

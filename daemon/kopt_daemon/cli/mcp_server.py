@@ -1,0 +1,113 @@
+"""`kopt mcp`: the commands as tools for coding agents. Each tool runs the command of its name, and returns its JSON."""
+
+import asyncio
+import itertools
+from typing import Annotated, Any, TypeAlias
+
+from mcp.server import MCPServer
+from mcp.server.mcpserver import Context
+from mcp.server.mcpserver.exceptions import ToolError
+from mcp.types import ToolAnnotations
+from pydantic import Field
+
+from kopt_daemon.cli.arguments import parse_arguments
+from kopt_daemon.cli.command import Session
+from kopt_daemon.cli.plain import SCHEMA_VERSION
+from kopt_daemon.cli.progress import describe_event
+from kopt_daemon.model.errors import KoptError
+from kopt_daemon.model.events import Event
+from kopt_daemon.service.client import DaemonClient
+
+File: TypeAlias = Annotated[str, Field(description="The absolute path of a CUDA source file")]
+KernelName: TypeAlias = Annotated[str | None, Field(description="One kernel's name, if the file has several")]
+Shapes: TypeAlias = Annotated[
+    str | None, Field(description="Such as 'M=1024,N=512;M=4096,N=4096'; kopt picks one if unset")
+]
+DeviceName: TypeAlias = Annotated[str | None, Field(description="auto, a GPU's number, or cpu (verifies, never times)")]
+Result: TypeAlias = dict[str, Any]
+
+
+async def serve(session: Session) -> None:
+    server = MCPServer(
+        "kopt", instructions="Times, diagnoses and verifies CUDA kernels. No harness is needed.", log_level="WARNING"
+    )
+    tools = _Tools(session.client)
+    for tool in (tools.check, tools.bench, tools.profile, tools.compare, tools.history):
+        server.add_tool(tool, annotations=ToolAnnotations(read_only_hint=True))
+    server.add_tool(tools.optimize)
+    await server.run_stdio_async()
+
+
+class _Tools:
+    def __init__(self, client: DaemonClient) -> None:
+        self._client = client
+
+    async def check(self, context: Context, file: File, kernel: KernelName = None, arch: str | None = None) -> Result:
+        """Compile each kernel and list its registers, its launch and predicted performance problems. Needs no GPU."""
+        return await self._run(context, "check", [file], kernel=kernel, arch=arch)
+
+    async def bench(
+        self, context: Context, file: File, kernel: KernelName = None, shapes: Shapes = None, device: DeviceName = None
+    ) -> Result:
+        """Measure each kernel's median latency in microseconds on the GPU."""
+        return await self._run(context, "bench", [file], kernel=kernel, shapes=shapes, device=device)
+
+    async def profile(
+        self, context: Context, file: File, kernel: KernelName = None, shapes: Shapes = None, device: DeviceName = None
+    ) -> Result:
+        """Name each kernel's bottleneck and the lines that cause it, from Nsight Compute."""
+        return await self._run(context, "profile", [file], kernel=kernel, shapes=shapes, device=device)
+
+    async def compare(
+        self,
+        context: Context,
+        original: File,
+        candidate: File,
+        kernel: KernelName = None,
+        shapes: Shapes = None,
+        device: DeviceName = None,
+    ) -> Result:
+        """Verify an edited copy of a file against the original, then time both.
+
+        The verdict is faster, same, slower, correct (verified but not timed), wrong or invalid, with a reason.
+        """
+        return await self._run(context, "compare", [original, candidate], kernel=kernel, shapes=shapes, device=device)
+
+    async def optimize(
+        self,
+        context: Context,
+        file: File,
+        kernel: KernelName = None,
+        shapes: Shapes = None,
+        device: DeviceName = None,
+        llm: Annotated[
+            str | None, Field(description="none for the built-in tuner; default: the user's setting")
+        ] = None,
+        max_seconds: float | None = None,
+    ) -> Result:
+        """Search for a faster, verified version of one kernel. Returns a unified diff as `patch`; writes no source."""
+        return await self._run(
+            context, "optimize", [file], kernel=kernel, shapes=shapes, device=device, llm=llm, max_seconds=max_seconds
+        )
+
+    async def history(self, context: Context, file: File, kernel: KernelName = None) -> Result:
+        """List the measured latency of each version of a file's kernels, oldest first."""
+        return await self._run(context, "history", [file], kernel=kernel)
+
+    async def _run(self, context: Context, command: str, paths: list[str], **flags: object) -> Result:
+        given = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items() if value is not None]
+        events: asyncio.Queue[Event] = asyncio.Queue()
+        relay = asyncio.create_task(_relay(events, context))
+        try:
+            options = parse_arguments([command, *given, "--", *paths])
+            answer = await Session(options, self._client, events.put_nowait).run()
+        except KoptError as error:
+            raise ToolError(str(error)) from None
+        finally:
+            relay.cancel()
+        return {"schema": SCHEMA_VERSION, **(answer.data if answer else {})}
+
+
+async def _relay(events: asyncio.Queue[Event], context: Context) -> None:
+    for step in itertools.count(1):
+        await context.report_progress(step, message=describe_event(await events.get()))

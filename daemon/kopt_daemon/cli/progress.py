@@ -1,0 +1,51 @@
+"""A job's events as they arrive: one live line on a terminal, plain lines in a log."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from kopt_daemon.cli.plain import printable
+from kopt_daemon.model.events import Event, Measured, Offered, Progress, Report, Tried
+from kopt_daemon.model.shape import format_shape
+from kopt_daemon.report.words import format_change, format_latency, format_speedup
+
+
+def describe_event(event: Event) -> str:
+    match event:
+        case Progress():
+            return event.message
+        case Measured(measurement=measured):
+            timing = measured.timing
+            return f"{measured.kernel}: {format_latency(timing.median_us)} at {format_shape(timing.shape)}"
+        case Tried():
+            result = format_change(event.speedup) if event.speedup else event.verdict
+            return f"v{event.version} {event.author}: {event.method}: {result}"
+        case Offered(offer=offer):
+            return f"Best so far: v{offer.version}, {offer.method}: {format_speedup(offer.outcome)}"
+        case _:
+            return event.diagnosis.label
+
+
+@contextmanager
+def progress_on_stderr() -> Iterator[Report]:
+    if not sys.stderr.isatty():
+        yield lambda event: print(printable(describe_event(event)), file=sys.stderr)
+        return
+    from rich.console import Console
+    from rich.text import Text
+
+    console = Console(stderr=True)
+    status = console.status("")
+
+    def report(event: Event) -> None:
+        line = " ".join(printable(describe_event(event)).split())
+        if isinstance(event, Offered):
+            console.print(Text(line, "green"))
+        else:
+            status.update(Text(line, no_wrap=True, overflow="ellipsis"))
+            status.start()
+
+    try:
+        yield report
+    finally:
+        status.stop()

@@ -1,0 +1,80 @@
+"""`kopt list`, `show` and `diff`."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from kopt_daemon.cli.command import Answer, Session, short_path
+from kopt_daemon.cli.views import draw_run, status_word
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.records import RunRecord
+from kopt_daemon.model.run import Version
+from kopt_daemon.model.source import FileChange
+from kopt_daemon.report.words import format_change
+from kopt_daemon.service.protocol import ListRunsRequest, LoadRunRequest
+
+if TYPE_CHECKING:
+    from kopt_daemon.cli.screen import Piece, Screen
+
+
+async def list_runs(session: Session) -> Answer:
+    found = await session.call(ListRunsRequest(accepted=session.options.accepted))
+    entries, rows = [], []
+    for run in found.runs:
+        status = "interrupted" if run.status == "running" and run.run_id not in found.active else run.status
+        entries.append(run.model_dump(mode="json", exclude={"offer", "patch"}) | {"status": status})
+        result = format_change(run.speedup) if run.speedup and run.verdict == "faster" else status_word(run.verdict)
+        started = f"{run.started_at.astimezone():%Y-%m-%d %H:%M}"
+        rows.append(
+            [run.run_id, started, run.kernel, status_word(status), result, run.device.name, short_path(run.file)]
+        )
+    headers = ["Run", "Started", "Kernel", "Status", "Result", "Device", "File"]
+    return Answer(
+        {"runs": entries},
+        lambda screen: screen.table(headers, rows) if rows else screen.line("No runs yet. Try `kopt optimize FILE`."),
+    )
+
+
+async def show(session: Session) -> Answer:
+    record = await session.call(LoadRunRequest(run=session.options.run))
+    details = record.model_dump(mode="json", exclude={"run": True, "exchanges": {"__all__": {"prompt"}}})
+    return Answer(record.run.model_dump(mode="json") | details, partial(draw_record, record=record))
+
+
+async def diff(session: Session) -> Answer:
+    from kopt_daemon.source.edits import unified_diff
+
+    record = await session.call(LoadRunRequest(run=session.options.run))
+    before, after = _version(record, session.options.before), _version(record, session.options.after)
+    patch = unified_diff(FileChange(path=record.run.file, before=before.text, after=after.text))
+    data = {"run_id": record.run.run_id, "from": before.number, "to": after.number, "patch": patch or None}
+    return Answer(data, lambda screen: screen.diff(patch))
+
+
+def draw_record(screen: Screen, record: RunRecord) -> None:
+    draw_run(screen, record.run)
+    screen.line()
+    headers = ["Version", "From", ">Round", "Author", "Change", "Verdict", "Result"]
+    screen.table(headers, map(_version_row, record.versions[1:]))
+
+
+def _version_row(version: Version) -> list[Piece]:
+    outcome = version.outcome
+    result = ""
+    if outcome and outcome.rejected:
+        result = outcome.reason.partition("\n")[0][:160]
+    elif outcome and outcome.speedup:
+        result = format_change(outcome.speedup) + (" (first look)" if outcome.screening else "")
+    parent = f"v{version.parent}" if version.parent else ""
+    verdict = status_word(outcome.verdict if outcome else None)
+    return [f"v{version.number}", parent, str(version.round or ""), version.author, version.method, verdict, result]
+
+
+def _version(record: RunRecord, name: str) -> Version:
+    best = record.run.offer.version if record.run.offer else 0
+    number = str(best) if name == "best" else name.lower().removeprefix("v")
+    for version in record.versions:
+        if str(version.number) == number:
+            return version
+    raise InputError(f"The run has no version `{name[:40]}`. Choose from v0 to v{len(record.versions) - 1}, or best.")

@@ -1,0 +1,36 @@
+"""Runs one command for a person or a script: progress on stderr, the answer on stdout."""
+
+import asyncio
+import logging
+import sys
+from argparse import Namespace
+
+from pydantic_core import to_json
+
+from kopt_daemon.cli.command import Answer, Session
+from kopt_daemon.cli.plain import SCHEMA_VERSION
+from kopt_daemon.cli.progress import progress_on_stderr
+from kopt_daemon.service.client import DaemonClient
+
+
+def run_in_terminal(options: Namespace) -> int:
+    logging.basicConfig(format="kopt: %(message)s")
+    # Ctrl-C cancels this task, and with it the daemon's job.
+    answer = asyncio.run(_answer(options))
+    if answer is None:
+        return 0
+    if options.json:
+        sys.stdout.buffer.write(
+            to_json({"schema": SCHEMA_VERSION, **answer.data}, indent=2, inf_nan_mode="null") + b"\n"
+        )
+    else:
+        from kopt_daemon.cli.screen import Screen
+
+        answer.draw(Screen(sys.stdout))
+    return answer.status
+
+
+async def _answer(options: Namespace) -> Answer | None:
+    with progress_on_stderr() as report:
+        async with DaemonClient() as client:
+            return await Session(options, client, report).run()

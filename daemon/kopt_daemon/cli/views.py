@@ -1,0 +1,142 @@
+"""How reports, verdicts and runs look in a terminal."""
+
+from __future__ import annotations
+
+import textwrap
+from typing import TYPE_CHECKING
+
+from kopt_daemon.analysis.diagnosis.text import describe_headroom
+from kopt_daemon.cli.command import short_path
+from kopt_daemon.cli.plain import counted
+from kopt_daemon.model.finding import Diagnosis, Finding
+from kopt_daemon.model.outcome import Outcome
+from kopt_daemon.model.run import Run
+from kopt_daemon.model.shape import format_shape
+from kopt_daemon.report.words import format_change, format_latency, format_speedup
+from kopt_daemon.service.protocol import FileReport, KernelReport
+
+if TYPE_CHECKING:
+    from kopt_daemon.cli.screen import Piece, Screen
+
+_STYLES = {
+    **dict.fromkeys(("faster", "correct", "passed", "ok"), "green"),
+    **dict.fromkeys(("slower", "warning", "not run", "missing", "interrupted", "waiting"), "yellow"),
+    **dict.fromkeys(("wrong", "invalid", "failed", "error"), "red"),
+}
+
+
+def status_word(word: str | None) -> Piece:
+    return (word or "", _STYLES.get(word or "", ""))
+
+
+def draw_analysis(screen: Screen, report: FileReport) -> None:
+    """For `check` and `profile`: each kernel with what is known of it, then its findings."""
+    file = short_path(report.file)
+    for index, kernel in enumerate(report.kernels):
+        if index:
+            screen.line()
+        screen.line((kernel.name, "bold"), f"  {file}:{kernel.line}  ", (" · ".join(_resources(kernel)), "dim"))
+        if launch := kernel.launch:
+            buffers = ", ".join(f"{name} {extent}" for name, extent in launch.buffers.items())
+            screen.line(f"  launch ({launch.origin}): {buffers or 'no buffers'}")
+        for timing in kernel.results:
+            where = f" at {format_shape(timing.shape)}" + (f" on {report.device.name}" if report.device else "")
+            screen.line("  ", (format_latency(timing.median_us), "bold"), where)
+        if kernel.diagnosis:
+            _draw_diagnosis(screen, kernel.diagnosis)
+        if kernel.reason and not any(finding.message in kernel.reason for finding in kernel.findings):
+            screen.line(("  " + kernel.reason, "yellow"))
+        for finding in kernel.findings:
+            _draw_finding(screen, file, finding)
+    for note in dict.fromkeys(kernel.diagnosis.note for kernel in report.kernels if kernel.diagnosis):
+        if note:
+            screen.line((f"\n{note}", "yellow"))
+
+
+def draw_timings(screen: Screen, report: FileReport) -> None:
+    screen.table(
+        ["Kernel", "Shape", ">Median", ">Interval", ">Samples", "Notes"],
+        (
+            [
+                kernel.name,
+                format_shape(timing.shape),
+                (format_latency(timing.median_us), "bold"),
+                " to ".join(map(format_latency, timing.interval_us)),
+                str(timing.samples),
+                "; ".join(timing.notes),
+            ]
+            for kernel in report.kernels
+            for timing in kernel.results
+        ),
+    )
+    if report.device:
+        screen.line((f"on {report.device.name}", "dim"))
+    for kernel in (kernel for kernel in report.kernels if kernel.reason):
+        screen.line((f"{kernel.name} was not timed: ", "yellow"), kernel.reason or "")
+
+
+def draw_outcome(screen: Screen, outcome: Outcome) -> None:
+    screen.line(status_word(outcome.verdict), f": {outcome.reason or format_speedup(outcome)}")
+    if outcome.shapes:
+        screen.line()
+    screen.table(
+        ["Shape", ">Original", ">Candidate", ">Change", ">Interval"],
+        (
+            [
+                format_shape(row.shape),
+                format_latency(row.original.median_us),
+                format_latency(row.candidate.median_us),
+                (format_change(row.speedup), "bold"),
+                " to ".join(f"{bound:.2f}×" for bound in row.interval),
+            ]
+            for row in outcome.shapes
+        ),
+    )
+    if outcome.checks:
+        screen.line()
+    screen.table(["Check", "Result", "Detail"], ([c.name, status_word(c.status), c.detail] for c in outcome.checks))
+
+
+def draw_run(screen: Screen, run: Run) -> None:
+    screen.line((run.kernel, "bold"), f" in {short_path(run.file)}, on {run.device.name}")
+    screen.line(run.reason)
+    for note in run.notes:
+        screen.line((note, "yellow"))
+    if offer := run.offer:
+        screen.line()
+        screen.line((f"v{offer.version}", "bold"), f" by the {offer.author}: {offer.method}")
+        if offer.reasoning:
+            screen.line((offer.reasoning.strip(), "dim"))
+        draw_outcome(screen, offer.outcome)
+        screen.line()
+        screen.diff(run.patch or "")
+    spent = [f"Run {run.run_id}", counted(run.trials, "trial")]
+    if run.usage.input_tokens or run.usage.output_tokens:
+        spent.append(f"{run.usage.input_tokens:,} tokens in, {run.usage.output_tokens:,} out")
+    if run.usage.cost is not None:
+        spent.append(f"cost {run.usage.cost:.4f}")
+    screen.line()
+    screen.line((" · ".join(spent), "dim"))
+
+
+def _resources(kernel: KernelReport) -> list[str]:
+    facts = [name for name in kernel.instances if "<" in name]
+    if kernel.registers is not None:
+        facts.append(counted(kernel.registers, "register"))
+    sizes = ((kernel.shared_bytes, "shared"), (kernel.spill_bytes, "spilled"))
+    return facts + [f"{size:,} B {what}" for size, what in sizes if size]
+
+
+def _draw_diagnosis(screen: Screen, diagnosis: Diagnosis) -> None:
+    screen.line("  ", (diagnosis.label, "bold"), f": {diagnosis.summary}")
+    if room := diagnosis.headroom:
+        screen.line(f"  {describe_headroom(room)}")
+    if diagnosis.report_path:
+        screen.line((f"  Nsight Compute report: {diagnosis.report_path}", "dim"))
+
+
+def _draw_finding(screen: Screen, file: str, finding: Finding) -> None:
+    tag = f" [{finding.code}, {finding.basis}]"
+    screen.line(f"  {file}:{finding.line}: ", status_word(finding.severity), f": {finding.message}", (tag, "dim"))
+    for detail in filter(None, (finding.evidence, finding.fix and f"Fix: {finding.fix}")):
+        screen.line((textwrap.indent(detail, "    "), "dim"))

@@ -1,0 +1,8 @@
+"""What tells overloads apart in a history."""
+
+from kopt_daemon.model.source import Kernel
+from kopt_daemon.source.kernels import parameter_types
+
+
+def signature(kernel: Kernel) -> str:
+    return f"{kernel.qualified_name}({', '.join(' '.join(words) for words in parameter_types(kernel))})"
