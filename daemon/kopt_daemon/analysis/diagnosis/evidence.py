@@ -1,0 +1,125 @@
+"""Everything that is known about one timed launch, and the sums that several rules take over it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from kopt_daemon.analysis.diagnosis import metrics
+from kopt_daemon.analysis.occupancy import Occupancy, occupancy
+from kopt_daemon.model.build import Resources
+from kopt_daemon.model.counters import Counters, Instruction
+from kopt_daemon.model.device import DeviceFacts
+from kopt_daemon.model.element import Element
+from kopt_daemon.model.finding import Ceilings, Finding
+from kopt_daemon.model.launch import Launch
+
+WARP = 32
+GLOBAL_STALLS = ("long_sb", "lg", "drain", "tex")
+SHARED_STALLS = ("short_sb", "mio")
+ATOMICS = ("ATOM", "ATOMG", "ATOMS", "RED", "REDG")
+STORES = ("ST", "STG", "STS", "STL", "STSM")
+
+
+@dataclass(frozen=True)
+class Evidence:
+    kernel_line: int
+    launch: Launch
+    resources: Resources
+    median_us: float
+    facts: DeviceFacts
+    ceilings: Ceilings
+    least_bytes: int | None
+    """Each buffer once for reading and once for writing, where the code shows which it does."""
+    source_text: str = ""
+    """The text that was measured, which the file on disk may no longer hold."""
+    predicted: tuple[Finding, ...] = ()
+    counters: Counters = field(default_factory=Counters)
+
+    def fraction(self, metric: str) -> float | None:
+        """A metric that ncu gives in percent."""
+        value = self.counters.metrics.get(metric)
+        return None if value is None else min(value / 100, 1.0)
+
+    @property
+    def is_launch_bound(self) -> bool:
+        return self.median_us <= 2 * self.ceilings.launch_floor_us
+
+    @property
+    def holds_doubles(self) -> bool:
+        return any(buffer.element is Element.F64 for buffer in self.launch.buffers)
+
+    @property
+    def uses_tensor_cores(self) -> bool:
+        return any(instruction.opcode.endswith("MMA") for instruction in self.instructions)
+
+    @property
+    def dram_bytes(self) -> float | None:
+        read, written = (self.counters.metrics.get(name) for name in (metrics.DRAM_READ, metrics.DRAM_WRITTEN))
+        return None if read is None or written is None else read + written
+
+    @property
+    def busiest(self) -> float:
+        """How busy the busiest unit is. What is left is all that better latency hiding could win."""
+        return max(self.fraction(unit) or 0.0 for unit in (metrics.SM, metrics.DRAM, metrics.L2, metrics.L1))
+
+    @cached_property
+    def occupancy(self) -> Occupancy:
+        """What the launch's resources allow."""
+        return occupancy(self.facts.arch, self.resources, self.launch.geometry)
+
+    @property
+    def instructions(self) -> tuple[Instruction, ...]:
+        return self.counters.instructions
+
+    @cached_property
+    def samples(self) -> int:
+        return sum(sum(instruction.stalls.values()) for instruction in self.instructions)
+
+    def stall_share(self, reasons: Iterable[str], among: Iterable[Instruction] | None = None) -> float:
+        """The share of all warp samples that were stalled for one of `reasons`."""
+        wanted = set(reasons)
+        instructions = self.instructions if among is None else among
+        found = sum(count for each in instructions for reason, count in each.stalls.items() if reason in wanted)
+        return found / max(self.samples, 1)
+
+    def line_of(self, instruction: Instruction) -> int:
+        return instruction.place.line if instruction.place else self.kernel_line
+
+    def by_line(self, keep: Callable[[Instruction], object]) -> dict[int, list[Instruction]]:
+        lines: dict[int, list[Instruction]] = defaultdict(list)
+        for instruction in filter(keep, self.instructions):
+            lines[self.line_of(instruction)].append(instruction)
+        return lines
+
+    @cached_property
+    def blamed(self) -> dict[int, Counter[str]]:
+        """Stall samples by line and reason. A wait is sampled after its cause, so two kinds move back to it."""
+        lines: dict[int, Counter[str]] = defaultdict(Counter)
+        causes: dict[str, int] = {}
+        for instruction in self.instructions:
+            line = self.line_of(instruction)
+            for reason, count in instruction.stalls.items():
+                lines[causes.get(reason, line)][reason] += count
+            if instruction.opcode == "BAR":
+                causes["barrier"] = line
+            elif instruction.sectors and instruction.opcode in STORES + ATOMICS:
+                causes["drain"] = line
+        return lines
+
+    def line_share(self, line: int) -> float:
+        return self.blamed.get(line, Counter()).total() / max(self.samples, 1)
+
+
+def measured(code: str, line: int, share: float, message: str, evidence: str, fix: str) -> Finding:
+    """A finding before ranking, which sets its severity from its share."""
+    return Finding(
+        code=code,
+        line=line,
+        severity="info",
+        message=message,
+        basis="measured",
+        evidence=evidence,
+        fix=fix,
+        share=round(min(share, 0.99), 3),
+    )

@@ -1,0 +1,95 @@
+"""Turns the real ncu recordings in this folder into the evidence that the diagnosis rules take."""
+
+import gzip
+import re
+from functools import cache
+from pathlib import Path
+
+from kopt_daemon.analysis.diagnosis.evidence import Evidence
+from kopt_daemon.model.build import Resources
+from kopt_daemon.model.counters import Counters, Place
+from kopt_daemon.model.device import DeviceFacts
+from kopt_daemon.model.element import Element
+from kopt_daemon.model.finding import Ceilings
+from kopt_daemon.model.launch import Allocation, Geometry, Launch
+from kopt_daemon.toolchain.ncu_pages import read_raw_page, read_source_page
+
+FOLDER = Path(__file__).parent
+MI = 2**20
+EVENT_US = 2.3
+CEILINGS = {"h200": Ceilings(bytes_per_second=4.25e12, fp32_per_second=60e12, launch_floor_us=4.5)}
+BUFFERS = {
+    "transpose": [("f32", 64 * MI)] * 2,
+    "transpose_tiled": [("f32", 64 * MI)] * 2,
+    "sgemm": [("f32", 4 * MI)] * 3,
+    "hgemm": [("f16", 4 * MI)] * 3,
+    "softmax": [("f32", 32 * MI)] * 2,
+    "layernorm": [("f16", 64 * MI)] * 2 + [("f16", 4096)] * 2,
+    "reduce_sum": [("f32", 64 * MI), ("f32", 1)],
+    "vector_add": [("f16", 64 * MI)] * 3,
+    "histogram": [("u8", 64 * MI), ("u32", 256)],
+    "conv2d": [("f32", 16 * MI)] * 2 + [("f32", 49)],
+    "embedding": [("i32", 16384), ("bf16", 32000 * 4096), ("bf16", 64 * MI)],
+    "attention": [("f16", MI)] * 4 + [("bool", MI)],
+    "scale": [("f32", 64 * MI)] * 2,
+}
+
+
+@cache
+def recording(name):
+    return gzip.decompress((FOLDER / f"{name}.gz").read_bytes()).decode()
+
+
+def raw_page(card, kernel):
+    """The page as ncu prints it for one launch."""
+    names, units, *rows = recording(f"{card}-raw.csv").splitlines()
+    return "\n".join([names, units, next(row for row in rows if re.search(rf'["\s]{kernel}[<(]', row))])
+
+
+def source_page(card, kernel):
+    pages = re.split(r'^(?="(?:File Path|Kernel Name)")', recording(f"{card}-source.csv"), flags=re.MULTILINE)
+    return next(page for page in pages if re.search(rf'Name","(void )?{kernel}[<(]', page))
+
+
+def places_on(page):
+    """A `cuda,sass` page lists each line's instructions under it."""
+    lines, line = {}, 0
+    for number, address in re.findall(r'^"(\d*)",(?:"","(0x\w+)")?', page, re.MULTILINE):
+        line = int(number or line)
+        if address:
+            lines.setdefault(int(address, 16), line)
+    return {address - min(lines): Place(line=line) for address, line in lines.items()}
+
+
+@cache
+def recorded(kernel, card="h200"):
+    metrics, page = read_raw_page(raw_page(card, kernel)), source_page(card, kernel)
+    places = places_on(page)
+    instructions = tuple(each.model_copy(update={"place": places[each.offset]}) for each in read_source_page(page))
+    launch = _launch(kernel, metrics)
+    return Evidence(
+        kernel_line=1,
+        launch=launch,
+        resources=Resources(
+            registers=metrics["launch__registers_per_thread"],
+            shared_bytes=metrics["launch__shared_mem_per_block_static"],
+        ),
+        median_us=metrics["gpu__time_duration.sum"] / 1000 + EVENT_US,
+        facts=DeviceFacts(id="0", name=card, multiprocessors=metrics["launch__sm_count"]),
+        ceilings=CEILINGS[card],
+        least_bytes=launch.size,
+        source_text=(FOLDER.parents[1] / "examples" / f"{kernel}.cu").read_text(),
+        counters=Counters(metrics=metrics, instructions=instructions),
+    )
+
+
+def _launch(kernel, metrics):
+    grid, block = ([metrics[f"launch__{part}_dim_{axis}"] for axis in "xyz"] for part in ("grid", "block"))
+    return Launch(
+        shape={},
+        buffers=[
+            Allocation(name="", element=Element(kind), count=count, alignment=4) for kind, count in BUFFERS[kernel]
+        ],
+        arguments=(),
+        geometry=Geometry(grid=grid, block=block, shared_bytes=metrics["launch__shared_mem_per_block_dynamic"]),
+    )
