@@ -74,7 +74,10 @@ _FLOAT: dict[str, tuple[Compute, int]] = {
 }
 _ORDERED: dict[str, Compute] = {
     **{name: getattr(operator, name) for name in ("eq", "lt", "le", "gt", "ge")},
-    **{"lo": operator.lt, "ls": operator.le, "hi": operator.gt, "hs": operator.ge},
+    "lo": operator.lt,
+    "ls": operator.le,
+    "hi": operator.gt,
+    "hs": operator.ge,
     "ne": lambda a, b: (a < b) | (a > b) if a.dtype.kind == "f" else a != b,
     "num": lambda a, b: ~(np.isnan(a) | np.isnan(b)),
     "nan": lambda a, b: np.isnan(a) | np.isnan(b),

@@ -1,0 +1,170 @@
+"""Fits every buffer's footprint at whole tiles, then finds which dimensions may take the values in between."""
+
+import math
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import NamedTuple
+
+from kopt_daemon.analysis.extents.axes import Axis, scan
+from kopt_daemon.analysis.extents.polynomial import Polynomial, fit, row_strides, value_at, write
+from kopt_daemon.analysis.extents.prober import NoFitError, Prober
+from kopt_daemon.model.shape import Shape
+
+_SMALL = (9, 11, 5, 7, 13)
+_TILES = (4, 32, 128, 512)
+
+
+class Unit(NamedTuple):
+    """A dimension counted in groups of `size`."""
+
+    size: int = 1
+    rounds_up: bool = False
+
+    def count(self, value: int) -> int:
+        return (value + (self.size - 1) * self.rounds_up) // self.size
+
+    def spell(self, name: str) -> str:
+        if self.size == 1:
+            return name
+        return f"({name} + {self.size - 1}) // {self.size}" if self.rounds_up else f"{name} // {self.size}"
+
+
+@dataclass
+class Formula:
+    polynomial: Polynomial
+    units: dict[str, Unit]
+
+    def value(self, shape: Shape) -> Fraction:
+        return value_at(self.polynomial, {name: unit.count(shape[name]) for name, unit in self.units.items()})
+
+    def in_unit(self, name: str, unit: Unit) -> "Formula":
+        ratio = Fraction(unit.size, self.units[name].size)
+        polynomial = {term: factor * ratio ** term.count(name) for term, factor in self.polynomial.items()}
+        return Formula(polynomial, self.units | {name: unit})
+
+    def in_finest_unit(self, name: str) -> "Formula":
+        """`256 * (n // 256)` becomes `n`, and `128 * (n // 256)` becomes `n // 2`."""
+        step = self.units[name].size
+        options = (self.in_unit(name, Unit(size)) for size in range(1, step + 1) if step % size == 0)
+        return next(option for option in options if option._denominator() <= self._denominator())
+
+    def _denominator(self) -> int:
+        return math.lcm(*(factor.denominator for factor in self.polynomial.values()))
+
+    def __str__(self) -> str:
+        polynomial = self.polynomial
+        whole = max(polynomial, key=len)
+        # A stencil leaves out a corner or a row of what its caller allocates, and another version of it need not.
+        if len(whole) > 1 and all(factor < 0 for term, factor in polynomial.items() if term != whole):
+            polynomial = {whole: polynomial[whole]}
+        return write(polynomial, {name: unit.spell(name) for name, unit in self.units.items()})
+
+
+@dataclass
+class Fit:
+    formulas: dict[str, Formula] = field(default_factory=dict)
+    limits: dict[str, int] = field(default_factory=dict)
+    steps: dict[str, int] = field(default_factory=dict)
+    pinned: Shape = field(default_factory=dict)
+
+    @property
+    def strides(self) -> list[tuple[str, str]]:
+        """Pairs of a row's stride and its width."""
+        plain = [item for item in self.formulas.values() if all(unit.size == 1 for unit in item.units.values())]
+        return sorted({(stride, " * ".join(width)) for item in plain for stride, width in row_strides(item.polynomial)})
+
+    @property
+    def assumptions(self) -> Iterator[str]:
+        yield from (f"{name} == {value}" for name, value in self.pinned.items())
+        yield from (f"{name} % {step} == 0" for name, step in self.steps.items())
+        yield from (f"{name} <= {limit}" for name, limit in self.limits.items())
+        yield from (f"{stride} >= {width}" for stride, width in self.strides)
+
+
+class IrregularError(NoFitError):
+    def __init__(self, dimension: str) -> None:
+        super().__init__(f"what it touches is no simple function of `{dimension}`")
+        self.dimension = dimension
+
+
+def starting_shape(prober: Prober, names: tuple[str, ...], pinned: Shape) -> Shape:
+    """The smallest shape that runs: odd sizes, or else whole tiles."""
+    small = {name: _SMALL[place % len(_SMALL)] + 8 * (len(names) < 3) for place, name in enumerate(names)}
+    troubles = []
+    for shape in (small, *(dict.fromkeys(names, 3 * tile) for tile in _TILES)):
+        if prober.counts(shape | pinned):
+            return shape | pinned
+        troubles.append(prober.trouble)
+    raise NoFitError(troubles[0] if len(set(troubles)) < len(troubles) else troubles[2])
+
+
+def fit_formulas(prober: Prober, names: tuple[str, ...], pinned: Shape) -> Fit:
+    base = starting_shape(prober, names, pinned)
+    launch = prober.launch(base)
+    extra_steps = [size for size in (*pinned.values(), *(launch.geometry.block if launch else ())) if size > 0]
+    axes: dict[str, Axis] = {}
+    for name in (name for name in names if name not in pinned):
+        axis = scan(prober, base, name, extra_steps)
+        if axis is None:
+            raise IrregularError(name)
+        axes[name], base = axis, base | {name: axis.start}
+    result = Fit(_fit_whole_tiles(prober, base, axes), pinned=pinned)
+    for name, axis in axes.items():
+        if axis.limit:
+            result.limits[name] = axis.limit
+        if axis.step > 1 and not _allow_any(prober, result, base, name, axis):
+            result.steps[name] = axis.step
+    return result
+
+
+def _fit_whole_tiles(prober: Prober, base: Shape, axes: dict[str, Axis]) -> dict[str, Formula]:
+    pinned = {name: value for name, value in base.items() if name not in axes}
+    samples = [
+        (shape, counts)
+        for shape, counts in prober.samples
+        if shape.keys() == base.keys()
+        and pinned.items() <= shape.items()
+        and all(
+            shape[name] % axis.step == 0 and 0 <= shape[name] - axis.start <= 2 * axis.step
+            for name, axis in axes.items()
+        )
+        and sum(shape[name] != base[name] for name in axes) <= 1
+    ]
+    draw, wanted = random.Random(0), 2 + len(axes)
+    for _ in range(3 * wanted):
+        shape = base | {name: axis.start + axis.step * draw.randrange(6) for name, axis in axes.items()}
+        if wanted and all(shape[name] <= (axis.limit or shape[name]) for name, axis in axes.items()):
+            counts = prober.counts(shape)
+            samples, wanted = ([*samples, (shape, counts)], wanted - 1) if counts else (samples, wanted)
+    if wanted:
+        raise NoFitError(prober.trouble or "it runs at too few shapes")
+    points = [{name: shape[name] // axis.step for name, axis in axes.items()} for shape, _ in samples]
+    formulas = {}
+    for buffer in (buffer for buffer in prober.buffers if any(counts[buffer] for _, counts in samples)):
+        degrees = {name: axis.degrees[buffer] for name, axis in axes.items()}
+        polynomial = fit(degrees, points, [counts[buffer] for _, counts in samples])
+        if polynomial is None:
+            raise NoFitError(f"no simple formula gives the size of `{buffer}`")
+        formulas[buffer] = Formula(polynomial, {name: Unit(axis.step) for name, axis in axes.items()})
+        for name in axes:
+            formulas[buffer] = formulas[buffer].in_finest_unit(name)
+    return formulas
+
+
+def _allow_any(prober: Prober, result: Fit, base: Shape, name: str, axis: Axis) -> bool:
+    """Finds how each formula rounds `name` between whole tiles. False if one of them does not hold there."""
+    shapes = [base | {name: axis.start + extra} for extra in (1, axis.step // 2 + 1, 2 * axis.step - 1)]
+    rounded = {}
+    for buffer, formula in result.formulas.items():
+        finest = formula.units[name].size
+        units = [Unit(size, up) for size in (finest, axis.step) for up in (False, True)] if finest > 1 else [Unit()]
+        for option in (formula.in_unit(name, unit) for unit in units):
+            if all((prober.counts(shape) or {}).get(buffer) == option.value(shape) for shape in shapes):
+                rounded[buffer] = option
+                break
+        else:
+            return False
+    result.formulas = rounded
+    return True

@@ -1,0 +1,81 @@
+"""Traces a kernel at one shape after another, within one budget, and remembers what it saw."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
+
+from kopt_daemon.analysis.footprint import BufferUse, trace_footprint
+from kopt_daemon.model.build import Binary
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.launch import Allocation, Launch
+from kopt_daemon.model.shape import Shape, format_shape
+
+Counts: TypeAlias = dict[str, int]
+"""For each buffer, the elements up to the last that is touched."""
+
+_WORK = 1_500_000
+_WORK_PER_TRACE = 500
+
+
+class NoFitError(Exception):
+    """Its message is the reason, as a clause about the kernel."""
+
+
+class Prober:
+    def __init__(self, binary: Binary, launch_at: Callable[[Shape], Launch], dimensions: tuple[str, ...]) -> None:
+        self.binary, self.launch_at, self.dimensions = binary, launch_at, dimensions
+        self.buffers: dict[str, Allocation] = {}
+        self.uses: dict[str, list[BufferUse]] = {}
+        self.trouble = ""
+        """Why the latest shape gave no counts."""
+        self.unfinished: set[tuple[int, ...]] = set()
+        self._limits: dict[str, str] = {}
+        self._seen: dict[tuple[tuple[str, int], ...], Counts | None] = {}
+        self._work = 0.0
+
+    def limit_values(self, limits: Mapping[str, str]) -> None:
+        """From now on, each of these buffers holds values below the named dimension, or number."""
+        self._limits, self._seen = dict(limits), {}
+
+    @property
+    def samples(self) -> list[tuple[Shape, Counts]]:
+        return [(dict(shape), counts) for shape, counts in self._seen.items() if counts]
+
+    def launch(self, shape: Shape) -> Launch | None:
+        try:
+            launch = self.launch_at({name: shape[name] for name in self.dimensions})
+        except InputError as error:
+            self.trouble = str(error).rstrip(".")
+            return None
+        geometry = launch.geometry
+        if min(*geometry.grid, *geometry.block) < 1 or math.prod(geometry.block) > 1024:
+            self.trouble = f"its launch is {geometry} at {format_shape(shape)}"
+            return None
+        ranges = {name: (0, shape[limit] if limit in shape else int(limit)) for name, limit in self._limits.items()}
+        buffers = (item.model_copy(update={"values": ranges.get(item.name, item.values)}) for item in launch.buffers)
+        return launch.model_copy(update={"buffers": tuple(buffers)}) if ranges else launch
+
+    def counts(self, shape: Shape) -> Counts | None:
+        """None at a shape where the kernel cannot run, or does nothing."""
+        key = tuple(shape.items())
+        if key not in self._seen:
+            launch = self.launch(shape)
+            self._seen[key] = self._trace(launch, shape) if launch else None
+        return self._seen[key]
+
+    def _trace(self, launch: Launch, shape: Shape) -> Counts | None:
+        if self._work > _WORK:
+            raise NoFitError("its loops run too long to trace")
+        footprint = trace_footprint(self.binary, launch)
+        self._work += footprint.work + _WORK_PER_TRACE
+        self.buffers = self.buffers or {buffer.name: buffer for buffer in launch.buffers}
+        for name, use in footprint.buffers.items():
+            self.uses.setdefault(name, []).append(use)
+        if footprint.reason and not footprint.fault:
+            self.unfinished.add(tuple(shape.values()))
+        if footprint.fault or footprint.reason or not footprint.buffers:
+            fault = f"{footprint.fault or 'it touches no buffer'} at {format_shape(shape)}"
+            self.trouble = footprint.reason or fault
+            return None
+        highs = {name: use.high for name, use in footprint.buffers.items()}
+        return {buffer.name: -(-highs.get(buffer.name, 0) // buffer.element.size) for buffer in launch.buffers}
