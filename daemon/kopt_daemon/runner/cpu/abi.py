@@ -2,7 +2,7 @@
 
 import ctypes
 import enum
-from ctypes import POINTER, Structure, c_bool, c_char_p, c_int, c_long, c_size_t, c_uint, c_uint64, c_void_p
+from ctypes import POINTER, Structure, c_char_p, c_int, c_long, c_size_t, c_uint, c_uint64, c_void_p
 
 MAX_THREADS = 1024
 PARAMETER_ALIGNMENT = 64
@@ -64,5 +64,4 @@ class Export(Structure):
         ("variable", c_void_p),
         ("kernel", c_void_p),
         ("parameter_sizes", POINTER(c_size_t)),
-        ("checked", c_bool),
     )

@@ -13,18 +13,20 @@ from kopt_daemon.runner.cpu.memory import Span
 DYNAMIC_SHARED = "kopt_dynamic_shared"
 _CONSTANTS = (".rodata", ".data.rel.ro")
 _RUNTIME_STATE = re.compile(r"_ZZ?N4kopt")
+_CONSTRUCTOR_GUARD = re.compile(r"_ZGV|__tls_guard")
 _EMULATION = re.compile(r"toolchain/emulation/|/include/c\+\+/|<exports>")
 
 
 class Image:
-    """All addresses are offsets: from the image's base, or for `shared` from its thread-local storage."""
+    """All addresses are offsets: from the image's base, or for `shared` and `guards` from its thread-local storage."""
 
     def __init__(self, data: bytes) -> None:
         self._elf: Any = ELFFile(io.BytesIO(data))
         symbols = list(self._elf.get_section_by_name(".symtab").iter_symbols())
         self.offsets: dict[str, int] = {symbol.name: symbol["st_value"] for symbol in symbols}
         dynamic = self.offsets[DYNAMIC_SHARED]
-        self.shared = [span for span in _spans(symbols, "STT_TLS") if span.address != dynamic]
+        self.guards = _spans([s for s in symbols if _CONSTRUCTOR_GUARD.match(s.name)], "STT_TLS")
+        self.shared = [s for s in _spans(symbols, "STT_TLS") if s.address != dynamic and s not in self.guards]
         self.variables = _spans([s for s in symbols if not _RUNTIME_STATE.match(s.name)], "STT_OBJECT")
         sections = filter(None, map(self._elf.get_section_by_name, _CONSTANTS))
         self.constants = [Span("constants", section["sh_addr"], section["sh_size"]) for section in sections]

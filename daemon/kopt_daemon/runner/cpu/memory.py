@@ -8,7 +8,7 @@ from typing import NamedTuple
 from kopt_daemon.runner.cpu.abi import MAX_THREADS, libc
 
 _GUARD_BYTES = 1 << 21
-_STACK_BYTES = 1 << 18
+_STACK_BYTES = (1 << 18) + mmap.PAGESIZE  # An odd number of pages spreads the stacks over the TLB's sets.
 _NO_ACCESS = 0
 
 

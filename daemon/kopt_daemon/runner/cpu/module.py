@@ -42,21 +42,18 @@ class CpuModule:
         self._library.kopt_dynamic_shared_address.restype = ctypes.c_size_t
         self._exports = {name: abi.Export.in_dll(self._library, symbol) for name, symbol in binary.symbols.items()}
         self._base = ctypes.addressof(next(iter(self._exports.values()))) - self._image.offsets[binary.entry]
-        self._own = [
-            Span(f"`{name}`", self._base + offset, size)
-            for name, offset, size in [*self._image.variables, *self._image.constants]
-        ]
+        self._own = _placed([*self._image.variables, *self._image.constants], self._base, "`{}`")
 
     def address_of(self, name: str) -> int:
         return int(self._exports[name].variable)
 
     def launch(self, name: str, geometry: Geometry, arguments: Sequence[bytes]) -> None:
         export, environment = self._exports[name], self._environment
-        shared = self._shared_memory(geometry.shared_bytes)
-        if problem := _geometry_problem(geometry, shared, export.checked) or _argument_problem(export, arguments):
+        shared, guards = self._shared_memory(geometry.shared_bytes)
+        if problem := _geometry_problem(geometry, shared) or _argument_problem(export, arguments):
             raise KernelFaultError(f"invalid launch: {problem}", fatal=False)
         parameters = b"".join(argument + bytes(-len(argument) % abi.PARAMETER_ALIGNMENT) for argument in arguments)
-        allowed = [*environment.buffers, *self._own]
+        allowed = [*environment.buffers, *self._own, *guards]
         launch = abi.Launch(
             grid=geometry.grid,
             block=geometry.block,
@@ -83,29 +80,32 @@ class CpuModule:
             abi.libc.dlclose(self._library._handle)
             os.close(self._descriptor)
 
-    def _shared_memory(self, dynamic_bytes: int) -> list[Span]:
-        """In order of address. It moves with the calling thread."""
-        dynamic: int = self._library.kopt_dynamic_shared_address()
-        start = dynamic - self._image.offsets[DYNAMIC_SHARED]
-        spans = [Span(f"shared `{name}`", start + offset, size) for name, offset, size in self._image.shared]
-        return sorted([*spans, Span("dynamic shared memory", dynamic, dynamic_bytes)], key=lambda span: span.address)
+    def _shared_memory(self, dynamic_bytes: int) -> tuple[list[Span], list[Span]]:
+        """The variables in order of address, and their constructors' guards. Both move with the calling thread."""
+        dynamic = Span("dynamic shared memory", self._library.kopt_dynamic_shared_address(), dynamic_bytes)
+        start = dynamic.address - self._image.offsets[DYNAMIC_SHARED]
+        variables = [*_placed(self._image.shared, start, "shared `{}`"), dynamic]
+        return sorted(variables, key=lambda span: span.address), _placed(self._image.guards, start, "shared `{}`")
+
+
+def _placed(spans: Sequence[Span], base: int, label: str) -> list[Span]:
+    return [Span(label.format(name), base + offset, size) for name, offset, size in spans]
 
 
 def _ranges(spans: Sequence[Span]) -> ctypes.Array[abi.Range]:
     return (abi.Range * len(spans))(*((span.address, span.size) for span in spans))
 
 
-def _geometry_problem(geometry: Geometry, shared: Sequence[Span], checked: bool) -> str | None:
+def _geometry_problem(geometry: Geometry, shared: Sequence[Span]) -> str | None:
     for what, sizes, limits in (("grid", geometry.grid, _MAX_GRID), ("block", geometry.block, _MAX_BLOCK)):
         for axis, size, limit in zip("xyz", sizes, limits, strict=True):
             if not 1 <= size <= limit:
                 return f"{what}.{axis} is {size}, and must be from 1 to {limit}"
     if math.prod(geometry.block) > abi.MAX_THREADS:
         return f"block {geometry.block} has more than {abi.MAX_THREADS} threads"
-    # An unchecked build may be a kernel whose floats became doubles.
-    needed, limit = sum(span.size for span in shared), _MAX_SHARED_BYTES * (1 if checked else 2)
-    if geometry.shared_bytes < 0 or needed > limit:
-        return f"a block asks for {needed} bytes of shared memory, and can have from 0 to {limit}"
+    needed = sum(span.size for span in shared)
+    if geometry.shared_bytes < 0 or needed > _MAX_SHARED_BYTES:
+        return f"a block asks for {needed} bytes of shared memory, and can have from 0 to {_MAX_SHARED_BYTES}"
     return None
 
 

@@ -9,14 +9,7 @@ struct Export {
     const volatile void* variable;
     void (*kernel)();
     const size_t* parameter_sizes;  // Ends with a zero.
-    bool checked;
 };
-
-#ifdef KOPT_CHECKED
-constexpr bool kChecked = true;
-#else
-constexpr bool kChecked = false;
-#endif
 
 template <auto Kernel, class... Parameters>
 struct Entry {
@@ -29,20 +22,20 @@ struct Entry {
     }
 
     template <size_t... Index>
-    static KOPT_INLINE void call(std::index_sequence<Index...>) {
+    KOPT_UNCHECKED static void call(std::index_sequence<Index...>) {
         Kernel(*reinterpret_cast<const Parameters*>(kopt_parameters + std::integral_constant<size_t, offset(Index)>::value)...);
     }
 
-    static void run() { call(std::index_sequence_for<Parameters...>()); }
+    KOPT_UNCHECKED static void run() { call(std::index_sequence_for<Parameters...>()); }
 };
 
 template <auto Kernel, class... Parameters>
 constexpr Export describe(void (*)(Parameters...)) {
-    return {nullptr, Entry<Kernel, Parameters...>::run, Entry<Kernel, Parameters...>::sizes, kChecked};
+    return {nullptr, Entry<Kernel, Parameters...>::run, Entry<Kernel, Parameters...>::sizes};
 }
 
 template <auto>
-constexpr Export describe(const volatile void* variable) { return {variable, nullptr, nullptr, kChecked}; }
+constexpr Export describe(const volatile void* variable) { return {variable, nullptr, nullptr}; }
 
 }  // namespace kopt
 

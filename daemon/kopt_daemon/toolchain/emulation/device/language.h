@@ -33,6 +33,12 @@ constexpr int warpSize = 32;
 
 namespace kopt {
 
+#ifdef KOPT_CHECKED
+constexpr bool kChecked = true;
+#else
+constexpr bool kChecked = false;
+#endif
+
 // Never defined: a program that can reach inline PTX fails to link, and one that only carries it runs.
 void inline_ptx();
 
@@ -48,10 +54,9 @@ using Exactly = typename std::enable_if<true, T>::type;
 template <class... T>
 using IfNumbers = std::enable_if_t<((std::is_arithmetic_v<T> || std::is_enum_v<T>) && ...), int>;
 
-KOPT_INLINE unsigned thread_rank() { return threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z); }
-
-extern const unsigned place[4] __asm__("kopt_lane_place") KOPT_HIDDEN;
-KOPT_INLINE unsigned lane() { return place[3]; }
+extern const unsigned place[4] __asm__("kopt_rank_place") KOPT_HIDDEN;
+KOPT_INLINE unsigned thread_rank() { return place[3]; }
+KOPT_INLINE unsigned lane() { return thread_rank() % warpSize; }
 
 template <class... Arguments>
 KOPT_INLINE int discard_output(const char*, Arguments...) { return sizeof...(Arguments); }
@@ -63,6 +68,7 @@ using kopt::discard_output;
 }
 using kopt::discard_output;
 
+#define KOPT_UNCHECKED __attribute__((no_sanitize("thread", "undefined")))
 #define KOPT_INLINE_PTX(...) kopt::inline_ptx()
 #define KOPT_EMPTY_ASM(...) ((void)0)
 #define printf discard_output

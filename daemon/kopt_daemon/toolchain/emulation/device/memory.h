@@ -20,7 +20,7 @@ namespace kopt {
 
 // Left uninstrumented, or the race check would take it for a plain read and a plain write.
 template <class T, class Change>
-__attribute__((noinline, no_sanitize("thread", "undefined"))) T replace(T* address, T operand, T other, Change change) {
+__attribute__((noinline)) KOPT_UNCHECKED T replace(T* address, T operand, T other, Change change) {
     T old = *address;
     *address = change(old, operand, other);
     return old;
@@ -28,9 +28,7 @@ __attribute__((noinline, no_sanitize("thread", "undefined"))) T replace(T* addre
 
 template <class T, class Change>
 KOPT_INLINE T atomically(T* address, T operand, T other, Change change) {
-#ifdef KOPT_CHECKED
-    check_atomic(address, sizeof(T));
-#endif
+    if (kChecked) check_atomic(address, sizeof(T));
     return replace(address, operand, other, change);
 }
 

@@ -2,13 +2,19 @@
 #pragma once
 #include "../abi.h"
 
-#if defined(__x86_64__) && !defined(KOPT_UCONTEXT)
+#if (defined(__x86_64__) || defined(__aarch64__)) && !defined(KOPT_UCONTEXT)
 
 namespace kopt {
 
 struct Context {
     void *stack, *code, *frame;
 };
+
+static KOPT_INLINE void warm(const Context& context) {
+    for (int offset = 0; offset < 128; offset += 64) __builtin_prefetch(static_cast<char*>(context.stack) + offset);
+}
+
+#ifdef __x86_64__
 
 static KOPT_INLINE void prepare(Context& context, char*, char* top, void (*entry)()) {
     context = {top - sizeof(void*), reinterpret_cast<void*>(entry), nullptr};
@@ -25,15 +31,7 @@ static KOPT_INLINE void transfer(Context* from, Context* to) {
           "memory", "cc");
 }
 
-}  // namespace kopt
-
-#elif defined(__aarch64__) && !defined(KOPT_UCONTEXT)
-
-namespace kopt {
-
-struct Context {
-    void *stack, *code, *frame;
-};
+#else
 
 static KOPT_INLINE void prepare(Context& context, char*, char* top, void (*entry)()) {
     context = {top, reinterpret_cast<void*>(entry), nullptr};
@@ -53,6 +51,8 @@ static KOPT_INLINE void transfer(Context* from, Context* to) {
           "v21", "v22", "v23", "v24", "v25", "v26", "v27", "v28", "v29", "v30", "v31", "memory", "cc");
 }
 
+#endif
+
 }  // namespace kopt
 
 #else
@@ -61,6 +61,8 @@ static KOPT_INLINE void transfer(Context* from, Context* to) {
 namespace kopt {
 
 using Context = ucontext_t;
+
+static void warm(const Context&) {}
 
 static void prepare(Context& context, char* bottom, char* top, void (*entry)()) {
     getcontext(&context);

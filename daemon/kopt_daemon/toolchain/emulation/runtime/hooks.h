@@ -22,35 +22,39 @@ static KOPT_INLINE bool any_holds(const Range* ranges, size_t count, uintptr_t a
     fail(races::Access{address, size, code}.fault(kind, is_write));
 }
 
-template <Mode mode>
-__attribute__((noinline)) static void check_shared(uintptr_t address, size_t size, uintptr_t code) {
-    if (!any_holds(launch.shared, launch.shared_count, address, size))
-        reject(Kind::outside, address, size, mode != Mode::read, code);
-    if (mode == Mode::read) races::read({address, size, code});
-    else if (mode == Mode::write) races::write({address, size, code});
-    else races::update({address, size, code});
-}
-
-template <Mode mode>
-static KOPT_INLINE void check(const void* pointer, size_t size, uintptr_t code) {
-    auto address = reinterpret_cast<uintptr_t>(pointer);
-    size_t offset = address - races::span.start;
-    if (offset < races::span.size) {
-        if (mode != Mode::read || !races::is_settled(offset, size)) check_shared<mode>(address, size, code);
-    } else if (address - launch.stacks.start >= launch.stacks.size &&
-               !any_holds(launch.allowed, launch.allowed_count, address, size)) {
+// The guard variables of empty constructors lie among the shared variables, and are merely allowed.
+template <Mode mode, size_t KnownSize>
+__attribute__((noinline)) static void check_slowly(uintptr_t address, size_t given_size, uintptr_t code) {
+    size_t size = KnownSize ? KnownSize : given_size;
+    if (any_holds(launch.shared, launch.shared_count, address, size)) {
+        if (mode == Mode::read) races::read({address, size, code});
+        else if (mode == Mode::write) races::write({address, size, code});
+        else races::update({address, size, code});
+    } else if (!any_holds(launch.allowed, launch.allowed_count, address, size)) {
         reject(Kind::outside, address, size, mode != Mode::read, code);
     }
 }
 
-void check_alignment(const void* pointer, size_t alignment) {
+template <Mode mode, size_t KnownSize = 0>
+static KOPT_INLINE void check(const void* pointer, size_t size, uintptr_t code) {
     auto address = reinterpret_cast<uintptr_t>(pointer);
-    if (address % alignment) reject(Kind::misaligned, address, alignment, false, KOPT_CALLER);
+    size_t offset = address - races::span.start;
+    if (offset < races::span.size) {
+        if (mode == Mode::read && !KOPT_UNLIKELY(!races::is_settled(offset, size))) return;
+    } else if (address - launch.stacks.start < launch.stacks.size ||
+               any_holds(launch.allowed, launch.allowed_count, address, size)) {
+        return;
+    }
+    check_slowly<mode, KnownSize>(address, size, code);
+}
+
+static KOPT_INLINE void check_alignment(const void* pointer, size_t size, uintptr_t code) {
+    auto address = reinterpret_cast<uintptr_t>(pointer);
+    if (address & (size - 1)) reject(Kind::misaligned, address, size, false, code);
 }
 
 void check_atomic(const void* pointer, size_t size) {
-    auto address = reinterpret_cast<uintptr_t>(pointer);
-    if (address & (size - 1)) reject(Kind::misaligned, address, size, true, KOPT_CALLER);
+    check_alignment(pointer, size, KOPT_CALLER);
     check<Mode::atomic>(pointer, size, KOPT_CALLER);
 }
 
@@ -62,8 +66,8 @@ struct TypeMismatch {
 };
 
 #define KOPT_HOOKS(prefix, size)                                                                        \
-    void __tsan_##prefix##read##size(void* address) { check<Mode::read>(address, size, KOPT_CALLER); } \
-    void __tsan_##prefix##write##size(void* address) { check<Mode::write>(address, size, KOPT_CALLER); }
+    void __tsan_##prefix##read##size(void* address) { check<Mode::read, size>(address, size, KOPT_CALLER); } \
+    void __tsan_##prefix##write##size(void* address) { check<Mode::write, size>(address, size, KOPT_CALLER); }
 #define KOPT_HOOKS_OF_EACH_SIZE(prefix) \
     KOPT_HOOKS(prefix, 1) KOPT_HOOKS(prefix, 2) KOPT_HOOKS(prefix, 4) KOPT_HOOKS(prefix, 8) KOPT_HOOKS(prefix, 16)
 

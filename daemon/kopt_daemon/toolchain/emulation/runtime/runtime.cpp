@@ -1,4 +1,5 @@
 // The CPU device's runtime. It is compiled once, without instrumentation, and linked into every image.
+#include "copies.h"
 #include "hooks.h"
 #include "scheduler.h"
 #include "signals.h"
@@ -6,7 +7,6 @@
 namespace kopt {
 
 constexpr uint64_t kAscending = 0, kDescending = 1;
-constexpr int kPoison = 0xff;
 
 static uint64_t random_state;
 
@@ -26,11 +26,9 @@ static void arrange(unsigned* order, unsigned count) {
 }
 
 static void arrange_threads() {
-    unsigned lanes[kWarpSize];
     arrange(warp_order, warp_count);
-    arrange(lanes, kWarpSize);
-    first_lane = lanes[0];
-    for (unsigned i = 0; i < kWarpSize; ++i) next_lane[lanes[i]] = lanes[(i + 1) % kWarpSize];
+    arrange(lane_order, kWarpSize);
+    for (Chain& chain : chains) chain = {};
 }
 
 // Any stride that shares no factor with the count visits every block once.
@@ -59,9 +57,9 @@ static void set_up() {
     warp_count = (thread_count + kWarpSize - 1) / kWarpSize;
     size_t stack_bytes = launch.stacks.size / kMaxThreads;
     for (unsigned i = 0; i < thread_count; ++i) {
-        places[i] = {coordinates(i, launch.block), i % kWarpSize};
+        threads[i] = {{coordinates(i, launch.block), i}, nullptr, &warps[i / kWarpSize], false, {}};
         // Staggered, or the tops of all stacks would compete for the same few cache sets.
-        free_stacks[i] = reinterpret_cast<char*>(launch.stacks.start + (i + 1) * stack_bytes - i * 320 % 16384 - 64);
+        free_stacks[i] = reinterpret_cast<char*>(launch.stacks.start + (i + 1) * stack_bytes - i * 320 % 3072 - 64);
     }
     free_stack_count = thread_count;
     random_state = launch.schedule;
@@ -82,8 +80,8 @@ static void run_grid() {
     }
 }
 
-void check_launch_bounds(long threads, long, long) {
-    if (threads > 0 && thread_count > threads) fail(fault_here(Kind::launch_bounds, KOPT_CALLER, threads));
+void check_launch_bounds(long limit, long, long) {
+    if (limit > 0 && thread_count > limit) fail(fault_here(Kind::launch_bounds, KOPT_CALLER, limit));
 }
 
 void trap() { fail(fault_here(Kind::trap, KOPT_CALLER)); }

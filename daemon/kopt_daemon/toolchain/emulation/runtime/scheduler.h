@@ -5,13 +5,25 @@
 
 namespace kopt {
 
-constexpr unsigned kNobody = ~0u;
+struct alignas(64) Thread {
+    Place place;
+    Thread* next;  // In its warp's chain of lanes that can run.
+    Warp* warp;
+    bool started;
+    Context context;
+};
 
-static Place places[kMaxThreads];
-static Context contexts[kMaxThreads], home, discarded;
+// Most turns of a warp run the same lanes as the one before, so its chain is kept.
+struct Chain {
+    unsigned lanes;
+    Thread* first;
+};
+
+static Thread threads[kMaxThreads], *running;
+static Chain chains[kMaxThreads / kWarpSize];
+static Context home, discarded;
 static unsigned thread_count, warp_count;
-static unsigned warp_order[kMaxThreads / kWarpSize], warp_turn;
-static unsigned first_lane, next_lane[kWarpSize];
+static unsigned warp_order[kMaxThreads / kWarpSize], lane_order[kWarpSize], warp_turn;
 static char* free_stacks[kMaxThreads];
 static unsigned free_stack_count;
 
@@ -21,10 +33,19 @@ static struct {
     Tally arriving, passed;
 } gate;
 
-static KOPT_INLINE unsigned take_lane(Warp& warp, unsigned lane) {
-    while (!(warp.ready >> lane & 1)) lane = next_lane[lane];
-    warp.ready &= ~(1u << lane);
-    return lane;
+static Thread* chain_ready_lanes(unsigned index) {
+    Chain& chain = chains[index];
+    unsigned lanes = warps[index].ready;
+    warps[index].ready = 0;
+    if (chain.lanes == lanes) return chain.first;
+    chain = {lanes, nullptr};
+    for (unsigned i = kWarpSize; i--;) {
+        if (!(lanes >> lane_order[i] & 1)) continue;
+        Thread& thread = threads[index * kWarpSize + lane_order[i]];
+        thread.next = chain.first;
+        chain.first = &thread;
+    }
+    return chain.first;
 }
 
 // Threads that have exited count as arrived, as on the hardware.
@@ -37,58 +58,55 @@ static bool open_barrier() {
     return true;
 }
 
-__attribute__((noinline)) static unsigned pick_after_stall() {
+// Returns null once the block is done.
+__attribute__((noinline)) static Thread* pick_after_stall() {
     for (;;) {
         unsigned index = warp_order[warp_turn];
         Warp& warp = warps[index];
-        if (!warp.ready && warp.waiting) release_groups(warp);
-        if (warp.ready) return index * kWarpSize + take_lane(warp, first_lane);
+        if (warp.waiting) release_groups(warp);
+        if (warp.ready) return chain_ready_lanes(index);
         if (++warp_turn < warp_count) continue;
         warp_turn = 0;
-        if (!open_barrier()) return kNobody;
+        if (!open_barrier()) return nullptr;
     }
 }
 
-static KOPT_INLINE unsigned pick(unsigned after) {
-    Warp& warp = warps[after / kWarpSize];
-    if (KOPT_UNLIKELY(!warp.ready)) return pick_after_stall();
-    return (after & -kWarpSize) + take_lane(warp, next_lane[after % kWarpSize]);
-}
+static KOPT_INLINE Thread* pick(const Thread* after) { return KOPT_UNLIKELY(!after->next) ? pick_after_stall() : after->next; }
 
-// Makes `thread` current, and says whether it has yet to start.
-static KOPT_INLINE bool enter(unsigned thread) {
-    current = thread;
-    kopt_place = places[thread];
-    Warp& warp = warps[thread / kWarpSize];
-    unsigned bit = 1u << thread % kWarpSize;
-    if (!(warp.fresh & bit)) return false;
-    warp.fresh &= ~bit;
-    return true;
+static KOPT_INLINE void enter(Thread* thread) {
+    running = thread;
+    kopt_place = thread->place;
 }
 
 static void run_threads() {
     char* stack = free_stacks[free_stack_count];
-    unsigned next;
+    Thread* thread = running;
     do {
-        unsigned self = current;
+        thread->started = true;
         launch.kernel();
-        warps[self / kWarpSize].alive &= ~(1u << self % kWarpSize);
-        next = pick(self);
-    } while (next != kNobody && enter(next));
+        thread->started = false;
+        thread->warp->alive &= ~(1u << thread->place.rank % kWarpSize);
+        if ((thread = pick(thread))) enter(thread);
+    } while (thread && !thread->started);
     free_stacks[free_stack_count++] = stack;
-    transfer(&discarded, next == kNobody ? &home : &contexts[next]);
+    transfer(&discarded, thread ? &thread->context : &home);
     __builtin_unreachable();
 }
 
-static KOPT_INLINE void resume(Context* from, unsigned thread) {
-    if (enter(thread)) {
+static KOPT_INLINE void resume(Context* from, Thread* thread) {
+    enter(thread);
+    if (KOPT_UNLIKELY(!thread->started)) {
         char* top = free_stacks[--free_stack_count];
-        prepare(contexts[thread], top - launch.stacks.size / kMaxThreads / 2, top, run_threads);
+        prepare(thread->context, top - launch.stacks.size / kMaxThreads / 2, top, run_threads);
     }
-    transfer(from, &contexts[thread]);
+    transfer(from, &thread->context);
 }
 
-static KOPT_INLINE void wait(unsigned self) { resume(&contexts[self], pick(self)); }
+static KOPT_INLINE void wait(Thread* self) {
+    Thread* next = pick(self);
+    if (next->next) warm(next->next->context);
+    resume(&self->context, next);
+}
 
 static KOPT_INLINE void arrive(int line, uintptr_t code) {
     if (!gate.arriving.all++) {
@@ -99,7 +117,7 @@ static KOPT_INLINE void arrive(int line, uintptr_t code) {
         fault.other_thread = gate.first_thread;
         fail(fault);
     }
-    wait(current);
+    wait(running);
 }
 
 void barrier(int line) { arrive(line, KOPT_CALLER); }
@@ -111,8 +129,9 @@ Tally counting_barrier(bool vote, int line) {
 }
 
 uint64_t exchange(WarpOp op, unsigned mask, uint64_t value, unsigned source) {
-    unsigned self = current, lane = self % kWarpSize;
-    Warp& warp = warps[self / kWarpSize];
+    Thread* self = running;
+    unsigned lane = self->place.rank % kWarpSize;
+    Warp& warp = *self->warp;
     warp.request[lane] = {op, mask};
     warp.source[lane] = source;
     warp.value[lane] = value;
@@ -126,7 +145,7 @@ uint64_t exchange(WarpOp op, unsigned mask, uint64_t value, unsigned source) {
 __attribute__((noinline)) static void run_block() {
     for (unsigned i = 0; i < warp_count; ++i) {
         unsigned lanes = thread_count - i * kWarpSize;
-        warps[i].alive = warps[i].fresh = warps[i].ready = lanes >= kWarpSize ? ~0u : (1u << lanes) - 1;
+        warps[i].alive = warps[i].ready = lanes >= kWarpSize ? ~0u : (1u << lanes) - 1;
         warps[i].waiting = 0;
     }
     warp_turn = 0;

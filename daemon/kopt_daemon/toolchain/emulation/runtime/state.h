@@ -13,10 +13,10 @@ struct Index {
     unsigned x, y, z;
 };
 
-// A thread's coordinates, then its lane.
+// A thread's coordinates, and its rank in the block.
 struct alignas(16) Place {
     Index index;
-    unsigned lane;
+    unsigned rank;
 };
 
 struct Range {
@@ -49,9 +49,11 @@ struct Launch {
 };
 
 constexpr unsigned kMaxThreads = 1024, kWarpSize = 32;
+constexpr int kPoison = 0xff;
 
 static Launch launch;
-static unsigned current;  // The running thread's rank in its block.
+extern "C" KOPT_HIDDEN Place kopt_place;
+static constexpr unsigned& current = kopt_place.rank;
 static uint64_t current_block;
 static sigjmp_buf way_out;
 
@@ -67,14 +69,14 @@ static Fault fault_here(Kind kind, uintptr_t code, uint64_t detail = 0) {
 
 static KOPT_INLINE unsigned lowest(unsigned lanes) { return __builtin_ctz(lanes); }
 
-}  // namespace kopt
-
 // Kernels declare these const: they never change under a running thread, and constants need no access check.
 extern "C" {
-kopt::Place kopt_place;
-extern kopt::Place kopt_lane_place __attribute__((alias("kopt_place")));
-kopt::Index kopt_block_index, kopt_block_size, kopt_grid_size;
-alignas(kopt::kParameterAlignment) char kopt_parameters[kopt::kParameterBytes];
-// Every `extern __shared__` array is linked to this one. It has room for a kernel whose floats became doubles.
-alignas(kopt::kSharedSpacing) __thread char kopt_dynamic_shared[8 * kopt::kSharedSpacing];
+Place kopt_place;
+extern Place kopt_rank_place __attribute__((alias("kopt_place")));
+Index kopt_block_index, kopt_block_size, kopt_grid_size;
+alignas(kParameterAlignment) char kopt_parameters[kParameterBytes];
+// Every `extern __shared__` array is linked to this one.
+alignas(kSharedSpacing) __thread char kopt_dynamic_shared[4 * kSharedSpacing];
 }
+
+}  // namespace kopt

@@ -12,7 +12,8 @@ struct Request {
 };
 
 struct Warp {
-    unsigned alive, fresh, ready, waiting;  // Sets of lanes. One that is only alive waits at the block's barrier.
+    // Sets of lanes. When none is running, one that is only alive waits at the block's barrier.
+    unsigned alive, ready, waiting;
     Request request[kWarpSize];
     unsigned source[kWarpSize];
     uint64_t value[kWarpSize], result[kWarpSize];
