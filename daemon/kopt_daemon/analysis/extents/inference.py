@@ -85,7 +85,7 @@ def _new_dimensions(prober: Prober, limits: Mapping[str, str]) -> tuple[str, ...
 
 
 def _fit_with(prober: Prober, limits: Mapping[str, str], known: Shape) -> Fit:
-    """Holds dimensions at the program's own values where nothing else fits: the culprit, then settings, then all."""
+    """Holds dimensions at the program's own values where nothing else fits: small settings first, and all at last."""
     if limits:
         prober.limit_values(limits)
     names = prober.dimensions + _new_dimensions(prober, limits)
@@ -97,10 +97,10 @@ def _fit_with(prober: Prober, limits: Mapping[str, str], known: Shape) -> Fit:
         except NoFitError as error:
             if pinned == known:
                 raise
-            if isinstance(error, IrregularError) and error.dimension in known:
-                pinned = pinned | {error.dimension: known[error.dimension]}
-            else:
-                pinned = pinned | (known if settings.items() <= pinned.items() else settings)
+            name = error.dimension if isinstance(error, IrregularError) else None
+            culprit = {key: value for key, value in known.items() if key == name}
+            options = (culprit if name in settings else {}, settings, culprit, known)
+            pinned = pinned | next(option for option in options if not option.keys() <= pinned.keys())
 
 
 def _index_limits(prober: Prober, known: Shape) -> dict[str, str]:
@@ -147,7 +147,7 @@ def _settle(limits: Mapping[str, str], result: Fit, dimensions: Sequence[str]) -
     used = {name for formula in result.formulas.values() for term in formula.polynomial for name in term}
     unused = [name for name in dimensions if name not in used and name not in result.pinned]
     meanings = {
-        **({limit: unused[0] for limit in limits.values()} if len(unused) == len(limits) == 1 else {}),
+        **(dict.fromkeys(limits.values(), unused[0]) if len(unused) == len(limits) == 1 else {}),
         **{width: stride for stride, width in result.strides if stride in dimensions},
         **{name: str(limit) for name, limit in result.limits.items()},
     }

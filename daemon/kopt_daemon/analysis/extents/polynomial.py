@@ -1,4 +1,4 @@
-"""Finds the polynomial with the fewest terms that passes exactly through some points, and writes it as an expression."""
+"""Finds the polynomial with the fewest terms that passes exactly through some points, and writes it out."""
 
 import itertools
 import math

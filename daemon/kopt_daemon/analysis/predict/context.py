@@ -1,0 +1,44 @@
+"""What the prediction rules work from."""
+
+import os
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+from kopt_daemon.analysis.ptx.sliced import SlicedKernel
+from kopt_daemon.analysis.ptx.syntax import Instruction
+from kopt_daemon.model.build import Binary, Prepared
+from kopt_daemon.model.launch import Launch
+from kopt_daemon.model.source import Span
+
+_NOT_CODE = re.compile(r"//[^\r\n]*|/\*.*?\*/|\"(?:\\.|[^\"\\\n])*\"|'(?:\\.|[^'\\\n])'", re.DOTALL)
+
+
+@dataclass
+class Context:
+    prepared: Prepared
+    binary: Binary
+    kernel: SlicedKernel
+    launch: Launch
+
+    def line_of(self, instruction: Instruction) -> int | None:
+        """The innermost of its positions in the kernel's own file."""
+        return next((at.line for at in instruction.origin if at.file in self._own_files and at.line), None)
+
+    def span_of(self, line: int) -> Span:
+        last = len(self._line_starts) - 1
+        return Span(start=self._line_starts[min(line - 1, last)], end=self._line_starts[min(line, last)])
+
+    def code_in(self, span: Span) -> str:
+        """With comments and strings blanked out, and offsets kept."""
+        return _NOT_CODE.sub(lambda match: " " * len(match[0]), self.prepared.source.text[span.start : span.end])
+
+    @cached_property
+    def _line_starts(self) -> list[int]:
+        text = self.prepared.source.text
+        return [0, *(match.end() for match in re.finditer(r"\r\n?|\n", text)), len(text)]
+
+    @cached_property
+    def _own_files(self) -> set[int]:
+        own = os.path.realpath(self.prepared.source.path)
+        return {number for number, path in self.kernel.files.items() if os.path.realpath(path) == own}

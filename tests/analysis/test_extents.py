@@ -1,0 +1,134 @@
+import pytest
+
+from kopt_daemon.analysis.extents import infer_extents
+from tests.analysis.traced import compiled, dimensions, launch_of
+
+FLAT = "int i = blockIdx.x * blockDim.x + threadIdx.x;"
+PLANE = FLAT + "int j = blockIdx.y * blockDim.y + threadIdx.y;"
+COVER = "(n + 255) / 256"
+
+
+def infer(signature, body, grid=COVER, block="256", seen=None, before=""):
+    text = f"{before}\n__global__ void k({signature}) {{ {body} }}"
+    return infer_extents(compiled(text), lambda shape: launch_of(text, grid, block, shape), dimensions(text), seen)
+
+
+def check(found, assuming=(), **expected):
+    assert found.reason is None
+    assert {name: extent.elements for name, extent in found.buffers.items()} == expected
+    assert found.assumptions == assuming
+
+
+def test_offsets_and_halves():
+    body = FLAT + "if (i < n) y[i] = x[i + 1] - x[i]; if (i < n / 2) h[i] = x[2 * i];"
+    found = infer("float* x, float* y, float* h, float* unused, int n", body)
+    check(found, x="n + 1", y="n", h="n // 2", unused="1")
+    assert [(extent.read, extent.written) for extent in found.buffers.values()][:2] == [(True, False), (False, True)]
+
+
+def test_a_leading_dimension_must_cover_a_row():
+    body = PLANE + "if (j < rows && i < cols) a[j * ld + i] = 0;"
+    found = infer("float* a, int rows, int cols, int ld", body, "(cols + 15) / 16;(rows + 15) / 16", "16;16")
+    check(found, ("ld >= cols",), a="rows * ld + cols - ld")
+
+
+def test_one_partial_for_each_block():
+    body = FLAT + "float v = i < n ? x[i] : 0; if (threadIdx.x == 0) part[blockIdx.x] = v;"
+    check(infer("float* x, float* part, int n", body), x="n", part="(n + 255) // 256")
+
+
+def test_grid_stride_loop_under_a_fixed_grid():
+    body = FLAT + "for (; i < a * b * c; i += gridDim.x * blockDim.x) x[i] = 1; part[blockIdx.x] = 0;"
+    check(infer("float* x, float* part, int a, int b, int c", body, "120"), x="a * b * c", part="120")
+
+
+def test_bytes_index_256_bins():
+    check(infer("uint8_t* x, unsigned* bins, int n", FLAT + "if (i < n) atomicAdd(bins + x[i], 1);"), x="n", bins="256")
+
+
+def test_tiles_without_bounds_checks_need_divisibility():
+    body = """__shared__ float s[2][16][16]; float sum = 0; int x = threadIdx.x, y = threadIdx.y;
+        for (int t = 0; t < K; t += 16) {
+            s[0][y][x] = A[j * K + t + x]; s[1][y][x] = B[(t + y) * N + i]; __syncthreads();
+            for (int u = 0; u < 16; ++u) sum += s[0][y][u] * s[1][u][x];
+            __syncthreads();
+        }
+        C[j * N + i] = sum;"""
+    found = infer("float* A, float* B, float* C, int M, int N, int K", PLANE + body, "N / 16;(M + 15) / 16", "16;16")
+    check(found, ("M % 16 == 0", "N % 16 == 0", "K % 16 == 0"), A="M * K", B="N * K", C="M * N")
+
+
+def test_vector_loads_need_aligned_rows():
+    body = "for (int i = threadIdx.x * 4; i < n; i += 128) *(float4*)(x + blockIdx.x * n + i) = float4{};"
+    found = infer("float* x, int m, int n", body, "m", "32")
+    check(found, ("n % 4 == 0",), x="m * n")
+    assert found.buffers["x"].widest == 16
+
+
+def test_vector_items():
+    found = infer("float4* x, int n", FLAT + "if (i < n) x[i].y = 0;")
+    assert found.buffers["x"].items(4) == "n"
+
+
+def test_an_assertion_is_obeyed():
+    check(infer("float* x, int n", FLAT + "if (n % 8) __trap(); if (i < n) x[i] = 0;"), ("n % 8 == 0",), x="n")
+
+
+def test_a_fixed_array_limits_a_dimension():
+    body = "__shared__ float s[200]; for (int i = 0; i < n; ++i) s[i] = x[i]; x[0] = s[n / 2];"
+    check(infer("float* x, int n", body, "1", "1"), ("n <= 200",), x="n")
+
+
+def test_a_stencil_gets_its_whole_image():
+    body = PLANE + "if (i > 0 && j > 0 && i < w - 1 && j < h - 1) b[j * w + i] = a[(j + 1) * w + i] + a[j * w + i - 1];"
+    check(infer("float* a, float* b, int h, int w", body, "(w + 7) / 8;(h + 7) / 8", "8;8"), a="h * w", b="h * w")
+
+
+def test_both_sides_of_a_branch_on_data():
+    body = FLAT + "if (i < n) { if (x[i] > 0) p[i] = 1; else q[2 * i + 1] = 1; }"
+    check(infer("float* x, float* p, float* q, int n", body), x="n", p="n", q="n * 2")
+
+
+def test_addresses_through_calls_shared_memory_and_shuffles():
+    helper = "__device__ __noinline__ void put(float* to, int at) { to[at] = 1; }"
+    body = """__shared__ int row; if (threadIdx.x == 7) row = blockIdx.x; __syncthreads();
+        for (int i = __shfl_xor_sync(~0u, threadIdx.x, 1); i < (n + 31) / 32 * 32; i += 32) if (i < n) put(x, row * n + i);"""
+    check(infer("float* x, int m, int n", body, "m", "32", before=helper), x="m * n")
+
+
+@pytest.mark.parametrize(
+    ("extra", "statement", "table", "high", "new"),
+    [
+        (", int d", "y[i] = t[ids[i] * d + d - 1]", "d * ids_limit", "ids_limit", ("ids_limit",)),
+        (", int v", "y[i] = t[i * v + ids[i]]", "n * v", "v", ()),
+        (", int v", "y[i] = ids[i] < v ? t[ids[i]] : 0", "v", "v", ()),
+        (", int v", "y[i] = t[ids[i]]", "v", "v", ()),
+        ("", "{ __shared__ float s[64]; s[i % 64] = t[i]; __syncthreads(); y[i] = s[ids[i]]; }", "n", "64", ()),
+    ],
+)
+def test_indices_get_a_valid_range(extra, statement, table, high, new):
+    found = infer("int* ids, float* t, float* y, int n" + extra, f"{FLAT} if (i < n) {statement};")
+    check(found, ids="n", t=table, y="n")
+    assert (found.buffers["ids"].values.high, found.dimensions) == (high, new)
+
+
+def test_an_irregular_dimension_keeps_the_programs_value():
+    body = FLAT + "if (i < n / heads * heads) x[i] = 0;"
+    found = infer("float* x, int n, int heads", body, seen={"n": 768, "heads": 12})
+    check(found, ("heads == 12", "n % 12 == 0"), x="n")
+
+
+@pytest.mark.parametrize(
+    ("statement", "reason"),
+    [
+        ("for (int j = p[i]; j < p[i + 1]; ++j) y[i] += x[j]", "the values in `p` decide how long a loop runs"),
+        ("y[(int)x[i]] = 1", "floating-point values in `x`"),
+        ("y[atomicAdd(p, 1)] = 1", "only known as it runs"),
+        ("if (p[i] == 77) y[i] = 1", "only some contents of its inputs make it touch `y`"),
+        ("((float**)p)[i][0] = 1", "follows pointers"),
+        ("y[i - 1] = 1", "4 bytes before `y`"),
+        ("for (;;) atomicAdd(y, 1)", "too long"),
+    ],
+)
+def test_no_fit_has_a_reason(statement, reason):
+    assert reason in infer("int* p, float* x, float* y, int n", f"{FLAT} if (i < n) {statement};").reason
