@@ -1,0 +1,66 @@
+"""Changes to the user's buffers. The server never writes a file."""
+
+from collections.abc import Sequence
+
+from lsprotocol import types
+from pygls.uris import from_fs_path
+
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.source import FileChange
+from kopt_daemon.source.edits import minimal_edits, rebase
+from kopt_daemon.source.files import read_source
+from kopt_lsp.requests import take_snapshot
+from kopt_lsp.server import KoptServer
+from kopt_lsp.snapshot import Snapshot
+from kopt_lsp.state import Document
+
+Rewrite = tuple[Snapshot, str]
+"""A document as it stands, and the text that it should have."""
+
+
+def rebased(server: KoptServer, changes: Sequence[FileChange], kernel_name: str) -> list[Rewrite] | None:
+    """The changes on top of what the user typed meanwhile, or None if that touched the kernel or its launches."""
+    rewrites = []
+    for change in changes:
+        snapshot = _current(server, change.path)
+        text = rebase(change, snapshot.source.text, kernel_name)
+        if text is None:
+            return None
+        rewrites.append((snapshot, text))
+    return rewrites
+
+
+def workspace_edit(server: KoptServer, rewrites: Sequence[Rewrite]) -> types.WorkspaceEdit:
+    """One edit, so one undo step. It names each version, so a client refuses it if the text has moved on."""
+    if server.capability("workspace.workspace_edit.document_changes") is False:
+        return types.WorkspaceEdit(changes={snapshot.uri: _edits(snapshot, text) for snapshot, text in rewrites})
+    return types.WorkspaceEdit(
+        document_changes=[
+            types.TextDocumentEdit(
+                types.OptionalVersionedTextDocumentIdentifier(snapshot.uri, snapshot.version), _edits(snapshot, text)
+            )
+            for snapshot, text in rewrites
+        ]
+    )
+
+
+async def apply(server: KoptServer, document: Document, rewrites: Sequence[Rewrite], label: str) -> None:
+    document.measure_after_change = True
+    params = types.ApplyWorkspaceEditParams(workspace_edit(server, rewrites), label=label)
+    result = await server.workspace_apply_edit_async(params)
+    if not result.applied:
+        document.measure_after_change = False
+        reason = result.failure_reason or "the text changed at the same moment"
+        raise InputError(f"The editor did not take the edit: {reason}. Nothing is lost; try again.")
+
+
+def _edits(snapshot: Snapshot, text: str) -> list[types.TextEdit]:
+    edits = minimal_edits(snapshot.source.text, text)
+    return [types.TextEdit(snapshot.index.range(edit.span), edit.text) for edit in edits]
+
+
+def _current(server: KoptServer, path: str) -> Snapshot:
+    for document in server.documents.values():
+        if document.snapshot.source.path == path:
+            return document.snapshot
+    return take_snapshot(server, from_fs_path(path) or path, None, read_source(path))

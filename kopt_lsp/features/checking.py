@@ -1,0 +1,56 @@
+"""Compiles and predicts while the user types. Only kernels whose code changed are asked about."""
+
+import asyncio
+from functools import partial
+
+from lsprotocol import types
+
+from kopt_daemon.model.errors import KoptError, UnavailableError
+from kopt_daemon.service.protocol import CheckRequest
+from kopt_lsp.requests import target
+from kopt_lsp.server import KoptServer
+from kopt_lsp.snapshot import Learned
+from kopt_lsp.state import Document
+from kopt_lsp.view import KernelView, nearest_first
+
+
+def check_soon(server: KoptServer, document: Document, delay: float) -> None:
+    server.start_pass(document, "check", partial(_check_document, server, document, delay))
+
+
+async def _check_document(server: KoptServer, document: Document, delay: float) -> None:
+    await asyncio.sleep(delay)
+    server.changed(document)
+    for view in nearest_first(document):
+        # Comparing hundreds of kernels must not hold up a hover.
+        await asyncio.sleep(0)
+        if view.site.id not in document.recheck and _is_checked(view):
+            continue
+        try:
+            await _check(server, view)
+        except KoptError as error:
+            view.state.report = None
+            view.state.problem = Learned(view.site, str(error))
+            server.tell_once(str(error), types.MessageType.Warning)
+        else:
+            document.recheck.discard(view.site.id)
+        server.changed(document)
+
+
+def _is_checked(view: KernelView) -> bool:
+    earlier = view.state.report
+    # An error may stand in text that the kernel's key leaves out, such as an unclosed comment.
+    failed = earlier is not None and earlier.value.launch is None and earlier.site is not view.site
+    return earlier is not None and not failed and view.site.same_code(earlier.site)
+
+
+async def _check(server: KoptServer, view: KernelView) -> None:
+    request = CheckRequest(**target(server, view.site))
+    try:
+        result = await server.daemon.call(request)
+    except UnavailableError:
+        # A check is cheap to repeat, and the second call starts a new daemon if the first found it dead.
+        result = await server.daemon.call(request)
+    if view.state.report is None:
+        view.state.problem = None
+    view.state.report = Learned(view.site, result.kernels[0])

@@ -1,0 +1,59 @@
+"""One diagnostic on each kernel's name, and one on each line that has a finding."""
+
+from lsprotocol import types
+
+from kopt_daemon.model.finding import Finding
+from kopt_daemon.report.words import format_verdict
+from kopt_lsp.positions import LineIndex
+from kopt_lsp.server import KoptServer
+from kopt_lsp.state import Document
+from kopt_lsp.summary import explanation, headline
+from kopt_lsp.view import KernelView, views
+
+Severity = types.DiagnosticSeverity
+SEVERITIES = {"error": Severity.Error, "warning": Severity.Warning, "info": Severity.Information, "hint": Severity.Hint}
+
+
+def register(server: KoptServer) -> None:
+    def publish(document: Document) -> None:
+        # A fault in a shared helper is reported by every kernel that calls it.
+        found = {
+            (item.range.start.line, item.code, item.message): item
+            for view in views(document)
+            for item in diagnostics(view)
+        }
+        snapshot = document.snapshot
+        if found or document.published:
+            document.published = True
+            params = types.PublishDiagnosticsParams(snapshot.uri, list(found.values()), snapshot.version)
+            server.text_document_publish_diagnostics(params)
+
+    server.painters.append(publish)
+
+
+def diagnostics(view: KernelView) -> list[types.Diagnostic]:
+    index, findings = view.site.snapshot.index, view.findings()
+    name = index.range(view.site.kernel.name_span)
+    found = [for_finding(index, finding) for finding in findings]
+    if view.review and view.review.verdict in ("slower", "wrong"):
+        message = f"Against the last measured version: {format_verdict(view.review)}"
+        found.append(types.Diagnostic(name, message, Severity.Warning, "edit-review", source="kopt"))
+    if not (view.report or view.timed or view.stale or view.obstacle):
+        return found
+    # A compile error already stands on its own line.
+    has_error = any(finding.severity == "error" for finding in findings)
+    message = "\n".join([headline(view), *([] if has_error else explanation(view))])
+    severity = Severity.Information if view.timed or (view.obstacle and not has_error) else Severity.Hint
+    return [types.Diagnostic(name, message, severity, "latency" if view.timed else "not-timed", source="kopt"), *found]
+
+
+def for_finding(index: LineIndex, finding: Finding) -> types.Diagnostic:
+    is_guess = finding.basis == "predicted" and finding.severity != "error"
+    return types.Diagnostic(
+        index.line_range(finding.line - 1),
+        f"{finding.message} (predicted)" if is_guess else finding.message,
+        SEVERITIES[finding.severity],
+        finding.code,
+        source="kopt",
+        data={"basis": finding.basis},
+    )

@@ -1,0 +1,101 @@
+"""Hover on a kernel's name, on a flagged line and on an annotation. Anywhere else belongs to clangd."""
+
+from lsprotocol import types
+
+from kopt_daemon.analysis.diagnosis.text import describe_headroom
+from kopt_daemon.model.finding import Finding
+from kopt_daemon.model.shape import format_shape
+from kopt_daemon.report.history import Point, Series, series_of
+from kopt_daemon.report.words import format_latency, format_speedup
+from kopt_lsp.features.annotations import describe_annotation
+from kopt_lsp.markup import literal, prose
+from kopt_lsp.server import KoptServer
+from kopt_lsp.state import Document
+from kopt_lsp.summary import explanation, headline
+from kopt_lsp.view import KernelView, views
+
+SHOWN_SERIES = 3
+SHOWN_VERSIONS = 8
+SPARKLINE_LENGTH = 32
+
+
+def register(server: KoptServer) -> None:
+    @server.feature(types.TEXT_DOCUMENT_HOVER)
+    def hover(params: types.HoverParams) -> types.Hover | None:
+        document = server.documents.get(params.text_document.uri)
+        return hover_at(document, params.position) if document else None
+
+
+def hover_at(document: Document, position: types.Position) -> types.Hover | None:
+    index = document.snapshot.index
+    offset = index.offset(position)
+    line = index.line_at(offset)
+    everyone = list(views(document))
+    inside = [view for view in everyone if line in view.site.lines]
+    for view in inside:
+        name = view.site.kernel.name_span
+        if name.start <= offset <= name.end:
+            return _hover(kernel_blocks(view), index.range(name))
+    # Outside any kernel, the line may be in a helper or a launch of any of them.
+    findings = {(f.code, f.message): f for view in inside or everyone for f in view.findings() if f.line == line + 1}
+    blocks = [block for finding in findings.values() for block in finding_blocks(finding)]
+    return _hover(blocks + describe_annotation(index.lines[line]), index.line_range(line))
+
+
+def _hover(blocks: list[str], place: types.Range) -> types.Hover | None:
+    return types.Hover(types.MarkupContent(types.MarkupKind.Markdown, "\n\n".join(blocks)), place) if blocks else None
+
+
+def finding_blocks(finding: Finding) -> list[str]:
+    """The client shows the finding's message already, as a diagnostic."""
+    if not (finding.evidence or finding.fix):
+        return []
+    share = f" · {finding.share:.0%} of the time" if finding.share else ""
+    blocks = [f"**{literal(finding.code)}** · {finding.basis}{share}", prose(finding.evidence)]
+    return [block for block in (*blocks, finding.fix and f"**Fix:** {prose(finding.fix)}") if block]
+
+
+def kernel_blocks(view: KernelView) -> list[str]:
+    blocks = [f"**{literal(view.site.kernel.name)}** · {literal(headline(view))}", *map(prose, explanation(view))]
+    if view.review:
+        blocks.append(f"**This edit:** {literal(format_speedup(view.review))}")
+    if facts := _facts(view):
+        blocks.append("\n".join(f"- {fact}" for fact in facts))
+    all_series = series_of(view.state.history)
+    for series in all_series[:SHOWN_SERIES]:
+        blocks += _series_blocks(series)
+    if len(all_series) > SHOWN_SERIES:
+        blocks.append(f"History lists {len(all_series) - SHOWN_SERIES} more at other shapes or on other GPUs.")
+    return blocks if all_series or view.timed else [*blocks, "No timings yet."]
+
+
+def _facts(view: KernelView) -> list[str]:
+    facts = []
+    if view.timed:
+        device = literal(view.timed.device.name)
+        for timing in view.timed.timings:
+            low, high = map(format_latency, timing.interval_us)
+            where = f"{literal(format_shape(timing.shape))} on {device}"
+            facts.append(f"{format_latency(timing.median_us)} ({low} to {high}) at {where}")
+    if view.diagnosis and (room := view.diagnosis.headroom):
+        facts.append(literal(describe_headroom(room)))
+    report = view.report
+    if report and report.registers is not None:
+        usage = [f"{report.registers} registers", f"{report.shared_bytes or 0} bytes of static shared memory"]
+        usage += [f"{report.spill_bytes} bytes spilled"] if report.spill_bytes else []
+        usage += [f"{view.diagnosis.occupancy:.0%} occupancy"] if view.diagnosis and view.diagnosis.occupancy else []
+        facts.append(", ".join(usage))
+    if report and report.launch and report.launch.buffers:
+        facts.append(prose(", ".join(f"`{name}: {extent}`" for name, extent in report.launch.buffers.items())))
+    return facts
+
+
+def _series_blocks(series: Series) -> list[str]:
+    header = ["| Version | Latency | Change | Date | Commit | By |", "|:--|--:|:--|:--|:--|:--|"]
+    rows = [_row(point) for point in reversed(series.points[-SHOWN_VERSIONS:])]
+    return [f"**{literal(series.title)}** {series.sparkline[-SPARKLINE_LENGTH:]}", "\n".join(header + rows)]
+
+
+def _row(point: Point) -> str:
+    cells = (f"v{point.version}", format_latency(point.latency), point.change, point.date, point.commit)
+    return f"| {' | '.join(map(literal, cells))} | {point.measurement.author} |"

@@ -1,0 +1,84 @@
+"""A search's result, from the user's consent to the edit. It is held until it is applied or discarded."""
+
+from lsprotocol import types
+
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.run import Offer
+from kopt_daemon.report.words import format_speedup, format_verdict
+from kopt_lsp import commands, editing
+from kopt_lsp.markup import unlinked
+from kopt_lsp.server import KoptServer
+from kopt_lsp.state import Document
+from kopt_lsp.view import KernelView
+
+APPLY, DISCARD = "Apply", "Discard"
+
+
+def register(server: KoptServer) -> None:
+    commands.on_command(server, commands.REVIEW, review)
+    commands.on_command(server, commands.APPLY, _apply)
+    commands.on_command(server, commands.DISCARD, _discard)
+
+
+async def review(server: KoptServer, document: Document, view: KernelView) -> None:
+    offer = _held(view)
+    rewrites = _rewrites(server, view, offer)
+    message = unlinked(_describe(view, offer))
+    if server.options.reviews_offers:
+        files = [{"uri": old.uri, "before": old.source.text, "after": text} for old, text in rewrites]
+        verdict = format_verdict(offer.outcome)
+        target = {"uri": document.snapshot.uri, "kernel": view.site.id}
+        server.protocol.notify("kopt/offer", target | {"verdict": verdict, "message": message, "files": files})
+    elif server.capability("window.show_message") is None:
+        # This client cannot ask. The user chose the action, the file is not written, and one undo takes it back.
+        await _apply(server, document, view)
+        server.tell(f"Applied. {message}")
+    else:
+        actions = [types.MessageActionItem(APPLY), types.MessageActionItem(DISCARD)]
+        question = types.ShowMessageRequestParams(types.MessageType.Info, message, actions)
+        answer = await server.window_show_message_request_async(question)
+        if answer is None or view.offer is not offer:
+            return
+        if answer.title == APPLY:
+            await _apply(server, document, view)
+        else:
+            _discard(server, document, view)
+
+
+async def _apply(server: KoptServer, document: Document, view: KernelView) -> None:
+    rewrites = _rewrites(server, view, _held(view))
+    await editing.apply(server, document, rewrites, f"Optimize {view.site.kernel.name}")
+    _discard(server, document, view)
+
+
+def _discard(server: KoptServer, document: Document, view: KernelView) -> None:
+    if view.state.search:
+        view.state.search.offer = None
+    if server.options.reviews_offers:
+        server.protocol.notify("kopt/offerClosed", {"uri": document.snapshot.uri, "kernel": view.site.id})
+    server.changed(document)
+
+
+def _held(view: KernelView) -> Offer:
+    if view.offer is None:
+        raise InputError(f"No result is waiting for {view.site.kernel.name}. Run “Optimize this kernel” first.")
+    return view.offer
+
+
+def _rewrites(server: KoptServer, view: KernelView, offer: Offer) -> list[editing.Rewrite]:
+    name = view.site.kernel.name
+    rewrites = editing.rebased(server, offer.changes, name)
+    if rewrites is None:
+        raise InputError(
+            f"The result for {name} is held, because the kernel or its launch was edited after the search began. "
+            "Undo that edit and choose Review above the kernel, or optimize again."
+        )
+    return rewrites
+
+
+def _describe(view: KernelView, offer: Offer) -> str:
+    checks = offer.outcome.checks
+    passed = sum(check.status == "passed" for check in checks)
+    skipped = ", ".join(check.name for check in checks if check.status == "not run")
+    tally = f"{passed} checks passed" + (f"; not run: {skipped}" if skipped else "")
+    return f"{view.site.kernel.name}: {format_speedup(offer.outcome)}. {offer.method.rstrip('.')}. {tally}."

@@ -1,0 +1,104 @@
+"""The action "Optimize this kernel": runs the search, then hands its result to `offers`."""
+
+import asyncio
+from collections.abc import Callable
+
+from kopt_daemon.model.errors import KoptError
+from kopt_daemon.model.events import Event, Offered, Progress, Tried
+from kopt_daemon.model.run import Run
+from kopt_daemon.report.words import format_change
+from kopt_daemon.service.protocol import OptimizeRequest
+from kopt_lsp import commands
+from kopt_lsp.features import offers
+from kopt_lsp.features.measuring import measure_soon
+from kopt_lsp.jobs import progress, start_job
+from kopt_lsp.requests import settings_for, target
+from kopt_lsp.server import KoptServer
+from kopt_lsp.state import Document, Search
+from kopt_lsp.view import KernelView
+
+NO_MODEL = (
+    "No model is set up, so kopt searches launch geometry and constants only. "
+    "For rewrites by a model, set OPENAI_API_KEY or ANTHROPIC_API_KEY (in VS Code: “kopt: Set API Key”)."
+)
+
+
+def register(server: KoptServer) -> None:
+    commands.on_command(server, commands.OPTIMIZE, _start)
+    commands.on_command(server, commands.CANCEL, _cancel)
+
+
+def _start(server: KoptServer, document: Document, view: KernelView) -> None:
+    start_job(server, document, view, "Optimizing", lambda: _optimize(server, document, view))
+
+
+def _cancel(_server: KoptServer, document: Document, view: KernelView) -> None:
+    job = view.state.job
+    if job is None:
+        return
+    job.task.cancel()
+    if job.automatic:
+        document.passes["measure"].cancel()
+
+
+async def _optimize(server: KoptServer, document: Document, view: KernelView) -> None:
+    name = view.site.kernel.name
+    search = view.state.search = Search()
+    try:
+        async with progress(server, f"Optimizing {name}") as update:
+            run = await _search(server, document, view, search, update)
+    except asyncio.CancelledError:
+        search.status = "Cancelled."
+        raise
+    except KoptError as error:
+        search.status = str(error)
+        raise
+    search.status, search.offer = run.reason, run.offer
+    for note in run.notes:
+        server.tell_once(note)
+    if run.offer:
+        server.spawn(offers.review(server, document, view))
+    else:
+        server.tell(f"{name}: {run.reason}")
+    # The search may have displaced this kernel's profile.
+    measure_soon(server, document)
+
+
+async def _search(
+    server: KoptServer, document: Document, view: KernelView, search: Search, update: Callable[[str], None]
+) -> Run:
+    def on_event(event: Event) -> None:
+        if isinstance(event, Progress):
+            search.status = event.message
+        elif isinstance(event, Tried):
+            search.trials.append(event)
+        elif isinstance(event, Offered):
+            search.offer = event.offer
+        update(" · ".join(_tally(search)))
+        server.changed(document)
+
+    async def ask_model(system: str, prompt: str) -> str:
+        return str(await server.protocol.send_request_async("kopt/askModel", {"system": system, "prompt": prompt}))
+
+    return await server.daemon.call(await _request(server, view), on_event, ask_model)
+
+
+def _tally(search: Search) -> list[str]:
+    parts = [search.status]
+    if search.trials:
+        parts.append(f"{len(search.trials)} tried")
+    if search.offer and search.offer.outcome.speedup:
+        parts.append(f"best {format_change(search.offer.outcome.speedup)}")
+    return parts
+
+
+async def _request(server: KoptServer, view: KernelView) -> OptimizeRequest:
+    fields, options = target(server, view.site), server.options
+    settings, key = settings_for(server, view.site.snapshot.source)
+    if settings.llm.provider == "none" and not options.llm:
+        if options.reviews_offers and await server.protocol.send_request_async("kopt/hasModel", {}):
+            llm = settings.llm.model_copy(update={"provider": "editor"})
+            fields["settings"] = settings.model_copy(update={"llm": llm})
+        else:
+            server.tell_once(NO_MODEL)
+    return OptimizeRequest(**fields, api_key=key)

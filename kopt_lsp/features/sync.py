@@ -1,0 +1,89 @@
+"""Follows the client's documents and options, and starts the work that each change calls for."""
+
+from pathlib import Path
+
+from lsprotocol import types
+from pygls.uris import to_fs_path
+
+from kopt_daemon.model.source import Source
+from kopt_lsp.features.checking import check_soon
+from kopt_lsp.features.measuring import measure_soon
+from kopt_lsp.positions import first_difference
+from kopt_lsp.requests import take_snapshot
+from kopt_lsp.server import KoptServer
+from kopt_lsp.state import Document
+
+
+def register(server: KoptServer) -> None:
+    @server.feature(types.INITIALIZE)
+    def initialize(params: types.InitializeParams) -> None:
+        _configure(server, params.initialization_options)
+
+    @server.feature(types.WORKSPACE_DID_CHANGE_CONFIGURATION)
+    def reconfigure(params: types.DidChangeConfigurationParams) -> None:
+        before = server.options
+        _configure(server, params.settings.get("kopt") if isinstance(params.settings, dict) else None)
+        if server.options != before:
+            server.device = None
+            for document in server.documents.values():
+                _start_over(server, document)
+
+    @server.feature(types.TEXT_DOCUMENT_DID_OPEN)
+    def opened(params: types.DidOpenTextDocumentParams) -> None:
+        item = params.text_document
+        # Other schemes hold diffs and old revisions, which are not the user's kernels.
+        if path := to_fs_path(item.uri):
+            _forget(server, item.uri)
+            snapshot = take_snapshot(server, item.uri, item.version, Source(path=path, text=item.text))
+            server.documents[item.uri] = Document(snapshot)
+            _start_over(server, server.documents[item.uri])
+
+    @server.feature(types.TEXT_DOCUMENT_DID_CHANGE)
+    def changed(params: types.DidChangeTextDocumentParams) -> None:
+        document = server.documents.get(params.text_document.uri)
+        if document is None or not params.content_changes:
+            return
+        before, text = document.snapshot, params.content_changes[-1].text
+        source = Source(path=before.source.path, text=text)
+        document.snapshot = take_snapshot(server, before.uri, params.text_document.version, source)
+        document.focus = first_difference(before.source.text, text)
+        check_soon(server, document, server.options.debounce_ms / 1000)
+        if document.measure_after_change:
+            document.measure_after_change = False
+            measure_soon(server, document)
+
+    @server.feature(types.TEXT_DOCUMENT_DID_SAVE)
+    def saved(params: types.DidSaveTextDocumentParams) -> None:
+        document = server.documents.get(params.text_document.uri)
+        if document is None:
+            return
+        is_header = Path(document.snapshot.source.path).suffix != ".cu"
+        for affected in server.documents.values() if is_header else [document]:
+            _start_over(server, affected, review=affected is document)
+
+    @server.feature(types.TEXT_DOCUMENT_DID_CLOSE)
+    def closed(params: types.DidCloseTextDocumentParams) -> None:
+        _forget(server, params.text_document.uri)
+        server.text_document_publish_diagnostics(types.PublishDiagnosticsParams(params.text_document.uri, []))
+
+
+def _configure(server: KoptServer, given: object) -> None:
+    server.options, faults = server.options.updated(given)
+    for fault in faults:
+        server.tell_once(fault, types.MessageType.Warning)
+
+
+def _start_over(server: KoptServer, document: Document, *, review: bool = False) -> None:
+    """The daemon knows which headers and flags changed, and answers from its store where none did."""
+    before = document.snapshot
+    document.snapshot = take_snapshot(server, before.uri, before.version, before.source)
+    document.recheck = set(document.snapshot.sites)
+    check_soon(server, document, 0)
+    measure_soon(server, document, review=review)
+
+
+def _forget(server: KoptServer, uri: str) -> None:
+    if document := server.documents.pop(uri, None):
+        jobs = [state.job.task for state in document.kernels.values() if state.job]
+        for task in (*document.passes.values(), *jobs):
+            task.cancel()

@@ -1,0 +1,61 @@
+"""Work on one kernel that takes a while: shown in its lens, and as progress that the user can cancel."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from uuid import uuid4
+
+from lsprotocol import types
+
+from kopt_daemon.model.errors import InputError
+from kopt_lsp.markup import unlinked
+from kopt_lsp.server import KoptServer
+from kopt_lsp.state import Document, Job
+from kopt_lsp.view import KernelView
+
+
+def start_job(
+    server: KoptServer,
+    document: Document,
+    view: KernelView,
+    activity: str,
+    work: Callable[[], Awaitable[None]],
+    *,
+    automatic: bool = False,
+) -> asyncio.Task[None]:
+    state = view.state
+    if state.job and not state.job.automatic:
+        raise InputError(f"kopt is still {state.job.activity.lower()} {view.site.kernel.name}. Wait, or cancel that.")
+    if state.job:
+        state.job.task.cancel()
+
+    async def run() -> None:
+        await work()
+
+    def finished(task: asyncio.Task[None]) -> None:
+        if state.job and state.job.task is task:
+            state.job = None
+        server.changed(document)
+
+    task = server.spawn(run())
+    task.add_done_callback(finished)
+    state.job = Job(activity, view.site, task, automatic)
+    server.changed(document)
+    return task
+
+
+@asynccontextmanager
+async def progress(server: KoptServer, title: str) -> AsyncIterator[Callable[[str], None]]:
+    """Shows progress until the block ends, and yields a way to update it. Its Cancel button cancels this task."""
+    task = asyncio.current_task()
+    if task is None or not server.capability("window.work_done_progress"):
+        yield lambda _message: None
+        return
+    bar, token = server.work_done_progress, f"kopt-{uuid4().hex}"
+    await bar.create_async(token)
+    bar.begin(token, types.WorkDoneProgressBegin(title, cancellable=True))
+    bar.tokens[token].add_done_callback(lambda _future: task.cancel())
+    try:
+        yield lambda message: bar.report(token, types.WorkDoneProgressReport(message=unlinked(message)))
+    finally:
+        bar.end(token, types.WorkDoneProgressEnd())

@@ -1,0 +1,39 @@
+"""What a client may set, through `initializationOptions` or the `kopt` section of its configuration."""
+
+from typing import Any, Literal
+
+from pydantic import ConfigDict, Field, ValidationError
+from pydantic.alias_generators import to_camel
+
+from kopt_daemon.model.base import Frozen
+
+
+class Options(Frozen):
+    """An option that is left empty falls back to the environment and `.env`, as in the terminal."""
+
+    model_config = ConfigDict(alias_generator=to_camel, populate_by_name=True)
+
+    measure: Literal["profile", "bench", "off"] = "profile"
+    """What opening and saving run."""
+    device: str = ""
+    flags: tuple[str, ...] = ()
+    llm: str = ""
+    model: str = ""
+    base_url: str = ""
+    debounce_ms: int = Field(default=100, ge=0, le=10_000)
+    reviews_offers: bool = False
+    """The client shows each result itself, takes `kopt/` notifications and answers `kopt/` requests."""
+
+    def updated(self, given: object) -> tuple["Options", list[str]]:
+        """Takes the good values. Each bad one keeps its present value and gives a message."""
+        if not isinstance(given, dict):
+            return self, []
+        present: dict[str, Any] = self.model_dump(by_alias=True)
+        changes = {name: value for name, value in given.items() if value is not None}
+        try:
+            return Options.model_validate(present | changes), []
+        except ValidationError as error:
+            faults = {str(fault["loc"][0]): fault["msg"] for fault in error.errors()}
+        good = {name: value for name, value in changes.items() if name not in faults}
+        messages = [f"The option kopt.{name} is ignored. {fault}." for name, fault in faults.items()]
+        return Options.model_validate(present | good), messages

@@ -1,0 +1,51 @@
+"""What every request about a kernel tells the daemon."""
+
+import shlex
+from pathlib import Path
+from typing import TypedDict
+
+from pygls.uris import to_fs_path
+
+from kopt_daemon.model.errors import KoptError
+from kopt_daemon.model.settings import Settings
+from kopt_daemon.model.source import Project, Source
+from kopt_daemon.service.settings import load_settings
+from kopt_lsp.server import KoptServer
+from kopt_lsp.snapshot import Site, Snapshot
+
+
+class Target(TypedDict):
+    source: Source
+    settings: Settings
+    kernel: str
+    line: int
+
+
+def target(server: KoptServer, site: Site) -> Target:
+    """Carries the buffer's text, so what is measured is what the user sees, saved or not."""
+    source = site.snapshot.source
+    return Target(
+        source=source, settings=settings_for(server, source)[0], kernel=site.kernel.name, line=site.kernel.line
+    )
+
+
+def settings_for(server: KoptServer, source: Source) -> tuple[Settings, str | None]:
+    """The settings and the model's key. They are read each time, so a change to `.env` needs no restart."""
+    options, root = server.options, _workspace_folder(server, Path(source.path))
+    overrides = {"GPU_IDS": options.device, "KOPT_FLAGS": shlex.join(options.flags), "LLM_PROVIDER": options.llm}
+    overrides |= {"KOPT_ROOT": root or "", "OPENAI_MODEL": options.model, "ANTHROPIC_MODEL": options.model}
+    overrides["ANTHROPIC_BASE_URL" if options.llm == "anthropic" else "OPENAI_BASE_URL"] = options.base_url
+    return load_settings(Path(source.path).parent, overrides, Path(root) if root else None)
+
+
+def take_snapshot(server: KoptServer, uri: str, version: int | None, source: Source) -> Snapshot:
+    try:
+        project = settings_for(server, source)[0].project
+    except KoptError:
+        project = Project()  # The first request reports the bad setting.
+    return Snapshot(uri, version, source, project, server.encoding)
+
+
+def _workspace_folder(server: KoptServer, file: Path) -> str | None:
+    folders = [*(to_fs_path(uri) for uri in server.workspace.folders), server.workspace.root_path]
+    return max((folder for folder in folders if folder and file.is_relative_to(folder)), key=len, default=None)

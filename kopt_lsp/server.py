@@ -1,0 +1,118 @@
+"""The state that the features share, and the ways in which they reach the user."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Coroutine
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+from lsprotocol import types
+from pygls.exceptions import JsonRpcException
+from pygls.lsp import get_capability
+from pygls.lsp.server import LanguageServer
+
+from kopt_daemon.model.device import DeviceFacts
+from kopt_daemon.model.errors import InputError, KoptError
+from kopt_daemon.service.client import DaemonClient
+from kopt_lsp.markup import unlinked
+from kopt_lsp.options import Options
+from kopt_lsp.state import Document
+from kopt_lsp.view import KernelView, view_of
+
+logger = logging.getLogger(__name__)
+
+REDRAW_DUTY = 0.1
+"""The most of its time that the server spends on redrawing, however large a file is."""
+
+
+def installed_version() -> str:
+    try:
+        return version("kopt-lsp")
+    except PackageNotFoundError:
+        return "from source"
+
+
+class KoptServer(LanguageServer):
+    def __init__(self) -> None:
+        super().__init__("kopt", installed_version(), types.TextDocumentSyncKind.Full)
+        self.options = Options()
+        self.daemon = DaemonClient()
+        self.documents: dict[str, Document] = {}
+        self.device: DeviceFacts | None = None
+        self.painters: list[Callable[[Document], None]] = []
+        """Each sends the client one part of what is known of a document."""
+        self._said: set[str] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._dirty: set[Document] = set()
+        self._next_redraw = 0.0
+
+    @property
+    def encoding(self) -> str:
+        encoding = self.workspace.position_encoding
+        return encoding.value if isinstance(encoding, types.PositionEncodingKind) else encoding or "utf-16"
+
+    def capability(self, path: str) -> Any:
+        return get_capability(self.client_capabilities, path)
+
+    def find(self, uri: str, kernel_id: str) -> tuple[Document, KernelView]:
+        document = self.documents.get(uri)
+        view = view_of(document, kernel_id) if document else None
+        if document is None or view is None:
+            raise InputError(f"No open file has the kernel {kernel_id} any more. Open it and try again.")
+        return document, view
+
+    def tell(self, message: str, kind: types.MessageType = types.MessageType.Info) -> None:
+        self.window_show_message(types.ShowMessageParams(kind, unlinked(message)))
+
+    def tell_once(self, message: str, kind: types.MessageType = types.MessageType.Info) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            self.tell(message, kind)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Runs work in the background. A failure becomes one message."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._finished)
+        return task
+
+    def start_pass(self, document: Document, purpose: str, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Starts a walk over a document's kernels, in place of an earlier one with the same purpose."""
+        if earlier := document.passes.get(purpose):
+            earlier.cancel()
+        document.passes[purpose] = self.spawn(work())
+
+    def ask_to_refresh(self, method: str, capability: str) -> None:
+        async def ask() -> None:
+            try:
+                await self.protocol.send_request_async(method, None)
+            except JsonRpcException as error:
+                logger.info("The client refused %s: %s", method, error)
+
+        if self.capability(capability):
+            self.spawn(ask())
+
+    def changed(self, document: Document) -> None:
+        """Brings the client up to date soon. Changes that come close together share one redraw."""
+        if not self._dirty:
+            asyncio.get_running_loop().call_later(max(0.0, self._next_redraw - time.monotonic()), self._redraw)
+        self._dirty.add(document)
+
+    def _redraw(self) -> None:
+        started = time.monotonic()
+        dirty, self._dirty = self._dirty, set()
+        for document in dirty:
+            if self.documents.get(document.snapshot.uri) is document:
+                for paint in self.painters:
+                    paint(document)
+        self._next_redraw = started + min(1.0, (time.monotonic() - started) / REDRAW_DUTY)
+
+    def _finished(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        error = None if task.cancelled() else task.exception()
+        if isinstance(error, KoptError):
+            self.tell(str(error), types.MessageType.Error)
+        elif error is not None:
+            logger.error("A background task failed", exc_info=error)
+            self.tell_once(f"kopt met an internal error ({error!r}). Its log has more.", types.MessageType.Error)

@@ -1,0 +1,80 @@
+"""One version of a document's text, and what follows from that text alone."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Generic, TypeVar
+
+from kopt_daemon.model.source import Kernel, Project, Source
+from kopt_daemon.source.kernels import find_kernels
+from kopt_daemon.source.slicing import kernel_key
+from kopt_lsp.positions import LineIndex, follow_line
+
+T = TypeVar("T")
+
+
+class Snapshot:
+    """Never changes. All but the text is worked out on first use, so a keystroke costs nothing."""
+
+    def __init__(self, uri: str, version: int | None, source: Source, project: Project, encoding: str) -> None:
+        self.uri = uri
+        self.version = version
+        self.source = source
+        self._project = project
+        self._encoding = encoding
+
+    @cached_property
+    def index(self) -> LineIndex:
+        return LineIndex(self.source.text, self._encoding)
+
+    @cached_property
+    def sites(self) -> dict[str, "Site"]:
+        """The kernels by an id that outlives edits: the name, with a number from the second overload on."""
+        seen: Counter[str] = Counter()
+        sites = {}
+        for kernel in find_kernels(self.source, self._project):
+            name = kernel.qualified_name
+            seen[name] += 1
+            kernel_id = name if seen[name] == 1 else f"{name}#{seen[name]}"
+            sites[kernel_id] = Site(self, kernel_id, kernel)
+        return sites
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """A kernel in one snapshot."""
+
+    snapshot: Snapshot
+    id: str
+    kernel: Kernel
+
+    @cached_property
+    def key(self) -> str:
+        return kernel_key(self.snapshot.source, self.kernel)
+
+    @cached_property
+    def lines(self) -> range:
+        """0-based."""
+        index, span = self.snapshot.index, self.kernel.span
+        return range(index.line_at(span.start), index.line_at(span.end) + 1)
+
+    def same_code(self, other: "Site") -> bool:
+        return self is other or self.key == other.key
+
+    def follow(self, earlier: "Site", line: int) -> int | None:
+        """Where a 1-based line of an earlier version now stands."""
+        if earlier is self:
+            return line
+        before, after = earlier.snapshot.index.lines, self.snapshot.index.lines
+        # Inside the kernel only its own lines are compared, which also follows a kernel that was moved.
+        old, new = (earlier.lines, self.lines) if line - 1 in earlier.lines else (range(len(before)), range(len(after)))
+        moved = follow_line(before[old.start : old.stop], after[new.start : new.stop], line - 1 - old.start)
+        return None if moved is None else new.start + moved + 1
+
+
+@dataclass(frozen=True)
+class Learned(Generic[T]):
+    """A result, with the version of the kernel that it is about."""
+
+    site: Site
+    value: T

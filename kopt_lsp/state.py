@@ -1,0 +1,71 @@
+"""What the server has learned about each open document."""
+
+import asyncio
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from kopt_daemon.model.device import DeviceFacts
+from kopt_daemon.model.events import Tried
+from kopt_daemon.model.finding import Diagnosis
+from kopt_daemon.model.outcome import Outcome, Timing
+from kopt_daemon.model.run import Measurement, Offer
+from kopt_daemon.service.protocol import KernelReport
+from kopt_lsp.snapshot import Learned, Site, Snapshot
+
+
+@dataclass(frozen=True)
+class Timed:
+    timings: tuple[Timing, ...]
+    """Never empty."""
+    device: DeviceFacts
+    fingerprint: str | None
+    recalled: bool = False
+    """Taken from the store without asking a GPU, so it is shown with the name of the one that measured it."""
+
+
+@dataclass
+class Search:
+    """The latest optimization of a kernel, running or over."""
+
+    status: str = "Starting"
+    trials: list[Tried] = field(default_factory=list)
+    offer: Offer | None = None
+    """The best result so far, until the user applies or discards it."""
+
+
+@dataclass(frozen=True)
+class Job:
+    activity: str
+    """Such as `Optimizing`."""
+    site: Site
+    task: asyncio.Task[None]
+    automatic: bool
+    """Started by opening or saving, so it gives way to what the user asks for."""
+
+
+@dataclass
+class KernelState:
+    report: Learned[KernelReport] | None = None
+    timed: Learned[Timed] | None = None
+    diagnosis: Learned[Diagnosis] | None = None
+    review: Learned[Outcome] | None = None
+    problem: Learned[str] | None = None
+    """Why the last attempt to check or measure failed."""
+    history: tuple[Measurement, ...] = ()
+    search: Search | None = None
+    job: Job | None = None
+
+
+@dataclass(eq=False)
+class Document:
+    snapshot: Snapshot
+    kernels: defaultdict[str, KernelState] = field(default_factory=lambda: defaultdict(KernelState))
+    focus: int = 0
+    """The offset of the last edit. Kernels near it are checked and measured first."""
+    recheck: set[str] = field(default_factory=set)
+    """Kernels to check again though their text stands: a header or a setting may have changed."""
+    measure_after_change: bool = False
+    """Set while an edit of kopt's own is on its way to the buffer."""
+    published: bool = False
+    passes: dict[str, asyncio.Task[None]] = field(default_factory=dict)
+    """The background walks over the kernels, by purpose."""

@@ -1,0 +1,138 @@
+"""Opening and typing, against the real server and daemon on the CPU device."""
+
+import json
+import os
+import signal
+
+import pytest
+from lsprotocol import types
+
+from tests.lsp.editor import example, kopt, running_editor
+
+TRANSPOSE = example("transpose.cu")
+STORE = "out[col * rows + row] = in[row * cols + col];"
+COALESCED = TRANSPOSE.replace("out[col * rows + row]", "out[row * cols + col]")
+
+
+@pytest.fixture
+async def editor(tmp_path, home):
+    async with running_editor(tmp_path, home, device="cpu") as running:
+        yield running
+
+
+async def test_a_kernel_that_was_never_timed_has_a_diagnostic_a_lens_a_hover_and_the_action(editor):
+    buffer = editor.open("a.cu", TRANSPOSE)
+    summary = await buffer.diagnostic("not-timed")
+    assert (summary.source, buffer.under(summary.range)) == ("kopt", "transpose")
+    headline, *buttons = await buffer.lenses()
+    assert headline.startswith("not timed · ") and headline.endswith(" registers · inferred launch")
+    assert buttons == ["Optimize", "Profile", "History"]
+    assert "`out: f32[" in (await buffer.hover("transpose(")).contents.value
+    assert await buffer.hover("blockIdx.x") is None
+    assert [action.title for action in await buffer.actions("int row =")][:1] == ["Optimize this kernel"]
+    assert not await buffer.actions("dim3 block")
+    assert editor.messages == []
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"], ids=["lf", "crlf"])
+async def test_positions_survive_emoji_form_feeds_and_line_ends(tmp_path, home, encoding, line_end):
+    text = "\f// page\u2028one\n" + TRANSPOSE.replace("__global__", "/* 😀é\f */ __global__").replace(
+        STORE, f"/*😀*/ {STORE}"
+    )
+    async with running_editor(tmp_path, home, encoding=encoding, device="cpu") as editor:
+        buffer = editor.open("a.cu", text.replace("\n", line_end))
+        assert buffer.under((await buffer.diagnostic("not-timed")).range) == "transpose"
+        assert buffer.under((await buffer.diagnostic("uncoalesced-access")).range) == f"/*😀*/ {STORE}"
+        assert buffer.under((await buffer.hover("transpose(")).range) == "transpose"
+
+
+async def test_predictions_follow_unsaved_typing(editor):
+    buffer = editor.open("a.cu", TRANSPOSE)
+    assert "(predicted)" in (await buffer.diagnostic("uncoalesced-access")).message
+    assert "predicted" in (await buffer.hover(STORE)).contents.value
+    buffer.type("// two\n// lines\n" + TRANSPOSE)
+    assert buffer.under((await buffer.diagnostic("uncoalesced-access")).range) == STORE
+    buffer.type(COALESCED)
+    await editor.until(lambda: [item.code for item in buffer.diagnostics] == ["not-timed"])
+    assert buffer.path.read_text() == TRANSPOSE
+
+
+async def test_a_compile_error_stands_once_on_its_line_and_spares_other_kernels(editor):
+    buffer = editor.open("a.cu", TRANSPOSE.replace("int row =", "int rwo =") + example("scale.cu"))
+    await buffer.diagnostic("not-timed", containing="inferred launch")
+    await buffer.diagnostic("not-timed", containing="does not compile")
+    (error,) = [item for item in buffer.diagnostics if '"row"' in item.message]
+    assert error.severity == types.DiagnosticSeverity.Error
+    assert buffer.under(error.range).startswith("if (row < rows")
+    buffer.type(TRANSPOSE + example("scale.cu"))
+    await buffer.diagnostic("uncoalesced-access")
+    assert not [item for item in buffer.diagnostics if item.severity == types.DiagnosticSeverity.Error]
+
+
+async def test_a_kernel_with_no_launch_says_how_to_give_it_one(editor):
+    buffer = editor.open("a.cu", TRANSPOSE[: TRANSPOSE.index("void launch")])
+    assert "kopt: launch" in (await buffer.diagnostic("not-timed", containing="no usable launch")).message
+    await buffer.act("transpose(", "Optimize this kernel")
+    await editor.message("kopt: launch")
+
+
+async def test_saving_a_header_checks_its_users_again(editor):
+    header = editor.open("step.cuh", "#define STEP 1\n")
+    buffer = editor.open("a.cu", '#include "step.cuh"\n' + COALESCED.replace("= in[", "= STEP * in["))
+    await buffer.diagnostic("not-timed", containing="inferred launch")
+    header.type("#define STRIDE 1\n")
+    header.save()
+    await buffer.diagnostic(containing='"STEP"')
+
+
+async def test_a_quick_fix_applies_after_the_kernel_has_moved(editor):
+    buffer = editor.open("a.cu", example("transpose_tiled.cu"))
+    await buffer.diagnostic("bank-conflict")
+    buffer.type("// é😀\n" + buffer.text)
+    line = buffer.under((await buffer.diagnostic("bank-conflict")).range)
+    fix = next(action for action in await buffer.actions(line) if action.kind == "quickfix")
+    buffer.edit(fix.edit.document_changes[0].edits)
+    await editor.until(lambda: [item.code for item in buffer.diagnostics] == ["not-timed"])
+    assert "inferred launch" in buffer.diagnostics[0].message
+
+
+async def test_annotations_complete_and_explain_themselves(editor):
+    async def labels(needle):
+        params = types.CompletionParams(buffer.identifier, buffer.position(needle))
+        return [item.label for item in await editor.client.text_document_completion_async(params)]
+
+    buffer = editor.open("a.cu", "// kopt: sh§\n// kopt: shapes ¶\n" + TRANSPOSE)
+    assert {"shapes", "arg", "launch", "tune"} < set(await labels("§"))
+    assert await labels("¶") == ["rows", "cols"]
+    assert await labels("blockIdx.x") == []
+    assert "shapes to time" in (await buffer.hover("shapes")).contents.value
+
+
+async def test_closing_clears_the_diagnostics(editor):
+    buffer = editor.open("a.cu", TRANSPOSE)
+    await buffer.diagnostic()
+    buffer.close()
+    await editor.until(lambda: not editor.published[buffer.uri].diagnostics)
+    assert await buffer.lenses() == {}
+
+
+async def test_no_gpu_and_a_bad_option_are_each_said_once(tmp_path, home):
+    async with running_editor(tmp_path, tmp_path / "home", env={"CUDA_VISIBLE_DEVICES": ""}, measure="all") as editor:
+        for name in ("a.cu", "b.cu"):
+            buffer = editor.open(name, TRANSPOSE)
+            buffer.save()
+            await buffer.diagnostic("uncoalesced-access")
+        await editor.message("GPU")
+        kopt(tmp_path / "home", "daemon", "stop")
+    option, gpu = editor.messages
+    assert "kopt.measure" in option and "'profile'" in option
+    assert "kopt doctor" in gpu
+
+
+async def test_typing_goes_on_after_the_daemon_is_killed(editor, home):
+    buffer = editor.open("a.cu", COALESCED)
+    await buffer.diagnostic("not-timed")
+    os.kill(json.loads(kopt(home, "daemon", "status", "--json").stdout)["pid"], signal.SIGKILL)
+    buffer.type(TRANSPOSE)
+    await buffer.diagnostic("uncoalesced-access")
