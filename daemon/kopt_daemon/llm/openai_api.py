@@ -6,7 +6,7 @@ import openai
 from openai.types.chat import ChatCompletion
 
 from kopt_daemon.llm.base import Question, Reply
-from kopt_daemon.llm.retry import REPLY_TIMEOUT_S, RequestError, with_retries
+from kopt_daemon.llm.retry import CONTEXT_FIX, REPLY_TIMEOUT_S, RequestError, with_retries
 from kopt_daemon.model.errors import UnavailableError
 
 HOSTED_URL = "https://api.openai.com/v1"
@@ -30,10 +30,7 @@ class OpenAIProvider:
     async def complete(self, question: Question) -> Reply:
         reply = await with_retries(lambda: self._send(question), "OPENAI", self._key)
         if 0 < reply.input_tokens * _MOST_CHARACTERS_A_TOKEN < len(question.system) + len(question.prompt):
-            raise UnavailableError(
-                f"The server cut the prompt to {reply.input_tokens} tokens. Give the model a context of 16384 tokens "
-                "or more; for Ollama, start it with OLLAMA_CONTEXT_LENGTH=16384."
-            )
+            raise UnavailableError(f"The server cut the prompt to {reply.input_tokens} tokens. {CONTEXT_FIX}")
         return reply
 
     async def close(self) -> None:

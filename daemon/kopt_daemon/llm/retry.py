@@ -12,6 +12,7 @@ from kopt_daemon.model.errors import UnavailableError
 ATTEMPTS = 4
 LONGEST_WAIT_S = 120.0
 REPLY_TIMEOUT_S = 900.0
+CONTEXT_FIX = "Give the model a context of 16384 tokens or more; for Ollama, set OLLAMA_CONTEXT_LENGTH=16384."
 _QUOTA_SIGNS = ("insufficient_quota", "exceeded your current quota", "credit balance", "billing", "usage limit")
 
 
@@ -68,6 +69,8 @@ def _fix(error: RequestError, prefix: str) -> str:
         return "The account's quota is spent: raise it, then resume the run."
     if error.status in (401, 403):
         return f"Check {prefix}_API_KEY."
+    if error.status in (400, 413) and "context" in str(error):
+        return CONTEXT_FIX
     if error.status is None:
         return f"Check {prefix}_BASE_URL, and that the server is running."
     if error.passing:

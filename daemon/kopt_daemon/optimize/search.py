@@ -94,7 +94,7 @@ def _require_launch(original: Prepared) -> None:
 
 async def _conduct(trials: Trials, provider: Provider | None, allowance: Allowance) -> Run:
     journal = trials.journal
-    asker = provider and Asker(provider, journal, allowance)
+    asker = Asker(provider, journal, allowance) if provider else None
     try:
         stop = await _search(trials, asker, allowance)
     except asyncio.CancelledError:

@@ -161,7 +161,7 @@ def _assemble(base: Prepared, draft: Draft, before: Layout | None) -> str | None
         return source.text
     kernel = next((kernel for kernel in find_kernels(source) if kernel.span.start == len(head)), None)
     shared = None if layout.shared_bytes == before.shared_bytes else _shared_text(layout, draft.kernel)
-    return kernel and rewrite_launches(source, kernel, layout.grid_text(), layout.block_text(), shared)
+    return rewrite_launches(source, kernel, layout.grid_text(), layout.block_text(), shared) if kernel else None
 
 
 def _shared_text(layout: Layout, kernel: str) -> str:
