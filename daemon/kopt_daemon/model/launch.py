@@ -26,6 +26,7 @@ class Allocation(Frozen):
     alignment: int
     values: tuple[float, float] | None = None
     symbol: str | None = None
+    axes: tuple[int, ...] = ()
 
     @property
     def size(self) -> int:

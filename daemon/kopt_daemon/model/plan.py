@@ -30,6 +30,8 @@ class Buffer(Frozen):
     """Set where only some contents are valid, as for indices."""
     symbol: str | None = None
     """The `__constant__` or `__device__` variable that receives this buffer, as one of `Program.names`."""
+    axes: tuple[str, ...] = ()
+    """The factors of `extent`, where an annotation gives them."""
 
 
 class Scalar(Frozen):
@@ -90,6 +92,10 @@ class Launcher(Frozen):
     """Each host variable that the entry takes, with its value in terms of the dimensions."""
     outputs: tuple[str, ...] = ()
     """The names under which the plan's expressions read the results."""
+    pins: tuple[tuple[str, str], ...] = ()
+    """Host variables that kopt gave a value; an empty one stands for what the caller passes."""
+    route: int = 0
+    """Which of the ways to the kernel's launches this is."""
 
 
 class LaunchPlan(Frozen):

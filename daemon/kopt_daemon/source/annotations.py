@@ -52,7 +52,7 @@ class Noted(NamedTuple):
 @dataclass(frozen=True)
 class Argument:
     line: int
-    extent: str | None = None
+    axes: tuple[str, ...] = ()
     value: str | None = None
     """An expression, `null`, or the name of the buffer that this one aliases."""
     values: Range | None = None
@@ -60,7 +60,7 @@ class Argument:
 
 @dataclass
 class Annotations:
-    folder: Path
+    source: Source
     lines: list[str] = field(default_factory=list)
     """Every annotation as written, less its spacing."""
     shapes: list[Noted] = field(default_factory=list)
@@ -91,7 +91,7 @@ def annotation_error(line: int, message: str) -> Finding:
 
 
 def read_annotations(source: Source, kernel: Kernel) -> Annotations:
-    found = Annotations(folder=Path(source.path).absolute().parent)
+    found = Annotations(source)
     for line, text in sorted(_lines_above(source.text, kernel)):
         if not (match := _LINE.fullmatch(text)):
             continue
@@ -147,7 +147,7 @@ def _read_argument(found: Annotations, item: Noted) -> None:
         raise _malformed("arg", item.text)
     if earlier := found.arguments.get(match["name"]):
         raise InputError(f"`{match['name']}` is already described on line {earlier.line}. Keep one of the two.")
-    extent = _extent(match["extent"]) if match["extent"] else None
+    axes = _axes(match["extent"]) if match["extent"] else ()
     value, values = match["value"], None
     if value and (draw := _DRAW.fullmatch(value)):
         bounds = split_list(draw[2])
@@ -156,12 +156,11 @@ def _read_argument(found: Annotations, item: Noted) -> None:
         value, values = None, Range(low=_checked(bounds[0]), high=_checked(bounds[1]))
     elif value:
         value = _checked(_NAMED_VALUES.get(value, value))
-    found.arguments[match["name"]] = Argument(item.line, extent, value, values)
+    found.arguments[match["name"]] = Argument(item.line, axes, value, values)
 
 
-def _extent(brackets: str) -> str:
-    sizes = [_checked(size) for size in split_list(re.sub(r"\]\s*\[", ",", brackets[1:-1])) or [""]]
-    return sizes[0] if len(sizes) == 1 else " * ".join(size if size.isalnum() else f"({size})" for size in sizes)
+def _axes(brackets: str) -> tuple[str, ...]:
+    return tuple(_checked(size) for size in split_list(re.sub(r"\]\s*\[", ",", brackets[1:-1])) or [""])
 
 
 def _read_launch(found: Annotations, item: Noted) -> None:
@@ -210,7 +209,7 @@ def _read_function(keyword: str, found: Annotations, item: Noted) -> None:
     match = re.fullmatch(r"([^\0]{1,250}\.py):([A-Za-z_]\w*)", item.text)
     if not match:
         raise _malformed(keyword, item.text)
-    path = found.folder / match[1]
+    path = Path(found.source.path).absolute().parent / match[1]
     if not path.is_file():
         raise InputError(f"{path} does not exist. Give the path from this file's folder.")
     found.functions[keyword] = f"{path}:{match[2]}"

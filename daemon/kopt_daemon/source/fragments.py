@@ -8,6 +8,7 @@ from kopt_daemon.model.source import Span
 
 _BRACKET = re.compile(r"[()\[\]{}]")
 _LIST_MARK = re.compile(r"[(\[{,<]")
+_IDENTIFIER = re.compile(r"(?<![\w.])[A-Za-z_]\w*")
 _ANGLE_MARK = re.compile(r"[(\[{]|[)\]};]|&&|\|\||->|<<|[<>]")
 _TYPE = r"(?:const\s+|unsigned\s+|signed\s+|struct\s+|long\s+)*[\w:]+(?:<[^()]*>)?[\s*]*(?:const\s*)?"
 _C_CAST = re.compile(rf"\(\s*({_TYPE})\)\s*(?=[\w(])")
@@ -74,6 +75,15 @@ def split_list(text: str) -> list[str]:
     return [item.text for item in split_pieces(text, 0, len(text))]
 
 
+def identifiers(text: str) -> list[str]:
+    """The names in a text, without members."""
+    return _IDENTIFIER.findall(text)
+
+
+def replace_names(text: str, replacements: dict[str, str]) -> str:
+    return _IDENTIFIER.sub(lambda name: replacements.get(name[0], name[0]), text)
+
+
 def joined(words: Iterable[str]) -> str:
     """Tokens as a person would write an expression."""
     text = re.sub(r"> (?=>)", ">", " ".join(words))
@@ -108,3 +118,22 @@ def without_casts(text: str) -> str:
     """Drops casts to built-in number types, which the expression language lacks and its integers do not need."""
     integer = r"\s*(?:(?:unsigned|int|long|size_t|std::size_t|uint|u?int(?:32|64)_t)\s*)+"
     return re.sub(rf"(?<!sizeof)\({integer}\)|static_cast\s*<{integer}>|\bkopt::", "", text)
+
+
+def conjuncts(condition: str) -> list[str]:
+    """The parts that must all hold: `a && b` gives both, and so does `!(!a || !b)`."""
+    text = condition.strip()
+    while is_wrapped(text):
+        text = text[1:-1].strip()
+    negated = text.startswith("!") and is_wrapped(text[1:])
+    inner = text[2:-1] if negated else text
+    marks = [mark for mark in re.finditer(r"&&|\|\||\?", inner) if _depth(inner[: mark.start()]) == 0]
+    if not marks or any(mark[0] != ("||" if negated else "&&") for mark in marks):
+        return [inner.replace("!=", "==") if negated and re.fullmatch(r"[^!=<>&|?]+!=[^!=<>&|?]+", inner) else text]
+    bounds = zip([0, *(mark.end() for mark in marks)], [*(mark.start() for mark in marks), len(inner)], strict=True)
+    parts = (inner[start:end].strip() for start, end in bounds)
+    return [each for part in parts for each in conjuncts(f"!({part})" if negated else part)]
+
+
+def _depth(text: str) -> int:
+    return text.count("(") - text.count(")")

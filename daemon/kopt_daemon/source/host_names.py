@@ -61,7 +61,7 @@ class Names:
         self._opaque: dict[str, Variable] = {}
 
     def add(self, name: str, type: str, role: Role, value: str | None) -> Variable:
-        return self.values.add(self.function, name, type, role, value)
+        return self.values.add("" if role == "global" else self.function, name, type, role, value)
 
     def type(self, text: str) -> str:
         words = expand(tokens(text), self._macros)

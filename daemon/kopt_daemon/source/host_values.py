@@ -15,7 +15,9 @@ from kopt_daemon.model.source import Span
 from kopt_daemon.source.fragments import strip_casts, without_casts, wrapped
 
 SYMBOL = re.compile(r"\bkopt_v\d+\b")
-Role: TypeAlias = Literal["local", "constant", "global", "parameter", "opaque", "counter"]
+Role: TypeAlias = Literal["local", "constant", "global", "parameter", "opaque", "counter", "result"]
+"""A `counter` keeps its first value. A `result` is computed by host code that kopt does not follow."""
+_SIZE_OF = re.compile(r"sizeof\(([^()]*)\)")
 _SIZES = {"char": 1, "short": 2, "half": 2, "int": 4, "unsigned": 4, "unsigned int": 4, "float": 4, "double": 8}
 
 
@@ -34,6 +36,10 @@ class Variable:
     statement: Span | None = None
     owner: "Variable | None" = None
     """The object that an opaque value, such as `x.size(0)`, is read from."""
+
+    def pin(self, value: str) -> None:
+        """Gives a free variable a value, or if that is empty, what its caller passes."""
+        self.value = value or self.hint
 
 
 class Values:
@@ -96,13 +102,14 @@ class Values:
     def formula(self, text: str, names: Mapping[Variable, str] = {}, hints: bool = False) -> str | None:
         """`spelled`, as near to the language of `model.expression` as it goes."""
         spelled = self.spelled(text, names, hints)
-        sized = spelled and re.sub(r"sizeof\((.*?)\)", lambda size: str(_SIZES.get(size[1], size[0])), spelled)
+        sized = spelled and _SIZE_OF.sub(lambda size: str(_SIZES.get(size[1], size[0])), spelled)
         return sized and without_casts(sized)
 
-    def constant(self, text: str, hints: bool = False) -> Number | None:
-        """The value, where Python can tell it. It is for names and defaults: the compiler has the last word."""
+    def constant(self, text: str, hints: bool = False, item_size: int | None = None) -> Number | None:
+        """The value, where Python can tell it. `item_size` stands for the size of any type that is not built in."""
+        formula = self.formula(text, hints=hints) or ""
         try:
-            return evaluate(self.formula(text, hints=hints) or "", {})
+            return evaluate(_SIZE_OF.sub(str(item_size), formula) if item_size else formula, {})
         except InputError:
             return None
 

@@ -148,7 +148,7 @@ class Walk:
                 keyword, inner = statement.kind, statement.body[0]
                 head, body = names.translate(statement.head), names.translate(self._code[inner.start : inner.end])
                 value = f"[&] {{ {old.type} {name} = {old.symbol}; {keyword} ({head}) {body} return {name}; }}()"
-            self._store(name, variable.type, "local", value).hint = old.symbol if old else None
+            self._store(name, variable.type, "local" if value else "result", value)
 
     def _simple(self, text: str, role: Role) -> None:
         if alias := _ALIAS.fullmatch(text):
@@ -230,7 +230,7 @@ class Walk:
             self.memsets = [each for each in self.memsets if mentioned.isdisjoint(_with_owners(reads(each.pointer)))]
         for name in _ADDRESS.findall(text):
             if (old := self.names.locals.get(name)) and old.role != "constant":
-                self._store(name, old.type, "local", None).hint = old.symbol
+                self._store(name, old.type, "local", None).hint = None if "*" in old.type else old.symbol
 
 
 def _with_owners(variables: list[Variable]) -> list[Variable]:

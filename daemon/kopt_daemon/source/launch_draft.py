@@ -1,0 +1,179 @@
+"""All that the text says about one launch: a plan, less what needs the compiler or a trace."""
+
+import re
+from collections.abc import Collection, Sequence
+
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.expression import names_in
+from kopt_daemon.model.plan import Condition, Fill
+from kopt_daemon.source.annotations import NULL, Annotations
+from kopt_daemon.source.fragments import conjuncts, split_list, strip_casts
+from kopt_daemon.source.host_values import Variable
+from kopt_daemon.source.launch_inputs import Inputs
+from kopt_daemon.source.launcher import launch_entry
+from kopt_daemon.source.routes import HostLaunch, UnplannedError
+from kopt_daemon.source.signature import Field, Signature
+
+WHOLE_BUFFER = str(2**62)
+"""A fill is cut to its buffer's size."""
+_SCALAR_DEFAULTS = (1.5, 0.75, 1.25, 0.5)
+_EPSILON = 1e-5
+_AGGREGATE = re.compile(r"[\w:<> ]*\{(.*)\}|make_\w+\((.*)\)")
+
+
+def argument_output(name: str) -> str:
+    return f"argument.{name}"
+
+
+def passed_values(launch: HostLaunch, signature: Signature) -> dict[str, str]:
+    """The expression that the launch passes for each parameter and struct field."""
+    passed, names = {}, launch.scope.names
+    for parameter, written in zip(signature.parameters, launch.arguments, strict=False):
+        text = names.translate(written)
+        if parameter.sort != "struct":
+            passed[parameter.name] = text
+            continue
+        root = names.values.root(text)
+        listed = _AGGREGATE.fullmatch(root.value or "" if root else text)
+        items = split_list(listed[1] or listed[2] or "") if listed and " = " not in listed[0] else []
+        for index, field in enumerate(parameter.fields):
+            member = f"{written}.{field.name.rpartition('.')[2]}"
+            is_listed = index < len(items) and member not in names.locals
+            passed[field.name] = items[index] if is_listed else names.translate(member)
+    return passed
+
+
+class Draft:
+    def __init__(
+        self, launch: HostLaunch, signature: Signature, annotations: Annotations, compiled_in: Collection[str]
+    ) -> None:
+        self.launch, self._values, self._given = launch, launch.scope.values, annotations.arguments
+        self._fields = [field for parameter in signature.parameters for field in parameter.passed()]
+        self._passed = passed_values(launch, signature)
+        self.inputs = Inputs(launch, compiled_in, annotations.dimensions)
+        self.outputs: dict[str, str] = {}
+        self.values: dict[str, str | None] = {}
+        """Each field's `Slot.value`."""
+        self.scalars: dict[str, float] = {}
+        self.assumptions: list[str] = []
+        self.conditions: list[Condition] = []
+        self.fills: list[Fill] = []
+        self.allocated: dict[str, str] = {}
+        """The bytes that the host allocates for each buffer, over `launch.scope`."""
+        self._firsts: dict[Variable, str] = {}
+        guards = [each for guard in launch.scope.walks[0].guards for each in conjuncts(guard)]
+        self.inputs.pin_equalities(guards)
+        self._take_sizes()
+        for field in self._fields:
+            self.values[field.name] = self._value(field)
+        for guard in filter(self.inputs.decide, guards):
+            self._guard(guard)
+        self._take_memsets()
+
+    def entry(self) -> tuple[list[Variable], str]:
+        return launch_entry(self.launch, self.inputs.variables, list(self.outputs.values()))
+
+    def _annotated(self, field: Field) -> str | None:
+        return given.value if (given := self._given.get(field.name)) else None
+
+    def _take_sizes(self) -> None:
+        integers = {}
+        for field in self._fields:
+            value, text = self._annotated(field), self._passed.get(field.name)
+            if text is None and value is None:
+                raise UnplannedError(
+                    f"The launch at {self.launch.place} leaves `{field.name}` to its default. "
+                    "Give its value with `// kopt: arg`.",
+                    f"arg {field.name} = {'null' if field.sort == 'pointer' else 1}",
+                )
+            if field.sort == "integer" and text and value is None:
+                integers[field.name] = text
+            elif field.sort == "integer" and value and (root := self._values.root(text or "")):
+                self.inputs.give(root, value)
+        self.inputs.take_integers(integers, self.launch.configuration)
+        self.inputs.settle([*integers.values(), *self.launch.configuration], [field.name for field in self._fields])
+
+    def _value(self, field: Field) -> str | None:
+        if field.sort == "pointer":
+            return self._buffer(field)
+        if (annotated := self._annotated(field)) is not None:
+            return annotated
+        text = self._passed[field.name]
+        root = self._values.root(text)
+        is_known = self.inputs.are_enough_for(text)
+        is_setting = root and root.role == "local" and root.key not in self.inputs.pins and not self.inputs.decide(text)
+        if field.sort in ("real", "bool") and (is_setting or not is_known):
+            return self._scalar(field, text, root)
+        if not is_known:
+            self.inputs.notes.append(
+                f"kopt passes 0 for `{field.name}`. `// kopt: arg {field.name} = ...` sets another."
+            )
+            return "0"
+        output = argument_output(field.name)
+        self.outputs[output] = text
+        if root and (dimension := self.inputs.variables.get(root)):
+            fits = f"{dimension} fits its type on the host"
+            self.conditions.append(Condition(holds=f"{output} == ({dimension})", text=fits))
+            return dimension
+        return output
+
+    def _scalar(self, field: Field, text: str, root: Variable | None) -> str:
+        name = self._firsts.setdefault(root, field.name) if root else field.name
+        seen = self._values.constant(text, hints=True)
+        if field.sort == "bool":
+            default = 1.0 if seen is None else float(seen)
+        elif seen is not None and seen not in (0, 1):
+            default = float(seen)
+        else:
+            default = _EPSILON if "eps" in name.lower() else _SCALAR_DEFAULTS[len(self.scalars) % len(_SCALAR_DEFAULTS)]
+        self.scalars.setdefault(name, default)
+        return name
+
+    def _buffer(self, field: Field) -> str | None:
+        annotated = self._annotated(field)
+        if annotated in NULL or any(annotated == each.name for each in self._fields if each.sort == "pointer"):
+            return None if annotated in NULL else annotated
+        text = self._passed.get(field.name, "")
+        chain = self._values.aliases(text, hints=True)
+        origin = strip_casts(chain[-1].hint or "" if chain else text)[0]
+        if field.name in self._given:
+            return field.name
+        if origin in (*NULL, "0") and all(each.role == "parameter" for each in chain):
+            return None
+        for walk in self.launch.scope.walks:
+            self.allocated |= {field.name: walk.allocations[each] for each in chain if each in walk.allocations}
+        return self._firsts.setdefault(chain[-1], field.name) if chain else field.name
+
+    def formula(self, text: str, dimensions: Sequence[str]) -> str | None:
+        """The text in the language of plans, if it can be said there."""
+        formula = self._values.formula(text, self.inputs.variables)
+        try:
+            return formula if formula and set(names_in(formula)) <= set(dimensions) else None
+        except InputError:
+            return None
+
+    def _guard(self, guard: str) -> None:
+        if formula := self.formula(guard, self.inputs.dimensions):
+            self.assumptions.append(formula)
+        else:
+            output = f"condition.c{len(self.conditions)}"
+            self.outputs[output] = f"(bool)({guard})"
+            self.conditions.append(Condition(holds=output, text=self._values.written(guard)))
+
+    def _take_memsets(self) -> None:
+        for memset in self.launch.scope.walks[0].memsets:
+            cleared, value = self._values.root(memset.pointer), self._values.constant(memset.value)
+            for field in self._fields:
+                root, buffer = self._values.root(self._passed.get(field.name, "")), self.values[field.name]
+                is_cleared = root and cleared and cleared in (root, root.owner and self._values.root(root.owner.symbol))
+                if field.sort == "pointer" and buffer and is_cleared and value is not None:
+                    self.fills.append(Fill(buffer=buffer, value=str(int(value)), size=self._fill_size(memset.size)))
+
+    def _fill_size(self, size: str | None) -> str:
+        if size is None or not self.inputs.are_enough_for(size):
+            return WHOLE_BUFFER
+        if formula := self.formula(size, self.inputs.dimensions):
+            return formula
+        output = f"memset.m{len(self.fills)}"
+        self.outputs[output] = size
+        return output

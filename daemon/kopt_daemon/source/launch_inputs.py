@@ -1,0 +1,139 @@
+"""Chooses which of a launch's host variables are dimensions, and gives the other free ones a value."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+
+from kopt_daemon.model.shape import Shape
+from kopt_daemon.source.fragments import strip_casts
+from kopt_daemon.source.host_values import SYMBOL, Variable
+from kopt_daemon.source.routes import HostLaunch, UnplannedError
+
+_BLOCK_SIZE = re.compile(r"block_?(size|dim)|threads|tpb|warps", re.IGNORECASE)
+_GRID_SIZE = re.compile(r"blocks|grid", re.IGNORECASE)
+_EQUALITY = re.compile(rf"\(?({SYMBOL.pattern})\)? == (.+)")
+_INTEGER_TYPE = re.compile(r"auto|(?:(?:unsigned|int|long|short|char|uint|(?:std::)?\w+_t) ?)+")
+_THREADS_BY_AXES = {1: 256, 2: 16, 3: 8}
+
+
+class Inputs:
+    def __init__(self, launch: HostLaunch, compiled_in: Collection[str], named: Sequence[str]) -> None:
+        """`compiled_in` holds the global names that the kernel reads; `named`, the dimensions that annotations name."""
+        self._launch, self._values, self._compiled_in, self._named = launch, launch.scope.values, compiled_in, named
+        self.variables: dict[Variable, str] = {}
+        """The launcher's inputs, each with its value in terms of the dimensions."""
+        self.dimensions: list[str] = []
+        self.seen: Shape = {}
+        self.pins: dict[str, str] = {}
+        self.notes: list[str] = []
+
+    def pin_equalities(self, guards: Sequence[str]) -> None:
+        """`case 64:` and `if (size == 64)` leave a variable no choice."""
+        for match in filter(None, map(_EQUALITY.fullmatch, guards)):
+            variable, value = self._values.root(match[1]), self._values.constant(match[2])
+            if variable and variable.value is None and value is not None and variable.name not in self._named:
+                self._pin(variable, str(value))
+
+    def take_integers(self, arguments: Mapping[str, str], others: Sequence[str]) -> None:
+        """`arguments` maps the kernel's integer parameters to what is passed. `others` is all else that is computed."""
+        texts = [*arguments.values(), *others]
+        for name, text in arguments.items():
+            root = self._values.root(text)
+            if root and root not in self.variables and self._can_vary(name, root, texts):
+                self._add_dimension(root, name)
+
+    def give(self, variable: Variable, expression: str) -> None:
+        """The variable, and the callers' variables that it was copied from, take a value."""
+        for each in self._values.aliases(variable.symbol, hints=True):
+            if each is variable or not self._is_frozen(each):
+                self.variables.setdefault(each, expression)
+
+    def settle(self, texts: Sequence[str], taken: Collection[str]) -> None:
+        """Leaves no free variable in `texts`. New dimensions avoid the names in `taken`."""
+        while free := self._values.free(texts, self.variables):
+            if (value := self._setting(free[0])) is not None:
+                self._pin(free[0], value)
+                continue
+            name = re.sub(r"\W+", "_", self._names_of(free[0])[0], flags=re.ASCII).strip("_") or "size"
+            while name in self.dimensions or name in taken:
+                name += "_"
+            self._add_dimension(free[0], name)
+
+    def are_enough_for(self, text: str) -> bool:
+        return not self._values.free([text], self.variables)
+
+    def decide(self, text: str) -> bool:
+        """Whether the text depends on the dimensions, and on nothing else that is free."""
+        reached = self._values.reach([text], self.variables)
+        return self.are_enough_for(text) and not self.variables.keys().isdisjoint(reached)
+
+    def _pin(self, variable: Variable, value: str) -> None:
+        self.pins[variable.key] = value
+        variable.pin(value)
+
+    def _add_dimension(self, variable: Variable, name: str) -> None:
+        seen = self._values.constant(variable.symbol, hints=True)
+        if isinstance(seen, int) and seen >= 1:
+            self.seen[name] = seen
+        self.dimensions.append(name)
+        self.give(variable, name)
+
+    def _is_frozen(self, variable: Variable) -> bool:
+        is_compiled_in = variable.role == "global" and variable.name in self._compiled_in
+        return is_compiled_in or variable in self._launch.template_inputs
+
+    def _in_block(self, variable: Variable) -> bool:
+        return variable in self._values.reach([self._launch.configuration[1]], self.variables)
+
+    def _names_of(self, variable: Variable) -> list[str]:
+        """Its own name and those of its copies, identifiers first: `rows` says more than `x.size(0)`."""
+        copies = (each for each in self._values.variables.values() if variable in self._values.aliases(each.symbol))
+        return sorted((each.name for each in copies), key=lambda name: not name.isidentifier())
+
+    def _is_block_size(self, variable: Variable) -> bool:
+        return self._in_block(variable) and any(map(_BLOCK_SIZE.search, self._names_of(variable)[:1]))
+
+    def _can_vary(self, name: str, root: Variable, texts: Sequence[str]) -> bool:
+        values, seen = self._values, self._values.constant(root.symbol, hints=True)
+        is_setting = self._is_block_size(root) or (root.value is not None and self._in_block(root))
+        if name not in self._named and (is_setting or (seen is not None and seen < 1)):
+            return False
+        if root.value is None:
+            return True
+        if root.role == "counter" or root.key in self.pins or any(map(self._is_frozen, values.reach([root.symbol]))):
+            return False
+        # A computed variable stands for its inputs only if nothing else reads them and it can take any value.
+        if not set(values.reach([root.value])).isdisjoint(values.reach(texts, [root])):
+            return False
+        factors = [strip_casts(factor)[0] for factor in strip_casts(root.value)[0].split(" * ")]
+        return not values.free([root.value]) or all(map(SYMBOL.fullmatch, factors))
+
+    def _setting(self, variable: Variable) -> str | None:
+        """The value of a free variable that is not a size of the problem; empty to take the caller's."""
+        if variable.name in self._named:
+            return None
+        seen = self._values.constant(variable.symbol, hints=True)
+        is_integer, in_block = _INTEGER_TYPE.fullmatch(variable.type), self._in_block(variable)
+        is_size = is_integer and not (in_block or _GRID_SIZE.search(variable.name) or (seen is not None and seen < 1))
+        if variable.hint and variable.role == "parameter" and not is_size:
+            return ""
+        if variable.type in ("bool", "float", "double"):
+            return self._choose(variable, seen or 1)
+        if not is_integer or variable.owner in self.variables or variable.role == "result":
+            raise UnplannedError(
+                f"The launch at {self._launch.place} depends on `{variable.name}`, whose value its file does not show. "
+                "Give the geometry with `// kopt: launch`.",
+                guessed_launch(self.dimensions),
+            )
+        if self._is_block_size(variable) or (in_block and variable.role == "parameter"):
+            block = self._values.root(self._launch.configuration[1])
+            axes = re.match(r"dim3\((.*)\)", (block and block.value) or self._launch.configuration[1])
+            return self._choose(variable, seen or _THREADS_BY_AXES.get(len(SYMBOL.findall(axes[1])) if axes else 1, 8))
+        return None
+
+    def _choose(self, variable: Variable, value: float) -> str:
+        self.notes.append(f"The launch's file leaves `{self._names_of(variable)[0]}` open, so kopt took {value}.")
+        return str(value)
+
+
+def guessed_launch(dimensions: Sequence[str]) -> str:
+    return f"launch <<<({' * '.join(dimensions[:2])} + 255) / 256, 256>>>" if dimensions else "launch <<<1024, 256>>>"

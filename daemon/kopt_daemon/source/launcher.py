@@ -1,0 +1,72 @@
+"""Writes the C++ that lets the compiler evaluate a launch: one entry for its arithmetic, one for its types."""
+
+from collections.abc import Collection, Iterable, Sequence
+from functools import cache
+from pathlib import Path
+
+from kopt_daemon.source.fragments import joined
+from kopt_daemon.source.heads import Kind
+from kopt_daemon.source.host_names import Names, declarations_of
+from kopt_daemon.source.host_values import SYMBOL, Variable
+from kopt_daemon.source.macros import expand
+from kopt_daemon.source.routes import HostLaunch
+from kopt_daemon.source.tokens import identifiers, tokens
+
+LAUNCH_ENTRY = "kopt_launch"
+TYPES_ENTRY = "kopt_types"
+_NAMESPACE = "kopt_host"
+
+
+def appendix(*parts: str) -> str:
+    """The CPU device compiles the same slice with the host's compiler, which must not see any of this."""
+    return "\n".join(("#ifdef __CUDACC__", _support(), *parts, "#endif"))
+
+
+@cache
+def _support() -> str:
+    return Path(__file__).with_name("launcher.cuh").read_text(encoding="utf-8")
+
+
+def types_entry(described: Sequence[tuple[str, str]]) -> str:
+    """`described` holds each type with its offset, both as C++."""
+    return _entry(TYPES_ENTRY, [], [f"kopt::describe<{type}>(kopt_out, {offset});" for type, offset in described])
+
+
+def launch_entry(launch: HostLaunch, given: Collection[Variable], outputs: Sequence[str]) -> tuple[list[Variable], str]:
+    """Those of the `given` variables that the entry takes, in order, and its text."""
+    names = launch.scope.names
+    variables = names.values.reach([*launch.configuration, *outputs], given)
+    inputs = [each for each in variables if each in given]
+    lines = [_definition(each, inputs) for each in variables]
+    lines.append(f"kopt::geometry(kopt_out, {', '.join(launch.configuration)});")
+    lines += [f"kopt::result(kopt_out, {output});" for output in outputs]
+    # Numbering in order of use keeps the text, and so the fingerprint, free of unrelated host code.
+    numbered = {each.symbol: f"kopt_value{index}" for index, each in enumerate(variables)}
+    lines = [SYMBOL.sub(lambda symbol: numbered[symbol[0]], line) for line in lines]
+    entry = _entry(LAUNCH_ENTRY, [f"long long kopt_input{index}" for index in range(len(inputs))], lines)
+    # The kernel's slice brings the helper functions of its own file only.
+    helpers = _helpers(names, lines, set()) if launch.foreign else []
+    scope = (*names.scope, _NAMESPACE)
+    return inputs, "\n".join((*(f"namespace {name} {{" for name in scope), *helpers, entry, "}" * len(scope)))
+
+
+def _definition(variable: Variable, inputs: Sequence[Variable]) -> str:
+    value = f"kopt_input{inputs.index(variable)}" if variable in inputs else variable.value
+    return f"const {variable.type} {variable.symbol} = {value};"
+
+
+def _entry(name: str, parameters: list[str], lines: list[str]) -> str:
+    head = f'extern "C" __global__ void {name}({", ".join(["long long* kopt_out", *parameters])}) {{'
+    return "\n".join((head, *lines, "}"))
+
+
+def _helpers(names: Names, texts: Iterable[str], taken: set[str]) -> list[str]:
+    helpers = []
+    for name in sorted(identifiers(" ".join(texts)) - taken):
+        taken.add(name)
+        for file, declaration in declarations_of(names.unit, name):
+            if declaration.head.kind is Kind.FUNCTION and declaration.head.has_body:
+                words = tokens(file.code[declaration.start : declaration.end])
+                text = joined(word for word in expand(words, file.macros_at(declaration.start)) if word != "__host__")
+                helpers += [*_helpers(names, [text], taken), text]
+    return helpers

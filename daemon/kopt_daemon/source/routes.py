@@ -1,0 +1,185 @@
+"""The ways in which a kernel gets launched: each launch site, from each caller, for each instance."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.source import Kernel, Source
+from kopt_daemon.source.annotations import Annotations
+from kopt_daemon.source.fragments import closing, joined, split_list
+from kopt_daemon.source.heads import Kind
+from kopt_daemon.source.host_scope import Call, HostScope, call_chains, deduce, feeding_statements, follow
+from kopt_daemon.source.host_values import Variable
+from kopt_daemon.source.launch_sites import LaunchSite, find_launch_sites
+from kopt_daemon.source.macros import expand
+from kopt_daemon.source.tokens import line_of, spell, tokens
+from kopt_daemon.source.unit import Unit, recent_unit
+
+_MAX_MACRO_USES = 16
+_QUERY = re.compile(r"\bcuda(?:Func|Occupancy)\w+\s*\([^;]*$")
+
+
+class UnplannedError(InputError):
+    """Says what kopt cannot tell about a launch, and guesses the annotations that would tell it."""
+
+    def __init__(self, reason: str, *guesses: str) -> None:
+        super().__init__(reason)
+        self.guesses = guesses
+
+
+@dataclass(frozen=True)
+class HostLaunch:
+    """One launch, with its expressions in terms of `scope`."""
+
+    scope: HostScope
+    configuration: tuple[str, ...]
+    arguments: Sequence[str]
+    """As written, since a struct's fields are looked up through them."""
+    instance: str
+    foreign: bool
+    place: str
+    template_inputs: Sequence[Variable] = ()
+    """The variables that the instance was made from, which therefore cannot vary."""
+
+
+@dataclass(frozen=True)
+class Route:
+    kernel: Kernel
+    unit: Unit
+    site: LaunchSite | None
+    chain: Sequence[Call]
+    instance: str | None
+    """From an annotation."""
+
+    def as_written(self, with_geometry: bool) -> list[list[str]]:
+        """The tokens of the site's template arguments, and of its geometry and what feeds that."""
+        if self.site is None:
+            return []
+        site, project = self.site, self.kernel.project
+        geometry = (site.grid, site.block, site.shared, *feeding_statements(site, project)) if with_geometry else ()
+        return [tokens(each.text) for each in (*site.template_arguments, *geometry) if each]
+
+    def follow(self, annotations: Annotations, arch: str) -> HostLaunch:
+        """Each call gives a fresh scope, which the caller may change."""
+        given = split_list(self.instance.partition("<")[2][:-1]) if self.instance else []
+        presets = dict(zip(self.chain[0].template_arguments, given, strict=False))
+        scope = follow(self.chain, self.unit, arch, presets)
+        instance = _instance(self.kernel, scope, given or self.chain[0].template_arguments, self.chain[0].arguments)
+        if self.site and not annotations.launch:
+            site = self.site
+            parts = (site.grid.text, site.block.text, site.shared.text if site.shared else "0")
+            configuration = tuple(map(scope.names.translate, parts))
+            fixed = scope.values.reach(map(scope.names.translate, self.chain[0].template_arguments))
+            foreign, place = site.source.path != self.kernel.file, f"{site.source.path}:{site.line}"
+            return HostLaunch(scope, configuration, self.chain[0].arguments, instance, foreign, place, fixed)
+        assert annotations.launch
+        unit = self.unit if self.site is None else recent_unit(annotations.source, self.kernel.project)
+        scope = kernel_scope(unit, self.kernel, instance, arch)
+        arguments = parameter_names(self.kernel)
+        types = {parameter.name: parameter.type for parameter in self.kernel.parameters}
+        for name in dict.fromkeys([*arguments, *annotations.dimensions]):
+            type = "void*" if "*" in types.get(name, "") else "auto"
+            scope.names.locals[name] = scope.names.add(name, type, "counter" if type != "auto" else "parameter", None)
+        configuration = tuple(map(scope.names.translate, [*split_list(annotations.launch.text), "0"][:3]))
+        return HostLaunch(scope, configuration, arguments, instance, False, f"line {annotations.launch.line}")
+
+
+def parameter_names(kernel: Kernel) -> list[str]:
+    return [parameter.name or f"arg{index}" for index, parameter in enumerate(kernel.parameters)]
+
+
+def kernel_scope(unit: Unit, kernel: Kernel, instance: str, arch: str) -> HostScope:
+    """What names mean inside an instance of the kernel: constants, macros and its template arguments."""
+    scope = follow([Call(None, kernel.span.end, [], [])], unit, arch)
+    scope.names.scope = tuple(kernel.qualified_name.split("::")[:-1])
+    for parameter, value in zip(kernel.template_parameters, split_list(instance.partition("<")[2][:-1]), strict=False):
+        scope.names.types[parameter.name] = value
+    return scope
+
+
+def find_routes(source: Source, kernel: Kernel, sites: Sequence[LaunchSite], annotations: Annotations) -> list[Route]:
+    instances = [each.text for each in annotations.instances] or [None]
+    routes = []
+    for site in (expanded for each in sites for expanded in _outside_macros(each, kernel)):
+        unit = recent_unit(site.source, kernel.project)
+        routes += [Route(kernel, unit, site, chain, each) for chain in call_chains(site, unit) for each in instances]
+    if annotations.launch and not routes:
+        unit, chain = recent_unit(source, kernel.project), [Call(None, kernel.span.end, [], [])]
+        return [Route(kernel, unit, None, chain, instance) for instance in instances]
+    return routes
+
+
+def _outside_macros(site: LaunchSite, kernel: Kernel) -> Iterator[LaunchSite]:
+    """A launch inside a macro counts once for each use, in a copy of the file that has that use expanded."""
+    if not site.in_macro:
+        yield site
+        return
+    file = recent_unit(site.source, kernel.project).main
+    definition = next(each for each in file.definitions if each.start <= site.span.start < each.end)
+    uses = list(re.finditer(rf"\b{re.escape(tokens(definition.argument)[0])}\b(\s*\()?", file.code))
+    for use in uses[:_MAX_MACRO_USES]:
+        end = closing(file.code, use.end() - 1) + 1 if use[1] else use.end()
+        expansion = joined(expand(tokens(file.code[use.start() : end]), file.macros_at(use.start())))
+        copy = Source(path=file.path, text=file.text[: use.start()] + expansion + file.text[end:])
+        inside = range(use.start(), use.start() + len(expansion))
+        yield from (each for each in find_launch_sites(copy, kernel) if each.span.start in inside)
+
+
+def fixed_geometry(source: Source, kernel: Kernel, sites: Sequence[LaunchSite], annotations: Annotations) -> str | None:
+    """Why an edit of this file could not change every launch of the kernel, if it could not."""
+    if annotations.launch:
+        return f"the launch comes from the annotation on line {annotations.launch.line}"
+    for site in sites:
+        if site.source.path != source.path:
+            return f"it is launched from another file, at {site.source.path}:{site.line}"
+        if site.in_macro:
+            return f"it is launched from inside a macro, on line {site.line}"
+    line = other_use(source, kernel)
+    return f"it is also launched through its address, on line {line}" if line else None
+
+
+def other_use(source: Source, kernel: Kernel) -> int | None:
+    """The line on which host code takes the kernel's address, as for `cudaLaunchKernel`, if it does."""
+    unit = recent_unit(source, kernel.project)
+    code = unit.main.code
+    for mention in re.finditer(rf"(?<![\w.>]){re.escape(kernel.name)}\b(?!\s*(?:<[^;]*>)?\s*<\s*<\s*<)", code):
+        around = next((each for each in unit.declarations if each.start <= mention.start() < each.end), None)
+        if around is None or around.body is None or around.head.kind is Kind.KERNEL or mention.start() < around.body:
+            continue
+        is_called = re.match(r"\s*(?:<[^;()]*>)?\s*\(", code[mention.end() : mention.end() + 200])
+        if not is_called and not _QUERY.search(code, max(around.body, mention.start() - 200), mention.start()):
+            return line_of(source.text, mention.start())
+    return None
+
+
+def guessed_instance(kernel: Kernel) -> str:
+    guesses = {"typename": "float", "class": "float", "bool": "false"}
+    arguments = [guesses.get(parameter.type, "32") for parameter in kernel.template_parameters]
+    return f"{kernel.qualified_name}<{', '.join(arguments)}>" if arguments else kernel.qualified_name
+
+
+def _instance(kernel: Kernel, scope: HostScope, written: Sequence[str], arguments: Sequence[str]) -> str:
+    if not kernel.template_parameters:
+        return kernel.qualified_name
+    values = [_template_argument(kernel, scope, text) for text in written]
+    parameter_types = [parameter.type for parameter in kernel.parameters]
+    argument_types = [scope.values.type_of(scope.names.translate(text)) for text in arguments]
+    for parameter in kernel.template_parameters[len(values) :]:
+        if (deduced := deduce(parameter.name, parameter_types, argument_types)) is None:
+            break
+        values.append(deduced)
+    return f"{kernel.qualified_name}<{', '.join(values)}>"
+
+
+def _template_argument(kernel: Kernel, scope: HostScope, written: str) -> str:
+    text = scope.names.translate(written)
+    spelled = scope.values.spelled(text)
+    if spelled is None:
+        raise UnplannedError(
+            f"Nothing in the launch's file gives the template argument `{written}` a value. "
+            "Name the instance with `// kopt: instance`.",
+            f"instance {guessed_instance(kernel)}",
+        )
+    value = scope.values.constant(text)
+    return spell(tokens(spelled)) if value is None or spelled in ("true", "false") else str(value)

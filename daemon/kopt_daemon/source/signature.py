@@ -1,0 +1,170 @@
+"""What a kernel takes: its parameters, their struct fields, and the `__constant__` variables that it reads."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
+
+from kopt_daemon.model.element import Element
+from kopt_daemon.model.source import Kernel
+from kopt_daemon.source.fragments import closing, split_list
+from kopt_daemon.source.heads import QUALIFIERS, Kind
+from kopt_daemon.source.host_names import declarations_of
+from kopt_daemon.source.launcher import types_entry
+from kopt_daemon.source.routes import parameter_names
+from kopt_daemon.source.statements import Declared, read_declaration
+from kopt_daemon.source.tokens import identifiers, is_identifier, tokens
+from kopt_daemon.source.unit import Unit
+
+Sort: TypeAlias = Literal["pointer", "integer", "real", "bool", "enum", "struct"]
+_SORTS: dict[str, Sort] = {"i": "integer", "u": "integer", "f": "real", "b": "real", "t": "bool", "e": "enum"}
+_INTEGER = re.compile(r"(?:(?:unsigned|signed|int|long|short|char|size_t|uint|u?int\d+_t) ?)+")
+_VECTOR = re.compile(r"(?:u?(?:char|short|int|long|longlong)|float|double|dim)([1-4])")
+_WORDS = 6
+_MAX_ALIASES = 4
+
+
+@dataclass(frozen=True)
+class Field:
+    """A parameter, a field of one, or a variable. The compiler fills in all that follows `fields`."""
+
+    name: str
+    written: str
+    type: str
+    """C++ that names the type from outside the kernel."""
+    sort: Sort | None
+    offset_of: str = "0"
+    fields: tuple["Field", ...] = ()
+    """Of the struct that this is, or points to."""
+    element: Element | None = None
+    """Of the value or of what it points to; None unless that consists of one kind of number."""
+    lanes: int = 1
+    size: int = 0
+    alignment: int = 1
+    offset: int = 0
+
+    def flattened(self) -> Iterator["Field"]:
+        yield self
+        for field in self.fields:
+            yield from field.flattened()
+
+    def passed(self) -> list["Field"]:
+        """The values that a launch passes for this parameter."""
+        return list(self.fields) if self.sort == "struct" else [self]
+
+
+@dataclass(frozen=True)
+class Signature:
+    parameters: tuple[Field, ...]
+    symbols: tuple[Field, ...]
+
+    @property
+    def is_sorted(self) -> bool:
+        """Whether the text alone shows which parameters are pointers, integers and reals."""
+        return all(field.sort for parameter in self.parameters for field in parameter.passed())
+
+    def probe(self) -> str:
+        return types_entry(
+            [(each.type, each.offset_of) for top in self.parameters + self.symbols for each in top.flattened()]
+        )
+
+    def resolved(self, words: Sequence[int]) -> "Signature":
+        """With what the compiled probe stored."""
+        rows = (words[index : index + _WORDS] for index in range(0, len(words), _WORDS))
+        parameters = tuple(_resolved(field, rows) for field in self.parameters)
+        return Signature(parameters, tuple(_resolved(field, rows) for field in self.symbols))
+
+
+def read_signature(unit: Unit, kernel: Kernel, instance: str, symbols: Sequence[str]) -> Signature:
+    given = split_list(instance.partition("<")[2][:-1])
+    types = {parameter.name: value for parameter, value in zip(kernel.template_parameters, given, strict=False)}
+    parameters = []
+    for index, (name, parameter) in enumerate(zip(parameter_names(kernel), kernel.parameters, strict=True)):
+        written = " ".join(types.get(word, word) for word in tokens(parameter.type) if word not in QUALIFIERS)
+        type = f"kopt::Parameter<{index}, decltype(&{instance})>::type"
+        members = tuple(_member(name, type, each) for each in _members(unit, written))
+        sort = "struct" if members and "*" not in written else _sort(written)
+        parameters.append(Field(name, parameter.type, type, sort, fields=members))
+    return Signature(tuple(parameters), tuple(Field(name, name, f"decltype({name})", None) for name in symbols))
+
+
+def filled_symbols(unit: Unit, sliced: str, annotated: Collection[str]) -> list[str]:
+    """The variables in a slice that the host must fill: `__constant__` with no initializer, or annotated."""
+    symbols = []
+    for name in sorted(identifiers(" ".join(re.findall(r"__(?:constant|device)__[^;(){}]*", sliced)))):
+        for file, declaration in declarations_of(unit, name):
+            text = file.code[declaration.start : declaration.end]
+            is_unset = "__constant__" in text and not re.search(r"[={]", text)
+            if declaration.head.kind is Kind.VARIABLE and (is_unset or name in annotated):
+                symbols.append("::".join((*declaration.scope, name)))
+    return list(dict.fromkeys(symbols))
+
+
+def _sort(written: str) -> Sort | None:
+    if "*" in written:
+        return "pointer"
+    plain: dict[str, Sort] = {"float": "real", "double": "real", "bool": "bool"}
+    return "integer" if _INTEGER.fullmatch(written) else plain.get(written)
+
+
+def _member(parameter: str, type: str, member: Declared) -> Field:
+    struct = f"kopt::Pointee<{type}>::type"
+    offset = f"(size_t)&(({struct}*)0)->{member.name}"
+    sort = None if "*" in member.type else _sort(member.type)
+    return Field(f"{parameter}.{member.name}", member.type, f"decltype({struct}::{member.name})", sort, offset)
+
+
+def _members(unit: Unit, written: str, aliases: int = 0) -> list[Declared]:
+    name = next((word for word in reversed(tokens(written.partition("<")[0])) if is_identifier(word)), "")
+    if _sort(name) or not name or aliases > _MAX_ALIASES:
+        return []
+    if (vector := _VECTOR.fullmatch(name)) and "*" not in written:
+        return [Declared(axis, "", None, False) for axis in "xyzw"[: int(vector[1])]]
+    for file, declaration in declarations_of(unit, name):
+        text = file.code[declaration.start : declaration.end]
+        if declaration.head.kind is not Kind.TYPE or re.search(r"\b(enum|union)\b", text.partition("{")[0]):
+            continue
+        if declaration.body is not None:
+            return _data_members(file.code[declaration.body + 1 : closing(file.code, declaration.body)])
+        if alias := re.match(rf"typedef\s([^*]*)\b{name}\s*;|using\s+{name}\s*=([^*]*);", text):
+            return _members(unit, alias[1] or alias[2], aliases + 1)
+    return []
+
+
+def _data_members(body: str) -> list[Declared]:
+    if re.search(r"\b(private|protected)\b", body):
+        return []
+    while (opening := body.find("{")) >= 0:
+        body = body[:opening] + ";" + body[closing(body, opening) + 1 :]
+    parts = re.sub(r"\bpublic\s*:", "", body).split(";")
+    return [
+        each
+        for part in parts
+        if not re.search(r"\(|\bstatic\b", part.partition("=")[0])
+        for each in read_declaration(part)
+    ]
+
+
+def _resolved(field: Field, rows: Iterator[Sequence[int]]) -> Field:
+    depth, kind, lanes, size, alignment, offset = next(rows)
+    fields = tuple(_resolved(each, rows) for each in field.fields)
+    element = _element(chr(kind), size // lanes) if depth < 2 and lanes else None
+    if fields:
+        elements = {None if each.sort == "pointer" else each.element for each in fields}
+        element = elements.pop() if len(elements) == 1 and depth < 2 else None
+        lanes = size // element.size if element else 1
+    sort = "pointer" if depth else "struct" if fields or lanes > 1 else _SORTS.get(chr(kind), "struct")
+    return replace(
+        field, sort=sort, fields=fields, element=element, lanes=lanes, size=size, alignment=alignment, offset=offset
+    )
+
+
+def _element(kind: str, size: int) -> Element | None:
+    name = "bool" if kind == "t" else {"b": "bf", "e": "i"}.get(kind, kind) + str(8 * size)
+    return Element(name) if name in tuple(Element) else None
+
+
+def integer_parameters(kernel: Kernel) -> list[str]:
+    return [
+        each.name for each in kernel.parameters if each.name and _sort(each.type.removeprefix("const ")) == "integer"
+    ]

@@ -1,0 +1,145 @@
+"""From a plan and a shape to the plain numbers of one launch."""
+
+import math
+import struct
+from collections.abc import Mapping
+from functools import lru_cache
+
+from kopt_daemon.analysis.ptx import evaluate_entry
+from kopt_daemon.model.build import Build
+from kopt_daemon.model.element import Element
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.expression import Number, evaluate
+from kopt_daemon.model.launch import Allocation, Argument, Geometry, Launch, Memset, Pointer, Struct, Value
+from kopt_daemon.model.plan import Buffer, Launcher, LaunchPlan, Slot, StructSlots
+from kopt_daemon.model.shape import Shape, format_shape
+
+GEOMETRY_NAMES = tuple(f"{part}.{axis}" for part in ("gridDim", "blockDim") for axis in "xyz")
+_GEOMETRY_WORDS = len(GEOMETRY_NAMES) + 1
+_LIMITS = (2**31 - 1, 65535, 65535, 1024, 1024, 64)
+_MAX_THREADS = 1024
+_MAX_BYTES = 2**48
+
+
+def bind(build: Build, shape: Shape, scalars: Mapping[str, float] | None = None) -> Launch:
+    """A candidate's build gives the original's buffers and arguments under its own geometry."""
+    launch = bind_plan(build.plan, shape, scalars)
+    return launch.model_copy(update={"geometry": geometry_of(build, shape)}) if build.launcher else launch
+
+
+def geometry_of(build: Build, shape: Shape) -> Geometry:
+    """Raises `InputError` where CUDA would refuse the launch."""
+    _check_dimensions(build.plan, shape)
+    return _checked(run_launcher(build.launcher or _launcher(build.plan), shape)[0], shape)
+
+
+def bind_plan(plan: LaunchPlan, shape: Shape, scalars: Mapping[str, float] | None = None) -> Launch:
+    _check_dimensions(plan, shape)
+    for assumption in plan.assumptions:
+        _require(evaluate(assumption, shape), assumption, shape)
+    geometry, values = run_launcher(_launcher(plan), shape)
+    for condition in plan.conditions:
+        _require(evaluate(condition.holds, values), condition.text, shape)
+    values |= {scalar.name: (scalars or {}).get(scalar.name, scalar.default) for scalar in plan.scalars}
+    arguments = tuple(_argument(argument, values) for argument in plan.arguments)
+    geometry = _checked(geometry, shape)
+    buffers = {buffer.name: _allocation(buffer, values, shape) for buffer in plan.buffers}
+    memsets = tuple(
+        Memset(
+            buffer=fill.buffer,
+            value=int(evaluate(fill.value, values)) & 0xFF,
+            size=max(0, min(int(evaluate(fill.size, values)), buffers[fill.buffer].size)),
+        )
+        for fill in plan.fills
+    )
+    return Launch(shape=shape, buffers=tuple(buffers.values()), arguments=arguments, geometry=geometry, memsets=memsets)
+
+
+def run_launcher(launcher: Launcher, shape: Shape) -> tuple[Geometry, dict[str, Number]]:
+    """The geometry, unchecked, and the value of every name that the plan's expressions may use."""
+    inputs = tuple(int(evaluate(value, shape)) for _, value in launcher.inputs)
+    geometry, results = _run(launcher.ptx, launcher.entry, inputs)
+    sizes = dict(zip(GEOMETRY_NAMES, geometry.grid + geometry.block, strict=True))
+    return geometry, {**dict(zip(launcher.outputs, results, strict=True)), **sizes, **shape}
+
+
+@lru_cache(maxsize=1024)
+def _run(ptx: str, entry: str, inputs: tuple[int, ...]) -> tuple[Geometry, tuple[Number, ...]]:
+    words = evaluate_entry(ptx, entry, inputs)
+    geometry = Geometry.model_validate({"grid": words[:3], "block": words[3:6], "shared_bytes": words[6]})
+    pairs = zip(words[_GEOMETRY_WORDS::2], words[_GEOMETRY_WORDS + 1 :: 2], strict=True)
+    return geometry, tuple(struct.unpack("d", struct.pack("q", word))[0] if real else word for real, word in pairs)
+
+
+def _launcher(plan: LaunchPlan) -> Launcher:
+    assert plan.launcher, "prepare() gives every plan a launcher"
+    return plan.launcher
+
+
+def _check_dimensions(plan: LaunchPlan, shape: Shape) -> None:
+    if shape.keys() != set(plan.dimensions):
+        names = ", ".join(plan.dimensions) or "none"
+        raise InputError(f"The shape {format_shape(shape)} does not match the kernel's dimensions, which are: {names}.")
+
+
+def _require(holds: Number, text: str, shape: Shape) -> None:
+    if not holds:
+        raise InputError(f"The kernel runs only where `{text}`, which {format_shape(shape)} breaks. Use another shape.")
+
+
+def _checked(geometry: Geometry, shape: Shape) -> Geometry:
+    sizes = zip(GEOMETRY_NAMES, geometry.grid + geometry.block, _LIMITS, strict=True)
+    faults = [f"{name} must be from 1 to {limit}" for name, size, limit in sizes if not 1 <= size <= limit]
+    if math.prod(geometry.block) > _MAX_THREADS:
+        faults.append(f"a block holds at most {_MAX_THREADS} threads")
+    if geometry.shared_bytes < 0:
+        faults.append("shared bytes cannot be negative")
+    if faults:
+        raise InputError(f"At {format_shape(shape)} the launch is {geometry}, but {faults[0]}.")
+    return geometry
+
+
+def _allocation(buffer: Buffer, values: Mapping[str, Number], shape: Shape) -> Allocation:
+    items = evaluate(buffer.extent, values)
+    if items != int(items) or not 1 <= items * buffer.lanes * buffer.element.size <= _MAX_BYTES:
+        raise InputError(
+            f"At {format_shape(shape)}, `{buffer.name}` would hold `{buffer.extent}` = {items} items. "
+            "Use another shape, or correct the extent with `// kopt: arg`."
+        )
+    bounds = None
+    if buffer.values:
+        bounds = (evaluate(buffer.values.low, values), evaluate(buffer.values.high, values))
+        if bounds[1] < bounds[0] + (not buffer.element.is_float):
+            raise InputError(f"At {format_shape(shape)}, `{buffer.name}` has no valid value: its range is {bounds}.")
+    return Allocation(
+        name=buffer.name,
+        element=buffer.element,
+        count=int(items) * buffer.lanes,
+        alignment=buffer.alignment,
+        values=bounds,
+        symbol=buffer.symbol,
+        axes=tuple(int(evaluate(axis, values)) for axis in buffer.axes),
+    )
+
+
+def _argument(argument: Slot | StructSlots, values: Mapping[str, Number]) -> Argument:
+    if isinstance(argument, Slot):
+        return _slot(argument, values)
+    return Struct(size=argument.size, fields=tuple((slot.offset, _slot(slot, values)) for slot in argument.fields))
+
+
+def _slot(slot: Slot, values: Mapping[str, Number]) -> Pointer | Value:
+    if slot.element is None or slot.value is None:
+        return Pointer(buffer=slot.value)
+    value = evaluate(slot.value, values)
+    if slot.element.is_float:
+        return Value(element=slot.element, value=float(value))
+    if slot.element is Element.BOOL:
+        return Value(element=slot.element, value=int(bool(value)))
+    span = 2 ** (8 * slot.element.size)
+    low = -span // 2 if slot.element.startswith("i") else 0
+    # The launcher's words are signed, so the upper half of a 64-bit unsigned value arrives negative.
+    value = value % span if slot.element is Element.U64 and -span // 2 <= value < 0 else value
+    if not low <= value < low + span:
+        raise InputError(f"`{slot.name}` = {value} does not fit the kernel's {slot.element}. Use a smaller shape.")
+    return Value(element=slot.element, value=int(value))

@@ -1,0 +1,204 @@
+"""The buffers of a plan. An extent comes from an annotation, else from tracing the kernel, else from an allocation."""
+
+from collections.abc import Iterator, Sequence
+
+from kopt_daemon.analysis.extents import Extents, infer_extents
+from kopt_daemon.model.build import Binary
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.expression import evaluate, names_in, substitute
+from kopt_daemon.model.plan import Buffer, LaunchPlan, Range, Slot, StructSlots
+from kopt_daemon.model.shape import Shape, format_shape
+from kopt_daemon.source.annotations import Annotations, Argument
+from kopt_daemon.source.fragments import wrapped
+from kopt_daemon.source.launch_draft import WHOLE_BUFFER, Draft
+from kopt_daemon.source.routes import UnplannedError
+from kopt_daemon.source.shapes import parse_shapes
+from kopt_daemon.source.signature import Field, Signature
+from kopt_daemon.trial.binding import bind_plan
+
+_PROBE_SIZES = (256, 1024, 64, 32, 4096, 16, 8, 4, 2, 1, 768, 1000, 3)
+
+
+def probe_shapes(plan: LaunchPlan, annotations: Annotations | None = None) -> Iterator[Shape]:
+    """Shapes of which a launch is likely to accept some."""
+    yield from (weighted.shape for weighted in plan.shapes)
+    for text, _ in annotations.shapes if annotations else ():
+        try:
+            yield from (weighted.shape for weighted in parse_shapes(text, plan.dimensions))
+        except InputError:
+            continue  # It is reported once the dimensions are final.
+    for size in _PROBE_SIZES if plan.dimensions else (1,):
+        uniform = dict.fromkeys(plan.dimensions, size)
+        yield from (uniform | plan.seen, uniform) if plan.seen else (uniform,)
+
+
+def declare_buffers(signature: Signature, draft: Draft, annotations: Annotations) -> tuple[Buffer, ...]:
+    """With an extent of one item wherever no annotation gives it."""
+    fields = [field for parameter in signature.parameters for field in parameter.passed()]
+    owners = [field for field in fields if field.sort == "pointer" and draft.values[field.name] == field.name]
+    return (
+        *(_buffer(field, annotations) for field in owners),
+        *(_symbol(field, draft, annotations) for field in signature.symbols),
+    )
+
+
+def _buffer(field: Field, annotations: Annotations) -> Buffer:
+    assert field.element
+    given, aligned = annotations.arguments.get(field.name, Argument(0)), annotations.alignments.get(field.name)
+    return Buffer(
+        name=field.name,
+        element=field.element,
+        lanes=field.lanes,
+        extent=" * ".join(map(wrapped, given.axes)) or "1",
+        axes=given.axes,
+        alignment=max(field.alignment, int(aligned.text) if aligned else 1),
+        values=_constant(field, given.value) if given.value else given.values,
+    )
+
+
+def _constant(field: Field, value: str) -> Range:
+    return Range(low=value, high=value if field.element and field.element.is_float else f"{wrapped(value)} + 1")
+
+
+def _symbol(field: Field, draft: Draft, annotations: Annotations) -> Buffer:
+    name = field.name.rpartition("::")[2]
+    if field.element is None or field.sort == "pointer":
+        raise UnplannedError(f"kopt cannot fill the variable `{name}`: it fills only those made of one number type.")
+    given = annotations.arguments.get(name, Argument(0))
+    copied = next((walk.symbols[name] for walk in draft.launch.scope.walks if name in walk.symbols), None)
+    value = given.value or (copied and draft.formula(copied, draft.inputs.dimensions))
+    values = given.values or (_constant(field, value) if value else None)
+    if values is None and not field.element.is_float:
+        raise UnplannedError(
+            f"The launch's file does not show what the __constant__ `{name}` holds. Give it with `// kopt: arg`.",
+            f"arg {name} = {'randint(0, 16)' if field.lanes > 1 else 1}",
+        )
+    extent, alignment = str(field.lanes), field.alignment
+    return Buffer(
+        name=name, element=field.element, extent=extent, alignment=alignment, values=values, symbol=field.name
+    )
+
+
+def with_extents(plan: LaunchPlan, binary: Binary, draft: Draft, annotations: Annotations) -> LaunchPlan:
+    if all(buffer.axes or buffer.symbol for buffer in plan.buffers) and not any(map(_may_index, plan.buffers)):
+        return plan
+    traced = _trace(plan, binary)
+    if not (missing := _missing(plan, traced)):
+        return _completed(plan, traced)
+    # Where no formula fits, the program's own sizes still give one true launch.
+    if set(plan.seen) == set(plan.dimensions) and not annotations.shapes:
+        fixed = _at_seen_shape(plan)
+        once = _trace(fixed, binary) if plan.dimensions else traced
+        fixed = _with_allocations(fixed, _missing(fixed, once), draft)
+        if not _missing(fixed, once):
+            return _completed(fixed, once)
+    guess = " * ".join(plan.dimensions[:2]) or "gridDim.x * blockDim.x"
+    raise UnplannedError(
+        f"kopt cannot tell the extent of {', '.join(f'`{each.name}`' for each in missing)}: {traced.reason}. "
+        "Give it with `// kopt: arg`.",
+        *(f"arg {each.name}[{guess}]" for each in missing if each.name not in annotations.arguments),
+    )
+
+
+def _may_index(buffer: Buffer) -> bool:
+    return buffer.values is None and not buffer.element.is_float and buffer.element.size > 1
+
+
+def _trace(plan: LaunchPlan, binary: Binary) -> Extents:
+    return infer_extents(binary, lambda shape: bind_plan(plan, shape), plan.dimensions, plan.seen)
+
+
+def _missing(plan: LaunchPlan, traced: Extents) -> list[Buffer]:
+    return [each for each in plan.buffers if not (each.axes or each.symbol or each.name in traced.buffers)]
+
+
+def _completed(plan: LaunchPlan, traced: Extents) -> LaunchPlan:
+    """A table that is indexed by data has no size in the launch: an annotation's or a memset's takes its place."""
+    stated = {each.name: extent for each in plan.buffers if (extent := _stated_extent(each, plan))}
+    tables = {
+        traced.buffers[each.name].items(each.lanes): each.name for each in plan.buffers if each.name in traced.buffers
+    }
+    known = {name: stated[tables[name]] for name in traced.dimensions if tables.get(name) in stated}
+    buffers = tuple(_complete(each, traced, known, stated.get(each.name)) for each in plan.buffers)
+    texts = [text for each in buffers for text in (each.extent, *dict(each.values or {}).values())]
+    added = [name for name in traced.dimensions if any(name in names_in(text) for text in texts)]
+    dimensions = (*plan.dimensions, *added)
+    assumed = [each for each in traced.assumptions if set(names_in(each)) <= set(dimensions)]
+    assumptions = tuple(dict.fromkeys([*plan.assumptions, *assumed]))
+    return plan.model_copy(update={"buffers": buffers, "dimensions": dimensions, "assumptions": assumptions})
+
+
+def _stated_extent(buffer: Buffer, plan: LaunchPlan) -> str | None:
+    if buffer.axes or buffer.symbol:
+        return buffer.extent
+    size = next((fill.size for fill in plan.fills if fill.buffer == buffer.name and fill.size != WHOLE_BUFFER), None)
+    return size and _simplified(f"ceil_div({size}, {buffer.lanes * buffer.element.size})")
+
+
+def _complete(buffer: Buffer, traced: Extents, known: dict[str, str], stated: str | None) -> Buffer:
+    found = traced.buffers.get(buffer.name)
+    if found is None or buffer.symbol:
+        return buffer
+    extent = buffer.extent if buffer.axes else substitute(found.items(buffer.lanes), known)
+    if stated and not buffer.axes and wrapped(stated) != wrapped(extent):
+        extent = _simplified(f"max({extent}, {stated})")
+    values = buffer.values or (found.values and _substituted(found.values, known))
+    return buffer.model_copy(update={"extent": extent, "values": values})
+
+
+def _substituted(values: Range, known: dict[str, str]) -> Range:
+    return Range(low=substitute(values.low, known), high=substitute(values.high, known))
+
+
+def _simplified(expression: str) -> str:
+    return expression if names_in(expression) else str(evaluate(expression, {}))
+
+
+def _at_seen_shape(plan: LaunchPlan) -> LaunchPlan:
+    seen = {name: str(value) for name, value in plan.seen.items()}
+
+    def slot(each: Slot) -> Slot:
+        return each.model_copy(update={"value": substitute(each.value, seen)}) if each.element and each.value else each
+
+    def argument(each: Slot | StructSlots) -> Slot | StructSlots:
+        return (
+            slot(each) if isinstance(each, Slot) else each.model_copy(update={"fields": tuple(map(slot, each.fields))})
+        )
+
+    def buffer(each: Buffer) -> Buffer:
+        axes, values = (
+            tuple(substitute(axis, seen) for axis in each.axes),
+            each.values and _substituted(each.values, seen),
+        )
+        return each.model_copy(update={"extent": substitute(each.extent, seen), "axes": axes, "values": values})
+
+    assert plan.launcher
+    inputs = tuple((key, substitute(value, seen)) for key, value in plan.launcher.inputs)
+    note = f"No formula fits the kernel's accesses, so it runs only at its program's size ({format_shape(plan.seen)})."
+    return plan.model_copy(
+        update={
+            "dimensions": (),
+            "seen": {},
+            "assumptions": (),
+            "conditions": (),
+            "launcher": plan.launcher.model_copy(update={"inputs": inputs}),
+            "arguments": tuple(map(argument, plan.arguments)),
+            "buffers": tuple(map(buffer, plan.buffers)),
+            "fills": tuple(fill.model_copy(update={"size": substitute(fill.size, seen)}) for fill in plan.fills),
+            "notes": (*plan.notes, note) if seen else plan.notes,
+        }
+    )
+
+
+def _with_allocations(plan: LaunchPlan, missing: Sequence[Buffer], draft: Draft) -> LaunchPlan:
+    """Integers whose use is unknown may be indices, and random ones would stray outside any allocation."""
+    if any(map(_may_index, missing)):
+        return plan
+    buffers = []
+    for buffer in plan.buffers:
+        item = buffer.lanes * buffer.element.size
+        allocated = draft.allocated.get(buffer.name, "") if buffer in missing else ""
+        size = draft.launch.scope.values.constant(allocated, hints=True, item_size=item)
+        items = str(int(size) // item) if size and size >= item else None
+        buffers.append(buffer.model_copy(update={"extent": items, "axes": (items,)}) if items else buffer)
+    return plan.model_copy(update={"buffers": tuple(buffers)})

@@ -1,0 +1,56 @@
+"""Compiles one instance of a kernel together with the entries that describe its launch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kopt_daemon.analysis.ptx.entry import evaluate_entry
+from kopt_daemon.model.base import digest
+from kopt_daemon.model.build import Binary, Build, CompileFailure, Program
+from kopt_daemon.model.plan import Launcher, LaunchPlan
+from kopt_daemon.model.source import Kernel, Project, Source
+from kopt_daemon.source.launcher import TYPES_ENTRY, appendix
+from kopt_daemon.source.slicing import code_fingerprint, slice_program
+from kopt_daemon.toolchain.nvrtc import compile_program
+
+
+class KernelError(Exception):
+    """The kernel itself does not compile."""
+
+    def __init__(self, failure: CompileFailure) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
+
+
+class LauncherError(Exception):
+    """The kernel compiles, but what kopt added to it does not."""
+
+
+@dataclass(frozen=True)
+class Target:
+    source: Source
+    kernel: Kernel
+    project: Project
+    arch: str
+
+    def slice(self, names: Sequence[str], *entries: str) -> Program:
+        return slice_program(self.source, self.kernel, self.project, names, appendix(*entries) if entries else "")
+
+    def compile(self, names: Sequence[str], *entries: str) -> tuple[Program, Binary]:
+        program = self.slice(names, *entries)
+        result = compile_program(program, self.arch)
+        if isinstance(result, Binary):
+            return program, result
+        if not entries:
+            raise KernelError(result)
+        self.compile(names[:1])
+        raise LauncherError(result.message.rpartition(": ")[2])
+
+
+def stored_types(ptx: str) -> list[int]:
+    return evaluate_entry(ptx, TYPES_ENTRY, ())
+
+
+def make_build(program: Program, binary: Binary, plan: LaunchPlan, launcher: Launcher | None = None) -> Build:
+    stated = plan.model_dump_json(exclude={"launcher": {"ptx", "route"}, "notes": True, "fixed_geometry": True})
+    fingerprint = digest(code_fingerprint(program.text), *program.names, *program.flags, stated)
+    return Build(program=program, binary=binary, plan=plan, fingerprint=fingerprint, launcher=launcher)

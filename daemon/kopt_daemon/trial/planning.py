@@ -1,0 +1,174 @@
+"""From one route to a kernel's launch to a build with its plan."""
+
+import re
+from collections.abc import Iterator
+
+from kopt_daemon.model.build import Binary, Build
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.expression import names_in
+from kopt_daemon.model.plan import Launcher, LaunchPlan, Scalar, Slot, StructSlots
+from kopt_daemon.source.annotation_checks import (
+    AnnotationError,
+    check_names,
+    check_targets,
+    timed_shapes,
+    with_constants,
+)
+from kopt_daemon.source.annotations import Annotations
+from kopt_daemon.source.launch_draft import Draft
+from kopt_daemon.source.launch_inputs import guessed_launch
+from kopt_daemon.source.launcher import LAUNCH_ENTRY
+from kopt_daemon.source.routes import Route, UnplannedError, kernel_scope, parameter_names
+from kopt_daemon.source.signature import Field, Signature, filled_symbols, read_signature
+from kopt_daemon.source.tokens import identifiers
+from kopt_daemon.source.unit import recent_unit
+from kopt_daemon.trial.binding import GEOMETRY_NAMES, bind_plan
+from kopt_daemon.trial.buffers import declare_buffers, probe_shapes, with_extents
+from kopt_daemon.trial.compiling import LauncherError, Target, make_build, stored_types
+
+
+class Planner:
+    """Making one reads the launch; `build` compiles it and traces the kernel."""
+
+    def __init__(self, target: Target, route: Route, annotations: Annotations) -> None:
+        self._target, kernel = target, target.kernel
+        unit = recent_unit(target.source, target.project)
+        launch = route.follow(annotations, target.arch)
+        sliced = target.slice([launch.instance]).text
+        self._names = [launch.instance, *filled_symbols(unit, sliced, annotations.arguments)]
+        self._signature = read_signature(unit, kernel, launch.instance, self._names[1:])
+        if not self._signature.is_sorted:
+            self._signature = self._compiled_signature()
+        scope = kernel_scope(unit, kernel, launch.instance, target.arch)
+        self._annotations = with_constants(annotations, scope, self._signature)
+        check_targets(self._annotations, self._signature)
+        compiled_in = identifiers(sliced) - set(parameter_names(kernel))
+        self._draft = Draft(launch, self._signature, self._annotations, compiled_in)
+
+    @property
+    def instance(self) -> str:
+        return self._names[0]
+
+    @property
+    def identity(self) -> str:
+        """Equal for two routes that would be verified alike."""
+        draft = self._draft
+        return repr((self._names, draft.entry()[1], draft.values, draft.assumptions, draft.fills))
+
+    def build(self, route: int, fixed_geometry: str | None) -> Build:
+        draft = self._draft
+        inputs, entry = draft.entry()
+        try:
+            program, binary = self._target.compile(self._names, self._signature.probe(), entry)
+        except LauncherError as error:
+            raise UnplannedError(
+                f"kopt cannot evaluate the launch at {draft.launch.place} ({error}). "
+                "Give the geometry with `// kopt: launch`.",
+                guessed_launch(draft.inputs.dimensions),
+            ) from None
+        launcher = Launcher(
+            ptx=binary.ptx,
+            entry=LAUNCH_ENTRY,
+            inputs=tuple((each.key, draft.inputs.variables[each]) for each in inputs),
+            outputs=tuple(draft.outputs),
+            pins=tuple(draft.inputs.pins.items()),
+            route=route,
+        )
+        return make_build(program, binary, self._plan(binary, launcher, fixed_geometry))
+
+    def _compiled_signature(self) -> Signature:
+        try:
+            return self._signature.resolved(
+                stored_types(self._target.compile(self._names, self._signature.probe())[1].ptx)
+            )
+        except LauncherError as error:
+            raise UnplannedError(f"kopt cannot read the types of `{self.instance}`'s parameters ({error}).") from None
+
+    def _plan(self, binary: Binary, launcher: Launcher, fixed_geometry: str | None) -> LaunchPlan:
+        draft, annotations = self._draft, self._annotations
+        signature = self._signature.resolved(stored_types(binary.ptx))
+        arguments = tuple(self._argument(parameter) for parameter in signature.parameters)
+        dimensions = tuple(dict.fromkeys([*draft.inputs.dimensions, *annotations.dimensions]))
+        check_names(annotations, self._signature, dimensions, GEOMETRY_NAMES)
+        plan = LaunchPlan(
+            origin="annotation" if annotations.shape_the_launch else "inferred",
+            dimensions=dimensions,
+            buffers=declare_buffers(signature, draft, annotations),
+            scalars=tuple(self._scalars(signature)),
+            seen=draft.inputs.seen,
+            assumptions=tuple(dict.fromkeys([*draft.assumptions, *(each.text for each in annotations.assumptions)])),
+            tolerance=annotations.tolerance,
+            tunables=tuple(annotations.tunables),
+            keep=tuple(annotations.keep),
+            reference=annotations.functions.get("reference"),
+            setup=annotations.functions.get("setup"),
+            fixed_geometry=fixed_geometry,
+            launcher=launcher,
+            arguments=arguments,
+            fills=tuple(draft.fills),
+            conditions=tuple(draft.conditions),
+            notes=(*draft.launch.scope.notes, *draft.inputs.notes),
+        )
+        self._check_runs(plan)
+        return self._with_shapes(with_extents(plan, binary, draft, annotations))
+
+    def _argument(self, parameter: Field) -> Slot | StructSlots:
+        if parameter.sort != "struct":
+            return self._slot(parameter)
+        if not parameter.fields:
+            raise _unsupported(parameter)
+        return StructSlots(size=parameter.size, fields=tuple(map(self._slot, parameter.fields)))
+
+    def _slot(self, field: Field) -> Slot:
+        value = self._draft.values[field.name]
+        if field.sort == "struct" or (field.element is None and value is not None):
+            raise _unsupported(field)
+        element = None if field.sort == "pointer" else field.element
+        return Slot(name=field.name, element=element, value=value, offset=field.offset)
+
+    def _scalars(self, signature: Signature) -> Iterator[Scalar]:
+        for field in (field for parameter in signature.parameters for field in parameter.passed()):
+            if field.element and field.name in self._draft.scalars:
+                yield Scalar(name=field.name, element=field.element, default=self._draft.scalars[field.name])
+
+    def _check_runs(self, plan: LaunchPlan) -> None:
+        errors = []
+        for shape in probe_shapes(plan, self._annotations):
+            try:
+                bind_plan(plan, shape)
+                return
+            except InputError as error:
+                errors.append(error)
+        raise UnplannedError(
+            f"kopt found no shape that the launch at {self._draft.launch.place} accepts. {errors[0]} "
+            "Give a shape with `// kopt: shapes`, or the geometry with `// kopt: launch`.",
+            f"shapes {','.join(f'{name}=1024' for name in plan.dimensions)}" if plan.dimensions else guessed_launch([]),
+        )
+
+    def _with_shapes(self, plan: LaunchPlan) -> LaunchPlan:
+        self._check_used(plan)
+        shapes = timed_shapes(self._annotations, plan.dimensions)
+        for weighted, line in shapes:
+            try:
+                bind_plan(plan, weighted.shape)
+            except InputError as error:
+                raise AnnotationError(line, str(error)) from None
+        return plan.model_copy(update={"shapes": tuple(weighted for weighted, _ in shapes)})
+
+    def _check_used(self, plan: LaunchPlan) -> None:
+        """A latency must never be shown beside a dimension that had no effect on it."""
+        texts = [*self._draft.inputs.variables.values(), *filter(None, self._draft.values.values())]
+        texts += [text for each in plan.buffers for text in (each.extent, *(dict(each.values or {}).values()))]
+        used = {name for text in texts for name in names_in(text)}
+        for text, line in self._annotations.shapes:
+            for name in set(self._annotations.dimensions) - used:
+                if re.search(rf"\b{name}\s*=", text):
+                    known = ", ".join(self._draft.inputs.dimensions) or "none"
+                    raise AnnotationError(line, f"Nothing depends on `{name}`. The launch's dimensions are: {known}.")
+
+
+def _unsupported(field: Field) -> UnplannedError:
+    return UnplannedError(
+        f"kopt cannot make a value for `{field.name}` ({field.written}). It builds numbers, flat structs of numbers and "
+        "pointers, and pointers to items of one number type. Pass such types, or wrap the kernel in one that does."
+    )

@@ -1,0 +1,144 @@
+"""All that kopt learns about a kernel without running it: its builds and their plans, or why there are none."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from kopt_daemon.model.build import Build, Prepared
+from kopt_daemon.model.finding import Finding, QuickFix, Severity
+from kopt_daemon.model.source import Kernel, Project, Source, Span, TextEdit
+from kopt_daemon.source.annotation_checks import AnnotationError
+from kopt_daemon.source.annotations import Annotations, annotation_error, read_annotations
+from kopt_daemon.source.launch_inputs import guessed_launch
+from kopt_daemon.source.launch_sites import find_launch_sites
+from kopt_daemon.source.routes import Route, UnplannedError, find_routes, fixed_geometry, guessed_instance, other_use
+from kopt_daemon.source.signature import integer_parameters
+from kopt_daemon.source.tokens import line_start
+from kopt_daemon.source.unit import load_unit
+from kopt_daemon.source.workspace_sites import launch_sites_elsewhere
+from kopt_daemon.trial.candidate import prepare_candidate
+from kopt_daemon.trial.compiling import KernelError, Target
+from kopt_daemon.trial.planning import Planner
+
+__all__ = ["MAX_BUILDS", "prepare", "prepare_candidate"]
+
+MAX_BUILDS = 6
+_MAX_ROUTES = 48
+
+
+def prepare(source: Source, kernel: Kernel, project: Project, arch: str) -> Prepared:
+    kernel = kernel.model_copy(update={"project": project})
+    load_unit(source, project)  # Notices a changed header, for all that follows.
+    target, annotations = Target(source, kernel, project, arch), read_annotations(source, kernel)
+    try:
+        learned = _learn(target, annotations)
+    except KernelError as error:
+        failure = error.failure
+        line = failure.line if failure.line and failure.file == source.path else kernel.line
+        finding = Finding(code="compile-error", line=line, severity="error", message=failure.message, basis="predicted")
+        reason = f"`{kernel.name}` does not compile: {failure.message}"
+        learned = {"reason": reason, "failure": failure, "findings": (finding, *annotations.findings)}
+    return Prepared(source=source, project=project, arch=arch, kernel=kernel, **learned)
+
+
+def _learn(target: Target, annotations: Annotations) -> dict[str, Any]:
+    source, kernel = target.source, target.kernel
+    sites = (*find_launch_sites(source, kernel), *launch_sites_elsewhere(source, kernel, target.project))
+    routes = find_routes(source, kernel, sites, annotations)[:_MAX_ROUTES]
+    if annotations.findings:
+        return _without_launch(target, annotations, routes, annotations.findings)
+    try:
+        builds, skipped = _builds(target, annotations, routes, fixed_geometry(source, kernel, sites, annotations))
+    except AnnotationError as error:
+        return _without_launch(target, annotations, routes, [annotation_error(error.line, str(error))])
+    if not builds:
+        finding = _missing_launch(target, skipped[0] if skipped else _no_site(target, annotations), "info")
+        return _without_launch(target, annotations, routes, [finding])
+    notes = [f"Not verified: {error}" for error in skipped[:1]]
+    findings = tuple(_missing_launch(target, UnplannedError(note), "warning") for note in notes)
+    first = builds[0].plan.model_copy(update={"notes": (*builds[0].plan.notes, *notes)})
+    builds[0] = builds[0].model_copy(update={"plan": first})
+    return {"builds": tuple(builds), "resources": builds[0].binary.resources, "findings": findings}
+
+
+def _builds(
+    target: Target, annotations: Annotations, routes: Sequence[Route], fixed: str | None
+) -> tuple[list[Build], list[UnplannedError]]:
+    planners: dict[str, tuple[int, Planner]] = {}
+    builds, skipped = [], []
+    for index, route in enumerate(routes):
+        try:
+            planner = Planner(target, route, annotations)
+            planners.setdefault(planner.identity, (index, planner))
+        except UnplannedError as error:
+            skipped.append(error)
+    # Under the cap, each instance comes before any second launch of one.
+    instances = [planner.instance for _, planner in planners.values()]
+    ranks = [instances[:position].count(instance) for position, instance in enumerate(instances)]
+    ranked = [each for _, each in sorted(zip(ranks, planners.values(), strict=True), key=lambda pair: pair[0])]
+    for index, planner in ranked[:MAX_BUILDS]:
+        try:
+            builds.append(planner.build(index, fixed))
+        except UnplannedError as error:
+            skipped.append(error)
+    if len(ranked) > MAX_BUILDS:
+        count = f"{len(ranked) - MAX_BUILDS} of the kernel's {len(ranked)} distinct launches"
+        skipped.append(UnplannedError(f"{count}, as kopt takes {MAX_BUILDS}. `// kopt: instance` chooses among them."))
+    return builds, skipped
+
+
+def _no_site(target: Target, annotations: Annotations) -> UnplannedError:
+    kernel = target.kernel
+    line = other_use(target.source, kernel)
+    cause = (
+        f"`{kernel.name}` is launched through its address (line {line})"
+        if line
+        else f"kopt found no `{kernel.name}<<<...>>>` in this file or its project"
+    )
+    guesses = [guessed_launch(integer_parameters(kernel))]
+    if kernel.template_parameters and not annotations.instances:
+        guesses.append(f"instance {guessed_instance(kernel)}")
+    return UnplannedError(f"{cause}. Give the geometry with `// kopt: launch`.", *guesses)
+
+
+def _without_launch(
+    target: Target, annotations: Annotations, routes: Sequence[Route], findings: Sequence[Finding]
+) -> dict[str, Any]:
+    """The kernel is still compiled, for its errors and its registers."""
+    first = findings[0]
+    reason = (
+        f"The annotation on line {first.line} is wrong. {first.message}"
+        if first.code == "annotation"
+        else first.message
+    )
+    instance = next((each.text for each in annotations.instances), None)
+    try:
+        instance = instance or (routes[0].follow(annotations, target.arch).instance if routes else None)
+    except UnplannedError:
+        instance = None
+    try:
+        resources = target.compile([instance or guessed_instance(target.kernel)])[1].resources
+    except KernelError:
+        if instance or not target.kernel.template_parameters:
+            raise
+        resources = None  # The guess may be at fault, not the kernel.
+    return {"reason": reason, "resources": resources, "findings": tuple(findings)}
+
+
+def _missing_launch(target: Target, error: UnplannedError, severity: Severity) -> Finding:
+    text, kernel = target.source.text, target.kernel
+    start = line_start(text, kernel.span.start)
+    line = text[start : text.find("\n", start) + 1 or len(text)]
+    indent, ending = line[: len(line) - len(line.lstrip(" \t"))], "\r\n" if line.endswith("\r\n") else "\n"
+    inserted = "".join(f"{indent}// kopt: {guess}{ending}" for guess in error.guesses)
+    fix = QuickFix(
+        title="Insert kopt's best guess as an annotation",
+        edits=(TextEdit(span=Span(start=start, end=start), text=inserted),),
+    )
+    return Finding(
+        code="no-launch",
+        line=kernel.line,
+        severity=severity,
+        message=str(error),
+        basis="predicted",
+        quick_fix=fix if inserted else None,
+    )
