@@ -8,8 +8,8 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from lsprotocol import types
+from pygls.capabilities import get_capability  # type: ignore[attr-defined]
 from pygls.exceptions import JsonRpcException
-from pygls.lsp import get_capability
 from pygls.lsp.server import LanguageServer
 
 from kopt_daemon.model.device import DeviceFacts

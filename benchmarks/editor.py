@@ -1,0 +1,192 @@
+"""How fast the editor feels: `python benchmarks/editor.py [--json]`.
+
+Drives the real server and daemon over stdio. Every time is wall-clock, from writing a message to parsing its answer.
+"""
+
+import argparse
+import asyncio
+import itertools
+import json
+import os
+import re
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+from kopt_daemon.model.source import Source
+from kopt_daemon.service.client import stop_daemons
+from kopt_daemon.source.kernels import find_kernels
+
+EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.cu"))
+KERNELS = 300
+SAMPLES = 200
+Json = dict[str, Any]
+
+
+class Client:
+    """As little as speaks LSP, so that the times are the server's."""
+
+    def __init__(self, output: asyncio.StreamReader, feed: asyncio.StreamWriter) -> None:
+        self._output, self._feed = output, feed
+        self._ids = itertools.count(1)
+        self._waiting: list[tuple[Callable[[Json], bool], asyncio.Future[Json]]] = []
+
+    def send(self, **message: Any) -> None:
+        body = json.dumps({"jsonrpc": "2.0", **message}).encode()
+        self._feed.write(b"Content-Length: %d\r\n\r\n%s" % (len(body), body))
+
+    def expect(self, wanted: Callable[[Json], bool]) -> asyncio.Future[Json]:
+        future: asyncio.Future[Json] = asyncio.get_running_loop().create_future()
+        self._waiting.append((wanted, future))
+        return future
+
+    def request(self, method: str, **params: Any) -> asyncio.Future[Json]:
+        number = next(self._ids)
+        self.send(id=number, method=method, params=params)
+        return self.expect(lambda message: message.get("id") == number and "method" not in message)
+
+    def diagnostics(self, path: Path, wanted: Callable[[list[Json]], bool]) -> asyncio.Future[Json]:
+        return self.expect(
+            lambda message: (
+                message.get("method") == "textDocument/publishDiagnostics"
+                and message["params"]["uri"] == path.as_uri()
+                and wanted(message["params"]["diagnostics"])
+            )
+        )
+
+    def open(self, path: Path, text: str) -> None:
+        path.write_text(text)
+        item = {"uri": path.as_uri(), "languageId": "cuda", "version": 0, "text": text}
+        self.send(method="textDocument/didOpen", params={"textDocument": item})
+
+    def change(self, path: Path, text: str) -> None:
+        item = {"uri": path.as_uri(), "version": next(self._ids)}
+        self.send(method="textDocument/didChange", params={"textDocument": item, "contentChanges": [{"text": text}]})
+
+    async def listen(self) -> None:
+        while True:
+            header = await self._output.readuntil(b"\r\n\r\n")
+            message = json.loads(await self._output.readexactly(int(header.split()[1])))
+            if "id" in message and "method" in message:
+                self.send(id=message["id"], result=None)
+            for wanted, future in self._waiting:
+                if not future.done() and wanted(message):
+                    future.set_result(message)
+            self._waiting = [entry for entry in self._waiting if not entry[1].done()]
+
+
+@asynccontextmanager
+async def server() -> AsyncIterator[Client]:
+    pipe = asyncio.subprocess.PIPE
+    process = await asyncio.create_subprocess_exec(sys.executable, "-m", "kopt_lsp.main", stdin=pipe, stdout=pipe)
+    assert process.stdout and process.stdin
+    client = Client(process.stdout, process.stdin)
+    listening = asyncio.create_task(client.listen())
+    try:
+        capabilities = {"window": {"workDoneProgress": True, "showMessage": {}}}
+        await client.request("initialize", capabilities=capabilities, initializationOptions={"llm": "none"})
+        yield client
+    finally:
+        listening.cancel()
+        process.kill()
+        await process.wait()
+
+
+async def milliseconds(answer: Awaitable[Json]) -> float:
+    started = time.perf_counter()
+    await asyncio.wait_for(answer, 600)
+    return 1000 * (time.perf_counter() - started)
+
+
+def p95(times: list[float]) -> float:
+    return statistics.quantiles(times, n=20)[-1]
+
+
+async def opening_and_typing(client: Client, folder: Path) -> Json:
+    opening, typing = [], []
+    for example in EXAMPLES:
+        path, text = folder / example.name, example.read_text()
+        client.open(path, text)
+        opening.append(await milliseconds(client.diagnostics(path, bool)))
+        # New code each time, so no cache has seen it. Mending an error shows exactly when the new check arrives.
+        end = find_kernels(Source(path=str(path), text=text))[0].span.end - 1
+        client.change(path, f"{text[:end]}int typed = 1{text[end:]}")
+        await milliseconds(client.diagnostics(path, _has_error))
+        client.change(path, f"{text[:end]}int typed = 1;{text[end:]}")
+        typing.append(await milliseconds(client.diagnostics(path, lambda found: not _has_error(found))))
+        client.send(method="textDocument/didClose", params={"textDocument": {"uri": path.as_uri()}})
+    return {
+        "first diagnostics, daemon not yet started": opening[0],
+        "first diagnostics, median": statistics.median(opening[1:]),
+        "predicted findings after a keystroke, median": statistics.median(typing),
+    }
+
+
+def _has_error(found: list[Json]) -> bool:
+    return any(item["severity"] == 1 or "does not compile" in item["message"] for item in found)
+
+
+async def hover_and_lens(client: Client, path: Path, text: str, condition: str) -> Json:
+    names = find_kernels(Source(path=str(path), text=text))
+    document, hovers, lenses = {"uri": path.as_uri()}, [], []
+    for kernel in itertools.islice(itertools.cycle(names[::7]), SAMPLES):
+        column = kernel.name_span.start - text.rfind("\n", 0, kernel.name_span.start)
+        position = {"line": kernel.line - 1, "character": column}
+        hover = client.request("textDocument/hover", textDocument=document, position=position)
+        hovers.append(await milliseconds(hover))
+        lens = client.request("textDocument/codeLens", textDocument=document)
+        lenses.append(await milliseconds(lens))
+        assert hover.result()["result"] and len(lens.result()["result"]) > KERNELS
+        await asyncio.sleep(0.02)
+    return {f"hover p95, {condition}": p95(hovers), f"lens p95, {condition}": p95(lenses)}
+
+
+async def keep_searching(client: Client, path: Path) -> None:
+    for number in itertools.count():
+        ended = client.expect(lambda message: message.get("params", {}).get("value", {}).get("kind") == "end")
+        await client.request(
+            "workspace/executeCommand", command="kopt.optimize", arguments=[path.as_uri(), f"k{number}"]
+        )
+        await ended
+
+
+async def large_file(client: Client, folder: Path) -> Json:
+    path, one = folder / "large.cu", next(each for each in EXAMPLES if each.stem == "transpose").read_text()
+    text = "".join(re.sub("transpose", f"k{number}", one) for number in range(KERNELS))
+    client.open(path, text)
+    checked = client.diagnostics(path, lambda found: sum("launch" in item["message"] for item in found) >= KERNELS)
+    results = {f"first diagnostics, {KERNELS} kernels": await milliseconds(client.diagnostics(path, bool))}
+    results |= await hover_and_lens(client, path, text, "while the file is being checked")
+    await milliseconds(checked)
+    results |= await hover_and_lens(client, path, text, "all checked")
+    searching = asyncio.create_task(keep_searching(client, path))
+    results |= await hover_and_lens(client, path, text, "during a search")
+    searching.cancel()
+    return results
+
+
+async def measure(folder: Path) -> Json:
+    try:
+        async with server() as client:
+            return await opening_and_typing(client, folder) | await large_file(client, folder)
+    finally:
+        await stop_daemons()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", action="store_true")
+    as_json = parser.parse_args().json
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["KOPT_HOME"] = f"{folder}/home"
+        results = asyncio.run(measure(Path(folder)))
+    print(json.dumps(results) if as_json else "\n".join(f"{ms:8.1f} ms  {name}" for name, ms in results.items()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+// The commands that act on one kernel, from the palette, the kernel list or the panel.
+import * as vscode from "vscode";
+import { Connection } from "./connection";
+import { columnOf } from "./offers";
+import { Panel } from "./panel";
+import { kernelsRequest, panelRequest, Target } from "./protocol";
+
+export function registerActions(context: vscode.ExtensionContext, connection: Connection, panel: Panel): void {
+  const actions: Record<string, (target: Target) => Promise<void> | void> = {
+    optimize: (target) => connection.run("optimize", target),
+    profile: (target) => connection.run("profile", target),
+    history: (target) => panel.show(target),
+    restore: (target) => restore(connection, target),
+  };
+  for (const [name, act] of Object.entries(actions)) {
+    const command = vscode.commands.registerCommand(`kopt.kernel.${name}`, async (given?: Target | vscode.Uri) => {
+      const target = given && "kernel" in given ? given : (panel.focused ?? (await kernelAtCursor(connection)));
+      if (target) {
+        await keepOpen(target);
+        await act(target);
+      }
+    });
+    context.subscriptions.push(command);
+  }
+  connection.onCommand(async (target) => {
+    if (target.command === "kopt.optimize") {
+      await keepOpen(target);
+      panel.show(target);
+    }
+  });
+}
+
+/** A preview tab closes when the next file is opened, and closing a file cancels its search. */
+async function keepOpen({ uri }: Target): Promise<void> {
+  await vscode.window.showTextDocument(vscode.Uri.parse(uri), { preview: false, viewColumn: columnOf(uri) });
+}
+
+async function kernelAtCursor(connection: Connection): Promise<Target | undefined> {
+  const editor = vscode.window.activeTextEditor;
+  const kernels = editor && (await connection.request(kernelsRequest, { uris: [editor.document.uri.toString()] }));
+  if (!editor || !kernels?.length) {
+    const reason = editor && !kernels ? "The kopt server is not running." : "This editor shows no CUDA kernel.";
+    void vscode.window.showInformationMessage(reason);
+    return undefined;
+  }
+  const line = editor.selection.active.line;
+  const atCursor = kernels.find((kernel) => kernel.firstLine <= line && line <= kernel.lastLine);
+  if (atCursor ?? kernels.length === 1) {
+    return atCursor ?? kernels[0];
+  }
+  const choices = kernels.map((entry) => ({ label: entry.kernel, description: entry.headline, entry }));
+  return (await vscode.window.showQuickPick(choices, { title: "Which kernel?" }))?.entry;
+}
+
+async function restore(connection: Connection, { uri, kernel }: Target): Promise<void> {
+  const versions = (await connection.request(panelRequest, { uri, kernel }))?.versions ?? [];
+  if (versions.length === 0) {
+    void vscode.window.showInformationMessage(`No other version of ${kernel} has been timed.`);
+    return;
+  }
+  const version = await vscode.window.showQuickPick(versions, { title: `Restore ${kernel}` });
+  if (version) {
+    await connection.run("restore", { uri, kernel }, version.fingerprint);
+  }
+}

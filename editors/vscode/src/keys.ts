@@ -1,0 +1,32 @@
+// API keys live in SecretStorage, and reach the server only through its environment, so no trace or log holds one.
+import * as vscode from "vscode";
+
+const PROVIDERS = [
+  { label: "OpenAI", description: "or any OpenAI-compatible server", variable: "OPENAI_API_KEY" },
+  { label: "Anthropic", variable: "ANTHROPIC_API_KEY" },
+];
+
+export async function serverEnvironment(secrets: vscode.SecretStorage): Promise<NodeJS.ProcessEnv> {
+  const environment = { ...process.env };
+  for (const { variable } of PROVIDERS) {
+    environment[variable] = (await secrets.get(variable)) ?? environment[variable];
+  }
+  return environment;
+}
+
+/** False if the user backed out. */
+export async function askForKey(secrets: vscode.SecretStorage): Promise<boolean> {
+  const provider = await vscode.window.showQuickPick(PROVIDERS, { title: "Whose key is it?" });
+  const title = `${provider?.label ?? ""} API key`;
+  const key = provider && (await vscode.window.showInputBox({ title, password: true, ignoreFocusOut: true }))?.trim();
+  if (provider && key) {
+    await secrets.store(provider.variable, key);
+  }
+  return Boolean(key);
+}
+
+export async function forgetKeys(secrets: vscode.SecretStorage): Promise<void> {
+  for (const { variable } of PROVIDERS) {
+    await secrets.delete(variable);
+  }
+}

@@ -1,0 +1,51 @@
+// One kernel's result, search, history and roofline. The server renders the page; it has no script and loads nothing.
+import * as vscode from "vscode";
+import { Connection } from "./connection";
+import { panelRequest, showPanelNotification, Target } from "./protocol";
+
+const REDRAW_MS = 400;
+
+export class Panel {
+  private view: vscode.WebviewPanel | undefined;
+  private target: Target | undefined;
+  private timer: NodeJS.Timeout | undefined;
+
+  constructor(private readonly connection: Connection) {
+    connection.onClient((client) => client.onNotification(showPanelNotification, (target) => this.show(target)));
+  }
+
+  /** The kernel on show, while the panel has the focus. */
+  get focused(): Target | undefined {
+    return this.view?.active ? this.target : undefined;
+  }
+
+  show({ uri, kernel }: Target): void {
+    this.target = { uri, kernel };
+    if (!this.view) {
+      const place = { viewColumn: vscode.ViewColumn.Beside, preserveFocus: true };
+      const powers = { enableScripts: false, enableCommandUris: false, localResourceRoots: [] };
+      this.view = vscode.window.createWebviewPanel("kopt.panel", "kopt", place, powers);
+      this.view.onDidDispose(() => (this.view = undefined));
+    }
+    this.view.title = `kopt: ${kernel}`;
+    this.view.reveal(undefined, true);
+    void this.draw();
+  }
+
+  changed(uri: string): void {
+    if (this.view && uri === this.target?.uri) {
+      this.timer ??= setTimeout(() => {
+        this.timer = undefined;
+        void this.draw();
+      }, REDRAW_MS);
+    }
+  }
+
+  private async draw(): Promise<void> {
+    const target = this.target;
+    const page = target && (await this.connection.request(panelRequest, target));
+    if (page && this.view && target === this.target) {
+      this.view.webview.html = page.html;
+    }
+  }
+}

@@ -1,0 +1,43 @@
+// What the server and this extension say to each other beyond LSP.
+import { NotificationType, RequestType } from "vscode-languageclient";
+
+export interface Target {
+  uri: string;
+  kernel: string;
+}
+
+/** Lines are 0-based. */
+export interface KernelEntry extends Target {
+  line: number;
+  firstLine: number;
+  lastLine: number;
+  headline: string;
+}
+
+export interface Status {
+  device: { name: string; isGpu: boolean } | null;
+  jobs: (Target & { activity: string })[];
+}
+
+export interface Offer extends Target {
+  verdict: string;
+  message: string;
+  files: { uri: string; before: string; after: string }[];
+}
+
+export interface Page {
+  html: string;
+  versions: { label: string; detail: string; fingerprint: string }[];
+}
+
+export const kernelsRequest = new RequestType<{ uris: string[] }, KernelEntry[], void>("kopt/kernels");
+export const panelRequest = new RequestType<Target, Page | null, void>("kopt/panel");
+export const hasModelRequest = new RequestType<object, boolean, void>("kopt/hasModel");
+export const askModelRequest = new RequestType<{ system: string; prompt: string }, string, void>("kopt/askModel");
+
+export const changedNotification = new NotificationType<Status & { uri: string }>("kopt/changed");
+export const showPanelNotification = new NotificationType<Target>("kopt/showPanel");
+export const offerNotification = new NotificationType<Offer>("kopt/offer");
+export const offerClosedNotification = new NotificationType<Target>("kopt/offerClosed");
+
+export type ServerCommand = "optimize" | "profile" | "cancel" | "restore" | "reviewOffer" | "applyOffer" | "discardOffer";

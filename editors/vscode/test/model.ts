@@ -1,0 +1,30 @@
+// The test's side of the language model: a loopback server that holds each prompt until the test answers it.
+import { once } from "node:events";
+import { createServer, ServerResponse } from "node:http";
+import { AddressInfo } from "node:net";
+import { text } from "node:stream/consumers";
+
+export interface Prompt {
+  text: string;
+  authorization: string | undefined;
+  response: ServerResponse;
+}
+
+export class Model {
+  readonly waiting: Prompt[] = [];
+  private readonly server = createServer((request, response) => {
+    void text(request).then((body) => {
+      this.waiting.push({ text: body, authorization: request.headers.authorization, response });
+    });
+  });
+
+  async listen(): Promise<string> {
+    await once(this.server.listen(0, "127.0.0.1"), "listening");
+    return `http://127.0.0.1:${(this.server.address() as AddressInfo).port}`;
+  }
+
+  close(): void {
+    this.server.closeAllConnections();
+    this.server.close();
+  }
+}
