@@ -23,7 +23,7 @@ class HeaderSearch:
 
     def __init__(self, path: str, project: Project, flags: Flags) -> None:
         self._folder = Path(path).resolve().parent
-        self._marked_root = _marked_root(self._folder, project)
+        self._marked_root = project_root(self._folder, project)
         self.root = self._marked_root or self._folder
         self._listed = [Path(path).parent, *map(Path, flags.include_folders)]
         self.guessed_folders: dict[str, None] = {}
@@ -74,7 +74,7 @@ def _in_toolkit(header: Path, name: str) -> bool:
     return _exists(Path(str(header).removesuffix(name), "cuda_runtime_api.h"))
 
 
-def _marked_root(folder: Path, project: Project) -> Path | None:
+def project_root(folder: Path, project: Project) -> Path | None:
     if project.root and folder.is_relative_to(root := Path(project.root).resolve()):
         return root
     return next((up for up in [folder, *folder.parents] if any(_exists(up / mark) for mark in _ROOT_MARKS)), None)

@@ -43,7 +43,7 @@ class _Renderer:
         self._included: set[Provider] = set()
 
     def text(self) -> str:
-        body = self._file(self._unit.prelude) + self._file(self._unit.main)
+        body = "".join(map(self._file, (*self._unit.preludes, self._unit.main)))
         includes = (include for file in self._unit.files for include in file.includes)
         dropped = sorted({each.name for each in includes if not each.found and _is_opaque(each.name)})
         # A header is compiled after whatever its includer brought in, and a dropped header may have brought anything.

@@ -9,6 +9,7 @@ from functools import lru_cache
 from kopt_daemon.model.base import digest
 from kopt_daemon.model.build import Program
 from kopt_daemon.model.source import Kernel, Project, Source
+from kopt_daemon.source.context import unit_in_context
 from kopt_daemon.source.heads import Kind
 from kopt_daemon.source.rendering import render
 from kopt_daemon.source.symbols import Piece, Symbols, symbols_of, usage_of
@@ -25,7 +26,7 @@ def slice_program(
     source: Source, kernel: Kernel, project: Project, names: Sequence[str], appendix: str = ""
 ) -> Program:
     """The kernel, all that it, `names` and `appendix` need, and then `appendix`. Other host code is cut away."""
-    unit = load_unit(source, project)
+    unit = unit_in_context(source, project)
     symbols = symbols_of(unit)
     extra_code = "\n".join((*names, appendix))
     # The macros that open conditions test must reach the compiler too.
@@ -45,9 +46,18 @@ def code_fingerprint(text: str) -> str:
 
 def dependency_stamp(source: Source, project: Project) -> str:
     """A key for all that a compile reads besides the file itself: its flags and the project's headers."""
-    unit = load_unit(source, project)
-    headers = {file.path: file.text for file in unit.files if file not in (unit.main, unit.prelude)}
+    unit = unit_in_context(source, project)
+    headers = {file.path: file.text for file in unit.files if file is not unit.main}
     return digest(repr(unit.flags), *(part for header in headers.items() for part in header))
+
+
+def with_resolved_flags(source: Source, project: Project) -> Project:
+    """The project with all the flags that the whole file needs, for `toolchain.nvcc.breaks_build`."""
+    unit = load_unit(source, project)
+    flags = [f"-D{define}" for define in unit.flags.defines]
+    flags += [f"-I{folder}" for folder in (*unit.flags.include_folders, *unit.search.guessed_folders)]
+    flags += [f"-include={name}" for name in unit.flags.forced_includes]
+    return Project(root=project.root, flags=(*flags, *unit.flags.options))
 
 
 def kernel_key(source: Source, kernel: Kernel) -> str:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from kopt_daemon.model.base import digest
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.source import Kernel
-from kopt_daemon.source.heads import BUILT_IN_TYPES, QUALIFIERS, Head, Kind
+from kopt_daemon.source.heads import BUILT_IN_TYPES, QUALIFIERS, Head, Kind, declared_name
 from kopt_daemon.source.library import is_library_namespace, is_library_switch
 from kopt_daemon.source.macros import expand, parse_macro
 from kopt_daemon.source.outline import Declaration, Scope, outline
@@ -46,6 +46,28 @@ class Piece:
     @property
     def head(self) -> Head:
         return self.declaration.head if self.declaration else Head(Kind.OTHER)
+
+    @property
+    def scope(self) -> tuple[str, ...]:
+        return self.declaration.scope if self.declaration else ()
+
+    @property
+    def is_function(self) -> bool:
+        return self.head.kind in (Kind.FUNCTION, Kind.KERNEL)
+
+    @property
+    def overload(self) -> tuple[object, ...]:
+        """What tells a function from its namesakes."""
+        parts = split_commas(self.head.parameters)
+        types = [[word for word in part[: declared_name(part)] if word not in QUALIFIERS] for part in parts]
+        words = tokens(self.text.partition("(")[0])
+        is_special = self.head.template == () or self.names == ("operator",)
+        suffix = words[words.index(self.names[0]) :] if is_special and self.names[0] in words else None
+        return self.head.qualifiers, types, suffix
+
+    @property
+    def fingerprint(self) -> str:
+        return usage_of(self.text).fingerprint
 
     @cached_property
     def text(self) -> str:
@@ -154,7 +176,7 @@ def _macro_piece(file: File, directive: Directive) -> Piece:
 
 
 def _completes(piece: Piece, kernel: Piece) -> bool:
-    if not (piece.declaration and kernel.declaration and piece.declaration.scope == kernel.declaration.scope):
+    if piece.scope != kernel.scope:
         return False
     if piece.head.template == ():
         return bool(kernel.head.template)

@@ -14,16 +14,18 @@ from kopt_daemon.source.outline import Declaration, outline
 from kopt_daemon.source.preprocess import Preprocessor, file_stamp
 
 _CACHED_UNITS = 32
-_units: OrderedDict[tuple[str, str, Project], "Unit"] = OrderedDict()
+_units: OrderedDict[tuple[str, str, Project, Source | None], "Unit"] = OrderedDict()
 _lock = threading.Lock()
 
 
 class Unit:
-    def __init__(self, source: Source, project: Project, flags: Flags) -> None:
+    def __init__(self, source: Source, project: Project, flags: Flags, context: Source | None) -> None:
         self.flags = flags
         self.search = HeaderSearch(source.path, project, flags)
         preprocessor = Preprocessor(flags, self.search)
-        self.prelude = preprocessor.run(source.path, "".join(f'#include "{name}"\n' for name in flags.forced_includes))
+        forced = "".join(f'#include "{name}"\n' for name in flags.forced_includes)
+        self.preludes = [preprocessor.run(source.path, forced)]
+        self.preludes += [preprocessor.run(context.path, context.text)] if context else []
         self.main = preprocessor.run(source.path, source.text)
         self.files = preprocessor.files
         self.macros = preprocessor.macros
@@ -43,18 +45,18 @@ class Unit:
         )
 
 
-def load_unit(source: Source, project: Project | None = None) -> Unit:
-    """The unit as the flags and headers on disk make it now."""
+def load_unit(source: Source, project: Project | None = None, context: Source | None = None) -> Unit:
+    """The unit as the flags and headers on disk make it now. `context` is code that precedes the file."""
     if len(source.text) > MAX_SOURCE_BYTES:
         raise InputError(
             f"{source.path} is over the limit of {MAX_SOURCE_BYTES // 10**6} MB. Move the kernels into a smaller file."
         )
     project = project or Project()
-    key = (source.path, source.text, project)
+    key = (source.path, source.text, project, context)
     flags = flags_for(source.path, project)
     unit = _units.get(key)
     if unit is None or not unit.is_current(flags):
-        unit = Unit(source, project, flags)
+        unit = Unit(source, project, flags, context)
     with _lock:
         _units[key] = unit
         _units.move_to_end(key)
@@ -65,4 +67,4 @@ def load_unit(source: Source, project: Project | None = None) -> Unit:
 
 def recent_unit(source: Source, project: Project | None = None) -> Unit:
     """The unit as it was last loaded, which touches the disk only for a text not seen before."""
-    return _units.get((source.path, source.text, project or Project())) or load_unit(source, project)
+    return _units.get((source.path, source.text, project or Project(), None)) or load_unit(source, project)

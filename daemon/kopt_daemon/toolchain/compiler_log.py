@@ -10,11 +10,14 @@ _ERROR = re.compile(
     r"|.*\b(?:error|fatal)\s*): (?P<text>.+)",
     re.MULTILINE | re.IGNORECASE,
 )
+_KNOCK_ON = re.compile(r'attribute "\w+" does not apply here|incomplete type "void"')
 _UNDEFINED = re.compile(r"is undefined|must be a class or namespace name|is not a template")
 
 
 def read_failure(log: str, program: Program | None = None) -> CompileFailure:
-    error = _ERROR.search(log)
+    errors = list(_ERROR.finditer(log))
+    # An unknown type in a kernel's parameters is reported after a confusing complaint about `__global__`.
+    error = next((each for each in errors if not _KNOCK_ON.search(each["text"])), errors[0] if errors else None)
     if error is None:
         return CompileFailure(message=log.strip().partition("\n")[0] or "the compiler failed silently", log=log)
     text = error["text"].strip()

@@ -8,18 +8,24 @@ from typing import Any
 
 from kopt_daemon.model.build import Binary, CompileFailure, Program
 from kopt_daemon.model.errors import InputError, UnavailableError
+from kopt_daemon.toolchain import precompiled
 from kopt_daemon.toolchain.compiler_log import read_failure, read_resources
+from kopt_daemon.toolchain.nvcc import compile_with_nvcc
 from kopt_daemon.toolchain.toolkit import include_folders
 
 _SHIMS = Path(__file__).with_name("shims")
 # --minimal saves a fifth of a small compile by leaving out textures, surfaces and the device runtime.
-_NEEDS_FULL_RUNTIME = re.compile(r"\b(tex|surf)(\d|Cube)|\bcuda[A-Z/]|cooperative_groups|cub/|thrust/|curand")
+_NEEDS_FULL_RUNTIME = re.compile(r"\b(tex|surf)(\d|Cube)|\bcuda[A-Z]|curand")
+_NVRTC_LIMIT = re.compile(
+    r'cannot open source file|namespace "std" has no member|JIT mode|more than one instance|identifier "(cuda|__builtin)'
+    r"|device-side kernel launch|precompiled|PCH"
+)
 
 
 def compile_program(program: Program, arch: str) -> Binary | CompileFailure:
     """One compile gives the cubin with line information, the PTX, the linker's names and the kernel's resources."""
     _check_arch(arch)
-    return _compile(program, arch)
+    return _compile_with_fallback(program, arch)
 
 
 def toolkit_version() -> str:
@@ -46,16 +52,36 @@ def _check_arch(arch: str) -> None:
         raise InputError(f"CUDA {toolkit_version()} cannot compile for '{arch}'. Choose from: {', '.join(supported)}.")
 
 
-def _options(program: Program, arch: str) -> list[bytes]:
+def _options(program: Program, arch: str) -> list[str]:
     options = [f"--gpu-architecture={arch}", "-lineinfo", "-default-device", "--ptxas-options=-v", "--device-int128"]
-    if not _NEEDS_FULL_RUNTIME.search(program.text):
+    if precompiled.uses_slow_headers(program.text):
+        options.append("-DKOPT_WITH_CCCL")
+    elif not _NEEDS_FULL_RUNTIME.search(program.text):
         options.append("--minimal")
     options += [f"-I{folder}" for folder in (_SHIMS, *include_folders())]
-    return [option.encode() for option in (*options, *program.flags)]
+    return [*options, *program.flags]
 
 
 @lru_cache(maxsize=64)
-def _compile(program: Program, arch: str) -> Binary | CompileFailure:
+def _compile_with_fallback(program: Program, arch: str) -> Binary | CompileFailure:
+    options = _options(program, arch)
+    if text := precompiled.with_header_prefix(program.text):
+        with precompiled.LOCK:
+            result = _compile(program.model_copy(update={"text": text}), arch, options + precompiled.options())
+    else:
+        result = _compile(program, arch, options)
+    if isinstance(result, CompileFailure) and _may_be_nvrtc_limit(result):
+        return compile_with_nvcc(program, arch) or result
+    return result
+
+
+def _may_be_nvrtc_limit(failure: CompileFailure) -> bool:
+    """A plain mistake in the user's code is not worth a second and far slower compile."""
+    in_library = any(Path(failure.file or "").is_relative_to(folder) for folder in (_SHIMS, *include_folders()))
+    return in_library or bool(_NVRTC_LIMIT.search(failure.message))
+
+
+def _compile(program: Program, arch: str, options: list[str]) -> Binary | CompileFailure:
     nvrtc = _nvrtc()
     _, handle = nvrtc.nvrtcCreateProgram(program.text.encode("utf-8", "replace"), b"kopt_slice.cu", 0, [], [])
 
@@ -68,8 +94,7 @@ def _compile(program: Program, arch: str) -> Binary | CompileFailure:
         expressions = {name: _address_of(name) for name in program.names}
         for expression in expressions.values():
             nvrtc.nvrtcAddNameExpression(handle, expression)
-        options = _options(program, arch)
-        (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), options)
+        (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), [option.encode() for option in options])
         log = _text(output(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog))
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             return read_failure(log, program)

@@ -1,6 +1,10 @@
 #pragma once
 #include <kopt_std.h>
 
+#ifdef KOPT_WITH_CCCL
+// CCCL declares these itself under NVRTC, and differently.
+#include <cuda/std/cstdint>
+#else
 typedef signed char int8_t;
 typedef short int16_t;
 typedef int int32_t;
@@ -17,13 +21,6 @@ typedef uint8_t uint_least8_t, uint_fast8_t;
 typedef uint16_t uint_least16_t;
 typedef uint32_t uint_least32_t;
 typedef uint64_t uint_least64_t, uint_fast16_t, uint_fast32_t, uint_fast64_t, uintptr_t, uintmax_t;
-
-namespace std {
-using ::int16_t, ::int32_t, ::int64_t, ::int8_t, ::intmax_t, ::intptr_t;
-using ::uint16_t, ::uint32_t, ::uint64_t, ::uint8_t, ::uintmax_t, ::uintptr_t;
-using ::int_fast16_t, ::int_fast32_t, ::int_fast64_t, ::int_fast8_t;
-using ::uint_fast16_t, ::uint_fast32_t, ::uint_fast64_t, ::uint_fast8_t;
-}  // namespace std
 
 #define INT8_MAX 127
 #define INT16_MAX 32767
@@ -44,3 +41,11 @@ using ::uint_fast16_t, ::uint_fast32_t, ::uint_fast64_t, ::uint_fast8_t;
 #define UINT32_C(value) value##U
 #define INT64_C(value) value##L
 #define UINT64_C(value) value##UL
+#endif
+
+namespace std {
+using ::int16_t, ::int32_t, ::int64_t, ::int8_t, ::intmax_t, ::intptr_t;
+using ::uint16_t, ::uint32_t, ::uint64_t, ::uint8_t, ::uintmax_t, ::uintptr_t;
+using ::int_fast16_t, ::int_fast32_t, ::int_fast64_t, ::int_fast8_t;
+using ::uint_fast16_t, ::uint_fast32_t, ::uint_fast64_t, ::uint_fast8_t;
+}  // namespace std

@@ -1,0 +1,85 @@
+"""Differences between two versions of a file: as edits, as a patch, and carried over to a third version."""
+
+from difflib import unified_diff as diff_lines
+from os.path import commonprefix
+from pathlib import Path
+
+from kopt_daemon.model.source import FileChange, Kernel, Project, Source, Span, TextEdit
+from kopt_daemon.source.headers import project_root
+from kopt_daemon.source.kernels import find_kernels
+from kopt_daemon.source.lines import changed_lines, with_line_ends_of
+from kopt_daemon.source.slicing import kernel_key
+from kopt_daemon.source.splice import splice_kernel
+from kopt_daemon.source.tokens import split_lines
+
+
+def minimal_edits(before: str, after: str) -> tuple[TextEdit, ...]:
+    """Ordered edits of `before` that do not overlap, and never fall between a CR and its LF."""
+    old, new = split_lines(before), split_lines(after)
+    edits, offset, line = [], 0, 0
+    for hunk in changed_lines(old, new):
+        offset += sum(map(len, old[line : hunk.start]))
+        line = hunk.start
+        edits.append(_trimmed(offset, "".join(old[hunk.start : hunk.end]), "".join(hunk.lines)))
+    return tuple(edits)
+
+
+def unified_diff(change: FileChange) -> str:
+    """A patch for `git apply` or `patch -p1` at the project's root."""
+    path = Path(change.path).resolve()
+    name = path.relative_to(project_root(path.parent, Project()) or path.parent).as_posix()
+    name += "\t" if " " in name else ""
+    lines = diff_lines(_patch_lines(change.before), _patch_lines(change.after), f"a/{name}", f"b/{name}")
+    return "".join(line if line.endswith("\n") else line + "\n\\ No newline at end of file\n" for line in lines)
+
+
+def rebase(change: FileChange, current_text: str, kernel_name: str) -> str | None:
+    """`current_text` with the change applied, or None if the user has since edited what was verified."""
+    if current_text == change.before:
+        return change.after
+
+    def keys(text: str) -> list[str]:
+        source = Source(path=change.path, text=text)
+        kernels = find_kernels(source)
+        return [kernel_key(source, each) for each in kernels if kernel_name in (each.name, each.qualified_name)]
+
+    merged = _merge(change.before, change.after, current_text)
+    if merged is None or keys(current_text) != keys(change.before) or keys(merged) != keys(change.after):
+        return None
+    return merged
+
+
+def restore_kernel(current: Source, kernel: Kernel, old_text: str) -> str:
+    """The current file, with the kernel, its helpers and its launchers as they were in an earlier version."""
+    return splice_kernel(current, kernel, old_text, only_related=True)
+
+
+def _trimmed(offset: int, old: str, new: str) -> TextEdit:
+    head = commonprefix([old, new]).removesuffix("\r")
+    old, new = old[len(head) :], new[len(head) :]
+    tail = len(commonprefix([old[::-1], new[::-1]]))
+    if tail and old[-tail] == "\n" and "\r" in (old[:-tail][-1:], new[:-tail][-1:]):
+        tail -= 1
+    start = offset + len(head)
+    return TextEdit(span=Span(start=start, end=start + len(old) - tail), text=new[: len(new) - tail])
+
+
+def _patch_lines(text: str) -> list[str]:
+    """`patch` ends a line at LF alone."""
+    *lines, last = text.split("\n")
+    return [line + "\n" for line in lines] + ([last] if last else [])
+
+
+def _merge(base: str, ours: str, theirs: str) -> str | None:
+    """A three-way merge by lines. Line ends are left out of it, since editors unify them."""
+    lines, our_lines, their_lines = (
+        [line.rstrip("\r\n") for line in split_lines(text + "\n")] for text in (base, ours, theirs)
+    )
+    merged: list[str] = []
+    position = 0
+    for hunk in sorted(changed_lines(lines, our_lines) + changed_lines(lines, their_lines), key=lambda each: each[:2]):
+        if hunk.start < position:
+            return None
+        merged += lines[position : hunk.start] + hunk.lines
+        position = hunk.end
+    return with_line_ends_of(theirs, "\n".join(merged + lines[position:]))

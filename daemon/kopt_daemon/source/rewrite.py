@@ -1,0 +1,194 @@
+"""Writes a new launch geometry, or a model's proposal, into the user's file with the smallest diff."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.source import Kernel, Source
+from kopt_daemon.source.annotations import read_annotations
+from kopt_daemon.source.fragments import Piece, identifiers, is_wrapped, split_list
+from kopt_daemon.source.geometry_locals import (
+    Local,
+    declared_locals,
+    feeding,
+    ranges_to_delete,
+    used_only_in,
+    uses_of,
+)
+from kopt_daemon.source.kernels import counterpart, find_kernels
+from kopt_daemon.source.launch_sites import LaunchSite, find_launch_sites
+from kopt_daemon.source.lines import Replacement, apply_replacements, indent_at, removal, with_line_ends_of
+from kopt_daemon.source.preprocess import Range
+from kopt_daemon.source.reach import MUTATIONS, at_site, fixed_geometry_reason
+from kopt_daemon.source.splice import splice_kernel, without_orphans
+from kopt_daemon.source.tokens import line_start, split_lines, tokens
+from kopt_daemon.source.unit import recent_unit
+
+OPT_IN_ATTRIBUTE = "cudaFuncAttributeMaxDynamicSharedMemorySize"
+
+_ANNOTATION_LINE = re.compile(r"^[ \t]*//+[ \t]*kopt[ \t]*:(.*)\n?", re.MULTILINE)
+_CONFIGURATION = re.compile(r"<<<(.*)>>>")
+
+
+def rewrite_launches(source: Source, kernel: Kernel, grid: str, block: str, shared: str | None = None) -> str | None:
+    """The text with every launch changed, or None if one cannot be. `shared=None` keeps each launch's own value."""
+    sites, annotation = find_launch_sites(source, kernel), read_annotations(source, kernel).launch
+    if not (sites or annotation) or fixed_geometry_reason(source, kernel):
+        return None
+    wanted = [grid, block] if shared is None else [grid, block, shared]
+    by_function: dict[Range, dict[Piece, str]] = defaultdict(dict)
+    replacements = [_rewrite_annotation(source.text, annotation.line, wanted)] if annotation else []
+    unit = recent_unit(source, kernel.project)
+    dimensions = set(read_annotations(source, kernel).dimensions) - {each.name for each in kernel.parameters}
+    for site in sites:
+        values = [value for each in wanted if (value := at_site(each, kernel, site))]
+        if len(values) < len(wanted) or dimensions.intersection(identifiers(" ".join(wanted))):
+            return None
+        function = next(
+            (each.start, each.end) for each in unit.declarations if each.start <= site.span.start < each.end
+        )
+        changes = zip((site.grid, site.block, site.shared), values, strict=False)
+        by_function[function] |= {old: new for old, new in changes if old and tokens(old.text) != tokens(new)}
+        if site.shared is None and values[2:] not in ([], ["0"]):
+            replacements.append((site.block.span.end, site.block.span.end, f", {values[2]}"))
+    for function, changed in by_function.items():
+        replacements += _rewrite_function(source.text, unit.main.code, function, changed)
+    text = apply_replacements(source.text, replacements)
+    return _with_current_opt_in(Source(path=source.path, text=text), kernel)
+
+
+def merge_proposal(source: Source, kernel: Kernel, code: str) -> str:
+    """Splices in a kernel with its helpers, and either its launcher or a `// kopt: launch <<<...>>>` line."""
+    code = re.sub(r"\r\n?", "\n", code)
+    launches = [line for line in _ANNOTATION_LINE.findall(code) if line.split()[:1] != ["keep"] and "launch" in line]
+    code = _ANNOTATION_LINE.sub("", code)
+    _check_complete(Source(path=source.path, text=code), kernel, has_launch=bool(launches))
+    merged = Source(path=source.path, text=splice_kernel(source, kernel, code))
+    edited = counterpart(kernel, merged)
+    if edited is None:
+        raise InputError(f"After the merge the file no longer defines {kernel.name}. Send its whole definition.")
+    if not launches:
+        return merged.text
+    return without_orphans(source, kernel, _with_launch(merged, edited, launches[-1]))
+
+
+def add_shared_opt_in(source: Source, kernel: Kernel) -> str:
+    """Puts the call that allows more than 48 KiB of dynamic shared memory before each launch that asks for some."""
+    code = recent_unit(source, kernel.project).main.code
+    sites = (site for site in find_launch_sites(source, kernel) if not site.in_macro)
+    text = apply_replacements(source.text, (each for site in sites for each in _opt_in(source.text, code, site)))
+    return with_line_ends_of(source.text, text)
+
+
+def _check_complete(proposal: Source, kernel: Kernel, has_launch: bool) -> None:
+    unit = recent_unit(proposal, kernel.project)
+    code = unit.main.code
+    if any(code.count(opener) != code.count(closer) for opener, closer in ("{}", "()")):
+        raise InputError("The code's brackets do not balance; it may have been cut off. Send complete definitions.")
+    names = [each.name for each in find_kernels(proposal, kernel.project)]
+    if names and kernel.name not in names:
+        raise InputError(f"The code defines {', '.join(names)} but not {kernel.name}. Keep the kernel's name.")
+    if not (has_launch or unit.main.definitions or any(each.head.names for each in unit.declarations)):
+        raise InputError(f"The code defines nothing. Send the whole definition of {kernel.name}.")
+    if loose := next(
+        (each for each in unit.declarations if each.body is None and "<<<" in code[each.start : each.end]), None
+    ):
+        raise InputError(
+            f"`{' '.join(code[loose.start : loose.end].split())}` stands outside any function. "
+            "Give the launch as `// kopt: launch <<<grid, block, shared>>>`, or send the whole launcher."
+        )
+
+
+def _with_launch(source: Source, kernel: Kernel, line: str) -> str:
+    configuration = _CONFIGURATION.search(line)
+    values = split_list(configuration[1]) if configuration else []
+    if not 2 <= len(values) <= 4 or not all(values):
+        raise InputError(f"`{line.strip()}` is not a launch. Write `// kopt: launch <<<grid, block, shared>>>`.")
+    shared = values[2] if len(values) > 2 else None
+    if text := rewrite_launches(source, kernel, values[0], values[1], shared):
+        return text
+    reason = fixed_geometry_reason(source, kernel) or (
+        "a launch does not spell out a value that these expressions need"
+        if find_launch_sites(source, kernel)
+        else "no launch of it is visible"
+    )
+    raise InputError(f"The geometry of {kernel.name} cannot change: {reason}. Leave out the launch line.")
+
+
+def _rewrite_annotation(text: str, line: int, values: list[str]) -> Replacement:
+    lines = split_lines(text)
+    start, written = sum(map(len, lines[: line - 1])), lines[line - 1]
+    first, last = written.index("<<<") + 3, written.rindex(">>>")
+    kept = split_list(written[first:last])[len(values) :]
+    return start + first, start + last, ", ".join(values[:2] if values[2:] == ["0"] else values + kept)
+
+
+def _rewrite_function(text: str, code: str, function: Range, changed: dict[Piece, str]) -> Iterator[Replacement]:
+    """A variable that only the changed launch used takes the new value; others that it leaves unused are removed."""
+    holes = [(old.span.start, old.span.end) for old in changed]
+    still_named = {name for new in changed.values() for name in identifiers(new)}
+    feeders = feeding(code, declared_locals(code, function), holes)
+    harmless = [each for each in feeders if each.name not in still_named and MUTATIONS.isdisjoint(tokens(each.value))]
+    unused = used_only_in(code, harmless, holes)
+    for old, new in changed.items():
+        local = next((each for each in unused if old.text == each.name and old.span.start in uses_of(code, each)), None)
+        if local and (declarator := _redeclared(code, local, old, new)):
+            unused.remove(local)
+            yield (*local.declarator, declarator)
+        else:
+            yield old.span.start, old.span.end, new
+    for start, end in ranges_to_delete(unused):
+        yield removal(text, start, end) if code[end - 1] == ";" else (start, end, "")
+
+
+def _redeclared(code: str, local: Local, use: Piece, value: str) -> str | None:
+    """The variable's declarator with the new value, if the value means the same there and fits its type."""
+    names = identifiers(value)
+    between = code[local.declarator[1] : use.span.start]
+    is_dim3 = value.startswith("dim3") and is_wrapped(value[4:].strip())
+    if local.assignments or re.search("static|constexpr", local.qualifiers) or (is_dim3 and local.type != "dim3"):
+        return None
+    may_change = r"([\w>*&]\s+|[,&]\s*|\+\+|--){0}\s*[=;({{]|\b{0}\s*([-+*/]?=(?!=)|\+\+|--)|&\s*{0}\b"
+    if re.search(r"\b(for|while|do)\b", between) or any(re.search(may_change.format(name), between) for name in names):
+        return None
+    written = code[local.declarator[0] : local.declarator[1]]
+    if local.type != "dim3" or re.match(r"\w+\s*=", written):
+        return f"{local.name} = {value}"
+    return local.name + (value[4:].strip() if is_dim3 else f"({value})")
+
+
+def _with_current_opt_in(source: Source, kernel: Kernel) -> str:
+    """An opt-in call that stands just before a launch follows that launch's new size."""
+    edited = counterpart(kernel, source) if OPT_IN_ATTRIBUTE in source.text else None
+    if edited is None:
+        return source.text
+    code = recent_unit(source, kernel.project).main.code
+    sites = (site for site in find_launch_sites(source, edited) if _existing_opt_in(code, site))
+    return apply_replacements(source.text, (each for site in sites for each in _opt_in(source.text, code, site)))
+
+
+def _existing_opt_in(code: str, site: LaunchSite) -> re.Match[str] | None:
+    call = re.compile(
+        rf"cudaFuncSetAttribute\s*\(\s*{re.escape(site.name.text)}\b[^;]*{OPT_IN_ATTRIBUTE},\s*([^;]*)\);\s*$"
+    )
+    found = call.search(code, max(0, site.span.start - 1000), site.span.start)
+    return found if found and found[1].count("(") == found[1].count(")") else None
+
+
+def _opt_in(text: str, code: str, site: LaunchSite) -> Iterator[Replacement]:
+    if site.shared is None or site.shared.text == "0":
+        return
+    size = " ".join(site.shared.text.split())
+    if existing := _existing_opt_in(code, site):
+        yield (*existing.span(1), size)
+        return
+    start = site.span.start
+    instance = re.sub(r"<\s*<\s*<$", "", code[start : site.configuration.start]).strip()
+    call = f"cudaFuncSetAttribute({' '.join(instance.split())}, {OPT_IN_ATTRIBUTE}, {size});"
+    if code[max(0, start - 5000) : start].rstrip().endswith((";", "{", "}")):
+        alone = not code[line_start(text, start) : start].strip()
+        yield start, start, call + ("\n" + indent_at(text, start) if alone else " ")
+    else:  # The launch is the whole body of an `if` or a loop.
+        end = code.find(";", site.span.end) + 1
+        yield from ((start, start, f"{{ {call} "), (end, end, " }"))

@@ -1,0 +1,267 @@
+"""What a candidate may change. kopt never runs a proposal's host code, so it must not let any into the file."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from difflib import SequenceMatcher
+from itertools import chain
+from pathlib import Path
+
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.source import Kernel, Source
+from kopt_daemon.source.annotations import read_annotations
+from kopt_daemon.source.fragments import split_list
+from kopt_daemon.source.heads import BUILT_IN_TYPES, QUALIFIERS, Kind
+from kopt_daemon.source.host_rules import callees, side_effect, split_launcher
+from kopt_daemon.source.kernels import counterpart
+from kopt_daemon.source.launch_sites import find_launch_sites
+from kopt_daemon.source.library import is_library_header
+from kopt_daemon.source.macros import expand
+from kopt_daemon.source.reach import at_site, fixed_geometry_reason
+from kopt_daemon.source.symbols import Piece, symbols_of, usage_of
+from kopt_daemon.source.tokens import join, line_of, spell, tokens
+from kopt_daemon.source.unit import load_unit
+from kopt_daemon.source.workspace_sites import launch_sites_elsewhere
+
+_ONLY_GEOMETRY = "On the host, only a launch's grid, block and shared size, and the int or dim3 variables that feed them, may change."
+_DEVICE_SPACES = frozenset({"__device__", "__constant__", "__shared__", "__managed__"})
+
+
+def rule_violation(original: Source, kernel: Kernel, text: str) -> str | None:
+    """Why `text` is not an acceptable new version of the file, and what to do instead; None if it is one."""
+    candidate = Source(path=original.path, text=text)
+    try:
+        edited = counterpart(kernel, candidate)
+    except InputError as error:
+        return str(error)
+    if edited is None:
+        return f"The candidate does not define the kernel {kernel.name}. Keep its name and its signature."
+    old, new = _Version(original, kernel), _Version(candidate, edited)
+    checks = (_signature, _annotations, _includes, _host_code, _hidden_code, _shared_code, _arithmetic, _geometry)
+    return next(chain.from_iterable(check(old, new) for check in checks), None)
+
+
+class _Version:
+    """One text of the file, sorted into the kernel's own code, what it may use, and everything else."""
+
+    def __init__(self, source: Source, kernel: Kernel) -> None:
+        self.source, self.kernel = source, kernel
+        self.unit = load_unit(source, kernel.project)
+        self.symbols = symbols_of(self.unit)
+        self.sites = find_launch_sites(source, kernel)
+        self.annotations = read_annotations(source, kernel)
+        self.own = self.symbols.definition(kernel)
+        self.pieces = [
+            piece for piece in self.symbols.pieces if piece.file is self.unit.main and not self._is_own(piece)
+        ]
+        self.helpers = [piece for piece in self.pieces if _is_device_code(piece)]
+        self.foreign = {
+            piece: split_launcher(piece, kernel.name, self.sites) for piece in self.pieces if not _is_device_code(piece)
+        }
+        self.arithmetic = [(piece, each) for piece, launcher in self.foreign.items() for each in launcher.arithmetic]
+
+    def _is_own(self, piece: Piece) -> bool:
+        is_prototype = piece.head.kind is Kind.KERNEL and not piece.head.has_body
+        is_instance = is_prototype or piece.head.kind is Kind.INSTANTIATION
+        return piece in self.own or (is_instance and piece.names == (self.kernel.name,))
+
+    def changed_helpers(self, other: "_Version") -> list[Piece]:
+        """Helpers that the other version lacks in this form."""
+        others = Counter((piece.scope, piece.fingerprint) for piece in other.helpers)
+        extra = Counter((piece.scope, piece.fingerprint) for piece in self.helpers) - others
+        return [piece for piece in self.helpers if (piece.scope, piece.fingerprint) in extra]
+
+
+def _is_device_code(piece: Piece) -> bool:
+    """Whether the piece runs nothing on the host by being there."""
+    head, words = piece.head, usage_of(piece.text).names
+    if piece.declaration is None or head.kind in (Kind.OTHER, Kind.USING_NAMESPACE):
+        return True
+    if not head.on_device or head.kind in (Kind.KERNEL, Kind.INSTANTIATION):
+        return False
+    if head.kind is Kind.TYPE:
+        declares_object = head.has_body and "typedef" not in words and tokens(piece.text)[-2] not in ("}", ")")
+        return piece.device_text == piece.text and not declares_object
+    if head.kind is Kind.VARIABLE and words.isdisjoint(_DEVICE_SPACES | {"constexpr"}):
+        first = next(word for word in tokens(piece.text) if word not in ("static", "inline", "const", "std", "::"))
+        return first in BUILT_IN_TYPES or first.endswith("_t") or first in ("dim3", "uint", "auto")
+    return not ("__attribute__" in words and words & {"constructor", "destructor"})
+
+
+def _signature(old: _Version, new: _Version) -> Iterator[str]:
+    def form(kernel: Kernel) -> list[tuple[str, list[str]]]:
+        return [(each.name, _seen_by_caller(each.type)) for each in kernel.template_parameters + kernel.parameters]
+
+    parameters = ", ".join(f"{each.type} {each.name}" for each in old.kernel.parameters)
+    if form(old.kernel) != form(new.kernel):
+        template = ", ".join(f"{each.type} {each.name}" for each in old.kernel.template_parameters)
+        signature = (f"template <{template}> " if template else "") + f"{old.kernel.name}({parameters})"
+        yield f"The kernel's signature changed. Keep `{signature}`; only __restrict__ may be added."
+    types = old.symbols.needs((), " ".join(each.type for each in old.kernel.parameters))
+    for piece in old.changed_helpers(new):
+        if piece in types and piece.names and piece.head.kind not in (Kind.FUNCTION, Kind.USING_NAMESPACE):
+            yield f"{piece.names[0]} is part of the kernel's signature, so it must stay as it is."
+
+
+def _seen_by_caller(written: str) -> list[str]:
+    """A type without the qualifiers of the parameter itself, and with `const` in one place."""
+    pointee, star, rest = written.rpartition("*")
+    words = sorted(tokens(pointee), key=lambda word: word != "const")
+    return [*words, star, *(word for word in tokens(rest) if word not in QUALIFIERS)]
+
+
+def _annotations(old: _Version, new: _Version) -> Iterator[str]:
+    before, after = ([re.sub("<<<.*>>>", "", line) for line in each.annotations.lines] for each in (old, new))
+    if after and before != after:
+        yield "The `// kopt:` annotations changed, and a candidate never sets its own test. Leave them as they are."
+
+
+def _includes(old: _Version, new: _Version) -> Iterator[str]:
+    known = {each.name for file in old.unit.files for each in file.includes}
+    for include in new.unit.main.includes:
+        header = new.unit.search.find(include.spelling, new.source.path) if include.found else None
+        allowed = new.unit.search.contains(header) if header else is_library_header(include.name)
+        if include.name not in known and (not allowed or (not header and ".." in Path(include.name).parts)):
+            yield (
+                f"#include {include.directive.argument} is outside the project's and the toolkit's include paths. "
+                "Use the CUDA toolkit's headers, or define what you need in the file."
+            )
+
+
+def _host_code(old: _Version, new: _Version) -> Iterator[str]:
+    remaining = dict(old.foreign)
+    by_form = {(piece.scope, *launcher.fixed): piece for piece, launcher in old.foreign.items()}
+    for piece, launcher in new.foreign.items():
+        if same := by_form.get((piece.scope, *launcher.fixed)):
+            remaining.pop(same, None)
+            continue
+        label, line = _label(piece), line_of(new.source.text, piece.start)
+        before = next(
+            (each for each in remaining if each.names == piece.names and each.head.kind == piece.head.kind), None
+        )
+        if piece.head.kind is Kind.KERNEL:
+            yield f"The candidate {'changes' if before else 'adds'} the kernel {label}. Change only {old.kernel.name}."
+        elif before:
+            difference = _difference(old.foreign[before].fixed, launcher.fixed)
+            yield f"The host code of {label} changed: {difference}. {_ONLY_GEOMETRY}"
+        else:
+            yield (
+                f"Line {line} adds host code ({label}). Helpers must be __device__ or constexpr, a struct's member "
+                f"functions too, and constants constexpr. {_ONLY_GEOMETRY}"
+            )
+    kept = {(piece.scope, *launcher.fixed) for piece, launcher in new.foreign.items()}
+    for piece, launcher in remaining.items():
+        if (piece.scope, *launcher.fixed) not in kept:
+            yield f"The candidate removes {_label(piece)}. Keep all host code and the other kernels as they are."
+
+
+def _label(piece: Piece) -> str:
+    return piece.names[0] if piece.names else f"`{spell(tokens(piece.text)[:8])}`"
+
+
+def _difference(before: list[str], after: list[str]) -> str:
+    changes = (
+        each for each in SequenceMatcher(None, before, after, autojunk=False).get_opcodes() if each[0] != "equal"
+    )
+    _, start, end, new_start, new_end = next(changes, ("", 0, 0, 0, 0))
+    old, new = spell(before[max(start - 4, 0) : end + 4][:30]), spell(after[max(new_start - 4, 0) : new_end + 4][:30])
+    return f"`{old}` became `{new}`"
+
+
+def _hidden_code(old: _Version, new: _Version) -> Iterator[str]:
+    """Code that kopt would not compile, and so not verify, but that the user's own build might."""
+    for name in ("__CUDACC_RTC__", "__CUDACC_RTC_MINIMAL__"):
+        if new.source.text.count(name) > old.source.text.count(name):
+            yield f"The candidate tests {name}, so what is verified would differ from what nvcc builds. Remove the test."
+    device = [(piece.start, piece.end) for piece in new.own + new.helpers if piece.declaration]
+    known = {
+        usage_of(old.source.text[start:end]).fingerprint for start, end in old.unit.main.dead + old.unit.main.unlikely
+    }
+    main = new.unit.main
+    for start, end in main.dead + main.unlikely:
+        hidden = new.source.text[start:end]
+        is_seen = main.all_code[start:end].strip() or any(first < start < last for first, last in device)
+        has_code = tokens(re.sub(r"(?m)^\s*#\s*(if|el|endif|error|define).*", "", hidden))
+        if has_code and not is_seen and usage_of(hidden).fingerprint not in known:
+            line = line_of(new.source.text, start)
+            yield f"The #if branch at line {line} is inactive, so its new code cannot be verified. Remove it."
+
+
+def _shared_code(old: _Version, new: _Version) -> Iterator[str]:
+    """A changed macro, constant or helper must not reach any code but the kernel and its launch."""
+    for version, other in ((old, new), (new, old)):
+        changed = [each for each in version.changed_helpers(other) if version is old or _can_rebind(each)]
+        for user, code, host in _other_users(version) if changed else ():
+            used = version.symbols.needs((), code, host) - version.symbols.needs(())
+            for piece in changed:
+                called = piece.head.kind is not Kind.FUNCTION or version is old or _is_called(piece, code, used)
+                if piece in used and called and piece.names != ("operator",) * (version is new):
+                    yield (
+                        f"{_label(piece)} is also used by {user}, which must not change. "
+                        f"Leave it as it was, and give the version for {old.kernel.name} a new name."
+                    )
+
+
+def _can_rebind(piece: Piece) -> bool:
+    """A new macro or overload changes what existing code means; a new constant or type cannot."""
+    return piece.declaration is None or piece.head.kind is Kind.FUNCTION
+
+
+def _is_called(function: Piece, code: str, used: set[Piece]) -> bool:
+    return any(function.names[0] in usage_of(text).calls for text in (code, *(each.text for each in used - {function})))
+
+
+def _other_users(version: _Version) -> Iterator[tuple[str, str, bool]]:
+    """A name for each piece of code that must keep its meaning, its text, and whether it runs on the host."""
+    for piece, launcher in version.foreign.items():
+        yield _label(piece), join(launcher.fixed), piece.head.kind is not Kind.KERNEL
+    for piece in version.symbols.pieces:
+        if piece.file is not version.unit.main and piece.head.kind is Kind.KERNEL and piece not in version.own:
+            yield _label(piece), piece.text, False
+    for site in launch_sites_elsewhere(version.source, version.kernel, version.kernel.project):
+        files = load_unit(site.source, version.kernel.project).files
+        if any(Path(file.path).resolve() == Path(version.source.path).resolve() for file in files):
+            yield site.source.path, site.source.text, True
+
+
+def _arithmetic(old: _Version, new: _Version) -> Iterator[str]:
+    written = {tuple(tokens(each)) for _, each in old.arithmetic}
+    given = [*old.arithmetic, *((old.own[0], argument.text) for site in old.sites for argument in site.arguments)]
+    trusted = {name for piece, each in given for name in callees(expand(tokens(each), piece.file.macros_at(piece.end)))}
+    changed = new.changed_helpers(old)
+    trusted -= {name for piece in changed for name in piece.names}
+    expressions = [(piece, each) for piece, each in new.arithmetic if changed or tuple(tokens(each)) not in written]
+    for piece in changed:
+        if piece.head.kind is Kind.VARIABLE and usage_of(piece.text).names.isdisjoint(_DEVICE_SPACES | {"constexpr"}):
+            value = re.sub(r"\w+\s*(\[[^]]*\]\s*)*=(?!=)|;\s*$", " ", piece.text)
+            expressions.append((piece, re.sub(rf"\b({'|'.join(piece.names)})\b", " ", value)))
+    for piece, expression in expressions:
+        if culprit := side_effect(expression, piece, new.symbols, trusted):
+            yield (
+                f"`{' '.join(expression.split())}` runs on the host and uses `{culprit}`, which may have side effects. "
+                "Use plain integer arithmetic, min and max."
+            )
+
+
+def _geometry(old: _Version, new: _Version) -> Iterator[str]:
+    if _launch_form(old) == _launch_form(new):
+        return
+    if reason := fixed_geometry_reason(old.source, old.kernel):
+        yield f"The launch geometry must stay as it is, because {reason}. Keep the grid, the block and the shared size."
+    elif new.annotations.launch and not _sites_follow_annotation(new):
+        yield "The `// kopt: launch` line is what gets verified, and the launches in the code no longer match it."
+
+
+def _launch_form(version: _Version) -> tuple[list[list[str]], list[str], list[str]]:
+    arithmetic = [each for _, each in version.arithmetic]
+    in_macros = [each.text for site in version.sites if site.in_macro for each in (site.grid, site.block)]
+    used = version.symbols.needs((), " ".join(arithmetic + in_macros), host=True) - version.symbols.needs(())
+    noted = tokens(version.annotations.launch.text) if version.annotations.launch else []
+    return [tokens(each) for each in arithmetic], sorted(piece.fingerprint for piece in used), noted
+
+
+def _sites_follow_annotation(version: _Version) -> bool:
+    values = split_list(version.annotations.launch.text) if version.annotations.launch else []
+    written = " ".join(join(tokens(each)) for _, each in version.arithmetic)
+    wanted = (at_site(value, version.kernel, site) for site in version.sites for value in values if value != "0")
+    return all(value and join(tokens(value.removeprefix("dim3"))) in written for value in wanted)

@@ -1,0 +1,246 @@
+"""Moves definitions from one text into a file: each replaces its namesake, and new ones go above their first user."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.source import Kernel, Source
+from kopt_daemon.source.heads import Kind
+from kopt_daemon.source.kernels import counterpart
+from kopt_daemon.source.lines import (
+    Replacement,
+    apply_replacements,
+    comment_start,
+    indent_at,
+    indent_unit,
+    reindent,
+    removal,
+    with_line_ends_of,
+)
+from kopt_daemon.source.symbols import Piece, Symbols, symbols_of, usage_of
+from kopt_daemon.source.tokens import identifiers, line_start
+from kopt_daemon.source.unit import Unit, load_unit
+
+
+@dataclass(eq=False)
+class _Chunk:
+    """What moves as one: a definition, or an `#if` on the architecture with all the definitions in it."""
+
+    start: int
+    end: int
+    pieces: list[Piece]
+
+
+def splice_kernel(source: Source, kernel: Kernel, donor_text: str, only_related: bool = False) -> str:
+    """With `only_related`, takes just the kernel, what it uses and its launchers from the donor."""
+    unit = load_unit(source, kernel.project)
+    donor = load_unit(Source(path=source.path, text=donor_text), kernel.project)
+    chunks = _chunks(donor)
+    if only_related:
+        old = counterpart(kernel, Source(path=source.path, text=donor_text))
+        if old is None:
+            raise InputError(f"That version has no kernel {kernel.name}. Choose another version.")
+        related = _related(symbols_of(donor, with_headers=False), old)
+        chunks = [chunk for chunk in chunks if not related.isdisjoint(chunk.pieces)]
+    text = apply_replacements(source.text, _Splice(unit, donor, kernel, chunks).replacements())
+    return with_line_ends_of(source.text, without_orphans(source, kernel, text))
+
+
+class _Splice:
+    def __init__(self, unit: Unit, donor: Unit, kernel: Kernel, chunks: list[_Chunk]) -> None:
+        self._unit, self._donor, self._kernel, self._chunks = unit, donor, kernel, chunks
+        self._text = unit.main.text
+        self._symbols = symbols_of(unit)
+        self._own = self._symbols.definition(kernel)[0]
+        self._existing = _chunks(unit)
+        self._units = indent_unit(donor.main.text), indent_unit(self._text)
+
+    def replacements(self) -> list[Replacement]:
+        result: list[Replacement] = []
+        places: dict[_Chunk, _Chunk] = {}
+        home = next(chunk for chunk in self._existing if any(each.start == self._own.start for each in chunk.pieces))
+        # Backwards, so that a new definition knows where its users are going.
+        for chunk in reversed(self._chunks):
+            namesakes = self._namesakes(chunk)
+            if namesakes:
+                places[chunk] = namesakes[0]
+                result += self._replace(chunk, namesakes)
+            elif not self._in_header(chunk):
+                names = {name for piece in chunk.pieces for name in piece.names}
+                users = (place for user, place in places.items() if names & identifiers(self._code(user)))
+                places[chunk] = min([home, *users], key=lambda place: place.start)
+                result.append(self._insert(chunk, places[chunk]))
+        return [*self._includes(), *reversed(result)]
+
+    def _code(self, chunk: _Chunk) -> str:
+        return self._donor.main.text[chunk.start : chunk.end]
+
+    def _namesakes(self, chunk: _Chunk) -> list[_Chunk]:
+        found: dict[_Chunk, None] = {}
+        for piece in chunk.pieces:
+            named = [(each, old) for each in self._existing for old in each.pieces if _same_name(piece, old)]
+            alike = [each for each, old in named if _same_overload(piece, old)]
+            identical = [each for each, old in named if old.fingerprint == piece.fingerprint]
+            is_only = len(named) == 1 == sum(_same_name(piece, new) for each in self._chunks for new in each.pieces)
+            if not alike and is_only and not self._is_shared(named[0][1]):
+                alike = [named[0][0]]
+            before_kernel = [each for each in alike if each.start <= self._own.start]
+            found |= dict.fromkeys(
+                identical[:1] or (alike if len(piece.names) > 1 else before_kernel[-1:] or alike[:1])
+            )
+        return list(found)
+
+    def _is_shared(self, old: Piece) -> bool:
+        others = [each for each in self._symbols.pieces if each.head.kind is Kind.KERNEL and each is not self._own]
+        return old in self._symbols.needs(others)
+
+    def _in_header(self, chunk: _Chunk) -> bool:
+        """Whether it repeats a definition from one of the project's headers, which only that file may change."""
+        piece = chunk.pieces[0]
+        for old in self._symbols.named(piece.names[0]) if piece.names else ():
+            if old.file is not self._unit.main and _same_name(piece, old) and _same_overload(piece, old):
+                if old.fingerprint != piece.fingerprint:
+                    raise InputError(
+                        f"{piece.names[0]} is defined in {old.file.path}, which a proposal cannot change. "
+                        "Give your version a new name."
+                    )
+                return True
+        return False
+
+    def _replace(self, chunk: _Chunk, namesakes: list[_Chunk]) -> list[Replacement]:
+        first, *others = namesakes
+        if usage_of(self._code(chunk)).fingerprint == usage_of(self._text[first.start : first.end]).fingerprint:
+            return []
+        code = self._indented(chunk, chunk.start, first)
+        # Constants that the file declares in one statement may come back as several, which then follow each other.
+        earlier = self._chunks[: self._chunks.index(chunk)]
+        if len(first.pieces[0].names) > 1 and any(first in self._namesakes(each) for each in earlier):
+            return [(first.end, first.end, "\n" + indent_at(self._text, first.start) + code)]
+        return [(first.start, first.end, code), *(removal(self._text, other.start, other.end) for other in others)]
+
+    def _insert(self, chunk: _Chunk, place: _Chunk) -> Replacement:
+        offset = _with_comments(self._text, self._existing, place)
+        code = self._indented(chunk, _with_comments(self._donor.main.text, self._chunks, chunk), place)
+        scope, outer = chunk.pieces[0].scope, place.pieces[0].scope
+        if inner := scope[len(outer) :] if scope[: len(outer)] == outer else ():
+            code = f"namespace {'::'.join(inner)} {{\n{code}\n}}"
+        following = self._donor.main.text[chunk.end :].partition("\n")[2].partition("\n")[0]
+        gap = (
+            "\n" if following.strip() and "\n" not in code and place.pieces[0].head.kind is not Kind.KERNEL else "\n\n"
+        )
+        if following.strip() and "\n" not in code and not re.search(r"__global__|template|//", following):
+            gap = "\n"
+        return (offset, offset, indent_at(self._text, place.start) + code + gap)
+
+    def _indented(self, chunk: _Chunk, start: int, place: _Chunk) -> str:
+        donor_text = self._donor.main.text
+        old_base, base = indent_at(donor_text, chunk.start), indent_at(self._text, place.start)
+        return reindent(donor_text[start : chunk.end].strip(), old_base, self._units[0], base, self._units[1])
+
+    def _includes(self) -> list[Replacement]:
+        main = self._unit.main
+        present = {each.name for each in main.includes if each.directive.start < self._own.start}
+        wanted = dict.fromkeys(each.spelling for each in self._donor.main.includes if each.name not in present)
+        wanted = {each: None for each in wanted if each not in {old.spelling for old in main.includes if old.found}}
+        first = min(chunk.start for chunk in self._existing if chunk.pieces[0].declaration)
+        # Only an unconditional include is a safe neighbour.
+        conditional = min((start for start, _ in main.dead + main.unlikely if start > 0), default=first)
+        above = [each.directive.end for each in main.includes if each.directive.start < min(first, conditional)]
+        lines = [f"#include {spelling}" for spelling in wanted]
+        if above:
+            return [(above[-1], above[-1], "\n" + line) for line in lines]
+        offset = min(line_start(self._text, conditional), _with_comments(self._text, self._existing, self._existing[0]))
+        return [(offset, offset, "\n".join(lines) + "\n\n")] if lines else []
+
+
+def _chunks(unit: Unit) -> list[_Chunk]:
+    pieces = symbols_of(unit, with_headers=False).pieces
+    groups = [_Chunk(group[0].start, group[-1].end, []) for group in unit.main.open_groups]
+    chunks: list[_Chunk] = []
+    for chunk in sorted([*groups, *(_Chunk(each.start, each.end, [each]) for each in pieces)], key=_by_extent):
+        if not chunks or chunk.start >= chunks[-1].end:
+            chunks.append(chunk)
+        elif chunks[-1] in groups or chunk.start == chunks[-1].start:
+            chunks[-1].pieces += chunk.pieces
+    # A condition around a kernel belongs to the file, and only what is inside it is replaced.
+    return [
+        each
+        for chunk in chunks
+        if chunk.pieces
+        for each in (
+            [_Chunk(piece.start, piece.end, [piece]) for piece in chunk.pieces]
+            if chunk in groups and any(piece.head.kind is Kind.KERNEL for piece in chunk.pieces)
+            else [chunk]
+        )
+    ]
+
+
+def _by_extent(chunk: _Chunk) -> tuple[int, int]:
+    return chunk.start, -chunk.end
+
+
+def _with_comments(text: str, chunks: list[_Chunk], chunk: _Chunk) -> int:
+    return comment_start(text, max((each.end for each in chunks if each.end <= chunk.start), default=0), chunk.start)
+
+
+def _same_name(new: Piece, old: Piece) -> bool:
+    if new.head.kind in (Kind.OTHER, Kind.USING_NAMESPACE, Kind.INSTANTIATION) and new.declaration:
+        return new.fingerprint == old.fingerprint
+    in_scope = old.scope[len(old.scope) - len(new.scope) :] == new.scope
+    is_undef = [piece.declaration is None and "undef" in piece.text.split(piece.names[0])[0] for piece in (new, old)]
+    same_form = new.is_function == old.is_function and (not new.is_function or new.head.has_body == old.head.has_body)
+    same_role = old.head.kind is not Kind.INSTANTIATION and is_undef[0] == is_undef[1]
+    return in_scope and same_form and same_role and not set(new.names).isdisjoint(old.names)
+
+
+def _same_overload(new: Piece, old: Piece) -> bool:
+    return not new.is_function or new.overload == old.overload
+
+
+def _related(symbols: Symbols, kernel: Kernel) -> set[Piece]:
+    launch = re.compile(rf"\b{re.escape(kernel.name)}\s*(<[^;]*)?<\s*<\s*<")
+    launchers = (piece for piece in symbols.pieces if piece.head.kind is Kind.FUNCTION and launch.search(piece.text))
+    return symbols.needs([*symbols.definition(kernel), *launchers])
+
+
+def without_orphans(original: Source, kernel: Kernel, text: str) -> str:
+    """Removes the helpers and constants that only the old kernel used. A header's may have users elsewhere."""
+    if not original.path.endswith(".cu"):
+        return text
+    old = _related(symbols_of(load_unit(original, kernel.project), with_headers=False), kernel)
+    names = {name for piece in old if _is_helper(piece) for name in piece.names}
+    while True:
+        unit = load_unit(Source(path=original.path, text=text), kernel.project)
+        chunks = _chunks(unit)
+        orphans = [chunk for chunk in chunks if _is_orphan(unit, chunk, names)]
+        if not orphans:
+            return text
+        text = apply_replacements(
+            text, (removal(text, _orphan_start(text, chunks, each), each.end) for each in orphans)
+        )
+
+
+def _orphan_start(text: str, chunks: list[_Chunk], chunk: _Chunk) -> int:
+    """The file's opening comment stays, even when it touches the first definition."""
+    return _with_comments(text, chunks, chunk) or chunk.start
+
+
+def _is_helper(piece: Piece) -> bool:
+    return piece.head.on_device and piece.head.kind in (Kind.FUNCTION, Kind.VARIABLE, Kind.TYPE, Kind.OTHER)
+
+
+def _is_orphan(unit: Unit, chunk: _Chunk, candidates: set[str]) -> bool:
+    names = {name for piece in chunk.pieces for name in piece.names}
+    if not names or not names <= candidates or "operator" in names or not all(map(_is_helper, chunk.pieces)):
+        return False
+    if any(piece.head.qualifiers or piece in symbols_of(unit, with_headers=False).named("") for piece in chunk.pieces):
+        return False
+    text = unit.main.text
+    elsewhere = [text[: chunk.start] + text[chunk.end :], *(file.text for file in unit.files if file is not unit.main)]
+    return not _mentions(elsewhere, names)
+
+
+def _mentions(texts: Iterable[str], names: set[str]) -> bool:
+    """Whether code, inactive code or an annotation names any of them."""
+    return any(not names.isdisjoint(usage_of(text.replace("kopt:", "\n")).names) for text in texts)
