@@ -36,8 +36,8 @@ async def measure(row: dict[str, str], settings: Settings, executor: Executor, s
     bar = _NEAR_THE_BEST * (run.speedup or 1.0)
     reached = next(version.number for version in await store.versions(run.run_id) if gain(version) >= bar)
     print(
-        f"{row['kernel']:20}{run.speedup or 1:8.2f}x{seconds:7.1f} s{run.trials:5} trials, near its best by {reached:<4}"
-        f"{run.offer.method if run.offer else run.verdict}",
+        f"{row['kernel']:20}{run.speedup or 1:8.2f}x{seconds:7.1f} s{run.trials:5} trials, "
+        f"near its best at {reached:<4}{run.offer.method if run.offer else run.verdict}",
         flush=True,
     )
     if keep:

@@ -27,6 +27,7 @@ def fenced(code, language="cuda"):
         (fenced(DRAFT) + "Better:\n" + fenced(KERNEL) + fenced("nvcc k.cu\n", "bash"), KERNEL),
         (fenced(HELPER) + fenced(KERNEL) + fenced(LAUNCH), f"{HELPER}\n{KERNEL}\n{LAUNCH}"),
         (fenced(LAUNCH), LAUNCH),
+        (fenced("// kopt: launch <<<1, 32>>>\n" + KERNEL), "// kopt: launch <<<1, 32>>>\n" + KERNEL),
         (fenced("// kopt: tolerance rtol=1\n" + KERNEL), KERNEL),
     ],
 )
@@ -56,7 +57,7 @@ PIECES = st.sampled_from(["```", "```cuda", "~~~", "\n", "<think>", "</think>", 
 @given(st.lists(PIECES | st.text(max_size=8)).map("".join))
 def test_any_text_gives_code_without_annotations_or_a_reason(reply):
     parsed = parse_reply(reply)
-    assert (parsed.code.strip() and "// kopt:" not in parsed.code) if isinstance(parsed, Proposal) else parsed
+    assert (parsed.code.strip() and "// kopt: tune" not in parsed.code) if isinstance(parsed, Proposal) else parsed
 
 
 @given(*[st.text(st.characters(exclude_characters="`~<"))] * 2)

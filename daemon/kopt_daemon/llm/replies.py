@@ -8,13 +8,13 @@ from kopt_daemon.model.plan import Tunable
 _FENCE = re.compile(r"[ \t]*(`{3,}|~{3,})[ \t]*([^\s`]*)[^`]*")
 _CODE_LANGUAGES = {"", "cuda", "cu", "cuh", "cpp", "c++", "cxx", "cc", "c", "cuda-cpp", "cuda-c++"}
 _METHOD = re.compile(r"^[ \t#*_>-]*method[*_ \t]*[:：][*_ \t]*(.+)$", re.IGNORECASE | re.MULTILINE)
-_ANNOTATION = re.compile(r"^[ \t]*//[ \t]*kopt:[^\n]*\n?|[ \t]*//[ \t]*kopt:[^\n]*", re.MULTILINE)
+_ANNOTATION = re.compile(r"^[ \t]*//[ \t]*kopt:(?![ \t]*launch\b)[^\n]*\n?|[ \t]*//[ \t]*kopt:[ \t]*tune\b[^\n]*", re.M)
 _TUNE = re.compile(r"\btune[ \t]+(\w+)[ \t]+in[ \t]+([^;\n]+)")
 
 
 class Proposal(Frozen):
     code: str
-    """Without `// kopt:` lines: a candidate never sets its own test."""
+    """Without `// kopt:` lines, except one that gives the launch: a candidate never sets its own test."""
     method: str
     reasoning: str
     tunables: tuple[Tunable, ...] = ()

@@ -69,8 +69,8 @@ def _launchers(built: Prepared) -> list[str]:
     for site in find_launch_sites(built.source, built.kernel):
         lines = text[: site.span.end].split("\n")[-_LINES_ABOVE_A_LAUNCH:]
         head = max((number for number, line in enumerate(lines) if re.match(r"[A-Za-z_].*\(", line)), default=0)
-        excerpts.append("\n".join(lines[head:]).replace("\r", "") + ";\n}")
-    return [excerpt for excerpt in excerpts if not any(other.startswith(excerpt[:-1] + " ") for other in excerpts)]
+        excerpts.append("\n".join(lines[head:]).replace("\r", "") + ";")
+    return [text for text in excerpts if not any(other != text and other.startswith(text) for other in excerpts)]
 
 
 def _timed_shapes(journal: Journal, version: Version, build: Build) -> list[str]:

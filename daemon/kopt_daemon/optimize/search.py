@@ -72,7 +72,7 @@ async def resume(
     record = await store.load_run(run_id)
     run, allowance = record.run, Allowance(settings)
     source = Source(path=run.file, text=record.versions[0].text)
-    kernel = select_kernels(source, run.kernel, run.line)[0]
+    kernel = select_kernels(source, run.kernel, run.line, settings.project)[0]
     original = await executor.prepare(source, kernel, settings.project)
     _require_launch(original)
     journal = Journal(record.model_copy(update={"settings": settings}), store, report)

@@ -19,7 +19,11 @@ _LARGEST = 1024
 def discover_constants(source: Source, kernel: Kernel, device_code: str) -> tuple[Tunable, ...]:
     """Powers of two that size the work's division. Others, such as an iteration count, may change the result
     by less than a tolerance, so they are tuned only when declared."""
-    others = [source.text[other.span.start : other.span.end] for other in find_kernels(source) if other != kernel]
+    others = [
+        source.text[other.span.start : other.span.end]
+        for other in find_kernels(source, kernel.project)
+        if other.span != kernel.span
+    ]
     shared = " ".join(re.findall(r"__shared__[^;]*|__launch_bounds__\([^)]*", device_code))
     assigned = re.findall(r"#\s*define\s+(\w+)|(\w+)\s*=\s*\d+", source.text)
     names = [parameter.name for parameter in kernel.template_parameters] + [a or b for a, b in assigned]

@@ -20,7 +20,7 @@ from kopt_daemon.optimize.tuner.privatize import privatize_atomics
 from kopt_daemon.optimize.tuner.register_tile import register_tile
 from kopt_daemon.optimize.tuner.stage import stage_store
 from kopt_daemon.optimize.tuner.warp_rows import warp_per_row
-from kopt_daemon.source.kernels import find_kernels
+from kopt_daemon.source.kernels import counterpart
 from kopt_daemon.source.rewrite import rewrite_launches
 from kopt_daemon.trial.binding import geometry_of
 
@@ -159,7 +159,7 @@ def _assemble(base: Prepared, draft: Draft, before: Layout | None) -> str | None
     layout = draft.layout
     if layout is None or before is None or layout == before:
         return source.text
-    kernel = next((kernel for kernel in find_kernels(source) if kernel.span.start == len(head)), None)
+    kernel = counterpart(base.kernel, source)
     shared = None if layout.shared_bytes == before.shared_bytes else _shared_text(layout, draft.kernel)
     return rewrite_launches(source, kernel, layout.grid_text(), layout.block_text(), shared) if kernel else None
 
