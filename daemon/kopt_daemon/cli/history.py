@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 async def history(session: Session) -> Answer:
     options = session.options
     path = plain_path(options.file) if options.file else None
-    request = HistoryRequest(file=path and str(path), kernel=options.kernel, limit=options.limit)
+    request = HistoryRequest(file=str(path) if path else None, kernel=options.kernel, limit=options.limit)
     found = await session.call(request)
     if path and not found.measurements:
         # The file may have been moved here: checking it lets the daemon recognise its kernels.

@@ -183,12 +183,18 @@ async def _reach(address: Address) -> _Connection:
     attempts = 0
     while not (greeted := await _greet(address)):
         if attempts == _START_ATTEMPTS or time.monotonic() > deadline:
-            raise UnavailableError(f"The kopt daemon did not start. The reason is at the end of {address.log}.")
+            raise UnavailableError(f"The kopt daemon did not start ({_last_words(address)}). See {address.log}.")
         if await asyncio.to_thread(spawn_daemon, address):
             attempts += 1
         else:
             await asyncio.sleep(_POLL_SECONDS)
     return greeted[0]
+
+
+def _last_words(address: Address) -> str:
+    with suppress(OSError):
+        return address.log.read_text("utf-8", "replace").strip().rpartition("\n")[2][:300] or "its log is empty"
+    return "it has no log"
 
 
 @cache

@@ -47,7 +47,8 @@ class Peer:
         if self.closed:
             raise ConnectionLostError("The connection closed.")
         self._send({"id": call_id, "method": method, "params": params})
-        answer = self._awaited[call_id] = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[Json] = asyncio.get_running_loop().create_future()
+        self._awaited[call_id] = answer
         try:
             return await answer
         except asyncio.CancelledError:

@@ -22,7 +22,8 @@ from kopt_daemon.service.routes import HANDLERS
 from kopt_daemon.service.rpc import MESSAGE_LIMIT, Json, Peer
 
 _SHUTDOWN_SECONDS = 10.0
-_REQUESTS: dict[str, type[Request[Any]]] = {kind.method: kind for kind in (*HANDLERS, StatusRequest, StopRequest)}
+_REQUESTS: dict[str, type[Request[Any]]] = {kind.method: kind for kind in HANDLERS}
+_REQUESTS |= {StatusRequest.method: StatusRequest, StopRequest.method: StopRequest}
 _log = logging.getLogger(__name__)
 
 

@@ -8,7 +8,7 @@ from kopt_daemon.executors.base import Executor
 from kopt_daemon.model.build import Prepared
 from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.errors import InputError, KoptError
-from kopt_daemon.model.plan import Buffer
+from kopt_daemon.model.plan import Buffer, LaunchPlan
 from kopt_daemon.model.source import Kernel
 from kopt_daemon.service.handlers.targets import Device, requested_kernels
 from kopt_daemon.service.job import Job
@@ -32,11 +32,6 @@ async def device_facts(request: DeviceRequest, job: Job) -> DeviceFacts:
 def describe(prepared: Prepared) -> KernelReport:
     build = prepared.builds[0] if prepared.builds else None
     resources = prepared.resources or (build.binary.resources if build else None)
-    launch = build and LaunchSummary(
-        origin=build.plan.origin,
-        dimensions=build.plan.dimensions,
-        buffers={buffer.name: _buffer_type(buffer) for buffer in build.plan.buffers},
-    )
     return KernelReport(
         name=prepared.kernel.name,
         line=prepared.kernel.line,
@@ -46,7 +41,7 @@ def describe(prepared: Prepared) -> KernelReport:
         registers=resources.registers if resources else None,
         shared_bytes=resources.shared_bytes if resources else None,
         spill_bytes=resources.spill_bytes if resources else None,
-        launch=launch,
+        launch=_summarize(build.plan) if build else None,
         reason=prepared.reason,
         findings=prepared.findings,
     )
@@ -65,6 +60,11 @@ async def _check_kernel(request: CheckRequest, kernel: Kernel, executor: Executo
     return report.model_copy(
         update={"findings": (*report.findings, *(f for f in predicted if f not in report.findings))}
     )
+
+
+def _summarize(plan: LaunchPlan) -> LaunchSummary:
+    buffers = {buffer.name: _buffer_type(buffer) for buffer in plan.buffers}
+    return LaunchSummary(origin=plan.origin, dimensions=plan.dimensions, buffers=buffers)
 
 
 def _buffer_type(buffer: Buffer) -> str:
