@@ -92,7 +92,8 @@ def test_both_sides_of_a_branch_on_data():
 def test_addresses_through_calls_shared_memory_and_shuffles():
     helper = "__device__ __noinline__ void put(float* to, int at) { to[at] = 1; }"
     body = """__shared__ int row; if (threadIdx.x == 7) row = blockIdx.x; __syncthreads();
-        for (int i = __shfl_xor_sync(~0u, threadIdx.x, 1); i < (n + 31) / 32 * 32; i += 32) if (i < n) put(x, row * n + i);"""
+        for (int i = __shfl_xor_sync(~0u, threadIdx.x, 1); i < (n + 31) / 32 * 32; i += 32)
+            if (i < n) put(x, row * n + i);"""
     check(infer("float* x, int m, int n", body, "m", "32", before=helper), x="m * n")
 
 

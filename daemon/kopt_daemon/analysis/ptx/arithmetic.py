@@ -237,7 +237,7 @@ def _comparison(kind: Type, modifiers: tuple[str, ...], result: Type | None) -> 
     ordered = _ORDERED.get(test.removesuffix("u"))
     if ordered is None:
         return None
-    compare = ordered if test in _ORDERED else lambda a, b: ordered(a, b) | _ORDERED["nan"](a, b)
+    compare: Compute = ordered if test in _ORDERED else lambda a, b: ordered(a, b) | _ORDERED["nan"](a, b)
     inputs = (_signless(kind) if test in ("eq", "ne") else kind,) * 2
     if combine := _BITWISE.get(modifiers[1]):
         return None if result else Operation(lambda a, b, c: combine(compare(a, b), c), (*inputs, PREDICATE))

@@ -47,7 +47,11 @@ class Dependence:
 
     @cached_property
     def observed(self) -> list[Site]:
-        return [site for sites in self.sites.values() for site in sites if site.space != "param"]
+        """Not the table and the stack array that sin and cos use, which would pull all the data into the slice."""
+        sites = [site for site in chain(*self.sites.values()) if site.space != "param"]
+        if tables := {name for name in self.kernel.variables if name.startswith("__cudart_")}:
+            return [site for site in sites if site.space != "local" and tables.isdisjoint(self.roots(site))]
+        return sites
 
     @cached_property
     def needed(self) -> set[int]:

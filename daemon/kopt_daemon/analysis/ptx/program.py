@@ -20,14 +20,14 @@ def value_step(graph: Dependence, index: int, layout: Layout) -> Step | None:
 def assemble(graph: Dependence, layout: Layout, needed: Container[int], step_for: Callable[[int], Step]) -> list[Code]:
     """A branch that is not needed goes straight to where its paths rejoin."""
     places = {number: place for place, number in enumerate(running_order(graph.blocks))}
-    blocks = [Code() for _ in places]
+    blocks, observed = [Code() for _ in places], set(graph.observed)
     written: list[set[str]] = [set() for _ in blocks]
     for number, code, defined in zip(places, blocks, written, strict=True):
         block = graph.blocks[number]
         for index in block.instructions:
             instruction = graph.kernel.instructions[index]
             for site in graph.sites.get(index, ()):
-                if site.space != "param":
+                if site in observed:
                     code.steps.append(observe_step(site, layout))
                     code.live.update(set(site.inputs) - defined)
             if index in graph.stops:

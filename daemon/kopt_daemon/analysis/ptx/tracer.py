@@ -24,7 +24,7 @@ _FLOATS: dict[Fill, float] = {"usual": 0.5, "low": -60_000.0, "high": 60_000.0}
 
 def _bytes_of(element: Element, value: float) -> bytes:
     if not element.is_float:
-        return (int(value) % 256**element.size).to_bytes(element.size, "little")
+        return (int(value) % (1 << 8 * element.size)).to_bytes(element.size, "little")
     with np.errstate(over="ignore"):
         if element is Element.BF16:
             return np.float32(value).tobytes()[2:]
