@@ -3,29 +3,44 @@
 import re
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from kopt_daemon.model.build import Binary, Program
 from kopt_daemon.model.errors import UnavailableError
 from kopt_daemon.model.home import state_folder
-from kopt_daemon.toolchain.host_compiler import EMULATION, BuildError, HostCompiler, find_compiler, first_error
+from kopt_daemon.toolchain.host_compiler import (
+    EMULATION,
+    BuildError,
+    HostCompiler,
+    device_flags,
+    find_compiler,
+    first_error,
+)
 from kopt_daemon.toolchain.host_source import export_name, host_source, language_standard
 
 _KEPT_IMAGES = 2000
-_LINK = ("-shared", "-Wl,-z,defs,-z,now,--gc-sections,--as-needed", "-nodefaultlibs", "-lm", "-lc", "-lgcc")
+_LINK = (
+    *("-shared", "-Wl,-z,defs,-z,now,--gc-sections,--as-needed,--wrap=__tls_get_addr"),
+    *("-nodefaultlibs", "-lm", "-lc", "-lgcc"),
+)
 _FEATURES = {
     r"inline_ptx|__cvta_": "inline PTX",
-    r"\bmma\.h|\bw?g?mma\b|nvcuda": "tensor cores",
-    r"[tT]extureObject|[sS]urfaceObject|\b(?:tex|surf)(?:[123]D|Cubemap)": "textures and surfaces",
+    r"wmma|nvcuda": "tensor cores",
+    r"device_heap|operator new": "allocation inside a kernel",
+    r"'cuda'": "libcu++'s atomics, barriers and pipelines",
+    r"fp[468]_": "floating-point types narrower than 16 bits",
+    r"curand": "cuRAND",
+    r"CU(?:tex|surf)Object|\b(?:tex|surf)(?:[123]D|Cubemap)": "textures and surfaces",
     r"\bcub\b": "CUB",
     r"\bthrust\b": "Thrust",
     r"__cluster_dims__|this_cluster": "thread block clusters",
     r"grid_wide_sync": "grid-wide synchronization",
 }
 _MISSING = (
-    r"error: '?(\S+?)'?:? (?:No such file|file not found)",
+    r"error: (\S+): No such file",
     r"error: '([^']+)' (?:was not declared|is not a member|has not been declared|does not name|in namespace)",
-    r"error: (?:use of undeclared identifier|unknown type name|no member named) '([^']+)'",
+    r"error: there are no arguments to '([^']+)'",
     r"undefined (?:reference to `|symbol: )([^'\n]+)",
 )
 
@@ -35,7 +50,7 @@ def compile_for_cpu(program: Program, checked: bool = True) -> Binary:
     if sys.platform != "linux":
         raise UnavailableError("The CPU device runs only on Linux. Use a Linux container or virtual machine.")
     compiler = find_compiler()
-    flags = compiler.device_flags(language_standard(program.flags), checked)
+    flags = device_flags(language_standard(program.flags), checked)
     source = host_source(program)
     cached = state_folder("cache", "cpu", "images") / f"{compiler.key(source, *flags, *_LINK)}.so"
     try:
@@ -47,12 +62,14 @@ def compile_for_cpu(program: Program, checked: bool = True) -> Binary:
 
 
 def _build(compiler: HostCompiler, flags: list[str], source: str, target: Path) -> bytes:
-    prelude, runtime = compiler.prelude_flags(flags), compiler.runtime()
+    with ThreadPoolExecutor() as pool:
+        building = pool.submit(compiler.runtime)
+        prelude, runtime = compiler.prelude(flags), building.result()
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:
         text, code, library = (Path(folder, name) for name in ("kernel.cpp", "kernel.o", "kernel.so"))
         text.write_text(source, encoding="utf-8", errors="replace")
         try:
-            compiler.run(*flags, *prelude, "-I", EMULATION / "toolkit", "-pipe", "-c", text, "-o", code)
+            compiler.run(*flags, "-include", prelude, "-I", EMULATION / "toolkit", "-pipe", "-c", text, "-o", code)
             aliases = [f"-Wl,--defsym={name}=kopt_dynamic_shared" for name in _dynamic_shared_arrays(source, code)]
             compiler.run(code, runtime, *aliases, *_LINK, "-o", library)
         except BuildError as error:

@@ -15,25 +15,21 @@ from kopt_daemon.model.home import child_environment, state_folder
 
 EMULATION = Path(__file__).with_name("emulation")
 _TIME_LIMIT_S = 120
-_INSTALL = "Install g++ 11 or later or clang++ 14 or later, or set CXX to one."
+_INSTALL = "Install g++ 11 or later, or set CXX to one."
 
 _COMMON = "-w -fPIC -fvisibility=hidden -fno-exceptions -fno-rtti -fno-stack-protector -U_FORTIFY_SOURCE"
 _RUNTIME = "-std=c++17 -O2 -fno-strict-aliasing"
 # Device code puns types and overflows integers freely, and a GPU does the obvious thing with both.
 _DEVICE = (
-    "-gdwarf-4 -g1 -fno-strict-aliasing -fwrapv -fno-math-errno -ffp-contract=off -fno-threadsafe-statics "
-    "-ffunction-sections -fstack-clash-protection -ftls-model=local-dynamic"
+    "-gdwarf-4 -g1 -fno-strict-aliasing -fwrapv -fpermissive -fno-math-errno -ffp-contract=off -fno-threadsafe-statics "
+    "-ffunction-sections -fstack-clash-protection -ftls-model=local-dynamic -fno-extern-tls-init -fno-gnu-unique"
 )
 _CHECKED = (
-    "-O1 -finline-functions -DKOPT_CHECKED -fsanitize=thread,alignment,object-size "
-    "-fno-builtin-memcpy -fno-builtin-memset"
+    "-O1 -finline-functions -fipa-sra -DKOPT_CHECKED -fsanitize=thread,alignment,object-size "
+    "--param=tsan-instrument-func-entry-exit=0 -fno-builtin-memcpy -fno-builtin-memset "
+    # A load hoisted out of its condition would look like a race, or a read of unwritten memory.
+    "-fno-tree-loop-im -fno-tree-cselim"
 )
-_DEVICE_BY_FAMILY = {"gcc": "-fpermissive -fno-extern-tls-init -fno-gnu-unique", "clang": "-Wno-c++11-narrowing"}
-# A load hoisted out of its condition would look like a race, or a read of unwritten memory.
-_CHECKED_BY_FAMILY = {
-    "gcc": "--param=tsan-instrument-func-entry-exit=0 -fno-tree-loop-im -fno-tree-cselim -fipa-sra",
-    "clang": "-fno-sanitize-thread-func-entry-exit",
-}
 
 
 class BuildError(Exception):
@@ -45,10 +41,6 @@ class HostCompiler:
     command: tuple[str, ...]
     version: str
 
-    @property
-    def family(self) -> str:
-        return "clang" if "clang" in self.version else "gcc"
-
     def run(self, *arguments: str | Path) -> None:
         result = _capture([*self.command, *map(str, arguments)])
         if result.returncode:
@@ -57,18 +49,14 @@ class HostCompiler:
     def key(self, *parts: str) -> str:
         return digest(*self.command, self.version, _emulation_digest(), *parts)
 
-    def device_flags(self, standard: str, checked: bool) -> list[str]:
-        mode = f"{_CHECKED} {_CHECKED_BY_FAMILY[self.family]}" if checked else "-O2"
-        return f"{standard} {_COMMON} {_DEVICE} {_DEVICE_BY_FAMILY[self.family]} {mode}".split()
-
     def runtime(self) -> Path:
         flags = f"{_COMMON} {_RUNTIME}".split()
         return self._build_once("runtime.o", [*flags, "-c", str(EMULATION / "runtime" / "runtime.cpp")])
 
-    def prelude_flags(self, flags: list[str]) -> list[str]:
-        """What puts the precompiled device header in front of a program compiled with `flags`."""
-        header = self._build_once("device.h.gch", [*flags, "-x", "c++-header", str(EMULATION / "device" / "device.h")])
-        return ["-include-pch", str(header)] if self.family == "clang" else ["-include", str(header.with_suffix(""))]
+    def prelude(self, flags: list[str]) -> Path:
+        """The device header, precompiled for programs that use `flags`."""
+        arguments = [*flags, "-x", "c++-header", str(EMULATION / "device" / "device.h")]
+        return self._build_once("device.h.gch", arguments).with_suffix("")
 
     def _build_once(self, name: str, arguments: list[str]) -> Path:
         target = state_folder("cache", "cpu", self.key(*arguments)) / name
@@ -87,13 +75,18 @@ class HostCompiler:
         return target
 
 
+def device_flags(standard: str, checked: bool) -> list[str]:
+    return f"{standard} {_COMMON} {_DEVICE} {_CHECKED if checked else '-O2'}".split()
+
+
 def find_compiler() -> HostCompiler:
-    chosen = os.environ.get("CXX")
-    for command in [shlex.split(chosen)] if chosen else [["g++"], ["clang++"]]:
+    """Never clang: it does not check the alignment of a struct's copy, so a misaligned float4 would pass."""
+    for command in (shlex.split(os.environ.get("CXX", "")), ["g++"]):
         if command and (path := shutil.which(command[0])):
-            return _identify((path, *command[1:]))
-    missing = f"CXX names `{chosen}`, which was not found" if chosen else "none is on PATH"
-    raise UnavailableError(f"The CPU device needs a C++ compiler, and {missing}. {_INSTALL}")
+            compiler = _identify((path, *command[1:]))
+            if "clang" not in compiler.version:
+                return compiler
+    raise UnavailableError(f"The CPU device needs GCC's C++ compiler, and none was found. {_INSTALL}")
 
 
 def first_error(log: str) -> str:
@@ -108,9 +101,7 @@ def _identify(command: tuple[str, ...]) -> HostCompiler:
 
 @functools.cache
 def _emulation_digest() -> str:
-    sources = [path for path in sorted(EMULATION.rglob("*")) if path.is_file()]
-    stamps = [str(path.stat().st_mtime_ns) for path in sources]  # clang refuses a header newer than its build.
-    return digest(*stamps, *(path.read_bytes() for path in sources))
+    return digest(*(path.read_bytes() for path in sorted(EMULATION.rglob("*")) if path.is_file()))
 
 
 def _capture(command: list[str]) -> subprocess.CompletedProcess[str]:

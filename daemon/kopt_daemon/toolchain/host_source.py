@@ -5,18 +5,21 @@ from collections.abc import Sequence
 
 from kopt_daemon.model.build import Program
 
-# What these declare for device code is in the precompiled header already.
-_BUILT_IN = (
-    "cuda|cuda_runtime|cuda_runtime_api|device_launch_parameters|device_functions|device_atomic_functions|"
-    "vector_types|vector_functions|math_functions|builtin_types|driver_types|host_defines|cuda_profiler_api|"
-    r"sm_\d+_\w+"
+# What these declare is either built in, or beyond the CPU device and then reported where a kernel uses it.
+_DROPPED_HEADERS = (
+    r"(?:cuda|cuda_runtime|cuda_runtime_api|cuda_fp[468]|cuda_profiler_api|device_\w+|vector_types|vector_functions|"
+    r"math_functions|builtin_types|driver_\w+|host_defines|sm_\d+_\w+|mma|curand_kernel)\.h|"
+    r"(?:cub|thrust)/[\w/.]+|cuda/(?:atomic|barrier|pipeline)"
 )
-_BUILT_IN_INCLUDE = re.compile(rf'^[ \t]*#[ \t]*include[ \t]*[<"](?:{_BUILT_IN})\.h[>"]', re.MULTILINE)
+_DROPPED_INCLUDE = re.compile(rf'^[ \t]*#[ \t]*include[ \t]*[<"](?:{_DROPPED_HEADERS})[>"]', re.MULTILINE)
+_STANDARD_INCLUDE = re.compile(r"(#[ \t]*include[ \t]*<)cuda/std/")
 _ASM = re.compile(r'\b(?:asm|__asm|__asm__)\b(?P<gap>(?:\s|volatile\b|__volatile__\b)*)\((?P<empty>\s*""\s*(?=[:)]))?')
 _NESTED = r"(?:[^()]|\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\))*"
 _BOUNDED_KERNEL = re.compile(
     rf"^(?![ \t]*#).*?\b__launch_bounds__\s*\((?P<bounds>{_NESTED})\)[^;{{}}]*\{{", re.MULTILINE
 )
+# GCC refuses `alignas` in this place, and shared variables are aligned far beyond it anyway.
+_ALIGNED_SHARED = re.compile(rf"\b__shared__[ \t]+alignas[ \t]*\({_NESTED}\)")
 _FUNCTION_POINTER = re.compile(r"\s*(?:&|\(|static_cast\b)")
 
 
@@ -25,7 +28,8 @@ def export_name(index: int) -> str:
 
 
 def host_source(program: Program) -> str:
-    text = _BUILT_IN_INCLUDE.sub("", program.text)
+    text = _STANDARD_INCLUDE.sub(r"\1", _DROPPED_INCLUDE.sub("", program.text))
+    text = _ALIGNED_SHARED.sub(lambda match: "__shared__" + "\n" * match[0].count("\n"), text)
     text = _ASM.sub(_replace_asm, text)
     text = _BOUNDED_KERNEL.sub(_check_bounds, text)
     exports = [

@@ -39,7 +39,7 @@ FAULTS = {
     "read after write": (FILLED + "s[t] = -t; out[t] = s[t ^ 32];", r"race .* no __syncthreads\(\)"),
     "write after read": (FILLED + "out[t] = s[0]; if (t == 40) s[0] = 1;", r"shared-memory race"),
     "write after write": (SHARED + "s[0] = t;", r"race .* writes .* wrote"),
-    "race within a warp": (FILLED + "s[t] += s[t ^ 1];", r"race .* no __syncwarp\(\)"),
+    "race within a warp": (FILLED + "s[t] += s[t ^ 1];", r"race .* or __syncwarp\(\)"),
     "syncwarp does not order other warps": (
         FILLED + "out[t] = s[0]; __syncwarp(); if (t == 63) s[0] = 9;",
         r"shared-memory race",

@@ -121,8 +121,8 @@ KERNELS = {
         HALVES,
     ),
     "tiles": (
-        "auto block = cg::this_thread_block(); auto tile = cg::tiled_partition<8>(block); block.sync();"
-        "out[t] = cg::reduce(tile, t, cg::greater<int>()) + cg::exclusive_scan(tile, 1) + 100 * tile.meta_group_rank();",
+        "auto block = cg::this_thread_block(); auto g = cg::tiled_partition<8>(block); block.sync();"
+        "out[t] = cg::reduce(g, t, cg::greater<int>()) + cg::exclusive_scan(g, 1) + 100 * g.meta_group_rank();",
         lambda t: (t | 7) + t % 8 + 100 * (t // 8),
         GROUPS,
     ),
@@ -136,6 +136,27 @@ KERNELS = {
         "__pipeline_commit(); } __pipeline_wait_prior(1); __syncthreads(); out[t] = s[0][63 - t] + isnan(s[1][t]);",
         lambda t: 64 - t,
         "#include <cuda_pipeline.h>",
+    ),
+    "a group's copy": (
+        "__shared__ float s[64]; auto block = cg::this_thread_block(); cg::memcpy_async(block, s, x, sizeof s);"
+        "cg::wait(block); out[t] = s[63 - t];",
+        lambda t: 63 - t,
+        "#include <cooperative_groups/memcpy_async.h>\n" + GROUPS,
+    ),
+    "ways to declare shared memory": (
+        "__shared__ alignas(16) int a[64]; volatile int __shared__ b[64], c; extern volatile __shared__ int d[];"
+        "a[t] = b[t] = d[t] = outer[t] = t; c = 1; __syncthreads();"
+        "out[t] = a[t ^ 1] + b[t ^ 1] + c + typed<int>()[t ^ 1] + outer[t ^ 1] + hidden(t ^ 1);",
+        lambda t: 5 * (t ^ 1) + 1,
+        "__shared__ int outer[64];\n"
+        "template <class T> __device__ T* typed() { extern __shared__ T any[]; return any; }\n"
+        "namespace { __device__ int hidden(int i) { extern __shared__ int inner[]; return inner[i]; } }",
+    ),
+    "headers that the kernel barely uses": (
+        "out[t] = cuda::std::numeric_limits<int8_t>::max() + std::min(t, 0) + min(t, 0) + CUDART_PI_F;",
+        lambda t: 130,
+        "#include <mma.h>\n#include <cub/cub.cuh>\n#include <cuda/std/limits>\n#include <algorithm>\n"
+        "#include <math_constants.h>\nusing namespace nvcuda; using namespace std;",
     ),
     "unreachable PTX": (
         'asm volatile("" ::: "memory"); out[t] = 1;',

@@ -59,8 +59,9 @@ def test_too_large_an_allocation(backend):
     ("before", "body", "named"),
     [
         ("", 'asm volatile("mov.u32 %0, %%laneid;" : "=r"(out[t]));', r"inline PTX \(k.cu:1\)"),
-        ("#include <mma.h>", "", "tensor cores"),
-        ("#include <cub/cub.cuh>", "", "CUB"),
+        ("#include <mma.h>", "nvcuda::wmma::fill_fragment(t, 0);", "tensor cores"),
+        ("#include <cub/cub.cuh>", "cub::WarpReduce<int> r;", "CUB"),
+        ("", "out[t] = *(int*)malloc(4);", "allocation"),
         ("", "out[t] = tex1Dfetch<int>(n, t);", "textures"),
         ("", "\nout[t] = __viaddmax_s32(t, t, t);", r"`__viaddmax_s32` \(k.cu:2\)"),
         ("#include <cooperative_groups.h>", "cooperative_groups::this_grid().sync();", "grid-wide"),
@@ -72,6 +73,7 @@ def test_what_cannot_run_is_named(run, before, body, named):
 
 
 def test_no_compiler(monkeypatch, tmp_path):
-    monkeypatch.setenv("CXX", str(tmp_path / "absent"))
-    with pytest.raises(UnavailableError, match=r"needs a C\+\+ compiler"):
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(UnavailableError, match=r"Install g\+\+"):
         compile_for_cpu(COUNTER)

@@ -17,7 +17,7 @@ def describe_fault(fault: Fault, geometry: Geometry, spans: Sequence[Span], plac
     verb = "write" if fault.is_write else "read"
     target = _locate(fault.address, spans)
     access = f"{thread} {verb}s {fault.size} byte{'s' * (fault.size != 1)} at {target}"
-    barrier = "__syncwarp()" if fault.thread // _WARP_SIZE == fault.other_thread // _WARP_SIZE else "__syncthreads()"
+    barrier = "__syncthreads()" + " or __syncwarp()" * (fault.thread // _WARP_SIZE == fault.other_thread // _WARP_SIZE)
     mask = f"{thread} calls a warp operation with mask {fault.detail:#010x}"
     problem, detail = {
         Kind.OUTSIDE: (f"out-of-bounds {verb}", access),

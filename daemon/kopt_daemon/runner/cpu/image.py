@@ -22,7 +22,8 @@ class Image:
 
     def __init__(self, data: bytes) -> None:
         self._elf: Any = ELFFile(io.BytesIO(data))
-        symbols = list(self._elf.get_section_by_name(".symtab").iter_symbols())
+        table: Any = self._elf.get_section_by_name(".symtab")
+        symbols = list(table.iter_symbols())
         self.offsets: dict[str, int] = {symbol.name: symbol["st_value"] for symbol in symbols}
         dynamic = self.offsets[DYNAMIC_SHARED]
         self.guards = _spans([s for s in symbols if _CONSTRUCTOR_GUARD.match(s.name)], "STT_TLS")

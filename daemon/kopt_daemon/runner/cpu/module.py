@@ -93,7 +93,7 @@ def _placed(spans: Sequence[Span], base: int, label: str) -> list[Span]:
 
 
 def _ranges(spans: Sequence[Span]) -> ctypes.Array[abi.Range]:
-    return (abi.Range * len(spans))(*((span.address, span.size) for span in spans))
+    return (abi.Range * len(spans))(*(abi.Range(span.address, span.size) for span in spans))
 
 
 def _geometry_problem(geometry: Geometry, shared: Sequence[Span]) -> str | None:

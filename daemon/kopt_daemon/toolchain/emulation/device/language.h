@@ -27,8 +27,9 @@
 
 extern const uint3 threadIdx __asm__("kopt_place") KOPT_HIDDEN;
 extern const uint3 blockIdx __asm__("kopt_block_index") KOPT_HIDDEN;
-extern const dim3 blockDim __asm__("kopt_block_size") KOPT_HIDDEN;
-extern const dim3 gridDim __asm__("kopt_grid_size") KOPT_HIDDEN;
+// Not dim3: a type with a constructor never counts as constant, and each use would be checked.
+extern const uint3 blockDim __asm__("kopt_block_size") KOPT_HIDDEN;
+extern const uint3 gridDim __asm__("kopt_grid_size") KOPT_HIDDEN;
 constexpr int warpSize = 32;
 
 namespace kopt {
@@ -39,8 +40,9 @@ constexpr bool kChecked = true;
 constexpr bool kChecked = false;
 #endif
 
-// Never defined: a program that can reach inline PTX fails to link, and one that only carries it runs.
+// Never defined: a program that can reach these fails to link, and one that only carries them runs.
 void inline_ptx();
+void* device_heap(size_t);
 
 template <class To, class From>
 KOPT_INLINE To bits_as(From value) {
@@ -63,15 +65,24 @@ KOPT_INLINE int discard_output(const char*, Arguments...) { return sizeof...(Arg
 
 }  // namespace kopt
 
+using kopt::device_heap, kopt::discard_output;
 namespace std {
-using kopt::discard_output;
+using kopt::device_heap, kopt::discard_output;
 }
-using kopt::discard_output;
+namespace cuda::std {
+using namespace ::std;
+}
+
+// Enough for a kernel to run beside others that use these.
+namespace nvcuda::wmma {}
+using cudaTextureObject_t = unsigned long long;
+using cudaSurfaceObject_t = unsigned long long;
 
 #define KOPT_UNCHECKED __attribute__((no_sanitize("thread", "undefined")))
 #define KOPT_INLINE_PTX(...) kopt::inline_ptx()
 #define KOPT_EMPTY_ASM(...) ((void)0)
 #define printf discard_output
+#define malloc(size) device_heap(size)
 #define __trap kopt::trap
 #define __brkpt kopt::trap
 #define __assert_fail(...) kopt::trap()

@@ -2,7 +2,7 @@
 #pragma once
 #include "../abi.h"
 
-#if (defined(__x86_64__) || defined(__aarch64__)) && !defined(KOPT_UCONTEXT)
+#if defined(__x86_64__) || defined(__aarch64__)
 
 namespace kopt {
 

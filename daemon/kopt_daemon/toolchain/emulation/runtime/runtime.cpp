@@ -86,8 +86,31 @@ void check_launch_bounds(long limit, long, long) {
 
 void trap() { fail(fault_here(Kind::trap, KOPT_CALLER)); }
 
+#ifdef __x86_64__
+// The compiler asks where shared memory is inside loops, and the loader's answer is slow. It is fixed for a launch.
+struct StorageIndex {
+    size_t module, offset;
+};
+
+static char* storage;
+
+extern "C" char* __real___tls_get_addr(const StorageIndex*);
+extern "C" char* __wrap___tls_get_addr(const StorageIndex* index) {
+    if (KOPT_UNLIKELY(!storage)) storage = __real___tls_get_addr(index) - index->offset;
+    return storage + index->offset;
+}
+
+static void forget_storage() { storage = nullptr; }
+#else
+static void forget_storage() {}
+#endif
+
 // Shared variables are the image's thread-local storage, so all their addresses follow from this one.
-KOPT_EXPORT void* kopt_dynamic_shared_address() { return kopt_dynamic_shared; }
+KOPT_EXPORT void* kopt_dynamic_shared_address() {
+    forget_storage();
+    static void* (*volatile locate)() = [] { return static_cast<void*>(kopt_dynamic_shared); };  // Not before.
+    return locate();
+}
 
 KOPT_EXPORT void kopt_launch(Launch* request) {
     launch = *request;
