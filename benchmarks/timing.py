@@ -1,4 +1,4 @@
-"""How far kopt's latencies can be trusted, on a GPU: `python -m benchmarks.timing [agreement] [variation] [decisions]`."""
+"""How far latencies can be trusted, on a GPU: `python -m benchmarks.timing [agreement] [variation] [decisions]`."""
 
 import asyncio
 import statistics

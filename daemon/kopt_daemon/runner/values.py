@@ -14,7 +14,7 @@ def encode(element: Element, value: float) -> bytes:
         return struct.pack("<f", value)[2:]
     if element.is_float:
         return struct.pack("<" + _CODES[element], value)
-    return (int(value) % 2 ** (8 * element.size)).to_bytes(element.size, "little")
+    return (int(value) % (1 << 8 * element.size)).to_bytes(element.size, "little")
 
 
 def decode(element: Element, data: bytes) -> float:

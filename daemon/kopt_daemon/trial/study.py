@@ -23,7 +23,7 @@ from kopt_daemon.trial.scout import ANNOTATE, ORIGINAL_SECONDS, Budget, Scout
 Compiler = Callable[[Program], Awaitable[Binary | None]]
 
 _FLOATS = frozenset({Element.F16, Element.BF16, Element.F32})
-_KINDS = tuple(kind for kind in Contents if kind is not Contents.POISON)
+_KINDS: tuple[Contents, ...] = tuple(kind for kind in Contents if kind is not Contents.POISON)
 
 
 @dataclass

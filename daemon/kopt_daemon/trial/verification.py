@@ -78,11 +78,11 @@ class Verifier:
 
     async def settle(self, case: Case, comparison: Comparison, when: str = "") -> bool:
         """Whether the case counts. A difference stands unless the original's own behaviour explains it."""
-        if comparison.difference:
+        if difference := comparison.difference:
             try:
                 comparison = await self.rig.call(4 * ORIGINAL_SECONDS, Workbench.reconsider)
             except (KernelFaultError, MemoryError) as error:
-                raise WrongError(case, when + comparison.difference) from error
+                raise WrongError(case, when + difference) from error
         if comparison.difference:
             raise WrongError(case, when + comparison.difference)
         return not comparison.unstable
