@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from kopt_daemon.analysis.diagnosis import metrics
 from kopt_daemon.analysis.diagnosis.evidence import Evidence, measured
+from kopt_daemon.analysis.wording import FIXES, occupancy_cause
 from kopt_daemon.model.finding import Finding
 
 _LOW = 0.5
@@ -41,8 +42,7 @@ def underfilled(evidence: Evidence) -> Iterator[Finding]:
             (1 - blocks / capacity) * idle,
             f"The grid is too small for this card: it has {blocks:,} block{'s' * (blocks > 1)}, and {spread}.",
             f"occupancy {achieved:.0%} on the SMs in use; the busiest unit is at {evidence.busiest:.0%}",
-            "Split the work further: give each row or item a warp or a block instead of a thread, or split a loop "
-            "across blocks.",
+            FIXES["small-grid"],
         )
     elif achieved < _LOW and idle > 0.4:
         cause, fix = _occupancy_cause(evidence, achieved, blocks / capacity)
@@ -57,18 +57,11 @@ def underfilled(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _occupancy_cause(evidence: Evidence, achieved: float, waves: float) -> tuple[str, str]:
-    allowed, resources, geometry = evidence.occupancy, evidence.resources, evidence.launch.geometry
+    allowed, geometry = evidence.occupancy, evidence.launch.geometry
     threads = math.prod(geometry.block)
-    fit = f"let only {allowed.blocks} block{'s' * (allowed.blocks > 1)} fit"
     if achieved < 0.6 * allowed.fraction and waves > 4:
         cause = f"blocks of {threads} threads end faster than new ones start, or their warps end unevenly"
         return cause, "Give each block more work: more threads, and several elements per thread."
     if achieved < 0.6 * allowed.fraction:
         return "few blocks are left running for much of the time", "Split the work into more, evenly sized blocks."
-    if allowed.limiter == "registers":
-        fix = "Keep fewer values live, or cap registers with __launch_bounds__."
-        return f"{resources.registers} registers a thread {fit}", fix
-    if allowed.limiter == "shared memory":
-        size = (resources.shared_bytes + geometry.shared_bytes) / 1024
-        return f"{size:.0f} KiB of shared memory a block {fit}", "Use smaller tiles, or more threads for each tile."
-    return f"an SM holds only {allowed.blocks} blocks of {threads} threads", "Use blocks of 128 to 512 threads."
+    return occupancy_cause(allowed, evidence.resources, geometry)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from kopt_daemon.analysis.diagnosis import metrics
 from kopt_daemon.analysis.diagnosis.evidence import GLOBAL_STALLS, WARP, Evidence, measured
+from kopt_daemon.analysis.wording import FIXES, FP64_MESSAGE
 from kopt_daemon.model.counters import Instruction
 from kopt_daemon.model.element import Element
 from kopt_daemon.model.finding import Finding
@@ -65,10 +66,9 @@ def accidental_fp64(evidence: Evidence) -> Iterator[Finding]:
             "fp64-use",
             line,
             samples - evidence.stall_share(GLOBAL_STALLS, found),
-            "This line computes in double precision, though none of the kernel's buffers holds doubles.",
+            FP64_MESSAGE,
             f"{sum(each.working_lanes for each in found):,} fp64 operations and conversions",
-            "Unless the precision is needed, give literals an f suffix, keep variables and arguments float, and call "
-            "the float functions, such as expf.",
+            FIXES["fp64-use"],
         )
 
 

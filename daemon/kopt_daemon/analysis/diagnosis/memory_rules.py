@@ -12,7 +12,7 @@ from kopt_daemon.analysis.diagnosis.evidence import (
     Evidence,
     measured,
 )
-from kopt_daemon.analysis.wording import bank_conflict_message, uncoalesced_message
+from kopt_daemon.analysis.wording import FIXES, bank_conflict_message, uncoalesced_message
 from kopt_daemon.model.counters import Instruction
 from kopt_daemon.model.finding import Finding
 
@@ -39,8 +39,7 @@ def uncoalesced_accesses(evidence: Evidence) -> Iterator[Finding]:
             uncoalesced_message(_kind(worst), max(cost, ideal + 1), ideal, None),
             f"{excess:,} of the kernel's {total:,} sectors are excess from this line{_origin(worst)}; "
             f"warps wait on global memory {waiting:.0%} of the time",
-            "Make neighbouring threads (threadIdx.x) touch neighbouring addresses: swap the thread-to-data mapping, "
-            "or stage the data through a shared-memory tile.",
+            FIXES["uncoalesced-access"],
         )
 
 
@@ -58,7 +57,7 @@ def bank_conflicts(evidence: Evidence) -> Iterator[Finding]:
             excess / total * weight,
             bank_conflict_message(_kind(worst), round(worst.wavefronts / worst.ideal_wavefronts), None),
             f"{excess:,} of the kernel's {total:,} shared-memory wavefronts are excess from this line{_origin(worst)}",
-            "Pad the array's rows by one element, or swizzle the index, so that a warp's threads use different banks.",
+            FIXES["bank-conflict"],
         )
 
 
@@ -125,7 +124,7 @@ def register_spills(evidence: Evidence) -> Iterator[Finding]:
     resources = evidence.resources
     if resources.spill_bytes:
         message = f"Values spill to local memory here: they do not fit in {resources.registers} registers a thread."
-        fix = "Keep fewer values live (smaller tiles, less unrolling), or relax __launch_bounds__."
+        fix = FIXES["register-spill"]
     else:
         message = "An array lives in local memory, not in registers, because its index is not known at compile time."
         fix = "Unroll the loops that index it, or move it to shared memory."
