@@ -18,6 +18,7 @@ from kopt_daemon.model.run import Author, Offer, Version
 from kopt_daemon.model.source import FileChange
 from kopt_daemon.optimize.journal import Journal, gain
 from kopt_daemon.source.rewrite import add_shared_opt_in
+from kopt_daemon.source.slicing import with_resolved_flags
 from kopt_daemon.toolchain.nvcc import breaks_build
 from kopt_daemon.trial.binding import geometry_of
 
@@ -111,9 +112,13 @@ class Trials:
         async with self._device:
             outcome, broken = await asyncio.gather(
                 self._judge(built, sanitizer=self.journal.settings.sanitizer, screening=False),
-                asyncio.to_thread(breaks_build, change, self.original.project, self.original.arch),
+                asyncio.to_thread(self._breaks_build, change),
             )
         return Outcome(verdict="invalid", reason=broken) if broken and not outcome.rejected else outcome
+
+    def _breaks_build(self, change: FileChange) -> str | None:
+        original = self.original
+        return breaks_build(change, with_resolved_flags(original.source, original.project), original.arch)
 
     async def _add(self, text: str, built: Prepared | Outcome, origin: Origin, screening: bool) -> Version:
         if isinstance(built, Outcome):

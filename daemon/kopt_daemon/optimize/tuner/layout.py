@@ -72,14 +72,27 @@ class Layout:
         """The same work under another block, or None if a tile would not be whole or the grid would not fit."""
         axes = []
         for index, (axis, threads) in enumerate(zip(self.axes, block, strict=True)):
-            tile, rest = axis.tile, 0
-            if axis.follows is not None:
-                tile, rest = divmod(axis.tile * block[axis.follows], self.block[axis.follows])
+            tile, blocks, rest = axis.tile, axis.blocks, 0
+            if axis.follows is not None and axis.extent:
+                tile, rest = divmod(tile * block[axis.follows], self.block[axis.follows])
+            elif axis.follows is not None:
+                blocks, rest = divmod(blocks * self.block[axis.follows], block[axis.follows])
             too_tall = index > 0 and tile < axis.tile and tile * _MOST_BLOCKS_IN_Y < _LONGEST_TESTED_DIMENSION
             if rest or too_tall or (axis.threads_name and threads != axis.threads):
                 return None
-            axes.append(replace(axis, threads=threads, tile=tile))
+            axes.append(replace(axis, threads=threads, tile=tile, blocks=blocks))
         return Layout(tuple(axes), self.shared_bytes * math.prod(block) // self.threads)
+
+    def in_terms_of(self, sizes: Sequence[str]) -> "Layout":
+        """Names each tile after the block's size that it follows, so that a later edit of one cannot miss the other."""
+        axes = list(self.axes)
+        for index, axis in enumerate(axes):
+            if axis.follows is not None and axis.follows < len(sizes) and axis.extent and not axis.tile_name:
+                size = sizes[axis.follows]
+                share, rest = divmod(self.block[axis.follows], axis.tile)
+                if not rest:
+                    axes[index] = replace(axis, tile_name=size if share == 1 else f"({size} / {share})")
+        return replace(self, axes=tuple(axes))
 
     def grid_text(self) -> str:
         return _dim3([axis.grid_text() for axis in self.axes])

@@ -1,7 +1,6 @@
 """The knobs that apply to one kernel, and the file that each setting of them gives."""
 
 import asyncio
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,19 +8,17 @@ from functools import partial
 from kopt_daemon.model.build import Prepared
 from kopt_daemon.model.plan import Tunable
 from kopt_daemon.model.shape import Shape
-from kopt_daemon.model.source import Source
 from kopt_daemon.optimize.traits import device_code
 from kopt_daemon.optimize.trials import Trials
 from kopt_daemon.optimize.tuner import constants, geometry, hints
+from kopt_daemon.optimize.tuner.assemble import assemble
 from kopt_daemon.optimize.tuner.coarsen import coarsen
 from kopt_daemon.optimize.tuner.draft import Draft, Rewrite
-from kopt_daemon.optimize.tuner.layout import Layout, learn_layout
+from kopt_daemon.optimize.tuner.layout import learn_layout
 from kopt_daemon.optimize.tuner.privatize import privatize_atomics
 from kopt_daemon.optimize.tuner.register_tile import register_tile
 from kopt_daemon.optimize.tuner.stage import stage_store
 from kopt_daemon.optimize.tuner.warp_rows import warp_per_row
-from kopt_daemon.source.kernels import counterpart
-from kopt_daemon.source.rewrite import rewrite_launches
 from kopt_daemon.trial.binding import geometry_of
 
 Config = Mapping[str, str]
@@ -107,7 +104,7 @@ class Space:
             if rewritten := knob.rewrite(draft, config[knob.name]) if knob.rewrite else draft:
                 draft = rewritten
                 applied.append(knob)
-        text = _assemble(base, draft, start.layout)
+        text = assemble(base, draft, start.layout)
         method = ", ".join(knob.label.format(config[knob.name]) for knob in applied)
         return Variant(text, {knob.name: config[knob.name] for knob in applied}, method) if text else None
 
@@ -141,29 +138,3 @@ def _draft(prepared: Prepared, shape: Shape) -> Draft:
     stated = {fill.buffer for fill in build.plan.fills}
     bins = {b.name: int(b.extent) for b in build.plan.buffers if b.name in stated and b.extent.isdecimal()}
     return Draft(kernel, layout, prepared.source.text, bins)
-
-
-def _assemble(base: Prepared, draft: Draft, before: Layout | None) -> str | None:
-    """The whole file, with the draft's constants above the kernel's comments and its launches rewritten."""
-    text, span = base.source.text, base.kernel.span
-    line_end = "\r\n" if "\r\n" in text[span.start : span.end] else "\n"
-    head = text[: span.start]
-    if draft.constants:
-        lines = head.split("\n")
-        top = len(lines) - 1
-        while top and re.match(r"\s*(//|/\*|\*)", lines[top - 1]):
-            top -= 1
-        lines[top:top] = [line + line_end[:-1] for line in (*draft.constants, "")]
-        head = "\n".join(lines)
-    source = Source(path=base.source.path, text=head + draft.kernel.replace("\n", line_end) + text[span.end :])
-    layout = draft.layout
-    if layout is None or before is None or layout == before:
-        return source.text
-    kernel = counterpart(base.kernel, source)
-    shared = None if layout.shared_bytes == before.shared_bytes else _shared_text(layout, draft.kernel)
-    return rewrite_launches(source, kernel, layout.grid_text(), layout.block_text(), shared) if kernel else None
-
-
-def _shared_text(layout: Layout, kernel: str) -> str:
-    declared = re.search(r"extern\s+__shared__\s+(float|int|unsigned)\s+\w+\s*\[", kernel)
-    return f"{layout.shared_bytes // 4} * sizeof({declared[1]})" if declared else str(layout.shared_bytes)

@@ -1,0 +1,66 @@
+"""Puts a rewritten kernel back into its file, with its constants and its launches."""
+
+import re
+
+from kopt_daemon.model.build import Prepared
+from kopt_daemon.model.source import Kernel, Source
+from kopt_daemon.optimize.tuner.draft import Draft
+from kopt_daemon.optimize.tuner.layout import AXES, Layout
+from kopt_daemon.source.kernels import counterpart
+from kopt_daemon.source.launch_sites import find_launch_sites
+from kopt_daemon.source.rewrite import rewrite_launches
+
+
+def assemble(base: Prepared, draft: Draft, before: Layout | None) -> str | None:
+    """The whole file, or None if a launch cannot be rewritten. `before` is the layout that the file has now."""
+    text, span = base.source.text, base.kernel.span
+    line_end = "\r\n" if "\r\n" in text[span.start : span.end] else "\n"
+    head = _with_constants(text[: span.start], draft.constants, line_end)
+    source = Source(path=base.source.path, text=head + draft.kernel.replace("\n", line_end) + text[span.end :])
+    layout = draft.layout
+    if layout is None or before is None or layout == before:
+        return source.text
+    kernel = counterpart(base.kernel, source)
+    if kernel is None:
+        return None
+    resized = layout.shared_bytes != before.shared_bytes
+    shared = _shared_text(draft, layout, str(layout.threads)) if resized else None
+    plain = rewrite_launches(source, kernel, layout.grid_text(), layout.block_text(), shared)
+    return plain and (_with_block_variable(Source(path=source.path, text=plain), kernel, draft, resized) or plain)
+
+
+def _with_constants(head: str, constants: tuple[str, ...], line_end: str) -> str:
+    """They go above the kernel's comments, because annotations must stay next to it."""
+    lines = head.split("\n")
+    top = len(lines) - 1
+    while top and re.match(r"\s*(//|/\*|\*)", lines[top - 1]):
+        top -= 1
+    lines[top:top] = [line + line_end[:-1] for line in (*constants, "") if constants]
+    return "\n".join(lines)
+
+
+def _with_block_variable(source: Source, kernel: Kernel, draft: Draft, resized: bool) -> str | None:
+    """Where the launch keeps its block in a variable, the grid is written with that variable, as a person would."""
+    edited, layout = counterpart(kernel, source), draft.layout
+    sites = find_launch_sites(source, edited) if edited else ()
+    if edited is None or layout is None or len(sites) != 1 or not sites[0].block.text.isidentifier():
+        return None
+    site, block = sites[0], sites[0].block.text
+    declared = _declaration(source.text[: site.span.start], block)
+    users = (_declaration(source.text[: site.span.start], piece.text) for piece in (site.grid, site.shared) if piece)
+    if declared is None or any(user and user.end() < declared.end() for user in users):
+        return None
+    sizes = [f"{block}.{axis}" for axis in AXES] if declared[1] == "dim3" else [block]
+    shared = _shared_text(draft, layout, " * ".join(sizes[: layout.rank])) if resized else None
+    return rewrite_launches(source, edited, layout.in_terms_of(sizes).grid_text(), block, shared)
+
+
+def _declaration(text: str, name: str) -> re.Match[str] | None:
+    pattern = rf"\b(dim3|int|unsigned|size_t)\s+(?:[^;{{}}]*,\s*)?{re.escape(name)}\s*[=({{]"
+    return [None, *re.finditer(pattern, text)][-1]
+
+
+def _shared_text(draft: Draft, layout: Layout, threads: str) -> str:
+    each = layout.shared_bytes // layout.threads
+    declared = re.search(r"extern\s+__shared__\s+(float|int|unsigned)\s+\w+\s*\[", draft.kernel)
+    return f"{threads} * sizeof({declared[1]})" if declared and each == 4 else f"{threads} * {each}"
