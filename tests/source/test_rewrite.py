@@ -32,7 +32,8 @@ def launcher(body):
 @pytest.mark.parametrize(
     ("before", "after"),
     [
-        ("k<<<1, 1>>>(p, m);|k<<<2, 2, 0, s>>>(p, m + 1);", "k<<<m / 64, dim3(8, 8)>>>(p, m);|k<<<(m + 1) / 64, dim3(8, 8), 0, s>>>(p, m + 1);"),
+        ("k<<<1, 1>>>(p, m);|k<<<2, 2, 0, s>>>(p, m + 1);",
+         "k<<<m / 64, dim3(8, 8)>>>(p, m);|k<<<(m + 1) / 64, dim3(8, 8), 0, s>>>(p, m + 1);"),
         ("dim3 b(4), g(m / b.x);|k<<<g, b>>>(p, m);", "dim3 b(8, 8), g(m / 64);|k<<<g, b>>>(p, m);"),
         ("dim3 b(4);|k<<<1, b>>>(p, m);|j<<<1, b>>>();", "dim3 b(4);|k<<<m / 64, dim3(8, 8)>>>(p, m);|j<<<1, b>>>();"),
         ("int t = 4;  // threads|int g = m / t;|k<<<g, t>>>(p, m);", "int g = m / 64;|k<<<g, dim3(8, 8)>>>(p, m);"),

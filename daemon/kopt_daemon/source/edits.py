@@ -1,13 +1,12 @@
 """Differences between two versions of a file: as edits, as a patch, and carried over to a third version."""
 
 from difflib import unified_diff as diff_lines
-from os.path import commonprefix
 from pathlib import Path
 
 from kopt_daemon.model.source import FileChange, Kernel, Project, Source, Span, TextEdit
 from kopt_daemon.source.headers import project_root
 from kopt_daemon.source.kernels import find_kernels
-from kopt_daemon.source.lines import changed_lines, with_line_ends_of
+from kopt_daemon.source.lines import changed_lines, common_length, with_line_ends_of
 from kopt_daemon.source.slicing import kernel_key
 from kopt_daemon.source.splice import splice_kernel
 from kopt_daemon.source.tokens import split_lines
@@ -55,9 +54,9 @@ def restore_kernel(current: Source, kernel: Kernel, old_text: str) -> str:
 
 
 def _trimmed(offset: int, old: str, new: str) -> TextEdit:
-    head = commonprefix([old, new]).removesuffix("\r")
+    head = old[: common_length(old, new)].removesuffix("\r")
     old, new = old[len(head) :], new[len(head) :]
-    tail = len(commonprefix([old[::-1], new[::-1]]))
+    tail = common_length(old[::-1], new[::-1])
     if tail and old[-tail] == "\n" and "\r" in (old[:-tail][-1:], new[:-tail][-1:]):
         tail -= 1
     start = offset + len(head)

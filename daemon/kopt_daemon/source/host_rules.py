@@ -38,7 +38,8 @@ def split_launcher(piece: Piece, kernel_name: str, sites: Sequence[LaunchSite]) 
     holes = [hole for site in own for hole in _holes(site)]
     cuts: list[Replacement] = [(*hole, "") for hole in holes]
     arithmetic = [code[start:end] for start, end in holes]
-    call = rf"cudaFuncSetAttribute\s*\(\s*([\w:]*\b{re.escape(kernel_name)}\b[^;]*?),\s*{OPT_IN_ATTRIBUTE}\s*,([^;]*)\)\s*;"
+    instance = rf"[\w:]*\b{re.escape(kernel_name)}\b[^;]*?"
+    call = rf"cudaFuncSetAttribute\s*\(\s*({instance}),\s*{OPT_IN_ATTRIBUTE}\s*,([^;]*)\)\s*;"
     for opt_in in re.compile(rf"(?<=[;{{}}])\s*{call}").finditer(code, *function):
         holes.append(opt_in.span())
         cuts += _opt_in_cuts(code, opt_in, own)

@@ -47,13 +47,13 @@ def providers_of_name(name: str) -> tuple[Provider, ...]:
     return tuple(provider for provider in _library().providers if provider.names.fullmatch(name))
 
 
-def is_standard_header(name: str) -> bool:
-    """Whether the header comes with the C++ library or the CUDA runtime, and so brings in nothing else."""
-    return bool(_library().standard.fullmatch(name))
+def is_toolkit_header(name: str) -> bool:
+    """Whether the header comes with the C++ library or the CUDA toolkit, and kopt knows what it provides."""
+    return ".." not in name and bool(_library().standard.fullmatch(name) or providers_of_header(name))
 
 
 def is_library_header(name: str) -> bool:
-    return is_standard_header(name) or bool(_library().host.fullmatch(name) or providers_of_header(name))
+    return is_toolkit_header(name) or bool(_library().host.fullmatch(name))
 
 
 def is_library_namespace(name: str) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
@@ -21,11 +21,15 @@ class Hunk(NamedTuple):
     lines: list[str]
 
 
+def common_length(first: Sequence[str], second: Sequence[str]) -> int:
+    differences = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differences, min(len(first), len(second)))
+
+
 def changed_lines(old: list[str], new: list[str]) -> list[Hunk]:
     """Ranges of `old` and what replaces them. Trimming the common ends first keeps large files fast."""
-    shortest = min(len(old), len(new))
-    head = next((index for index in range(shortest) if old[index] != new[index]), shortest)
-    tail = next((index for index in range(shortest - head) if old[-1 - index] != new[-1 - index]), shortest - head)
+    head = common_length(old, new)
+    tail = common_length(old[head:][::-1], new[head:][::-1])
     old, new = old[head : len(old) - tail], new[head : len(new) - tail]
     return [
         Hunk(head + start, head + end, new[new_start:new_end])
@@ -86,26 +90,26 @@ def comment_start(text: str, floor: int, offset: int) -> int:
     start = line_start(text, offset)
     if start < floor or text[start:offset].strip():
         return offset
-    lines = split_lines(text[floor:start])
-    masks = split_lines(mask_literals(text[floor:start].replace("\r\n", " \n").replace("\r", "\n")).replace("\0", "*"))
-    lengths, above = [], text[floor:start]
-    for mask in reversed(masks[1:] if floor and lines else masks):
-        comment, above = above[-len(mask) :], above[: -len(mask)]
-        if mask.replace("*", "").strip() or not (comment.strip() or "kopt:" in above):
+    # The rest of the line that `floor` is on belongs to the declaration before.
+    gap = "".join(split_lines(text[floor:start])[1 if floor else 0 :])
+    masked = mask_literals(gap).replace("\0", "*")
+    while gap:
+        last = max(masked.rfind("\n", 0, len(gap) - 1), masked.rfind("\r", 0, len(gap) - 2)) + 1
+        is_code, is_blank = masked[last : len(gap)].replace("*", "").strip(), not gap[last:].strip()
+        if is_code or (is_blank and "kopt:" not in gap):
             break
-        lengths.append(len(mask))
-    return start - sum(lengths)
+        start, gap = start - len(gap) + last, gap[:last]
+    return start
 
 
 def removal(text: str, start: int, end: int) -> Replacement:
     """Removes a range, and its lines if nothing else is on them, without leaving two blank lines together."""
     first, rest = line_start(text, start), _REST_OF_LINE.match(text, end)
-    if rest is None or text[first:start].strip():
-        return (
-            start - (len(text[first:start]) - len(text[first:start].rstrip()) if rest else 0),
-            end + (text[end : end + 1] == " " and not rest),
-            "",
-        )
+    before = text[first:start]
+    if rest is None:
+        return (start, end + text.startswith(" ", end), "")
+    if before.strip():
+        return (first + len(before.rstrip()), end, "")
     after_blank = first == 0 or not text[line_start(text, first - 1) : first].strip()
     following = _BLANK_LINE.match(text, rest.end()) if after_blank else None
     return (first, (following or rest).end(), "")

@@ -115,7 +115,8 @@ class _Splitter:
         elif words and set(words) <= {"}", ";"}:
             self._close(start, end)
         elif text.endswith(("}", ";")):
-            end = semicolon.end() if (semicolon := _SEMICOLON.match(self._code, end, self._end)) else end
+            if semicolon := _SEMICOLON.match(self._code, end, self._end):
+                end, expansion, text = semicolon.end(), expansion + ";", text + ";"
             for inner in _Splitter(self._file, text, len(text), expanded=True).run(0).declarations:
                 code = "".join(f"namespace {name} {{ " for name in inner.scope) + expansion[inner.start : inner.end]
                 code += " }" * len(inner.scope)

@@ -18,6 +18,7 @@ from kopt_daemon.source.tokens import COMMENT, LITERAL, blank, tokens
 _OPAQUE = re.compile(rf"(?=[/\"'R])(?:{COMMENT}|{LITERAL})")
 _DIRECTIVE = re.compile(r"^[ \t\f\v\ufeff]*+(#[ \t]*(\w*))((?:\\\r?\n|[^\n])*+)", re.MULTILINE)
 _PREDEFINED = ("__CUDACC__", "__NVCC__", "__linux__", "__unix__", "__GNUC__=12", "__x86_64__", "__LP64__")
+_TORCH_STAND_IN = Path(__file__).with_name("torch_device.cuh")
 _MAX_INCLUDE_DEPTH = 64
 _MAX_FILES = 20_000
 
@@ -37,6 +38,7 @@ class Include(NamedTuple):
     file: "File | None"
     """None for a library's header, a missing one, or one that was already included."""
     found: bool
+    """Whether the header is the project's."""
 
     @property
     def name(self) -> str:
@@ -68,6 +70,7 @@ class File:
 
     path: str
     text: str
+    masked: str
     macros: MacroHistory
     definitions: list[Directive] = field(default_factory=list)
     """Each `#define` and `#undef` that may take effect."""
@@ -84,12 +87,12 @@ class File:
     @cached_property
     def code(self) -> str:
         """The active code alone: comments, the insides of literals, directives and inactive branches are spaces."""
-        return blank_ranges(_scan(self.text)[0], self.dead + self.unlikely)
+        return blank_ranges(self.masked, self.dead + self.unlikely)
 
     @cached_property
     def all_code(self) -> str:
         """`code`, plus those branches for other architectures that leave the brackets balanced."""
-        masked = _scan(self.text)[0]
+        masked = self.masked
         lopsided = [(start, end) for start, end in self.unlikely if not _balanced(masked[start:end])]
         return blank_ranges(masked, self.dead + lopsided) if self.unlikely else self.code
 
@@ -128,11 +131,12 @@ class Preprocessor:
                 self.macros.set(macro.name, macro)
 
     def run(self, path: str, text: str) -> File:
-        file = File(path, text, self.macros, clock=[(-1, self.macros.now)])
+        masked, directives = _scan_header(text) if self._stack else _scan(text)
+        file = File(path, text, masked, self.macros, clock=[(-1, self.macros.now)])
         self.files.append(file)
         self._stack.append(Path(path).resolve())
         groups: list[_Group] = []
-        for directive in _scan(text)[1]:
+        for directive in directives:
             if directive.keyword in ("if", "ifdef", "ifndef"):
                 groups.append(_Group([], reachable=not groups or groups[-1].live))
                 self._enter_branch(file, groups[-1], directive)
@@ -199,13 +203,17 @@ class Preprocessor:
         spelling = match[0] if match else '""'
         header = self._search.find(spelling, file.path) if match else None
         if header is None:
-            return Include(directive, spelling, None, found=False)
+            stand_in = self._enter(_TORCH_STAND_IN) if re.match(r".(torch|ATen|c10|THC)/", spelling) else None
+            return Include(directive, spelling, stand_in, found=False)
+        return Include(directive, spelling, self._enter(header), found=True)
+
+    def _enter(self, header: Path) -> File | None:
         real = header.resolve()
         exhausted = len(self._stack) > _MAX_INCLUDE_DEPTH or len(self.files) > _MAX_FILES
         if real in self._once or self._stack.count(real) > 1 or exhausted:
-            return Include(directive, spelling, None, found=True)
+            return None
         self.stamps[real] = stamp = file_stamp(real)
-        return Include(directive, spelling, self.run(str(real), _header_text(real, stamp)), found=True)
+        return self.run(str(real), _header_text(real, stamp))
 
 
 def define_as_directive(define: str) -> str:
@@ -257,7 +265,6 @@ def _mask(match: re.Match[str]) -> str:
     return quote + blank(found[1:-1]).replace("\n", "\0") + quote if len(found) > 1 else " "
 
 
-@lru_cache(maxsize=256)
 def _scan(text: str) -> tuple[str, tuple[Directive, ...]]:
     """The text with comments, literals and directives masked, and the directives."""
     text = _unify_line_ends(text)
@@ -268,3 +275,6 @@ def _scan(text: str) -> tuple[str, tuple[Directive, ...]]:
         argument = _OPAQUE.sub(lambda found: " " if found[0][0] == "/" else found[0], text[match.start(3) : end])
         directives.append(Directive(match.start(1), end, match[2], re.sub(r"\\\r?\n", "", argument).strip()))
     return blank_ranges(masked.replace("\0", "\n"), [(each.start, each.end) for each in directives]), tuple(directives)
+
+
+_scan_header = lru_cache(maxsize=2048)(_scan)

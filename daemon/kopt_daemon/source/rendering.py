@@ -1,5 +1,6 @@
 """Writes the chosen pieces of a unit as one text, in their order and with their own line numbers."""
 
+import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -9,7 +10,7 @@ from kopt_daemon.source.heads import Kind
 from kopt_daemon.source.library import (
     Provider,
     is_library_switch,
-    is_standard_header,
+    is_toolkit_header,
     providers_of_header,
     providers_of_name,
 )
@@ -38,14 +39,16 @@ class _Renderer:
         used |= identifiers(" ".join(self._defines))
         used -= {name for piece in kept if piece.head.kind is Kind.TYPE for name in piece.names}
         if "std" in used:
-            used |= {f"std::{name}" for name in used}
+            code = " ".join((extra_code, *self._defines, *(piece.device_text for piece in kept)))
+            in_std = used if "std" in self._opened else re.findall(r"\bstd\s*::\s*(\w+)", code)
+            used |= {f"std::{name}" for name in in_std}
         self._wanted = {provider for name in used for provider in providers_of_name(name)}
         self._included: set[Provider] = set()
 
     def text(self) -> str:
         body = "".join(map(self._file, (*self._unit.preludes, self._unit.main)))
         includes = (include for file in self._unit.files for include in file.includes)
-        dropped = sorted({each.name for each in includes if not each.found and _is_opaque(each.name)})
+        dropped = sorted({each.name for each in includes if not each.found and not is_toolkit_header(each.name)})
         # A header is compiled after whatever its includer brought in, and a dropped header may have brought anything.
         borrows = bool(dropped) or not self._unit.main.path.endswith(".cu")
         added = {each.default for each in self._wanted - self._included if each.default and (each.implicit or borrows)}
@@ -88,10 +91,6 @@ class _Renderer:
         providers = self._wanted.intersection(() if include.found else providers_of_header(include.name))
         self._included |= providers
         return _located(file, include.directive.start, f"#include {include.spelling}") if providers else ""
-
-
-def _is_opaque(header: str) -> bool:
-    return not is_standard_header(header) and not providers_of_header(header)
 
 
 def _used_defines(defines: tuple[str, ...], used: set[str]) -> list[str]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from difflib import SequenceMatcher
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.source import Kernel, Source
@@ -15,7 +16,7 @@ from kopt_daemon.source.heads import BUILT_IN_TYPES, QUALIFIERS, Kind
 from kopt_daemon.source.host_rules import callees, side_effect, split_launcher
 from kopt_daemon.source.kernels import counterpart
 from kopt_daemon.source.launch_sites import find_launch_sites
-from kopt_daemon.source.library import is_library_header
+from kopt_daemon.source.library import is_toolkit_header
 from kopt_daemon.source.macros import expand
 from kopt_daemon.source.reach import at_site, fixed_geometry_reason
 from kopt_daemon.source.symbols import Piece, symbols_of, usage_of
@@ -23,7 +24,7 @@ from kopt_daemon.source.tokens import join, line_of, spell, tokens
 from kopt_daemon.source.unit import load_unit
 from kopt_daemon.source.workspace_sites import launch_sites_elsewhere
 
-_ONLY_GEOMETRY = "On the host, only a launch's grid, block and shared size, and the int or dim3 variables that feed them, may change."
+_ONLY_GEOMETRY = "On the host, only a launch's geometry and the int or dim3 variables that feed it may change."
 _DEVICE_SPACES = frozenset({"__device__", "__constant__", "__shared__", "__managed__"})
 
 
@@ -120,8 +121,8 @@ def _includes(old: _Version, new: _Version) -> Iterator[str]:
     known = {each.name for file in old.unit.files for each in file.includes}
     for include in new.unit.main.includes:
         header = new.unit.search.find(include.spelling, new.source.path) if include.found else None
-        allowed = new.unit.search.contains(header) if header else is_library_header(include.name)
-        if include.name not in known and (not allowed or (not header and ".." in Path(include.name).parts)):
+        allowed = new.unit.search.contains(header) if header else is_toolkit_header(include.name)
+        if include.name not in known and not allowed:
             yield (
                 f"#include {include.directive.argument} is outside the project's and the toolkit's include paths. "
                 "Use the CUDA toolkit's headers, or define what you need in the file."
@@ -172,7 +173,7 @@ def _hidden_code(old: _Version, new: _Version) -> Iterator[str]:
     """Code that kopt would not compile, and so not verify, but that the user's own build might."""
     for name in ("__CUDACC_RTC__", "__CUDACC_RTC_MINIMAL__"):
         if new.source.text.count(name) > old.source.text.count(name):
-            yield f"The candidate tests {name}, so what is verified would differ from what nvcc builds. Remove the test."
+            yield f"The candidate tests {name}, so nvcc would build other code than was verified. Remove the test."
     device = [(piece.start, piece.end) for piece in new.own + new.helpers if piece.declaration]
     known = {
         usage_of(old.source.text[start:end]).fingerprint for start, end in old.unit.main.dead + old.unit.main.unlikely
@@ -191,13 +192,13 @@ def _shared_code(old: _Version, new: _Version) -> Iterator[str]:
     """A changed macro, constant or helper must not reach any code but the kernel and its launch."""
     for version, other in ((old, new), (new, old)):
         changed = [each for each in version.changed_helpers(other) if version is old or _can_rebind(each)]
-        for user, code, host in _other_users(version) if changed else ():
-            used = version.symbols.needs((), code, host) - version.symbols.needs(())
+        always_kept = version.symbols.needs(())
+        for user in _other_users(version) if changed else ():
+            used = version.symbols.needs((), user.code) - always_kept
             for piece in changed:
-                called = piece.head.kind is not Kind.FUNCTION or version is old or _is_called(piece, code, used)
-                if piece in used and called and piece.names != ("operator",) * (version is new):
+                if piece in used and piece.start < user.end and (version is old or _is_named(piece, user.code, used)):
                     yield (
-                        f"{_label(piece)} is also used by {user}, which must not change. "
+                        f"{_label(piece)} is also used by {user.name}, which must not change. "
                         f"Leave it as it was, and give the version for {old.kernel.name} a new name."
                     )
 
@@ -207,21 +208,30 @@ def _can_rebind(piece: Piece) -> bool:
     return piece.declaration is None or piece.head.kind is Kind.FUNCTION
 
 
-def _is_called(function: Piece, code: str, used: set[Piece]) -> bool:
-    return any(function.names[0] in usage_of(text).calls for text in (code, *(each.text for each in used - {function})))
+def _is_named(piece: Piece, code: str, used: set[Piece]) -> bool:
+    """A variable that happens to have a new function's name is not affected by it."""
+    texts = (code, *(each.text for each in used - {piece}))
+    return not piece.is_function or any(piece.names[0] in usage_of(text).calls for text in texts)
 
 
-def _other_users(version: _Version) -> Iterator[tuple[str, str, bool]]:
-    """A name for each piece of code that must keep its meaning, its text, and whether it runs on the host."""
+class _User(NamedTuple):
+    name: str
+    code: str
+    end: int
+    """Only what stands above this offset of the file can affect it."""
+
+
+def _other_users(version: _Version) -> Iterator[_User]:
+    """Each piece of code that must keep its meaning."""
     for piece, launcher in version.foreign.items():
-        yield _label(piece), join(launcher.fixed), piece.head.kind is not Kind.KERNEL
-    for piece in version.symbols.pieces:
-        if piece.file is not version.unit.main and piece.head.kind is Kind.KERNEL and piece not in version.own:
-            yield _label(piece), piece.text, False
+        yield _User(_label(piece), join(launcher.fixed), piece.end)
+    for include in version.unit.main.includes:
+        if include.file:
+            yield _User(include.name, include.file.text, include.directive.start)
     for site in launch_sites_elsewhere(version.source, version.kernel, version.kernel.project):
         files = load_unit(site.source, version.kernel.project).files
         if any(Path(file.path).resolve() == Path(version.source.path).resolve() for file in files):
-            yield site.source.path, site.source.text, True
+            yield _User(site.source.path, site.source.text, len(version.source.text))
 
 
 def _arithmetic(old: _Version, new: _Version) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Moves definitions from one text into a file: each replaces its namesake, and new ones go above their first user."""
 
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -19,7 +20,7 @@ from kopt_daemon.source.lines import (
     with_line_ends_of,
 )
 from kopt_daemon.source.symbols import Piece, Symbols, symbols_of, usage_of
-from kopt_daemon.source.tokens import identifiers, line_start
+from kopt_daemon.source.tokens import identifiers, line_start, tokens
 from kopt_daemon.source.unit import Unit, load_unit
 
 
@@ -54,6 +55,12 @@ class _Splice:
         self._symbols = symbols_of(unit)
         self._own = self._symbols.definition(kernel)[0]
         self._existing = _chunks(unit)
+        self._by_name: dict[str, list[tuple[_Chunk, Piece]]] = defaultdict(list)
+        for chunk in self._existing:
+            for piece in chunk.pieces:
+                for name in piece.names or ("",):
+                    self._by_name[name].append((chunk, piece))
+        self._donated = Counter(name for chunk in chunks for piece in chunk.pieces for name in piece.names)
         self._units = indent_unit(donor.main.text), indent_unit(self._text)
 
     def replacements(self) -> list[Replacement]:
@@ -79,10 +86,11 @@ class _Splice:
     def _namesakes(self, chunk: _Chunk) -> list[_Chunk]:
         found: dict[_Chunk, None] = {}
         for piece in chunk.pieces:
-            named = [(each, old) for each in self._existing for old in each.pieces if _same_name(piece, old)]
+            candidates = dict.fromkeys(each for name in piece.names or ("",) for each in self._by_name[name])
+            named = [(each, old) for each, old in candidates if _same_name(piece, old)]
             alike = [each for each, old in named if _same_overload(piece, old)]
             identical = [each for each, old in named if old.fingerprint == piece.fingerprint]
-            is_only = len(named) == 1 == sum(_same_name(piece, new) for each in self._chunks for new in each.pieces)
+            is_only = len(named) == 1 and all(self._donated[name] == 1 for name in piece.names)
             if not alike and is_only and not self._is_shared(named[0][1]):
                 alike = [named[0][0]]
             before_kernel = [each for each in alike if each.start <= self._own.start]
@@ -126,11 +134,8 @@ class _Splice:
         if inner := scope[len(outer) :] if scope[: len(outer)] == outer else ():
             code = f"namespace {'::'.join(inner)} {{\n{code}\n}}"
         following = self._donor.main.text[chunk.end :].partition("\n")[2].partition("\n")[0]
-        gap = (
-            "\n" if following.strip() and "\n" not in code and place.pieces[0].head.kind is not Kind.KERNEL else "\n\n"
-        )
-        if following.strip() and "\n" not in code and not re.search(r"__global__|template|//", following):
-            gap = "\n"
+        in_a_list = following.strip() and "\n" not in code and not re.search(r"__global__|template|//", following)
+        gap = "\n" if in_a_list else "\n\n"
         return (offset, offset, indent_at(self._text, place.start) + code + gap)
 
     def _indented(self, chunk: _Chunk, start: int, place: _Chunk) -> str:
@@ -243,4 +248,5 @@ def _is_orphan(unit: Unit, chunk: _Chunk, candidates: set[str]) -> bool:
 
 def _mentions(texts: Iterable[str], names: set[str]) -> bool:
     """Whether code, inactive code or an annotation names any of them."""
-    return any(not names.isdisjoint(usage_of(text.replace("kopt:", "\n")).names) for text in texts)
+    likely = (text for text in texts if any(name in text for name in names))
+    return any(not names.isdisjoint(tokens(text.replace("kopt:", "\n"))) for text in likely)

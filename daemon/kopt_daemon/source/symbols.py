@@ -156,7 +156,7 @@ class Symbols:
         if piece.declaration is None:
             return (*piece.names, "") if is_library_switch(piece.names[0]) else piece.names
         if head.kind is Kind.USING_NAMESPACE:
-            known = head.names and (is_library_namespace(head.names[0]) or head.names[-1] in self._namespaces)
+            known = is_library_namespace("::".join(head.names)) or not self._namespaces.isdisjoint(head.names[-1:])
             return ("",) if known else ()
         if head.kind is Kind.FUNCTION and head.qualifiers and head.qualifiers[-1] not in self._namespaces:
             return head.qualifiers[-1:] if head.on_device else ()

@@ -17,8 +17,8 @@ _SHIMS = Path(__file__).with_name("shims")
 # --minimal saves a fifth of a small compile by leaving out textures, surfaces and the device runtime.
 _NEEDS_FULL_RUNTIME = re.compile(r"\b(tex|surf)(\d|Cube)|\bcuda[A-Z]|curand")
 _NVRTC_LIMIT = re.compile(
-    r'cannot open source file|namespace "std" has no member|JIT mode|more than one instance|identifier "(cuda|__builtin)'
-    r"|device-side kernel launch|precompiled|PCH"
+    r'cannot open source file|namespace "std" has no member|JIT mode|more than one instance|is ambiguous'
+    r'|identifier "(cuda|__builtin)|device-side kernel launch|precompiled|PCH'
 )
 
 

@@ -1,0 +1,55 @@
+import codecs
+
+import pytest
+
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.source import FileChange
+from kopt_daemon.source.files import MAX_SOURCE_BYTES, read_source, write_change
+
+
+@pytest.mark.parametrize(
+    ("mark", "encoding", "comment"),
+    [
+        (b"", "utf-8", "😀\f"),
+        (codecs.BOM_UTF8, "utf-8", "转置"),
+        (codecs.BOM_UTF16_LE, "utf-16-le", "😀"),
+        (codecs.BOM_UTF16_BE, "utf-16-be", "é"),
+        (b"", "utf-16-le", "é"),
+        (b"", "gbk", "矩阵转置"),
+        (b"", "latin-1", "Größe réduite"),
+    ],
+)
+def test_an_edit_keeps_the_encoding(tmp_path, mark, encoding, comment):
+    path, text = tmp_path / "核 a.cu", f"// {comment}\r\nint a;\nint b;"
+    path.write_bytes(mark + text.encode(encoding))
+    assert read_source(path).text == text
+    write_change(FileChange(path=str(path), before=text, after=text + " int c;"))
+    assert path.read_bytes() == mark + (text + " int c;").encode(encoding)
+
+
+def test_writing_keeps_the_link_and_the_mode_and_refuses_a_changed_file(tmp_path):
+    real, link = tmp_path / "real.cu", tmp_path / "link.cu"
+    real.write_text("a")
+    real.chmod(0o640)
+    link.symlink_to(real)
+    change = FileChange(path=str(link), before="a", after="b")
+    write_change(change)
+    with pytest.raises(InputError, match="changed on disk"):
+        write_change(change)
+    assert (link.is_symlink(), real.read_text(), real.stat().st_mode & 0o777) == (True, "b", 0o640)
+    assert sorted(tmp_path.iterdir()) == [link, real]
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda path: None, "No such file"),
+        (lambda path: path.mkdir(), "not a regular file"),
+        (lambda path: path.write_bytes(b"\x7fELF\0\0\0\0\0\0\0\0\x01\x02\x03"), "not a text file"),
+        (lambda path: path.write_bytes(b" " * (MAX_SOURCE_BYTES + 1)), "over the limit of 16 MB"),
+    ],
+)
+def test_unreadable_input_says_why(tmp_path, make, reason):
+    make(tmp_path / "a.cu")
+    with pytest.raises(InputError, match=reason):
+        read_source(tmp_path / "a.cu")

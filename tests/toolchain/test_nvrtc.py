@@ -1,0 +1,43 @@
+import pytest
+
+from kopt_daemon.model.build import Program
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.toolchain.nvrtc import compile_program
+
+
+def test_one_compile_gives_names_resources_and_lines():
+    text = """\
+#line 7 "/src/a.cu"
+__constant__ float table[4];
+__global__ void first(float* x) { *x = 1; }
+template <int N> __global__ void k(float* x) { __shared__ float s[N]; s[threadIdx.x] = table[1]; __syncthreads(); *x = s[1]; }
+"""  # noqa: E501
+    binary = compile_program(Program(text=text, names=("k<64>", "&table")), "sm_90")
+    assert binary.symbols == {"k<64>": "_Z1kILi64EEvPf", "&table": "table"}
+    assert binary.image.startswith(b"\x7fELF")
+    assert (binary.resources.shared_bytes, binary.resources.registers > 0) == (256, True)
+    assert '"/src/a.cu"' in binary.ptx
+
+
+def test_precompiled_headers_do_not_carry_one_kernel_into_the_next():
+    for value in (1234, 5678):
+        text = (
+            '#include <cstdint>\n#line 1 "a.cu"\n#include <limits>\n#line 2 "a.cu"\n'
+            f"__global__ void k(int64_t* x) {{ *x = std::numeric_limits<uint8_t>::max() + {value}; }}"
+        )
+        assert str(value + 255) in compile_program(Program(text=text, names=("k",)), "sm_90").ptx
+
+
+def test_textures_compile():
+    text = "__global__ void k(cudaTextureObject_t t, float* x) { *x = tex2D<float>(t, 0, 0); }"
+    assert "tex.2d" in compile_program(Program(text=text, names=("k",)), "sm_90").ptx
+
+
+def test_an_assembler_error_is_reported():
+    text = "__global__ void k(float* x) { __shared__ float s[1 << 20]; s[threadIdx.x] = 1; *x = s[int(*x)]; }"
+    assert "too much shared data" in compile_program(Program(text=text, names=("k",)), "sm_90").message
+
+
+def test_an_unknown_architecture_lists_the_known_ones():
+    with pytest.raises(InputError, match="sm_90"):
+        compile_program(Program(text="", names=()), "sm_35")
