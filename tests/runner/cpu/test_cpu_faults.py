@@ -49,6 +49,8 @@ FAULTS = {
         r"shared-memory race",
     ),
     "zeroing races with atomics": (FILLED + "s[t] = 0; atomicAdd(s + 63 - t, 1);", r"shared-memory race"),
+    "a sum over threads without an atomic": ("out[blockIdx.x] += t;", r"global-memory race .* of `out`"),
+    "a sum over blocks without an atomic": ("if (!t) out[3] += 1;", r"global-memory race .* offset 12 of `out`"),
     "divergent barriers": ("if (t < 9) __syncthreads();\nelse __syncthreads();", r"divergent barrier"),
     "absent lanes": ("if (t < 8) out[t] = __shfl_down_sync(~0u, t, 1); __syncthreads();", r"deadlock at k.cu:1"),
     "lane outside its mask": ("__syncwarp(0xffff);", r"leaves out its own lane"),

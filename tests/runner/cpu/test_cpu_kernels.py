@@ -43,6 +43,16 @@ KERNELS = {
         lambda t: 64,
         "",
     ),
+    "global updates in turn": (
+        "for (int i = 0; i < 4; ++i) { out[(t + 9 * i) % 64] += 1; __syncthreads(); } if (!flag) flag = 1; flag |= 1;",
+        lambda t: 4,
+        "__device__ int flag;",
+    ),
+    "global updates under a lock": (
+        "while (atomicCAS(&lock, 0, 1)); out[t / 2 * 2] += 1; __threadfence(); atomicExch(&lock, 0);",
+        lambda t: 2 * (t % 2 == 0),
+        "__device__ int lock;",
+    ),
     "syncwarp orders a warp": (
         "__shared__ int s[64]; s[t] = t; __syncwarp(); int v = s[t ^ 5]; __syncwarp(); s[t] = v; out[t] = s[t];",
         lambda t: t ^ 5,

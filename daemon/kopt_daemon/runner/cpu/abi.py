@@ -23,6 +23,7 @@ class Kind(enum.IntEnum):
     UNWRITTEN = enum.auto()
     RACE_WITH_WRITE = enum.auto()
     RACE_WITH_READ = enum.auto()
+    LOST_UPDATE = enum.auto()
     DIVERGENT_BARRIER = enum.auto()
     DEADLOCK = enum.auto()
     NOT_IN_MASK = enum.auto()

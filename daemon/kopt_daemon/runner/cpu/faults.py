@@ -29,6 +29,11 @@ def describe_fault(fault: Fault, geometry: Geometry, spans: Sequence[Span], plac
         ),
         Kind.RACE_WITH_WRITE: ("shared-memory race", f"{access}, which {other} wrote with no {barrier} in between"),
         Kind.RACE_WITH_READ: ("shared-memory race", f"{access}, which {other} read with no {barrier} in between"),
+        Kind.LOST_UPDATE: (
+            "global-memory race",
+            f"{access}, which {other} of block {_coordinates(fault.detail, geometry.grid)} also reads and then writes; "
+            "without an atomic, one update can be lost",
+        ),
         Kind.DIVERGENT_BARRIER: (
             "divergent barrier",
             f"{thread} waits at this __syncthreads() while {other} waits at the one on line {fault.detail}",

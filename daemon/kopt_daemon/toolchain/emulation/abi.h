@@ -24,6 +24,7 @@ KOPT_HIDDEN void barrier(int line);
 KOPT_HIDDEN Tally counting_barrier(bool vote, int line);
 KOPT_HIDDEN uint64_t exchange(WarpOp op, unsigned mask, uint64_t value, unsigned source);
 KOPT_HIDDEN void check_atomic(const void* address, size_t size);
+KOPT_HIDDEN void hand_over();
 KOPT_HIDDEN void start_copy(void* to, const void* from, size_t size, size_t zeros, bool checked);
 KOPT_HIDDEN void commit_copies();
 KOPT_HIDDEN void await_copies(size_t newest_left);

@@ -11,9 +11,9 @@
 KOPT_LOAD(__ldg) KOPT_LOAD(__ldca) KOPT_LOAD(__ldcg) KOPT_LOAD(__ldcs) KOPT_LOAD(__ldlu) KOPT_LOAD(__ldcv)
 KOPT_STORE(__stwb) KOPT_STORE(__stcg) KOPT_STORE(__stcs) KOPT_STORE(__stwt)
 
-inline void __threadfence() {}
-inline void __threadfence_block() {}
-inline void __threadfence_system() {}
+inline void __threadfence() { kopt::hand_over(); }
+inline void __threadfence_block() { kopt::hand_over(); }
+inline void __threadfence_system() { kopt::hand_over(); }
 inline void __nanosleep(unsigned) {}
 
 namespace kopt {
@@ -54,7 +54,7 @@ KOPT_INLINE float4 sum(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z +
 
 KOPT_ATOMIC(atomicAdd, kopt::sum(old, x))
 KOPT_ATOMIC(atomicSub, old - x)
-KOPT_ATOMIC(atomicExch, x)
+KOPT_ATOMIC(atomicExch, (kopt::hand_over(), x))  // As the release of a lock.
 KOPT_ATOMIC(atomicMin, min(old, x))
 KOPT_ATOMIC(atomicMax, max(old, x))
 KOPT_ATOMIC(atomicAnd, old & x)

@@ -1,6 +1,6 @@
 // The compiler's sanitizer instrumentation calls these before every access. No sanitizer library is linked.
 #pragma once
-#include "races.h"
+#include "updates.h"
 
 namespace kopt {
 
@@ -41,8 +41,11 @@ static KOPT_INLINE void check(const void* pointer, size_t size, uintptr_t code) 
     size_t offset = address - races::span.start;
     if (offset < races::span.size) {
         if (mode == Mode::read && !KOPT_UNLIKELY(!races::is_settled(offset, size))) return;
-    } else if (address - launch.stacks.start < launch.stacks.size ||
-               any_holds(launch.allowed, launch.allowed_count, address, size)) {
+    } else if (address - launch.stacks.start < launch.stacks.size) {
+        return;
+    } else if (any_holds(launch.allowed, launch.allowed_count, address, size)) {
+        if (mode == Mode::read) updates::read_slot(address) = address;
+        if (mode == Mode::write && updates::read_slot(address) == address) updates::on_update(address, size, code);
         return;
     }
     check_slowly<mode, KnownSize>(address, size, code);

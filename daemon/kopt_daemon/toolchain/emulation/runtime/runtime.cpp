@@ -63,6 +63,7 @@ static void set_up() {
     }
     free_stack_count = thread_count;
     random_state = launch.schedule;
+    updates::on_launch();
     Range first = launch.shared[0], last = launch.shared[launch.shared_count - 1];
     races::cover({first.start, last.start + last.size - first.start});
 }

@@ -25,8 +25,8 @@ struct Range {
 };
 
 enum class Kind : uint64_t {
-    none, outside, overrun, misaligned, unwritten, race_with_write, race_with_read, divergent_barrier, deadlock,
-    not_in_mask, launch_bounds, trap, signal
+    none, outside, overrun, misaligned, unwritten, race_with_write, race_with_read, lost_update,
+    divergent_barrier, deadlock, not_in_mask, launch_bounds, trap, signal
 };
 
 struct Fault {
