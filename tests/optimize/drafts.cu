@@ -1,0 +1,106 @@
+// First drafts, written in other styles than the examples are.
+
+// Transposes, and halves.
+__global__ void flip(const float* in, float* out, int h, int w) {
+    const int x = threadIdx.x + blockDim.x * blockIdx.x, y = threadIdx.y + blockDim.y * blockIdx.y;
+    if (x >= w || y >= h) return;  // µ: outside
+    float value = in[y * w + x];
+    out[x * h + y] = 0.5f * value;
+}
+
+void run_flip(const float* in, float* out, int height, int width) {
+    dim3 threads(16, 16);
+    flip<<<dim3((width + 15) / 16, (height + 15) / 16), threads>>>(in, out, height, width);
+}
+
+__global__ void row_norm(const float* in, float* norms, int rows, int length) {
+    int r = blockIdx.x * blockDim.x + threadIdx.x;
+    if (r < rows) {
+        float squares = 0;
+        for (int j = 0; j < length; j++) {
+            float v = in[r * length + j];
+            squares += v * v;
+        }
+        norms[r] = sqrtf(squares);
+    }
+}
+
+void run_row_norm(const float* in, float* norms, int rows, int length) {
+    row_norm<<<(rows + 63) / 64, 64>>>(in, norms, rows, length);
+}
+
+constexpr int PASSES = 4;
+
+__global__ void running_sum(const float* in, float* out, int rows, int length) {
+    int r = blockIdx.x * blockDim.x + threadIdx.x;
+    if (r >= rows) return;
+    float sum = 0.0f;
+    for (int j = 0; j < length; ++j) {
+        sum += in[r * length + j];
+        out[r * length + j] = sum * PASSES;
+    }
+}
+
+void run_running_sum(const float* in, float* out, int rows, int length) {
+    running_sum<<<(rows + 63) / 64, 64>>>(in, out, rows, length);
+}
+
+#define THREADS 128
+
+__global__ void dot(const float* a, const float* b, float* result, int n) {
+    __shared__ float cache[THREADS];
+    int i = blockIdx.x * THREADS + threadIdx.x;
+    cache[threadIdx.x] = i < n ? a[i] * b[i] : 0.0f;
+    for (int half = THREADS / 2; half > 0; half /= 2) {
+        __syncthreads();
+        if (threadIdx.x < half) cache[threadIdx.x] += cache[threadIdx.x + half];
+    }
+    if (threadIdx.x == 0) atomicAdd(result, cache[0]);
+}
+
+void run_dot(const float* a, const float* b, float* result, int n) {
+    cudaMemset(result, 0, sizeof(float));
+    dot<<<(n + THREADS - 1) / THREADS, THREADS>>>(a, b, result, n);
+}
+
+__global__ void count(const unsigned* keys, int* counts, int n) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i >= n) return;
+    atomicAdd(&counts[keys[i] % 16], 1);
+}
+
+void run_count(const unsigned* keys, int* counts, int n) {
+    cudaMemset(counts, 0, 16 * sizeof(int));
+    count<<<(n + 127) / 128, 128>>>(keys, counts, n);
+}
+
+__global__ void product(const float* a, const float* b, float* c, int m, int n, int k) {
+    unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
+    unsigned j = blockIdx.y * blockDim.y + threadIdx.y;
+    if (i < m && j < n) {
+        float sum = 0.0f;
+        for (int p = 0; p < k; ++p) {
+            sum += a[i * k + p] * b[p * n + j];
+        }
+        c[i * n + j] = sum;
+    }
+}
+
+void run_product(const float* a, const float* b, float* c, int m, int n, int k) {
+    product<<<dim3((m + 7) / 8, (n + 7) / 8), dim3(8, 8)>>>(a, b, c, m, n, k);
+}
+
+constexpr int SIDE = 32;
+
+__global__ void mirror(const float* in, float* out, int h, int w) {
+    __shared__ float patch[SIDE][SIDE];
+    int x = blockIdx.x * SIDE + threadIdx.x, y = blockIdx.y * SIDE + threadIdx.y;
+    if (x < w && y < h) patch[threadIdx.y][threadIdx.x] = in[y * w + x];
+    __syncthreads();
+    x = blockIdx.y * SIDE + threadIdx.x, y = blockIdx.x * SIDE + threadIdx.y;
+    if (x < h && y < w) out[y * h + x] = patch[threadIdx.x][threadIdx.y];
+}
+
+void run_mirror(const float* in, float* out, int h, int w) {
+    mirror<<<dim3((w + SIDE - 1) / SIDE, (h + SIDE - 1) / SIDE), dim3(SIDE, SIDE)>>>(in, out, h, w);
+}
