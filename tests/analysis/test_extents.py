@@ -79,6 +79,16 @@ def test_a_fixed_array_limits_a_dimension():
     check(infer("float* x, int n", body, "1", "1"), ("n <= 200",), x="n")
 
 
+def test_a_formula_that_fails_only_at_large_sizes_gets_a_limit():
+    found = infer("float* x, float* part, int n", FLAT + "if (i < n) part[i >> 20] = x[i];")
+    check(found, (f"n <= {17 << 15}",), x="n", part="1")
+
+
+def test_a_radius_is_kept_below_the_length():
+    found = infer("float* x, int n, int r", "for (int j = 0; j < n - r; ++j) x[j] = x[j + r] + x[n - 2 * r];", "1", "1")
+    check(found, ("r <= 48",), x="n")
+
+
 def test_a_stencil_gets_its_whole_image():
     body = PLANE + "if (i > 0 && j > 0 && i < w - 1 && j < h - 1) b[j * w + i] = a[(j + 1) * w + i] + a[j * w + i - 1];"
     check(infer("float* a, float* b, int h, int w", body, "(w + 7) / 8;(h + 7) / 8", "8;8"), a="h * w", b="h * w")
@@ -113,6 +123,21 @@ def test_indices_get_a_valid_range(extra, statement, table, high, new):
     assert (found.buffers["ids"].values.high, found.dimensions) == (high, new)
 
 
+def test_values_that_are_only_compared_are_not_indices():
+    body = """__shared__ int s[256]; s[threadIdx.x] = x[blockIdx.x * 256 + threadIdx.x]; __syncthreads();
+        x[blockIdx.x * 256 + threadIdx.x] = s[s[0] < s[1] ? threadIdx.x : 255 - threadIdx.x];"""
+    found = infer("int* x, int n", body, "n")
+    check(found, x="n * 256")
+    assert found.buffers["x"].values is None
+
+
+def test_waiting_at_a_barrier_object_ends():
+    wait = """asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared.b64 p, [%0], 0; @!p bra AGAIN; }"
+        :: "r"((int)__cvta_generic_to_shared(&b)));"""
+    body = f"__shared__ long long b; for (int j = 0; j < n; ++j) {{ {wait} x[j] = 0; }}"
+    check(infer("float* x, int n", body, "1"), x="n")
+
+
 def test_an_irregular_dimension_keeps_the_programs_value():
     body = FLAT + "if (i < n / heads * heads) x[i] = 0;"
     found = infer("float* x, int n, int heads", body, seen={"n": 768, "heads": 12})
@@ -125,6 +150,7 @@ def test_an_irregular_dimension_keeps_the_programs_value():
         ("for (int j = p[i]; j < p[i + 1]; ++j) y[i] += x[j]", "the values in `p` decide how long a loop runs"),
         ("y[(int)x[i]] = 1", "floating-point values in `x`"),
         ("y[atomicAdd(p, 1)] = 1", "only known as it runs"),
+        ("y[x[i] > 3 ? 2 * i : 0] = 1", "only known as it runs"),
         ("if (p[i] == 77) y[i] = 1", "only some contents of its inputs make it touch `y`"),
         ("((float**)p)[i][0] = 1", "follows pointers"),
         ("y[i - 1] = 1", "4 bytes before `y`"),

@@ -23,13 +23,13 @@ def findings_in(text, path="/project/kernel.cu"):
     return predict(prepared, typical_launch(prepared.builds[0], NO_GPU), NO_GPU)
 
 
-def kernel(body, block=256, attributes="", before=""):
+def kernel(body, block=256, attributes=""):
     """The body is on line 5."""
-    return f"""{before}
+    return f"""
 // kopt: shapes n=4096,m=4096
 // kopt: arg x[n * m * 4]; y[n * m * 4]
-__global__ void {attributes} k(const float* x, float* y, int n, int m) {{ int t = threadIdx.x, i = blockIdx.x * {block} + t;
-{body}
+__global__ void {attributes} k(const float* x, float* y, int n, int m) {{
+int t = threadIdx.x, i = blockIdx.x * {block} + t; {body}
 }}
 void run(const float* x, float* y, int n, int m) {{ k<<<n, {block}>>>(x, y, n, m); }}
 """

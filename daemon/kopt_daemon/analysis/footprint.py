@@ -15,6 +15,7 @@ from kopt_daemon.model.launch import Dim3, Geometry, Launch, Pointer
 
 ON_CHIP = "shared or local memory"
 """Stands among `BufferUse.indexes` for any array that is not a buffer."""
+TOO_LONG = "its loops run too long to trace"
 
 _BUDGET = 60_000
 _QUICK_BUDGET = 2_500
@@ -125,7 +126,7 @@ def _trace(
         tracers.append(tracer := BoundsTracer(kernel, binary, launch, blocks, fill))
         weight = 1 + tracer.lane_count / _LANES
         if not tracer.run(kernel.blocks, int(2 * _BUDGET / weight)):
-            footprint.reason = "its loops run too long to trace"
+            footprint.reason = TOO_LONG
         footprint.work += tracer.steps_taken * weight
         _record(footprint, tracer)
         if fill == "usual":
@@ -153,7 +154,7 @@ def _record(footprint: Footprint, tracer: BoundsTracer) -> None:
             use.bounds_loop |= site.index in tracer.kernel.loop_bounds
             loaded.setdefault(site.index, []).append(use)
     for site, region in tracer.touches:
-        for guess in tracer.kernel.address_guesses(site):
+        for guess in tracer.kernel.index_guesses(site):
             for use in loaded.get(guess, ()):
                 use.indexes |= {tracer.buffers[region].name if region in tracer.buffers else ON_CHIP}
 
@@ -183,17 +184,30 @@ def _fault_of(tracer: BoundsTracer, site: Site, region: int, touch: Touch) -> st
     return f"leaves the kernel's {'shared' if region == SHARED else 'local' if region == LOCAL else 'static'} memory"
 
 
+def _unknown_positions(tracer: BoundsTracer) -> Iterator[str]:
+    """A position that a counter or a search gives is harmless only below what the kernel touches anyway."""
+    kernel = tracer.kernel
+    known: dict[int, int] = {}
+    unknown: dict[int, int] = {}
+    for (site, region), touch in tracer.touches.items():
+        guesses = kernel.address_guesses(site)
+        if region in tracer.buffers:
+            is_known = guesses == kernel.index_guesses(site) and all(map(kernel.is_plain_load, guesses))
+            highs = known if is_known else unknown
+            highs[region] = max(highs.get(region, 0), touch.high)
+        elif guesses and region not in tracer.sizes:
+            yield "it follows pointers that it loads from memory"
+    for region, high in unknown.items():
+        if high > known.get(region, 0):
+            yield f"its position in `{tracer.buffers[region].name}` is only known as it runs"
+
+
 def _doubts(footprint: Footprint, tracers: Sequence[BoundsTracer], launch: Launch) -> Iterator[str]:
     kernel = tracers[0].kernel
     if any(kernel.graph.kernel.instructions[index].opcode != "trap" for tracer in tracers for index in tracer.stopped):
         yield "it uses a bulk copy or an indirect call, which cannot be traced"
     reached = {site for tracer in tracers for site, _ in tracer.touches}
-    for site, region in tracers[0].touches:
-        is_buffer = region in tracers[0].buffers
-        if not is_buffer and region not in tracers[0].sizes and kernel.address_guesses(site):
-            yield "it follows pointers that it loads from memory"
-        if is_buffer and not all(map(kernel.is_plain_load, kernel.address_guesses(site))):
-            yield f"its position in `{tracers[0].buffers[region].name}` is only known as it runs"
+    yield from _unknown_positions(tracers[0])
     unreached = [site for site in kernel.graph.observed if site not in reached]
     roots = {
         root for site in unreached if not kernel.is_surely_reached(site.index) for root in kernel.graph.roots(site)

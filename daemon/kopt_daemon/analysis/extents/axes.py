@@ -9,6 +9,7 @@ from kopt_daemon.analysis.extents.prober import Counts, Prober
 from kopt_daemon.model.shape import Shape
 
 _POWERS = tuple(2**power for power in range(14))
+_NEAR = 96
 _FAR = 300
 _FARTHEST = 1 << 15
 _LEAST_LIMIT = 16
@@ -43,7 +44,7 @@ class _Line:
 
     def __init__(self, prober: Prober, base: Shape, name: str, step: int) -> None:
         self.prober, self.base, self.name, self.step = prober, base, name, step
-        self.first = max(3, min(base[name], 17) // step) | 1
+        self.first = max(3, min(base[name], _NEAR) // step) | 1
         self.near: dict[str, list[int]] = {}
 
     def _shape(self, place: int) -> Shape:

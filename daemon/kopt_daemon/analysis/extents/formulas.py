@@ -1,5 +1,6 @@
 """Fits every buffer's footprint at whole tiles, then finds which dimensions may take the values in between."""
 
+import bisect
 import math
 import random
 from collections.abc import Iterator
@@ -9,11 +10,13 @@ from typing import NamedTuple
 
 from kopt_daemon.analysis.extents.axes import Axis, scan
 from kopt_daemon.analysis.extents.polynomial import Polynomial, fit, row_strides, value_at, write
-from kopt_daemon.analysis.extents.prober import NoFitError, Prober
+from kopt_daemon.analysis.extents.prober import REFUSED, NoFitError, Prober
+from kopt_daemon.analysis.footprint import TOO_LONG
 from kopt_daemon.model.shape import Shape
 
 _SMALL = (9, 11, 5, 7, 13)
-_TILES = (4, 32, 128, 512)
+_LARGEST = 1 << 27
+_TILES = (4, 32, 128, 512, 4096)
 
 
 class Unit(NamedTuple):
@@ -35,6 +38,10 @@ class Unit(NamedTuple):
 class Formula:
     polynomial: Polynomial
     units: dict[str, Unit]
+
+    @property
+    def spellings(self) -> dict[str, str]:
+        return {name: unit.spell(name) for name, unit in self.units.items()}
 
     def value(self, shape: Shape) -> Fraction:
         return value_at(self.polynomial, {name: unit.count(shape[name]) for name, unit in self.units.items()})
@@ -59,7 +66,7 @@ class Formula:
         # A stencil leaves out a corner or a row of what its caller allocates, and another version of it need not.
         if len(whole) > 1 and all(factor < 0 for term, factor in polynomial.items() if term != whole):
             polynomial = {whole: polynomial[whole]}
-        return write(polynomial, {name: unit.spell(name) for name, unit in self.units.items()})
+        return write(polynomial, self.spellings)
 
 
 @dataclass
@@ -72,8 +79,11 @@ class Fit:
     @property
     def strides(self) -> list[tuple[str, str]]:
         """Pairs of a row's stride and its width."""
-        plain = [item for item in self.formulas.values() if all(unit.size == 1 for unit in item.units.values())]
-        return sorted({(stride, " * ".join(width)) for item in plain for stride, width in row_strides(item.polynomial)})
+        pairs = set()
+        for formula in self.formulas.values():
+            for stride, width in row_strides(formula.polynomial):
+                pairs.add((formula.spellings[stride], write({width: Fraction(1)}, formula.spellings)))
+        return sorted(pairs)
 
     @property
     def assumptions(self) -> Iterator[str]:
@@ -90,14 +100,19 @@ class IrregularError(NoFitError):
 
 
 def starting_shape(prober: Prober, names: tuple[str, ...], pinned: Shape) -> Shape:
-    """The smallest shape that runs: odd sizes, or else whole tiles."""
+    """The smallest shape that runs: odd sizes, or else whole tiles, perhaps with one dimension far below the rest."""
     small = {name: _SMALL[place % len(_SMALL)] + 8 * (len(names) < 3) for place, name in enumerate(names)}
     troubles = []
-    for shape in (small, *(dict.fromkeys(names, 3 * tile) for tile in _TILES)):
+    tiled = [dict.fromkeys(names, 3 * tile) for tile in _TILES]
+    with_a_radius = [tiled[1] | {name: 3} for name in reversed(names) if name not in pinned]
+    for shape in (small, *tiled[:3], *with_a_radius, *tiled[3:]):
         if prober.counts(shape | pinned):
             return shape | pinned
         troubles.append(prober.trouble)
-    raise NoFitError(troubles[0] if len(set(troubles)) < len(troubles) else troubles[2])
+        if troubles.count(TOO_LONG) == 2:
+            break
+    # Refused launches and overlong loops come from the extremes, and say least about the kernel.
+    raise NoFitError(min(troubles, key=lambda trouble: (trouble.startswith(REFUSED), trouble == TOO_LONG)))
 
 
 def fit_formulas(prober: Prober, names: tuple[str, ...], pinned: Shape) -> Fit:
@@ -112,11 +127,28 @@ def fit_formulas(prober: Prober, names: tuple[str, ...], pinned: Shape) -> Fit:
         axes[name], base = axis, base | {name: axis.start}
     result = Fit(_fit_whole_tiles(prober, base, axes), pinned=pinned)
     for name, axis in axes.items():
-        if axis.limit:
-            result.limits[name] = axis.limit
+        if limit := axis.limit or _distant_limit(prober, result, base, name, axis):
+            result.limits[name] = limit
         if axis.step > 1 and not _allow_any(prober, result, base, name, axis):
             result.steps[name] = axis.step
     return result
+
+
+def _distant_limit(prober: Prober, result: Fit, base: Shape, name: str, axis: Axis) -> int | None:
+    """Shapes worth timing are too large to trace in full, but a quick look can show the formulas failing there."""
+
+    def sizes(value: int) -> dict[str, int]:
+        return {buffer: math.ceil(formula.value(base | {name: value})) for buffer, formula in result.formulas.items()}
+
+    values = [axis.start << power for power in range(_LARGEST.bit_length()) if axis.start << power <= _LARGEST]
+    values = [value for value in values if max(sizes(value).values()) <= _LARGEST]
+
+    def overruns(value: int) -> bool:
+        return prober.overruns(base | {name: value}, sizes(value))
+
+    if not values or not overruns(values[-1]):
+        return None
+    return values[max(bisect.bisect_left(values, True, key=overruns) - 1, 0)]
 
 
 def _fit_whole_tiles(prober: Prober, base: Shape, axes: dict[str, Axis]) -> dict[str, Formula]:

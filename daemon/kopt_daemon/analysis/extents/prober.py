@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
-from kopt_daemon.analysis.footprint import BufferUse, trace_footprint
+from kopt_daemon.analysis.footprint import TOO_LONG, BufferUse, misbehaviour, trace_footprint
 from kopt_daemon.model.build import Binary
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.launch import Allocation, Launch
@@ -12,6 +12,8 @@ from kopt_daemon.model.shape import Shape, format_shape
 
 Counts: TypeAlias = dict[str, int]
 """For each buffer, the elements up to the last that is touched."""
+
+REFUSED = "its launch is refused"
 
 _WORK = 1_500_000
 _WORK_PER_TRACE = 500
@@ -45,11 +47,11 @@ class Prober:
         try:
             launch = self.launch_at({name: shape[name] for name in self.dimensions})
         except InputError as error:
-            self.trouble = str(error).rstrip(".")
+            self.trouble = f"{REFUSED} ({str(error).rstrip('.')})"
             return None
         geometry = launch.geometry
         if min(*geometry.grid, *geometry.block) < 1 or math.prod(geometry.block) > 1024:
-            self.trouble = f"its launch is {geometry} at {format_shape(shape)}"
+            self.trouble = f"{REFUSED} ({geometry} at {format_shape(shape)})"
             return None
         ranges = {name: (0, shape[limit] if limit in shape else int(limit)) for name, limit in self._limits.items()}
         buffers = (item.model_copy(update={"values": ranges.get(item.name, item.values)}) for item in launch.buffers)
@@ -63,9 +65,16 @@ class Prober:
             self._seen[key] = self._trace(launch, shape) if launch else None
         return self._seen[key]
 
+    def overruns(self, shape: Shape, counts: Counts) -> bool:
+        launch = self.launch(shape)
+        if launch is None:
+            return False
+        buffers = tuple(item.model_copy(update={"count": counts.get(item.name, 1)}) for item in launch.buffers)
+        return misbehaviour(self.binary, launch.model_copy(update={"buffers": buffers})) is not None
+
     def _trace(self, launch: Launch, shape: Shape) -> Counts | None:
         if self._work > _WORK:
-            raise NoFitError("its loops run too long to trace")
+            raise NoFitError(TOO_LONG)
         footprint = trace_footprint(self.binary, launch)
         self._work += footprint.work + _WORK_PER_TRACE
         self.buffers = self.buffers or {buffer.name: buffer for buffer in launch.buffers}

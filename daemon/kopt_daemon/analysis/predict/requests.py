@@ -39,9 +39,16 @@ class _Recorder(Tracer):
         x, y, z = launch.geometry.grid
         super().__init__(context.kernel, context.binary, launch, sorted({(0, 0, 0), (x // 2, y // 2, z // 2)}), "usual")
         self.requests: dict[Site, list[tuple[Lanes, Lanes]]] = defaultdict(list)
+        self._firsts: dict[tuple[int, str, str], set[int]] = defaultdict(set)
+
+    def neighbours(self, site: Site) -> set[int]:
+        """The addresses at which one thread makes accesses of the same kind in the same basic block."""
+        return self._firsts[self.kernel.graph.block_of[site.index].instructions.start, site.kind, site.space]
 
     def observe(self, site: Site, base: Lanes) -> None:
         if base.ndim and len(self.requests[site]) < _ROUNDS:
+            if not self.requests[site]:
+                self.neighbours(site).add(self.first_active(base) + site.offset)
             self.requests[site].append((base, self.active))
 
 
@@ -53,14 +60,11 @@ def trace_patterns(context: Context, launch: Launch) -> list[Pattern]:
         line = context.line_of(site.instruction)
         if line and not site.stride and not context.kernel.address_guesses(site):
             groups[line, site.kind, site.base].append(site)
-    offsets: dict[tuple[str, str], set[int]] = defaultdict(set)
-    for site in recorder.requests:
-        offsets[site.kind, site.base].add(site.offset)
-    found = (_pattern(recorder, line, sites, offsets[kind, base]) for (line, kind, base), sites in groups.items())
+    found = (_pattern(recorder, line, sites) for (line, _, _), sites in groups.items())
     return [pattern for pattern in found if pattern]
 
 
-def _pattern(recorder: _Recorder, line: int, sites: list[Site], offsets: set[int]) -> Pattern | None:
+def _pattern(recorder: _Recorder, line: int, sites: list[Site]) -> Pattern | None:
     site = sites[0]
     addresses, active = map(np.concatenate, zip(*_warps(recorder, sites), strict=True))
     if not active.any():
@@ -68,7 +72,7 @@ def _pattern(recorder: _Recorder, line: int, sites: list[Site], offsets: set[int
     region = SHARED if site.space == "shared" else region_of(int(addresses[active][0]))
     buffer = recorder.buffers.get(region)
     if region == SHARED and site.kind != "atomic":
-        width = _merged_width(site, addresses[0][active[0]], offsets)
+        width = _merged_width(site, addresses[0][active[0]], recorder.neighbours(site))
         cost, ideal = _bank_passes(addresses, active, max(width, _BANK_BYTES))
     elif buffer and site.space != "const":
         cost = int(_distinct(addresses // _SECTOR, active)[1].sum())
@@ -95,11 +99,11 @@ def _distinct(values: Lanes, active: Lanes) -> tuple[Lanes, Lanes]:
     return ordered, np.diff(ordered, axis=1, prepend=-1) > 0
 
 
-def _merged_width(site: Site, addresses: Lanes, offsets: set[int]) -> int:
+def _merged_width(site: Site, addresses: Lanes, neighbours: set[int]) -> int:
     """The assembler joins neighbouring shared accesses into one where it can; assume that it always does."""
     for width in (16, 8):
-        start = site.offset - int(addresses[0]) % width
-        is_whole = offsets.issuperset(range(start, start + width, site.width))
+        start = int(addresses[0]) // width * width
+        is_whole = neighbours.issuperset(range(start, start + width, site.width))
         if width > site.width and is_whole and not ((addresses - addresses[0]) % width).any():
             return width
     return site.width

@@ -79,6 +79,18 @@ class SlicedKernel:
             return _NONE
         return _NONE.union(*(self._through_data.get(index, _NONE) for index in self.graph.address_inputs(site)))
 
+    def index_guesses(self, site: Site) -> frozenset[int]:
+        """Those whose values are part of the address, not merely compared, as a sort's keys are."""
+        return _NONE.union(*(self._as_values.get(index, _NONE) for index in self.graph.address_inputs(site)))
+
+    @cached_property
+    def _as_values(self) -> dict[int, frozenset[int]]:
+        def inputs(index: int) -> list[int]:
+            is_comparison = self.graph.kernel.instructions[index].opcode in ("setp", "set")
+            return [] if is_comparison else self.graph.data_inputs(index)
+
+        return self.graph.spread(self._guesses, inputs)
+
     def is_plain_load(self, index: int) -> bool:
         return self.graph.kernel.instructions[index].opcode in ("ld", "ldu")
 

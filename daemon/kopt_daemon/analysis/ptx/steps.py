@@ -7,7 +7,16 @@ import numpy as np
 from kopt_daemon.analysis.ptx import warp
 from kopt_daemon.analysis.ptx.arithmetic import operation
 from kopt_daemon.analysis.ptx.machine import Machine, Step
-from kopt_daemon.analysis.ptx.memory import SHARED, Layout, base_of, region_of
+from kopt_daemon.analysis.ptx.memory import (
+    FIRST_VARIABLE,
+    LOCAL,
+    NOWHERE,
+    PARAMETERS,
+    SHARED,
+    Layout,
+    base_of,
+    region_of,
+)
 from kopt_daemon.analysis.ptx.sites import Site, results_of
 from kopt_daemon.analysis.ptx.syntax import Instruction
 from kopt_daemon.analysis.ptx.values import (
@@ -28,6 +37,8 @@ from kopt_daemon.analysis.ptx.values import (
 )
 
 Reader = Callable[[Machine], Lanes]
+
+_SPACES = {"shared": SHARED, "local": LOCAL, "param": PARAMETERS, "const": NOWHERE}
 
 
 def reader(name: str, kind: Type, layout: Layout) -> Reader:
@@ -51,6 +62,11 @@ def compute_step(instruction: Instruction, layout: Layout) -> Step | None:
     names = [name for operand in instruction.operands[1:] for name in operand.names]
     if opcode in ("shfl", "vote", "activemask"):
         return _warp_step(instruction, names, layout)
+    if opcode == "mbarrier" and modifiers[0].endswith("_wait"):  # threads run in step, so all have arrived
+        return lambda machine: machine.write(results[0], np.True_)
+    if opcode == "isspacep":
+        address, space = reader(names[0], I64, layout), _SPACES.get(modifiers[0].partition(":")[0])
+        return lambda machine: machine.write(results[0], _is_in(space, region_of(address(machine))))
     if opcode == "mov" and len(names) + len(results) > 2:
         return _repack_step(results, names, size_of(modifiers[-1]), layout)
     if opcode == "cvta":
@@ -65,6 +81,10 @@ def compute_step(instruction: Instruction, layout: Layout) -> Step | None:
         first, second = readers
         return lambda machine: machine.write(result, compute(first(machine), second(machine)))
     return lambda machine: machine.write(result, compute(*[read(machine) for read in readers]))
+
+
+def _is_in(space: int | None, region: Lanes) -> Lanes:
+    return region >= FIRST_VARIABLE if space is None else region == space
 
 
 def _repack_step(results: tuple[str, ...], names: list[str], size: int, layout: Layout) -> Step | None:
