@@ -88,8 +88,7 @@ def timed_shapes(annotations: Annotations, dimensions: Sequence[str]) -> list[tu
 
 
 def _fields(signature: Signature) -> dict[str, Field]:
-    passed = (field for parameter in signature.parameters for field in parameter.passed())
-    return {field.name.rpartition("::")[2]: field for field in (*signature.symbols, *passed)}
+    return {field.name.rpartition("::")[2]: field for field in (*signature.symbols, *signature.passed)}
 
 
 def _unknown(line: int, name: str, known: Collection[str], what: str) -> AnnotationError:

@@ -61,6 +61,7 @@ class Argument:
 @dataclass
 class Annotations:
     source: Source
+    kernel: Kernel
     lines: list[str] = field(default_factory=list)
     """Every annotation as written, less its spacing."""
     shapes: list[Noted] = field(default_factory=list)
@@ -91,7 +92,7 @@ def annotation_error(line: int, message: str) -> Finding:
 
 
 def read_annotations(source: Source, kernel: Kernel) -> Annotations:
-    found = Annotations(source)
+    found = Annotations(source, kernel)
     for line, text in sorted(_lines_above(source.text, kernel)):
         if not (match := _LINE.fullmatch(text)):
             continue
@@ -175,6 +176,11 @@ def _read_launch(found: Annotations, item: Noted) -> None:
 def _read_instance(found: Annotations, item: Noted) -> None:
     if not re.fullmatch(r"[\w:]+\s*<[^{}#\"\\]*>", item.text):
         raise _malformed("instance", item.text)
+    name = found.kernel.name
+    if item.text.partition("<")[0].strip().rpartition("::")[2] != name:
+        raise InputError(f"`{item.text}` is not an instance of `{name}`. Write `{name}<...>`.")
+    if not found.kernel.template_parameters:
+        raise InputError(f"`{name}` is not a template. Remove this line.")
     found.instances.append(item)
 
 

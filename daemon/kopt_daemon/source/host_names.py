@@ -23,7 +23,9 @@ _ARITHMETIC = {
     "ceil_div": "ceil_div",
     "ATenCeilDiv": "ceil_div",
 }
-_MATH = frozenset({"ceil", "floor", "sqrt", "round", "abs", "log2", "pow", "ceilf", "floorf", "sqrtf"})
+_ARITHMETIC |= {name: name for name in ("log2", "log10", "pow")}
+_SPELLED_OUT = {"and": "&&", "or": "||", "not": "!"}
+_MATH = frozenset({"ceil", "floor", "sqrt", "round", "abs", "ceilf", "floorf", "sqrtf"})
 _HOST_LIBRARIES = frozenset({"at", "torch", "c10", "thrust", "this", "atoi", "atol", "atof", "rand", "time", "new"})
 _HOST_CALL = re.compile(r"cuda[A-Z]\w*|[mc]alloc|sto[a-z]+|strto[a-z]+|getenv")
 _TYPED_POINTER = re.compile(r"\b(?:\w*data_ptr|data|device_vector) ?< ?(.+?) ?>")
@@ -68,7 +70,7 @@ class Names:
         return joined(self.types.get(word, word) for word in words)
 
     def translate(self, text: str) -> str:
-        words = expand(tokens(text), self._expanded_macro)
+        words = [_SPELLED_OUT.get(word, word) for word in expand(tokens(text), self._expanded_macro)]
         return joined(self._translate([part for word in words for part in tokens(self.types.get(word, word))]))
 
     def _expanded_macro(self, name: str) -> Macro | None:
@@ -96,6 +98,8 @@ class Names:
             return [variable.symbol, *suffix]
         if suffix[-2:-1] in (["."], ["->"]) and (queried := device_property(suffix[-1], self.arch)) is not None:
             return [str(queried)]
+        if name == ["sizeof"] and (pointee := self._pointee(suffix[1:-1])):
+            return ["sizeof", "(", pointee, ")"]
         inner = list(self._translate(suffix[1:-1] if suffix[:1] == ["("] else suffix))
         is_call = not variable and suffix[:1] == ["("] and closing(suffix, 0) == len(suffix) - 1
         if is_call and not self._needs_host(name, inner):
@@ -103,6 +107,12 @@ class Names:
         if not suffix and name[0] not in _HOST_LIBRARIES:
             return [name[0], *self._translate_arguments(name[1:])]
         return [self._opaque_value(text, variable, inner).symbol]
+
+    def _pointee(self, words: list[str]) -> str | None:
+        """The type of `*p` or `p[0]`."""
+        name = words[1] if words[:1] == ["*"] and len(words) == 2 else words[0] if words[1:2] == ["["] else ""
+        variable = self.lookup(name)
+        return variable.type.removesuffix("*").strip() if variable and variable.type.endswith("*") else None
 
     def _translate_arguments(self, rest: list[str]) -> list[str]:
         """The `<...>::member` after a name, in which only the template's arguments can be variables."""
@@ -121,7 +131,14 @@ class Names:
             return False
         takes_memory = any("*" in variable.type for variable in self.values.reads(" ".join(arguments)))
         takes_text = any(word.startswith('"') for word in arguments)
-        return takes_memory or takes_text or name[0] in _HOST_LIBRARIES or bool(_HOST_CALL.fullmatch(name[-1]))
+        asks_library = not arguments and not any(declarations_of(self.unit, name[0])) and name[0] not in ("std", "cuda")
+        return (
+            takes_memory
+            or takes_text
+            or asks_library
+            or name[0] in _HOST_LIBRARIES
+            or bool(_HOST_CALL.fullmatch(name[-1]))
+        )
 
     def _opaque_value(self, text: str, owner: Variable | None, inner: list[str]) -> Variable:
         owner = owner or next(iter(self.values.reads(" ".join(inner))), None)

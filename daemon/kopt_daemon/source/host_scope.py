@@ -9,12 +9,12 @@ from typing import NamedTuple
 from kopt_daemon.model.source import Project
 from kopt_daemon.source.fragments import Piece, closing, closing_angle, piece, split_list
 from kopt_daemon.source.heads import QUALIFIERS, Kind
-from kopt_daemon.source.host_names import Names
+from kopt_daemon.source.host_names import Names, declarations_of
 from kopt_daemon.source.host_values import Values
 from kopt_daemon.source.host_walk import Walk
 from kopt_daemon.source.launch_sites import LaunchSite
 from kopt_daemon.source.outline import Declaration, outline
-from kopt_daemon.source.statements import Declared, read_declaration
+from kopt_daemon.source.statements import Declared, data_members, read_declaration
 from kopt_daemon.source.tokens import spell, split_commas, tokens
 from kopt_daemon.source.unit import Unit, recent_unit
 
@@ -66,6 +66,7 @@ def follow(chain: Sequence[Call], unit: Unit, arch: str, presets: Mapping[str, s
         names.globals = caller[1].globals if caller else {}
         walk = Walk(names)
         if (function := call.function) and function.body is not None:
+            _bind_members(function, names)
             _bind_template(function, names, caller, presets if call is chain[0] else {}, scope.notes)
             _bind_parameters(function, names, caller)
             walk.run_to(function.body + 1, function.end - 1, call.offset)
@@ -135,6 +136,22 @@ def _callers(unit: Unit, function: Declaration) -> Iterator[Call]:
 def _parameters(function: Declaration) -> list[Declared | None]:
     parts = [part for part in split_commas(function.head.parameters) if part != ["void"]]
     return [next(iter(read_declaration(spell(part))), None) for part in parts]
+
+
+def _bind_members(function: Declaration, names: Names) -> None:
+    """A method's fields are as open as its parameters."""
+    unit = names.unit
+    classes = [(unit.main, each) for each in unit.declarations if each.start < function.start < each.end]
+    for file, owner in [
+        *classes,
+        *(each for name in function.head.qualifiers[-1:] for each in declarations_of(unit, name)),
+    ]:
+        if owner.head.kind is Kind.TYPE and owner.body is not None:
+            for member in data_members(file.code[owner.body + 1 : closing(file.code, owner.body)]):
+                variable = names.locals[member.name] = names.add(
+                    member.name, names.type(member.type), "parameter", None
+                )
+                variable.hint = member.value and names.translate(member.value)
 
 
 def _bind_parameters(function: Declaration, names: Names, caller: tuple[Call, Names] | None) -> None:

@@ -161,14 +161,14 @@ class Walk:
             self._forget(text)
         for declared in read_declaration(text):
             self._declare(declared, role)
-            role = "local" if role == "counter" else role
         for part in split_list(text) if _ASSIGNMENT.match(text) or _STEP.match(text) else ():
             self._assign(part, role)
 
     def _declare(self, declared: Declared, role: Role) -> None:
         self._declared.add(declared.name)
         role = "constant" if declared.constant and role == "local" else role
-        value = self.names.translate(declared.value) if declared.value else None
+        default = "dim3()" if declared.type == "dim3" and role != "parameter" else None
+        value = self.names.translate(declared.value) if declared.value else default
         variable = self._store(declared.name, self.names.type(declared.type), role, value)
         if value and self._from_outside(value):
             variable.value, variable.hint = None, value.rpartition(" : ")[2] if " : " in value else None
@@ -191,7 +191,7 @@ class Walk:
             parts = ", ".join(value if axis == member else f"{old.symbol}.{axis}" for axis in "xyz")
             self._store(holder, "dim3", role, f"dim3({parts})" if member else value)
         else:
-            self._store(name, old.type if old and not member else "auto", role, value)
+            self._store(name, old.type if old and not member else "auto", "counter" if member else role, value)
 
     def _store(self, name: str, type: str, role: Role, value: str | None) -> Variable:
         variable = self.names.locals[name] = self.names.add(name, type, role, value)

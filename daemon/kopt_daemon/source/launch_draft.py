@@ -18,6 +18,7 @@ WHOLE_BUFFER = str(2**62)
 """A fill is cut to its buffer's size."""
 _SCALAR_DEFAULTS = (1.5, 0.75, 1.25, 0.5)
 _EPSILON = 1e-5
+_BYTE = re.compile(r"\b(char|u?int8_t)\b")
 _AGGREGATE = re.compile(r"[\w:<> ]*\{(.*)\}|make_\w+\((.*)\)")
 
 
@@ -48,7 +49,7 @@ class Draft:
         self, launch: HostLaunch, signature: Signature, annotations: Annotations, compiled_in: Collection[str]
     ) -> None:
         self.launch, self._values, self._given = launch, launch.scope.values, annotations.arguments
-        self._fields = [field for parameter in signature.parameters for field in parameter.passed()]
+        self._fields = signature.passed
         self._passed = passed_values(launch, signature)
         self.inputs = Inputs(launch, compiled_in, annotations.dimensions)
         self.outputs: dict[str, str] = {}
@@ -86,11 +87,12 @@ class Draft:
                     "Give its value with `// kopt: arg`.",
                     f"arg {field.name} = {'null' if field.sort == 'pointer' else 1}",
                 )
-            if field.sort == "integer" and text and value is None:
+            if field.sort == "integer" and text and value is None and not _BYTE.search(field.written):
                 integers[field.name] = text
             elif field.sort == "integer" and value and (root := self._values.root(text or "")):
                 self.inputs.give(root, value)
         self.inputs.take_integers(integers, self.launch.configuration)
+        self.inputs.take_allocated([*integers.values()])
         self.inputs.settle([*integers.values(), *self.launch.configuration], [field.name for field in self._fields])
 
     def _value(self, field: Field) -> str | None:
@@ -105,10 +107,9 @@ class Draft:
         if field.sort in ("real", "bool") and (is_setting or not is_known):
             return self._scalar(field, text, root)
         if not is_known:
-            self.inputs.notes.append(
-                f"kopt passes 0 for `{field.name}`. `// kopt: arg {field.name} = ...` sets another."
-            )
-            return "0"
+            value = str(self._values.constant(text, hints=True) or 0)
+            self.inputs.notes.append(f"kopt passes {value} for `{field.name}`. `// kopt: arg` sets another value.")
+            return value
         output = argument_output(field.name)
         self.outputs[output] = text
         if root and (dimension := self.inputs.variables.get(root)):
@@ -141,7 +142,8 @@ class Draft:
         if origin in (*NULL, "0") and all(each.role == "parameter" for each in chain):
             return None
         for walk in self.launch.scope.walks:
-            self.allocated |= {field.name: walk.allocations[each] for each in chain if each in walk.allocations}
+            for pointer in walk.allocations.keys() & chain:
+                self.allocated[field.name] = walk.allocations[pointer]
         return self._firsts.setdefault(chain[-1], field.name) if chain else field.name
 
     def formula(self, text: str, dimensions: Sequence[str]) -> str | None:

@@ -39,7 +39,20 @@ class Inputs:
         for name, text in arguments.items():
             root = self._values.root(text)
             if root and root not in self.variables and self._can_vary(name, root, texts):
-                self._add_dimension(root, name)
+                member = name.rpartition(".")[2]
+                is_free = member == name or member not in (*arguments, *self.dimensions)
+                self._add_dimension(root, member if is_free else name.replace(".", "_"))
+
+    def take_allocated(self, others: Sequence[str]) -> None:
+        """A constant that sets both the grid and an allocation is the problem's size, though the kernel never sees it."""
+        values, configuration = self._values, self._launch.configuration
+        allocated = values.reach(size for walk in self._launch.scope.walks for size in walk.allocations.values())
+        for variable in values.reach(configuration[:1], self.variables):
+            is_literal = variable.value and not values.reads(variable.value) and values.constant(variable.value)
+            is_named = variable.name.isidentifier() and variable.name not in self.dimensions
+            is_size = variable in allocated and is_literal and is_named and not _GRID_SIZE.search(variable.name)
+            if is_size and variable not in self.variables and self._can_vary(variable.name, variable, others):
+                self._add_dimension(variable, variable.name)
 
     def give(self, variable: Variable, expression: str) -> None:
         """The variable, and the callers' variables that it was copied from, take a value."""

@@ -55,7 +55,10 @@ template <int I, class First, class... P> struct Nth<I, First, P...> : Nth<I - 1
 template <int I, class F> struct Parameter;
 template <int I, class... P> struct Parameter<I, void (*)(P...)> : Nth<I, P...> {};
 
-template <class T> __device__ __forceinline__ void describe(long long*& out, size_t offset = 0) {
+template <int I, class F> using ParameterType = typename Parameter<I, F>::type;
+template <class T> using PointeeType = typename Pointee<T>::type;
+
+template <class T> __device__ __forceinline__ void store_type(long long*& out, size_t offset = 0) {
     typedef Pointee<typename Bare<T>::type> Target;
     typedef typename Target::type Item;
     *out++ = Target::depth;
@@ -66,13 +69,13 @@ template <class T> __device__ __forceinline__ void describe(long long*& out, siz
     *out++ = offset;
 }
 
-__device__ __forceinline__ void geometry(long long*& out, dim3 grid, dim3 block, long long shared_bytes) {
+__device__ __forceinline__ void store_geometry(long long*& out, dim3 grid, dim3 block, long long shared_bytes) {
     *out++ = grid.x, *out++ = grid.y, *out++ = grid.z;
     *out++ = block.x, *out++ = block.y, *out++ = block.z;
     *out++ = shared_bytes;
 }
 
-template <class T> __device__ __forceinline__ void result(long long*& out, T value) {
+template <class T> __device__ __forceinline__ void store_result(long long*& out, T value) {
     constexpr bool real = Number<T>::kind == 'f' || Number<T>::kind == 'b';
     *out++ = real;
     if constexpr (real) {
@@ -85,5 +88,11 @@ template <class T> __device__ __forceinline__ void result(long long*& out, T val
 template <class A, class B> __device__ constexpr auto min(A a, B b) { return b < a ? b : a; }
 template <class A, class B> __device__ constexpr auto max(A a, B b) { return a < b ? b : a; }
 template <class A, class B> __device__ constexpr auto ceil_div(A a, B b) { return (a + b - 1) / b; }
+
+// The device's double-precision functions can be one unit off where the host's are exact, as in log2(8.0).
+template <int = 0> __device__ double snapped(double v) { return fabs(v - rint(v)) <= 4e-16 * fabs(rint(v)) ? rint(v) : v; }
+template <int = 0> __device__ double log2(double v) { return snapped(::log2(v)); }
+template <int = 0> __device__ double log10(double v) { return snapped(::log10(v)); }
+template <int = 0> __device__ double pow(double base, double exponent) { return snapped(::pow(base, exponent)); }
 
 }  // namespace kopt

@@ -17,19 +17,15 @@ TYPES_ENTRY = "kopt_types"
 _NAMESPACE = "kopt_host"
 
 
-def appendix(*parts: str) -> str:
-    """The CPU device compiles the same slice with the host's compiler, which must not see any of this."""
-    return "\n".join(("#ifdef __CUDACC__", _support(), *parts, "#endif"))
-
-
 @cache
-def _support() -> str:
+def launcher_support() -> str:
+    """It goes ahead of the slice, where none of the user's macros can reach it."""
     return Path(__file__).with_name("launcher.cuh").read_text(encoding="utf-8")
 
 
 def types_entry(described: Sequence[tuple[str, str]]) -> str:
     """`described` holds each type with its offset, both as C++."""
-    return _entry(TYPES_ENTRY, [], [f"kopt::describe<{type}>(kopt_out, {offset});" for type, offset in described])
+    return _entry(TYPES_ENTRY, [], [f"kopt::store_type<{type}>(kopt_out, {offset});" for type, offset in described])
 
 
 def launch_entry(launch: HostLaunch, given: Collection[Variable], outputs: Sequence[str]) -> tuple[list[Variable], str]:
@@ -38,8 +34,8 @@ def launch_entry(launch: HostLaunch, given: Collection[Variable], outputs: Seque
     variables = names.values.reach([*launch.configuration, *outputs], given)
     inputs = [each for each in variables if each in given]
     lines = [_definition(each, inputs) for each in variables]
-    lines.append(f"kopt::geometry(kopt_out, {', '.join(launch.configuration)});")
-    lines += [f"kopt::result(kopt_out, {output});" for output in outputs]
+    lines.append(f"kopt::store_geometry(kopt_out, {', '.join(launch.configuration)});")
+    lines += [f"kopt::store_result(kopt_out, {output});" for output in outputs]
     # Numbering in order of use keeps the text, and so the fingerprint, free of unrelated host code.
     numbered = {each.symbol: f"kopt_value{index}" for index, each in enumerate(variables)}
     lines = [SYMBOL.sub(lambda symbol: numbered[symbol[0]], line) for line in lines]

@@ -12,7 +12,7 @@ from kopt_daemon.source.heads import QUALIFIERS, Kind
 from kopt_daemon.source.host_names import declarations_of
 from kopt_daemon.source.launcher import types_entry
 from kopt_daemon.source.routes import parameter_names
-from kopt_daemon.source.statements import Declared, read_declaration
+from kopt_daemon.source.statements import Declared, data_members
 from kopt_daemon.source.tokens import identifiers, is_identifier, tokens
 from kopt_daemon.source.unit import Unit
 
@@ -48,10 +48,6 @@ class Field:
         for field in self.fields:
             yield from field.flattened()
 
-    def passed(self) -> list["Field"]:
-        """The values that a launch passes for this parameter."""
-        return list(self.fields) if self.sort == "struct" else [self]
-
 
 @dataclass(frozen=True)
 class Signature:
@@ -59,9 +55,14 @@ class Signature:
     symbols: tuple[Field, ...]
 
     @property
+    def passed(self) -> list[Field]:
+        """The values that a launch passes: a struct counts as its fields."""
+        return [field for each in self.parameters for field in (each.fields if each.sort == "struct" else [each])]
+
+    @property
     def is_sorted(self) -> bool:
         """Whether the text alone shows which parameters are pointers, integers and reals."""
-        return all(field.sort for parameter in self.parameters for field in parameter.passed())
+        return all(field.sort for field in self.passed)
 
     def probe(self) -> str:
         return types_entry(
@@ -81,7 +82,7 @@ def read_signature(unit: Unit, kernel: Kernel, instance: str, symbols: Sequence[
     parameters = []
     for index, (name, parameter) in enumerate(zip(parameter_names(kernel), kernel.parameters, strict=True)):
         written = " ".join(types.get(word, word) for word in tokens(parameter.type) if word not in QUALIFIERS)
-        type = f"kopt::Parameter<{index}, decltype(&{instance})>::type"
+        type = f"kopt::ParameterType<{index}, decltype(&{instance})>"
         members = tuple(_member(name, type, each) for each in _members(unit, written))
         sort = "struct" if members and "*" not in written else _sort(written)
         parameters.append(Field(name, parameter.type, type, sort, fields=members))
@@ -108,7 +109,7 @@ def _sort(written: str) -> Sort | None:
 
 
 def _member(parameter: str, type: str, member: Declared) -> Field:
-    struct = f"kopt::Pointee<{type}>::type"
+    struct = f"kopt::PointeeType<{type}>"
     offset = f"(size_t)&(({struct}*)0)->{member.name}"
     sort = None if "*" in member.type else _sort(member.type)
     return Field(f"{parameter}.{member.name}", member.type, f"decltype({struct}::{member.name})", sort, offset)
@@ -125,24 +126,11 @@ def _members(unit: Unit, written: str, aliases: int = 0) -> list[Declared]:
         if declaration.head.kind is not Kind.TYPE or re.search(r"\b(enum|union)\b", text.partition("{")[0]):
             continue
         if declaration.body is not None:
-            return _data_members(file.code[declaration.body + 1 : closing(file.code, declaration.body)])
+            body = file.code[declaration.body + 1 : closing(file.code, declaration.body)]
+            return [] if re.search(r"\b(private|protected)\b", body) else data_members(body)
         if alias := re.match(rf"typedef\s([^*]*)\b{name}\s*;|using\s+{name}\s*=([^*]*);", text):
             return _members(unit, alias[1] or alias[2], aliases + 1)
     return []
-
-
-def _data_members(body: str) -> list[Declared]:
-    if re.search(r"\b(private|protected)\b", body):
-        return []
-    while (opening := body.find("{")) >= 0:
-        body = body[:opening] + ";" + body[closing(body, opening) + 1 :]
-    parts = re.sub(r"\bpublic\s*:", "", body).split(";")
-    return [
-        each
-        for part in parts
-        if not re.search(r"\(|\bstatic\b", part.partition("=")[0])
-        for each in read_declaration(part)
-    ]
 
 
 def _resolved(field: Field, rows: Iterator[Sequence[int]]) -> Field:

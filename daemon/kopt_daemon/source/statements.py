@@ -114,4 +114,13 @@ def _declarator(base: str, stars: list[str], text: str, name: str, constant: boo
         inner = value[1:-1]
         single = base != "dim3" and len(split_commas(tokens(inner))) == 1 and rest.startswith(("(", "{"))
         value = f"dim3({inner})" if base == "dim3" else inner if single else f"{{{inner}}}"
-    return Declared(name, base + "".join(stars), value or ("dim3()" if base == "dim3" else None), constant)
+    return Declared(name, base + "".join(stars), value or None, constant)
+
+
+def data_members(body: str) -> list[Declared]:
+    """The fields in the body of a class, without its static ones."""
+    while (opening := body.find("{")) >= 0:
+        body = body[:opening] + ";" + body[closing(body, opening) + 1 :]
+    parts = re.sub(r"\b(public|private|protected)\s*:", "", body).split(";")
+    fields = (part.strip() for part in parts if not re.search(r"\(|\bstatic\b", part.partition("=")[0]))
+    return [each for field in fields for each in read_declaration(field)]

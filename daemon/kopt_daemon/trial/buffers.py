@@ -34,8 +34,7 @@ def probe_shapes(plan: LaunchPlan, annotations: Annotations | None = None) -> It
 
 def declare_buffers(signature: Signature, draft: Draft, annotations: Annotations) -> tuple[Buffer, ...]:
     """With an extent of one item wherever no annotation gives it."""
-    fields = [field for parameter in signature.parameters for field in parameter.passed()]
-    owners = [field for field in fields if field.sort == "pointer" and draft.values[field.name] == field.name]
+    owners = [field for field in signature.passed if field.sort == "pointer" and draft.values[field.name] == field.name]
     return (
         *(_buffer(field, annotations) for field in owners),
         *(_symbol(field, draft, annotations) for field in signature.symbols),
@@ -83,21 +82,28 @@ def with_extents(plan: LaunchPlan, binary: Binary, draft: Draft, annotations: An
     if all(buffer.axes or buffer.symbol for buffer in plan.buffers) and not any(map(_may_index, plan.buffers)):
         return plan
     traced = _trace(plan, binary)
-    if not (missing := _missing(plan, traced)):
+    missing, is_seen = _missing(plan, traced), set(plan.seen) == set(plan.dimensions)
+    if not missing and not (is_seen and _excludes(traced, plan.seen)):
         return _completed(plan, traced)
     # Where no formula fits, the program's own sizes still give one true launch.
-    if set(plan.seen) == set(plan.dimensions) and not annotations.shapes:
+    if is_seen and not annotations.shapes:
         fixed = _at_seen_shape(plan)
         once = _trace(fixed, binary) if plan.dimensions else traced
         fixed = _with_allocations(fixed, _missing(fixed, once), draft)
         if not _missing(fixed, once):
             return _completed(fixed, once)
+    if not missing:
+        return _completed(plan, traced)
     guess = " * ".join(plan.dimensions[:2]) or "gridDim.x * blockDim.x"
     raise UnplannedError(
         f"kopt cannot tell the extent of {', '.join(f'`{each.name}`' for each in missing)}: {traced.reason}. "
         "Give it with `// kopt: arg`.",
         *(f"arg {each.name}[{guess}]" for each in missing if each.name not in annotations.arguments),
     )
+
+
+def _excludes(traced: Extents, shape: Shape) -> bool:
+    return any(set(names_in(each)) <= set(shape) and not evaluate(each, shape) for each in traced.assumptions)
 
 
 def _may_index(buffer: Buffer) -> bool:

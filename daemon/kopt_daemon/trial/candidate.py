@@ -23,7 +23,7 @@ from kopt_daemon.source.unit import recent_unit
 from kopt_daemon.source.workspace_sites import launch_sites_elsewhere
 from kopt_daemon.trial.binding import bind_plan, run_launcher
 from kopt_daemon.trial.buffers import probe_shapes
-from kopt_daemon.trial.compiling import KernelError, LauncherError, Target, make_build, stored_types
+from kopt_daemon.trial.compiling import KernelError, LauncherError, Target, stored_types
 
 _COMPARED_SHAPES = 4
 
@@ -96,14 +96,14 @@ def _build(target: Target, original: Build, old: HostLaunch, new: HostLaunch) ->
     outputs = {name: passed[name] for name in stated.outputs if name in passed}
     passed_values(old, signature)
     inputs, entry = launch_entry(new, _inputs(stated, old, new, [*outputs.values()]), [*outputs.values()])
-    program, binary = target.compile(names, signature.probe(), entry)
+    binary = target.compile(names, signature.probe(), entry)
     if stored_types(binary.ptx) != stored_types(stated.ptx):
         raise _InvalidError("It changes the type of a parameter or of a __constant__ variable. Keep them as they are.")
     given = tuple((each.key, dict(stated.inputs)[each.key]) for each in inputs)
     launcher = stated.model_copy(update={"ptx": binary.ptx, "inputs": given, "outputs": tuple(outputs)})
     for shape in islice(_accepted_shapes(plan), _COMPARED_SHAPES):
         _compare(plan, stated, launcher, shape)
-    return make_build(program, binary, plan, launcher)
+    return target.build(names, entry, binary, plan, launcher)
 
 
 def _inputs(stated: Launcher, old: HostLaunch, new: HostLaunch, outputs: Sequence[str]) -> list[Variable]:
@@ -150,5 +150,5 @@ def _compare(plan: LaunchPlan, stated: Launcher, launcher: Launcher, shape: Shap
             )
     if plan.fixed_geometry and new_geometry != geometry:
         raise _InvalidError(
-            f"It changes the launch from {geometry} to {new_geometry}, but the geometry is fixed: {plan.fixed_geometry}."
+            f"It changes the launch from {geometry} to {new_geometry}, which is fixed: {plan.fixed_geometry}."
         )

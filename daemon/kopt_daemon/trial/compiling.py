@@ -1,5 +1,6 @@
 """Compiles one instance of a kernel together with the entries that describe its launch."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ from kopt_daemon.model.base import digest
 from kopt_daemon.model.build import Binary, Build, CompileFailure, Program
 from kopt_daemon.model.plan import Launcher, LaunchPlan
 from kopt_daemon.model.source import Kernel, Project, Source
-from kopt_daemon.source.launcher import TYPES_ENTRY, appendix
+from kopt_daemon.source.launcher import TYPES_ENTRY, launcher_support
 from kopt_daemon.source.slicing import code_fingerprint, slice_program
 from kopt_daemon.toolchain.nvrtc import compile_program
 
@@ -32,25 +33,31 @@ class Target:
     project: Project
     arch: str
 
-    def slice(self, names: Sequence[str], *entries: str) -> Program:
-        return slice_program(self.source, self.kernel, self.project, names, appendix(*entries) if entries else "")
+    def slice(self, names: Sequence[str]) -> Program:
+        return slice_program(self.source, self.kernel, self.project, names)
 
-    def compile(self, names: Sequence[str], *entries: str) -> tuple[Program, Binary]:
-        program = self.slice(names, *entries)
+    def compile(self, names: Sequence[str], *entries: str) -> Binary:
+        program = slice_program(self.source, self.kernel, self.project, names, "\n".join(entries))
+        if entries:
+            program = program.model_copy(update={"text": launcher_support() + program.text})
         result = compile_program(program, self.arch)
         if isinstance(result, Binary):
-            return program, result
+            return result
         if not entries:
             raise KernelError(result)
         self.compile(names[:1])
-        raise LauncherError(result.message.rpartition(": ")[2])
+        raise LauncherError(re.sub(r"^.*?:\d+: | \(compiled without.*", "", result.message))
+
+    def build(
+        self, names: Sequence[str], entry: str, binary: Binary, plan: LaunchPlan, launcher: Launcher | None = None
+    ) -> Build:
+        """The build's program leaves the entries out: the CPU device, the truth and the model want the kernel alone."""
+        program = self.slice(names)
+        stated = plan.model_dump_json(exclude={"launcher": {"ptx", "route"}, "notes": True, "fixed_geometry": True})
+        with_launch = slice_program(self.source, self.kernel, self.project, names, entry)
+        fingerprint = digest(code_fingerprint(with_launch.text), *names, *program.flags, stated)
+        return Build(program=program, binary=binary, plan=plan, fingerprint=fingerprint, launcher=launcher)
 
 
 def stored_types(ptx: str) -> list[int]:
     return evaluate_entry(ptx, TYPES_ENTRY, ())
-
-
-def make_build(program: Program, binary: Binary, plan: LaunchPlan, launcher: Launcher | None = None) -> Build:
-    stated = plan.model_dump_json(exclude={"launcher": {"ptx", "route"}, "notes": True, "fixed_geometry": True})
-    fingerprint = digest(code_fingerprint(program.text), *program.names, *program.flags, stated)
-    return Build(program=program, binary=binary, plan=plan, fingerprint=fingerprint, launcher=launcher)

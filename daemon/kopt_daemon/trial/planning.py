@@ -24,7 +24,7 @@ from kopt_daemon.source.tokens import identifiers
 from kopt_daemon.source.unit import recent_unit
 from kopt_daemon.trial.binding import GEOMETRY_NAMES, bind_plan
 from kopt_daemon.trial.buffers import declare_buffers, probe_shapes, with_extents
-from kopt_daemon.trial.compiling import LauncherError, Target, make_build, stored_types
+from kopt_daemon.trial.compiling import LauncherError, Target, stored_types
 
 
 class Planner:
@@ -42,6 +42,7 @@ class Planner:
         scope = kernel_scope(unit, kernel, launch.instance, target.arch)
         self._annotations = with_constants(annotations, scope, self._signature)
         check_targets(self._annotations, self._signature)
+        _refuse_handles(self._signature)
         compiled_in = identifiers(sliced) - set(parameter_names(kernel))
         self._draft = Draft(launch, self._signature, self._annotations, compiled_in)
 
@@ -59,8 +60,11 @@ class Planner:
         draft = self._draft
         inputs, entry = draft.entry()
         try:
-            program, binary = self._target.compile(self._names, self._signature.probe(), entry)
+            binary = self._target.compile(self._names, self._signature.probe(), entry)
         except LauncherError as error:
+            if given := self._annotations.launch:
+                message = f"The launch does not compile: {error}. Use the kernel's integers and names from `shapes`."
+                raise AnnotationError(given.line, message) from None
             raise UnplannedError(
                 f"kopt cannot evaluate the launch at {draft.launch.place} ({error}). "
                 "Give the geometry with `// kopt: launch`.",
@@ -74,12 +78,12 @@ class Planner:
             pins=tuple(draft.inputs.pins.items()),
             route=route,
         )
-        return make_build(program, binary, self._plan(binary, launcher, fixed_geometry))
+        return self._target.build(self._names, entry, binary, self._plan(binary, launcher, fixed_geometry))
 
     def _compiled_signature(self) -> Signature:
         try:
             return self._signature.resolved(
-                stored_types(self._target.compile(self._names, self._signature.probe())[1].ptx)
+                stored_types(self._target.compile(self._names, self._signature.probe()).ptx)
             )
         except LauncherError as error:
             raise UnplannedError(f"kopt cannot read the types of `{self.instance}`'s parameters ({error}).") from None
@@ -127,7 +131,7 @@ class Planner:
         return Slot(name=field.name, element=element, value=value, offset=field.offset)
 
     def _scalars(self, signature: Signature) -> Iterator[Scalar]:
-        for field in (field for parameter in signature.parameters for field in parameter.passed()):
+        for field in signature.passed:
             if field.element and field.name in self._draft.scalars:
                 yield Scalar(name=field.name, element=field.element, default=self._draft.scalars[field.name])
 
@@ -167,8 +171,17 @@ class Planner:
                     raise AnnotationError(line, f"Nothing depends on `{name}`. The launch's dimensions are: {known}.")
 
 
+def _refuse_handles(signature: Signature) -> None:
+    """To the compiler these are integers, but only the host can make a valid one."""
+    for field in signature.passed:
+        if re.search(r"cuda(Texture|Surface)Object_t|CU(tex|surf)Object|CUtensorMap", field.written):
+            raise UnplannedError(
+                f"`{field.name}` is a texture, surface or tensor map, which kopt cannot build. Pass a pointer instead."
+            )
+
+
 def _unsupported(field: Field) -> UnplannedError:
     return UnplannedError(
-        f"kopt cannot make a value for `{field.name}` ({field.written}). It builds numbers, flat structs of numbers and "
-        "pointers, and pointers to items of one number type. Pass such types, or wrap the kernel in one that does."
+        f"kopt cannot make a value for `{field.name}` ({field.written}). It builds numbers, flat structs, and pointers "
+        "to items of one number type. Wrap the kernel in one that takes those."
     )

@@ -116,7 +116,7 @@ def _without_launch(
     except UnplannedError:
         instance = None
     try:
-        resources = target.compile([instance or guessed_instance(target.kernel)])[1].resources
+        resources = target.compile([instance or guessed_instance(target.kernel)]).resources
     except KernelError:
         if instance or not target.kernel.template_parameters:
             raise
