@@ -7,10 +7,11 @@ import pytest
 from kopt_daemon.analysis.diagnosis import metrics
 from kopt_daemon.analysis.diagnosis.diagnose import diagnose
 from kopt_daemon.analysis.diagnosis.text import describe, describe_headroom
+from kopt_daemon.model.build import Resources
 from kopt_daemon.model.counters import Counters
 from kopt_daemon.model.finding import Finding, QuickFix
 from kopt_daemon.toolchain.ncu_pages import read_raw_page
-from tests.recordings.ncu import raw_page, recorded
+from tests.recordings.ncu import raw_page, recorded, symptom
 
 with (Path(__file__).parents[2] / "examples" / "expected.tsv").open() as table:
     EXPECTED = {row["kernel"].removesuffix(".cu"): row for row in csv.DictReader(table, delimiter="\t")}
@@ -92,6 +93,32 @@ def test_says_nothing_that_is_false_or_does_not_matter(kernel, absent):
 )
 def test_finds_more_than_it_must(kernel, present):
     assert set(present.split()) <= names(diagnose(recorded(kernel)))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "label", "findings", "words"),
+    [
+        ("spills", "DRAM-bound", "register-spill@12", "lives in local memory"),
+        ("promotes", "special-function-pipe-bound", "fp64-use@23", "double precision"),
+        ("diverges", "instruction-bound", "divergence@31", "only 4 of"),
+        ("waits", "latency-bound", "barrier-stall@44", "87%"),
+        ("tiny", "launch-bound", "launch-bound@1", "launch itself"),
+        ("strides", "DRAM-bound", "uncoalesced-access@51", "32 sectors a request where 4"),
+        ("counts", "shared-memory-bound", "atomic-contention@64", "take turns"),
+        ("hoards", "latency-bound", "low-occupancy@1", "47 KiB of shared memory"),
+        ("multiplies", "FMA-pipe-bound", "at-limit@1", "compute limit"),
+        ("tensors", "tensor-pipe-bound", "at-limit@1", "tensor pipe"),
+    ],
+)
+def test_each_symptom_alone(kernel, label, findings, words):
+    diagnosis = diagnose(symptom(kernel))
+    assert (diagnosis.label, [f"{each.code}@{each.line}" for each in diagnosis.findings]) == (label, findings.split())
+    assert words in diagnosis.findings[0].message
+
+
+def test_spills_are_told_from_arrays_by_the_compilers_count():
+    evidence = replace(symptom("spills"), resources=Resources(registers=32, spill_bytes=604))
+    assert "do not fit in 32 registers" in diagnose(evidence).findings[0].message
 
 
 @pytest.mark.parametrize("kernel", EXPECTED)

@@ -13,11 +13,16 @@ from kopt_daemon.model.element import Element
 from kopt_daemon.model.finding import Ceilings
 from kopt_daemon.model.launch import Allocation, Geometry, Launch
 from kopt_daemon.toolchain.ncu_pages import read_raw_page, read_source_page
+from kopt_daemon.toolchain.sass import read_places
+from kopt_daemon.trial.profile import with_places
 
 FOLDER = Path(__file__).parent
 MI = 2**20
 EVENT_US = 2.3
-CEILINGS = {"h200": Ceilings(bytes_per_second=4.25e12, fp32_per_second=60e12, launch_floor_us=4.5)}
+CEILINGS = {
+    "h200": Ceilings(bytes_per_second=4.25e12, fp32_per_second=60e12, launch_floor_us=4.5),
+    "symptoms": Ceilings(bytes_per_second=3.05e12, fp32_per_second=60e12, launch_floor_us=4.5),
+}
 BUFFERS = {
     "transpose": [("f32", 64 * MI)] * 2,
     "transpose_tiled": [("f32", 64 * MI)] * 2,
@@ -40,14 +45,14 @@ def recording(name):
     return gzip.decompress((FOLDER / f"{name}.gz").read_bytes()).decode()
 
 
-def raw_page(card, kernel):
+def raw_page(take, kernel):
     """The page as ncu prints it for one launch."""
-    names, units, *rows = recording(f"{card}-raw.csv").splitlines()
+    names, units, *rows = recording(f"{take}-raw.csv").splitlines()
     return "\n".join([names, units, next(row for row in rows if re.search(rf'["\s]{kernel}[<(]', row))])
 
 
-def source_page(card, kernel):
-    pages = re.split(r'^(?="(?:File Path|Kernel Name)")', recording(f"{card}-source.csv"), flags=re.MULTILINE)
+def source_page(take, kernel):
+    pages = re.split(r'^(?="(?:File Path|Kernel Name)")', recording(f"{take}-source.csv"), flags=re.MULTILINE)
     return next(page for page in pages if re.search(rf'Name","(void )?{kernel}[<(]', page))
 
 
@@ -61,12 +66,39 @@ def places_on(page):
     return {address - min(lines): Place(line=line) for address, line in lines.items()}
 
 
+def recorded(kernel):
+    """An example on an H200, from `ncu --set full`."""
+    places = places_on(source_page("h200", kernel))
+    text = (FOLDER.parents[1] / "examples" / f"{kernel}.cu").read_text()
+    return _evidence("h200", kernel, places, BUFFERS[kernel], text)
+
+
+def symptom(kernel):
+    """A kernel of symptoms.cu on an H100, from the metrics that kopt asks for."""
+    listing = recording("symptoms.sass")
+    places = read_places(listing, f"_Z{len(kernel)}{kernel}PKfPfi")
+    threads = read_raw_page(raw_page("symptoms", kernel))["launch__thread_count"]
+    buffers = [("f32", threads * (8 if kernel == "strides" else 1)), ("f32", threads)]
+    return _evidence("symptoms", kernel, places, buffers, (FOLDER / "symptoms.cu").read_text())
+
+
 @cache
-def recorded(kernel, card="h200"):
-    metrics, page = read_raw_page(raw_page(card, kernel)), source_page(card, kernel)
-    places = places_on(page)
-    instructions = tuple(each.model_copy(update={"place": places[each.offset]}) for each in read_source_page(page))
-    launch = _launch(kernel, metrics)
+def _counters(take, kernel):
+    return Counters(
+        metrics=read_raw_page(raw_page(take, kernel)), instructions=read_source_page(source_page(take, kernel))
+    )
+
+
+def _evidence(take, kernel, places, buffers, text):
+    counters = _counters(take, kernel)
+    metrics = counters.metrics
+    grid, block = ([metrics[f"launch__{part}_dim_{axis}"] for axis in "xyz"] for part in ("grid", "block"))
+    launch = Launch(
+        shape={},
+        buffers=[Allocation(name="", element=Element(kind), count=count, alignment=4) for kind, count in buffers],
+        arguments=(),
+        geometry=Geometry(grid=grid, block=block, shared_bytes=metrics["launch__shared_mem_per_block_dynamic"]),
+    )
     return Evidence(
         kernel_line=1,
         launch=launch,
@@ -75,21 +107,9 @@ def recorded(kernel, card="h200"):
             shared_bytes=metrics["launch__shared_mem_per_block_static"],
         ),
         median_us=metrics["gpu__time_duration.sum"] / 1000 + EVENT_US,
-        facts=DeviceFacts(id="0", name=card, multiprocessors=metrics["launch__sm_count"]),
-        ceilings=CEILINGS[card],
+        facts=DeviceFacts(id="0", name=take, multiprocessors=metrics["launch__sm_count"]),
+        ceilings=CEILINGS[take],
         least_bytes=launch.size,
-        source_text=(FOLDER.parents[1] / "examples" / f"{kernel}.cu").read_text(),
-        counters=Counters(metrics=metrics, instructions=instructions),
-    )
-
-
-def _launch(kernel, metrics):
-    grid, block = ([metrics[f"launch__{part}_dim_{axis}"] for axis in "xyz"] for part in ("grid", "block"))
-    return Launch(
-        shape={},
-        buffers=[
-            Allocation(name="", element=Element(kind), count=count, alignment=4) for kind, count in BUFFERS[kernel]
-        ],
-        arguments=(),
-        geometry=Geometry(grid=grid, block=block, shared_bytes=metrics["launch__shared_mem_per_block_dynamic"]),
+        source_text=text,
+        counters=with_places(counters, places),
     )

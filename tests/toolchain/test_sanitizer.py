@@ -20,6 +20,11 @@ CLEAN = "========= ERROR SUMMARY: 0 errors\n"
             "and is 128 bytes before the nearest allocation of size 4 bytes",
         ),
         ("racecheck", "Race reported between Write access at t.cu:13 and Read access at t.cu:15"),
+        (
+            "synccheck",
+            "Barrier error detected. Invalid arguments. at sm_30_intrinsics.hpp:110 by thread (0,0,0) "
+            "in block (0,0,0); called at profile_one.cu:12",
+        ),
     ],
 )
 def test_a_recorded_fault_fails_with_its_line_whatever_the_exit_status(tool, detail):

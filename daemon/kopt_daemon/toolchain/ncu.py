@@ -43,8 +43,8 @@ _REFUSALS = {
 
 async def collect_metrics(command: Sequence[str], metrics: Sequence[str], report: Path, timeout: float) -> Counters:
     """Whole-kernel metrics. Raises `UnavailableError`, whose message is a note for the user."""
-    options = ["--page", "raw", "--apply-rules", "no", "--metrics", ",".join(metrics), "--export", str(report)]
-    result = await _run([*_COLLECTION, *options, *command], timeout)
+    options = ["--page", "raw", "--apply-rules", "no", "--import-sass", "no"]
+    result = await _collect(command, options, metrics, report, timeout)
     if values := read_raw_page(result.output):
         return Counters(metrics=values, report_path=str(report))
     raise UnavailableError(explain_failure(result))
@@ -53,8 +53,8 @@ async def collect_metrics(command: Sequence[str], metrics: Sequence[str], report
 async def collect_lines(command: Sequence[str], metrics: Sequence[str], report: Path, timeout: float) -> Counters:
     """Counters and stall samples for each instruction, and further metrics in the same process."""
     options = ["--page", "source", "--print-source", "sass", "--section", "SourceCounters"]
-    options += ["--metrics", ",".join(metrics), "--export", str(report)]
-    result = await _run([*_COLLECTION, *options, *command], timeout)
+    options += ["--section", "regex:^(SpeedOfLight|LaunchStats|Occupancy)$"]  # For the person who opens the report.
+    result = await _collect(command, options, metrics, report, timeout)
     instructions = read_source_page(result.output)
     if not instructions:
         raise UnavailableError(explain_failure(result))
@@ -72,6 +72,13 @@ def explain_failure(result: ToolResult) -> str:
     targets = [line for line in lines if not line.startswith(("==", '"'))]
     cause = (errors[:1] or targets[-1:] or lines[-1:] or [f"it ended with status {result.status}"])[0]
     return f"ncu collected no counters: {re.sub(r'^==[A-Z]+== ', '', cause).rstrip('.')}. Check it with `kopt doctor`."
+
+
+async def _collect(
+    command: Sequence[str], options: Sequence[str], metrics: Sequence[str], report: Path, timeout: float
+) -> ToolResult:
+    target = report.as_posix().replace("%", "%%")  # ncu expands macros such as %p in this path.
+    return await _run([*_COLLECTION, *options, "--metrics", ",".join(metrics), "--export", target, *command], timeout)
 
 
 async def _run(arguments: Sequence[str], timeout: float) -> ToolResult:

@@ -9,7 +9,6 @@ from kopt_daemon.model.finding import Bound, Headroom
 
 _BUSY = 0.55
 """A unit this busy limits the kernel; with none, warps are waiting."""
-_DRAM_SATURATED = 0.75
 _TIE = 0.03
 _NEAR_LIMIT = 0.7
 """Without counters, only a kernel this near a ceiling shows its class."""
@@ -64,7 +63,7 @@ def busiest_pipe(evidence: Evidence) -> tuple[str, float] | None:
 
 def _memory(evidence: Evidence, levels: dict[str, float]) -> Bottleneck:
     # All of DRAM's traffic passes through L2, which can read as the busier of the two.
-    level = "DRAM" if levels.get("DRAM", 0.0) >= _DRAM_SATURATED else max(levels, key=levels.__getitem__)
+    level = max(levels, key=lambda level: levels[level] * (1.15 if level == "DRAM" else 1))
     name = "shared-memory" if level == "L1" and _is_mostly_shared(evidence) else level
     others = ", ".join(f"{other} {busy:.0%}" for other, busy in levels.items() if other != level)
     unit = "The L1 and shared memory unit" if name != level else level

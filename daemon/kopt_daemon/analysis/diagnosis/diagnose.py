@@ -14,6 +14,7 @@ _LINE_RULES = (
     memory_rules.uncoalesced_accesses,
     memory_rules.bank_conflicts,
     memory_rules.atomic_contention,
+    memory_rules.repeated_atomics,
     memory_rules.narrow_accesses,
     memory_rules.register_spills,
     math_rules.unused_tensor_cores,
@@ -24,7 +25,11 @@ _LINE_RULES = (
 )
 _LAUNCH_CODES = ("small-grid", "low-occupancy")
 _PATTERN_CODES = ("uncoalesced-access", "bank-conflict")
-_BEFORE_WIDTH = ("uncoalesced-access", "atomic-contention", "tensor-cores-unused")
+_OUTRANKED_BY = {
+    "narrow-access": ("uncoalesced-access", "atomic-contention", "tensor-cores-unused"),
+    "divergence": ("atomic-contention",),
+}
+"""On the same line, these already explain the samples that the finding would claim."""
 _WORTH_SHOWING = 0.05
 _WORTH_A_WARNING = 0.10
 _MOST_FINDINGS = 8
@@ -71,12 +76,12 @@ def _as_hint(finding: Finding) -> Finding:
 
 def _ranked(findings: list[Finding]) -> list[Finding]:
     findings = [finding for finding in findings if (finding.share or 0) >= _WORTH_SHOWING]
-    # A line's samples make the case for a wider access only when its pattern does not explain them.
-    explained = {each.line for each in findings if each.code in _BEFORE_WIDTH}
+    present = {(each.code, each.line) for each in findings}
     kept: list[Finding] = []
     counts = Counter[str]()
     for finding in sorted(findings, key=lambda each: -(each.share or 0)):
-        if (finding.code == "narrow-access" and finding.line in explained) or counts[finding.code] == _MOST_OF_A_CODE:
+        explained = any((code, finding.line) in present for code in _OUTRANKED_BY.get(finding.code, ()))
+        if explained or counts[finding.code] == _MOST_OF_A_CODE:
             continue
         counts[finding.code] += 1
         severity = "warning" if (finding.share or 0) >= _WORTH_A_WARNING else "info"

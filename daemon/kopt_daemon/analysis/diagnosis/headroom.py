@@ -9,6 +9,7 @@ from kopt_daemon.analysis.diagnosis.math_rules import count_operations, suits_te
 from kopt_daemon.analysis.diagnosis.text import describe_headroom, describe_work
 from kopt_daemon.model.finding import Finding, Headroom
 
+_SECTOR = 32
 _AT_LIMIT = 0.88
 _IMPOSSIBLE = 1.15
 """Further above a ceiling than its own variation, the count of bytes is wrong: say nothing."""
@@ -55,7 +56,12 @@ def _demands(evidence: Evidence, working_us: float) -> Iterator[_Demand]:
 def _bytes_moved(evidence: Evidence) -> float:
     """The traffic that no rewrite avoids. Buffer sizes overstate it for a gather, DRAM's counters for re-reading."""
     needed = evidence.least_bytes or evidence.launch.size
-    return needed if evidence.dram_bytes is None else min(needed, evidence.dram_bytes)
+    if evidence.dram_bytes is None:
+        return needed
+    # A strided access fetches bytes that no thread asks for. Textures and bulk copies count no sectors at all.
+    touched = _SECTOR * sum(each.sectors for each in evidence.instructions)
+    asked = _SECTOR * sum(each.ideal_sectors for each in evidence.instructions)
+    return min(needed, evidence.dram_bytes, asked if touched >= evidence.dram_bytes * 0.9 else needed)
 
 
 def at_limit(evidence: Evidence, headroom: Headroom | None) -> Finding | None:

@@ -1,6 +1,7 @@
 """Findings about how a line uses global, shared and local memory."""
 
 from collections.abc import Iterator, Sequence
+from itertools import dropwhile, islice
 from typing import Literal
 
 from kopt_daemon.analysis.diagnosis import metrics
@@ -75,16 +76,31 @@ def atomic_contention(evidence: Evidence) -> Iterator[Finding]:
                 f"atomics are queued {busy:.0%} of the time",
                 "Accumulate in registers or shared memory first, and issue one global atomic per block and address.",
             )
-    for line, accesses in evidence.by_line(lambda each: each.opcode == "ATOMS" and _is_serialized(each)).items():
-        passes = sum(each.wavefronts for each in accesses) / sum(each.ideal_wavefronts for each in accesses)
-        yield measured(
-            "atomic-contention",
-            line,
-            evidence.line_share(line) * (1 - 1 / passes),
-            "Threads of a warp take turns at this shared-memory atomic: they update the same address or bank.",
-            f"{passes:.1f} passes a request where one would do{_origin(accesses[0])}",
-            "Combine a warp's values with shuffles first, or give each warp its own copy.",
-        )
+
+
+def repeated_atomics(evidence: Evidence) -> Iterator[Finding]:
+    """Contention that shows as repeats: passes through shared memory, or rounds of a compare-and-swap loop."""
+    explained = evidence.by_line(_is_global_atomic) if _global_contention(evidence) else {}
+    for line, accesses in evidence.by_line(lambda each: each.requests and each.opcode in ATOMICS).items():
+        repeats = max(_repeats(each, evidence.instructions) for each in accesses)
+        if repeats >= _WASTEFUL and line not in explained:
+            yield measured(
+                "atomic-contention",
+                line,
+                evidence.line_share(line) * (1 - 1 / repeats),
+                "Threads take turns at this atomic: they update the same address or bank.",
+                f"{repeats:.1f} rounds a request where one would do{_origin(accesses[0])}",
+                "Combine a warp's values with shuffles first, or give each warp its own copy.",
+            )
+
+
+def _repeats(atomic: Instruction, instructions: Sequence[Instruction]) -> float:
+    if ".CAS" not in atomic.text:
+        return atomic.wavefronts / max(atomic.ideal_wavefronts, 1)
+    # The code after the loop's branch runs once for each entry into the loop.
+    following = dropwhile(lambda each: each.offset < atomic.offset or each.opcode != "BRA", instructions)
+    entries = [each.requests for each in islice(following, 1, 3) if each.requests]
+    return atomic.requests / min(entries, default=atomic.requests)
 
 
 def _global_contention(evidence: Evidence) -> float:

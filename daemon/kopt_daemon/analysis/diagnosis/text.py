@@ -33,7 +33,7 @@ def describe_work(headroom: Headroom) -> str:
     if headroom.limit == "memory":
         return f"{headroom.bytes_moved / 1e6:,.1f} MB at this card's {ceilings.bytes_per_second / 1e9:,.0f} GB/s"
     if headroom.operations:
-        return f"{headroom.operations / 1e9:,.1f} GFLOP at this card's {ceilings.fp32_per_second / 1e12:.1f} TFLOP/s"
+        return f"{headroom.operations / 1e9:,.4g} GFLOP at this card's {ceilings.fp32_per_second / 1e12:.1f} TFLOP/s"
     return "the share of cycles in which that pipe is active"
 
 
