@@ -83,6 +83,15 @@ class KoptServer(LanguageServer):
             earlier.cancel()
         document.passes[purpose] = self.spawn(work())
 
+    async def wind_down(self) -> None:
+        """Ends all work while the client still listens. The daemon stays, for other windows and the next one."""
+        self.documents.clear()
+        tasks = list(self._tasks)
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await self.daemon.close()
+
     def ask_to_refresh(self, method: str, capability: str) -> None:
         async def ask() -> None:
             try:

@@ -28,7 +28,8 @@ class Search:
     """The latest optimization of a kernel, running or over."""
 
     status: str = "Starting"
-    trials: list[Tried] = field(default_factory=list)
+    trials: dict[int, Tried] = field(default_factory=dict)
+    """By version: a finalist's full trial replaces its first look."""
     offer: Offer | None = None
     """The best result so far, until the user applies or discards it."""
 

@@ -57,7 +57,7 @@ def _keyword_item(keyword: str, lead: str, snippets: bool) -> types.CompletionIt
         keyword,
         kind=types.CompletionItemKind.Keyword,
         detail=SNIPPET_FIELD.sub(r"\1", entry["snippet"]),
-        documentation=types.MarkupContent(types.MarkupKind.Markdown, _help(keyword)),
+        documentation=entry["help"].replace("`", ""),
         insert_text=f"{lead}{keyword} {entry['snippet'] if snippets else ''}",
         insert_text_format=types.InsertTextFormat.Snippet if snippets else types.InsertTextFormat.PlainText,
     )

@@ -2,6 +2,9 @@
 
 import asyncio
 from collections.abc import Callable
+from uuid import uuid4
+
+from lsprotocol import types
 
 from kopt_daemon.model.errors import KoptError
 from kopt_daemon.model.events import Event, Offered, Progress, Tried
@@ -71,14 +74,20 @@ async def _search(
         if isinstance(event, Progress):
             search.status = event.message
         elif isinstance(event, Tried):
-            search.trials.append(event)
+            search.trials[event.version] = event
         elif isinstance(event, Offered):
             search.offer = event.offer
         update(" · ".join(_tally(search)))
         server.changed(document)
 
     async def ask_model(system: str, prompt: str) -> str:
-        return str(await server.protocol.send_request_async("kopt/askModel", {"system": system, "prompt": prompt}))
+        request_id, question = uuid4().hex, {"system": system, "prompt": prompt}
+        try:
+            return str(await server.protocol.send_request_async("kopt/askModel", question, request_id))
+        except asyncio.CancelledError:
+            # Otherwise the model goes on writing, at the user's expense.
+            server.cancel_request(types.CancelParams(request_id))
+            raise
 
     return await server.daemon.call(await _request(server, view), on_event, ask_model)
 

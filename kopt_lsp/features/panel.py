@@ -54,7 +54,7 @@ def panel_html(view: KernelView) -> str:
         diagnosis=view.diagnosis,
         history=view.state.history,
         search_status=search.status if search else None,
-        trials=search.trials if search else (),
+        trials=list(search.trials.values()) if search else (),
         offer=view.offer,
     )
     return render_page(page)

@@ -19,6 +19,10 @@ def register(server: KoptServer) -> None:
     def initialize(params: types.InitializeParams) -> None:
         _configure(server, params.initialization_options)
 
+    @server.feature(types.SHUTDOWN)
+    async def shutdown(_params: None) -> None:
+        await server.wind_down()
+
     @server.feature(types.WORKSPACE_DID_CHANGE_CONFIGURATION)
     def reconfigure(params: types.DidChangeConfigurationParams) -> None:
         before = server.options

@@ -29,6 +29,15 @@ def kopt(home, *arguments):
     return subprocess.run(command, env=environment(home), capture_output=True, text=True, check=False)
 
 
+def converter():
+    """lsprotocol mistakes any code action that has a command for a bare command."""
+    made = default_converter()
+    made.register_structure_hook(
+        types.Command | types.CodeAction, lambda data, _: made.structure(data, types.CodeAction)
+    )
+    return made
+
+
 class Buffer:
     def __init__(self, editor, path, text):
         self.editor, self.path, self.text, self.version = editor, path, text, 1
@@ -105,11 +114,11 @@ class Editor:
         self.folder, self.encoding = folder, encoding
         self.buffers, self.published = {}, {}
         self.messages, self.progress, self.edits, self.questions, self.prompts = [], [], [], [], []
-        self.answer = "Apply"
+        self.answer, self.open_prompts = "Apply", 0
         self.reply = asyncio.get_running_loop().create_future()
         """What the editor's language model says. A search waits until the test sets it."""
         self._news = asyncio.Event()
-        self.client = LanguageClient(converter_factory=default_converter)
+        self.client = LanguageClient(converter_factory=converter)
         handlers = {
             types.TEXT_DOCUMENT_PUBLISH_DIAGNOSTICS: lambda params: self.published.update({params.uri: params}),
             types.WINDOW_SHOW_MESSAGE: lambda params: self.messages.append(params.message),
@@ -124,8 +133,13 @@ class Editor:
         @self.client.feature("kopt/askModel")
         async def ask_model(params):
             self.prompts.append(params.prompt)
+            self.open_prompts += 1
             self._news.set()
-            return await asyncio.shield(self.reply)
+            try:
+                return await asyncio.shield(self.reply)
+            finally:
+                self.open_prompts -= 1
+                self._news.set()
 
     def open(self, name, text):
         buffer = Buffer(self, self.folder / name, text)

@@ -107,7 +107,7 @@ async def test_a_search_can_be_cancelled(editor, home, how):
         await editor.run(lenses["Cancel optimizing"])
     else:
         buffer.close()
-    await editor.until(lambda: editor.progress_of("end"))
+    await editor.until(lambda: editor.progress_of("end") and not editor.open_prompts)
     while (status := json.loads(kopt(home, "list", "--json").stdout)["runs"][0]["status"]) == "running":
         pass
     assert status == "cancelled"

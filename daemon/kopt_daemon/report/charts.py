@@ -84,7 +84,7 @@ def search_chart(trials: Sequence[Tried]) -> Chart | None:
     ]
     bests = list(accumulate(speedups, max, initial=1.0))
     steps = [(number + side, best) for number, best in enumerate(bests[1:], 1) for side in (0.0, 1.0)]
-    x = _counting_axis([str(number) for number in range(1, len(trials) + 1)])
+    x = _counting_axis([str(trial.version) for trial in trials])
     lines: dict[str, Sequence[Place]] = {
         "baseline": [(x.low, 1.0), (x.high, 1.0)],
         "trend": [(min(across, x.high), up) for across, up in steps],
