@@ -16,3 +16,5 @@ async def test_verdict(executor, row):
         outcome
     )
     assert (outcome.speedup is not None) == timed
+    if not outcome.rejected and any(buffer.element.is_float for buffer in original.builds[0].plan.buffers):
+        assert "built in double precision" in outcome.checks[0].detail

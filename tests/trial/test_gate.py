@@ -71,7 +71,7 @@ async def test_reason_names_shape_inputs_buffer_and_element(compare):
         ("y[i] = x[i] == 0.0f ? 1.0f : 2.0f * x[i];", "inputs"),
         ("y[i] = 2.0f * x[i] + 1e-9f;", "tiny"),
         ("y[i] = 2.0f * x[i % 1048576];", "n="),
-        ("y[i] = 2.0f * x[i] + 0.0f * y[i];", "nan"),
+        ("y[i] = 2.0f * x[i] + 0.0f * y[i];", "`y[0]`"),
         ("if (x[i] != 0.0f) y[i] = 2.0f * x[i];", "never written"),
         ("y[i] = 2.0f * x[i]; if (i == 0) y[-1] = 0.0f;", ""),
         ("y[i] = 2.0f * x[i]; if (i == 0) y[n] = 0.0f;", ""),

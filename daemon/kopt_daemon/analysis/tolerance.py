@@ -74,7 +74,10 @@ def ordinary_ceiling(exponents: Sequence[int]) -> float:
 
 def derive_allowance(element: Element, spread: Spread, ceiling: float, longest: int, *, has_truth: bool) -> Allowance:
     """`longest` is the largest dimension, which bounds how many terms a sum may reorder."""
-    reordering = arithmetic_epsilon(element) * min(max(math.sqrt(longest) / 2, 2), 128)
+    # Nearly equal terms all round the same way, so a serial sum's drift grows with its length, not with the root.
+    # With no truth, the original's own drift is unknown, and must fit in here too.
+    least, most = (2, 128) if has_truth else (8, 1024)
+    reordering = arithmetic_epsilon(element) * min(max(longest / 2, least), most)
     last_place = FORMATS[element].epsilon * (1 if has_truth else 2)
     below, above = (
         max(ERROR_FACTOR * error, reordering * scale) + last_place * scale

@@ -144,6 +144,9 @@ class Trial:
         if skipped := sum(verifier.skipped for verifier in self._verifiers):
             detail += f"; {skipped} more left out, where the original itself fails"
         self._checks.append(Check(name="outputs", status="passed", detail=detail))
+        for note in study.scout.build.plan.notes:
+            if note.startswith("Not verified: "):
+                self._checks.append(Check(name="other launches", status="not run", detail=note.partition(": ")[2]))
 
     def _ratio(self, results: Sequence[ShapeComparison]) -> Estimate:
         ratios = [Estimate(result.speedup, *result.interval) for result in results]

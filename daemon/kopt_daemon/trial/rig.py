@@ -36,11 +36,15 @@ class Rig:
         self._starting: asyncio.Task[None] | None = None
         self._original: Original | None = None
         self._candidate: Binary | None = None
-        self._original_loaded = self._candidate_loaded = False
+        self._original_loaded = self._candidate_loaded = self._with_torch = False
 
     def use_original(self, original: Original) -> None:
         if original is not self._original:
             self._original, self._original_loaded = original, False
+        if original.standard.reference and not self._with_torch:
+            self._with_torch = True
+            if self._child:
+                self._child.kill()
 
     def use_candidate(self, candidate: Binary | None) -> None:
         """Always loads afresh, so that no `__device__` variable outlives a trial."""
@@ -61,7 +65,8 @@ class Rig:
     async def _replace(self) -> None:
         if self._child:
             await self._child.close()
-        self._child = child = await Child.start("kopt_daemon.runner.main", self._device)
+        modules = ["kopt_daemon.runner.reference"] if self._with_torch else []
+        self._child = child = await Child.start("kopt_daemon.runner.main", self._device, *modules)
         self._original_loaded = self._candidate_loaded = False
         try:
             self.greeting = await child.call(Workbench.greet, seconds=_SETUP_SECONDS)
@@ -71,6 +76,7 @@ class Rig:
                 f"The runner for device {self._device} did not start ({error!r}). Run `kopt doctor`."
             ) from error
         except BaseException:
+            self._with_torch = False
             await child.close()
             raise
 
