@@ -133,3 +133,9 @@ __global__ void running_sum(const float* in, float* out, int rows, int length) {
     run = await run_on_cpu(cpu, tmp_path, "running_sum", Replay(str(tmp_path)))
     assert (run.verdict, run.offer.author) == ("correct", "model")
     assert "* PASSES;" in run.patch
+
+
+async def test_a_candidate_with_large_shared_memory_gets_its_opt_in(cpu):
+    trials, _ = await space_of(cpu, "count")
+    built = await trials.build(trials.original.source.text.replace("128>>>(keys", "128, 65536>>>(keys"))
+    assert "cudaFuncSetAttribute(count, cudaFuncAttributeMaxDynamicSharedMemorySize, 65536);" in built.source.text

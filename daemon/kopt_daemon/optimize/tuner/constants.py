@@ -11,8 +11,9 @@ _MACRO = r"(?m)^[ \t]*#[ \t]*define[ \t]+(?P<name>{name})[ \t]+\(?(?P<value>{val
 _CONSTANT = r"\b(?:const|constexpr|enum)\b[^;()]*?\b(?P<name>{name})\s*=\s*(?P<value>{value})\s*(?=[;,}}])"
 _DEFAULT = r"\btemplate\s*<[^>]*?\b(?P<name>{name})\s*=\s*(?P<value>{value})\s*(?=[,>])"
 _SOUNDS_TUNABLE = re.compile(
-    r"tile|block|thread|warps|unroll|items|coarse|chunk|stages|per_?(thread|block|warp)|^k?[BTW][MNK]$", re.IGNORECASE
+    r"tile|block|thread|warps(?!ize)|unroll|items|coarse|chunk|stages|per_?(thread|block|warp)|^k?[BTW][MNK]$", re.IGNORECASE
 )
+_SOUNDS_FIXED = re.compile(r"warp|rad|halo", re.IGNORECASE)
 _LARGEST = 1024
 
 
@@ -29,7 +30,7 @@ def discover_constants(source: Source, kernel: Kernel, device_code: str) -> tupl
     names = [parameter.name for parameter in kernel.template_parameters] + [a or b for a, b in assigned]
     tunables = []
     for name in dict.fromkeys(names):
-        plausible = _SOUNDS_TUNABLE.search(name) or (mentions(shared, name) and "warp" not in name.lower())
+        plausible = _SOUNDS_TUNABLE.search(name) or (mentions(shared, name) and not _SOUNDS_FIXED.search(name))
         if not plausible or not mentions(device_code, name) or any(mentions(text, name) for text in others):
             continue
         current = current_value(source.text, kernel, name) or ""

@@ -1,0 +1,80 @@
+"""What the tuner reads from a launch and from a file's constants."""
+
+import pytest
+
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.launch import Geometry
+from kopt_daemon.model.source import Source
+from kopt_daemon.optimize.tuner.constants import discover_constants, set_constants
+from kopt_daemon.optimize.tuner.layout import learn_layout
+from kopt_daemon.source.kernels import find_kernels
+
+LINEAR = "int i = blockIdx.x * blockDim.x + threadIdx.x;"
+
+
+def up(items, tile):
+    return -(-items // tile)
+
+
+def only_multiples(n, **_):
+    if n % 128:
+        raise InputError("breaks an assumption")
+    return n // 128
+
+
+@pytest.mark.parametrize(
+    ("blocks", "kernel", "expected"),
+    [
+        (lambda n, m: up(n, 128), LINEAR, "(n + 255) / 256"),
+        (lambda n, m: up(n, 512), "i = (size_t)blockDim.x * blockIdx.x * 4;", "(n + 511) / 512"),
+        (
+            lambda n, m: up(n * m, 128),
+            "i = static_cast<size_t>(blockIdx.x) * blockDim.x;",
+            "((size_t)n * m + 255) / 256",
+        ),
+        (lambda n, m: m, "row = blockIdx.x;", "m"),
+        (lambda n, m: 64, LINEAR, "32"),
+        (only_multiples, LINEAR, "(n + 255) / 256"),
+        (lambda n, m: n // 128, LINEAR, None),
+        (lambda n, m: min(up(n, 128), 600), LINEAR, None),
+        (lambda n, m: up(n, 128), "i = blockIdx.x * WIDTH + threadIdx.x;", None),
+    ],
+)
+def test_the_grid_follows_a_block_that_grows_from_128_to_256(blocks, kernel, expected):
+    def geometry(shape):
+        return Geometry(grid=(blocks(**shape), 1, 1), block=(128, 1, 1))
+
+    layout = learn_layout(geometry, {"n": 65536, "m": 3}, kernel)
+    grown = layout and layout.with_block((256, 1, 1))
+    assert (grown and grown.grid_text()) == expected
+
+
+FILE = """\
+#define TILE (16)  // a side
+#define SHARED_TILE 8
+constexpr int kDepth = 4, kRadius = 2, kSteps = 64, kBlockOdd = 12;
+template <typename T, int BLOCK, int UNROLL = 2>
+__global__ void k(T* x) {
+    __shared__ T stage[kDepth][TILE + kRadius];
+    x[SHARED_TILE + kSteps + kBlockOdd] = stage[BLOCK][UNROLL];
+}
+__global__ void other(int* x) { x[0] = SHARED_TILE; }
+void run(float* x) { k<float, 128><<<1, 128>>>(x); }
+"""
+
+
+def test_only_constants_that_divide_this_kernels_work_are_discovered():
+    source = Source(path="/project/k.cu", text=FILE)
+    found = {tunable.name: tunable.values for tunable in discover_constants(source, find_kernels(source)[0], FILE)}
+    assert list(found) == ["BLOCK", "UNROLL", "TILE", "kDepth"]
+    assert found["UNROLL"] == ("1", "4", "8")
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("TILE", "TILE (7)  //"), ("kRadius", "kRadius = 7,"), ("BLOCK", "k<float, 7><<<1, 128"), ("UNROLL", "= 7>")],
+)
+def test_a_constant_is_set_where_it_gets_its_value(name, expected):
+    text = set_constants(FILE, find_kernels(Source(path="/project/k.cu", text=FILE))[0], {name: "7"})
+    assert expected in text
+    assert text.count("7") == 1
