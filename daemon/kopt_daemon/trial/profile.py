@@ -58,12 +58,13 @@ async def profile(
         counters, note = cache.load(), None
         if counters is None:
             counters, note = await _collect(command, cache, known, _time_limit(timing), publish)
-        if counters.instructions and not await places:
-            note = _NO_LINES
-        evidence = replace(await known, counters=with_places(counters, await places))
+        if counters.instructions:
+            counters, note = with_places(counters, await places), None if await places else _NO_LINES
+        evidence = replace(await known, counters=counters)
     finally:
         known.cancel()
         places.cancel()
+        await asyncio.wait([known, places])
     return diagnose(evidence).model_copy(update={"note": note})
 
 
