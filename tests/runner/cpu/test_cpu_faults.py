@@ -38,6 +38,11 @@ FAULTS = {
     "atomic on unwritten shared": (SHARED + "atomicAdd(s, 1);", r"uninitialized"),
     "read after write": (FILLED + "s[t] = -t; out[t] = s[t ^ 32];", r"race .* no __syncthreads\(\)"),
     "write after read": (FILLED + "out[t] = s[0]; if (t == 40) s[0] = 1;", r"shared-memory race"),
+    "write after one warp's reads": (FILLED + "if (t < 32) out[t] = s[0]; if (t == 40) s[0] = 1;", r"memory race"),
+    "write after another warp's single read": (
+        FILLED + "if (t <= 32) out[t] = s[0]; __syncwarp(); if (t == 0) s[0] = 1;",
+        r"shared-memory race",
+    ),
     "write after write": (SHARED + "s[0] = t;", r"race .* writes .* wrote"),
     "race within a warp": (FILLED + "s[t] += s[t ^ 1];", r"race .* or __syncwarp\(\)"),
     "syncwarp does not order other warps": (

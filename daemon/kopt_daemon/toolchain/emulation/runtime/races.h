@@ -1,4 +1,5 @@
-// A shadow of shared memory: who last wrote and read each cell, and when. Every synchronization advances the clock.
+// A shadow of shared memory: who last wrote and read each cell, and when. The clock advances at every
+// synchronization, and whenever a warp takes its turn.
 #pragma once
 #include <stdlib.h>
 #include <string.h>
@@ -10,7 +11,7 @@ namespace kopt::races {
 using Time = uint64_t;
 
 struct Cell {
-    Time settled;  // The barrier interval in which further reads can change nothing.
+    Time settled;  // The barrier interval, or the turn of a warp, in which further reads would add nothing.
     Time written : 52, writer : 10;
     Time readable : 1;  // Written by an atomic, or alike by several threads: reading it is no race.
     Time atomic : 1;
@@ -37,9 +38,9 @@ static Suspect suspect;
 static void cover(Range shared) {
     span = shared;
     suspect.fault.size = 0;
-    if (shared.size <= cell_count) return;
+    if (shared.size + 16 <= cell_count) return;
     free(cells);
-    cell_count = shared.size;
+    cell_count = shared.size + 16;  // A settled read is let through before its end is checked.
     cells = static_cast<Cell*>(calloc(cell_count, sizeof(Cell)));
 }
 
@@ -55,6 +56,8 @@ static void on_barrier() {
     judge_suspect();
     last_barrier = ++now;
 }
+
+static void on_warp_turn() { ++now; }
 
 static void on_block_start() { block_start = last_barrier = ++now; }
 
@@ -110,8 +113,14 @@ struct Access {
     }
 };
 
+static KOPT_INLINE bool is_settled(const Cell& cell) { return cell.settled == last_barrier || cell.settled == now; }
+
 static KOPT_INLINE bool is_settled(size_t offset, size_t size) {
-    return size == size_t{1} << cell_shift && cells[offset >> cell_shift].settled == last_barrier;
+    if (size == 4 && cell_shift == 2) return is_settled(cells[offset / 4]);
+    if (size > 16 || (offset | size) & ((1 << cell_shift) - 1)) return false;
+    for (size_t cell = offset >> cell_shift; cell < (offset + size) >> cell_shift; ++cell)
+        if (!is_settled(cells[cell])) return false;
+    return true;
 }
 
 static KOPT_INLINE void note_reader(Cell& cell) {
@@ -120,7 +129,10 @@ static KOPT_INLINE void note_reader(Cell& cell) {
             cell.also_read = cell.read;
             cell.other_reader = cell.reader;
         }
-        if (!same_warp(cell.reader, current) && cell.written < last_barrier) cell.settled = last_barrier;
+        if (cell.written >= block_start && cell.written < last_barrier) {
+            if (!same_warp(cell.other_reader, current)) cell.settled = last_barrier;
+            else if (cell.read == now) cell.settled = now;
+        }
     }
     cell.read = now;
     cell.reader = current;

@@ -37,6 +37,7 @@ static Thread* chain_ready_lanes(unsigned index) {
     Chain& chain = chains[index];
     unsigned lanes = warps[index].ready;
     warps[index].ready = 0;
+    races::on_warp_turn();
     if (chain.lanes == lanes) return chain.first;
     chain = {lanes, nullptr};
     for (unsigned i = kWarpSize; i--;) {
