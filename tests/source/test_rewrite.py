@@ -50,7 +50,8 @@ def test_launches_are_rewritten_in_their_own_terms(edit, before, after):
 @pytest.mark.parametrize(
     "text",
     [
-        KERNEL,
+        "// kopt: launch <<<n, 1>>>\n" + KERNEL,
+        KERNEL + "__global__ void parent(float* p) { k<<<1, 1>>>(p, 1); }",
         launcher("k<<<1, 1>>>(p, m++);"),
         launcher("k<<<1, 1>>>(p, m);") + "#define GO k<<<1, 1>>>(0, 0)\n",
         launcher("k<<<1, 1>>>(p, m);|cudaLaunchKernel((void*)k, 1, 1, 0);"),
@@ -67,8 +68,9 @@ def test_a_launch_in_another_file_holds_the_geometry(edit, tmp_path):
 
 
 def test_a_launch_annotation_is_rewritten(edit):
-    text = "// kopt: launch <<<n, 1>>>\n" + KERNEL
-    assert edit(rewrite_launches, text, "n / 2", "2", "8") == "// kopt: launch <<<n / 2, 2, 8>>>\n" + KERNEL
+    before = "// kopt: launch <<<n, 1>>>\n" + launcher("k<<<m, 1>>>(p, m);")
+    after = "// kopt: launch <<<n / 2, 2, 8>>>\n" + launcher("k<<<m / 2, 2, 8>>>(p, m);")
+    assert edit(rewrite_launches, before, "n / 2", "2", "8") == after
 
 
 @pytest.mark.parametrize(

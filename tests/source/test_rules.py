@@ -121,3 +121,10 @@ def test_a_launch_in_a_macro_holds_the_geometry(check):
     text = FILE + "#define GO(x) fill<<<1, 32>>>(x, 1)\n"
     assert "inside a macro" in check("ceil_div(n, 128)", "n", text)
     assert check("twice(TILE + PAD)", "40", text) is None
+
+
+def test_a_headers_macro_is_held_when_its_includer_uses_it(tmp_path):
+    (tmp_path / "main.cu").write_text('#include "k.cuh"\nfloat table[TILE];\n')
+    source = Source(path=str(tmp_path / "k.cuh"), text="#define TILE 16\n__global__ void k(int* x) { *x = TILE; }\n")
+    (tmp_path / "k.cuh").write_text(source.text)
+    assert "main.cu" in rule_violation(source, find_kernels(source)[0], source.text.replace("16", "32"))

@@ -41,3 +41,8 @@ def test_an_assembler_error_is_reported():
 def test_an_unknown_architecture_lists_the_known_ones():
     with pytest.raises(InputError, match="sm_90"):
         compile_program(Program(text="", names=()), "sm_35")
+
+
+def test_a_launch_from_device_code_is_named_as_the_cause():
+    text = "__global__ void k(float* x) { child<<<1, 1>>>(x); }"
+    assert "from device code" in compile_program(Program(text=text, names=("k",)), "sm_90").message

@@ -74,7 +74,8 @@ def _decode(path: Path, data: bytes) -> tuple[str, bytes, str]:
             text = body.decode(encoding)
         except UnicodeDecodeError:
             continue
-        if "\0" not in text.rstrip("\0") and text.encode(encoding) == body:
+        # Compilers skip a stray NUL; many of them mean a binary file.
+        if text.rstrip("\0").count("\0") <= len(text) // 200 and text.encode(encoding) == body:
             return text, mark, encoding
     raise InputError(f"{path} is not a text file, or is cut short. Name a source file, or save it again as UTF-8.")
 

@@ -23,6 +23,10 @@ def fixed_geometry_reason(source: Source, kernel: Kernel) -> str | None:
     sites = find_launch_sites(source, kernel)
     if hidden := next((site for site in sites if site.in_macro), None):
         return f"its launch at line {hidden.line} is inside a macro"
+    declarations = recent_unit(source, kernel.project).declarations
+    on_device = [each for each in declarations if each.head.kind is Kind.KERNEL]
+    if nested := next((site for site in sites for each in on_device if each.start < site.span.start < each.end), None):
+        return f"another kernel launches it, at line {nested.line}"
     if line := _indirect_use(source, kernel) or _inactive_launch(recent_unit(source, kernel.project).main, kernel):
         return f"line {line} launches it in a way that kopt cannot rewrite"
     if elsewhere := launch_sites_elsewhere(source, kernel, kernel.project):

@@ -33,14 +33,14 @@ _CONFIGURATION = re.compile(r"<<<(.*)>>>")
 
 def rewrite_launches(source: Source, kernel: Kernel, grid: str, block: str, shared: str | None = None) -> str | None:
     """The text with every launch changed, or None if one cannot be. `shared=None` keeps each launch's own value."""
-    sites, annotation = find_launch_sites(source, kernel), read_annotations(source, kernel).launch
-    if not (sites or annotation) or fixed_geometry_reason(source, kernel):
+    sites, annotations = find_launch_sites(source, kernel), read_annotations(source, kernel)
+    if not sites or fixed_geometry_reason(source, kernel):
         return None
     wanted = [grid, block] if shared is None else [grid, block, shared]
     by_function: dict[Range, dict[Piece, str]] = defaultdict(dict)
-    replacements = [_rewrite_annotation(source.text, annotation.line, wanted)] if annotation else []
+    replacements = [_rewrite_annotation(source.text, annotations.launch.line, wanted)] if annotations.launch else []
     unit = recent_unit(source, kernel.project)
-    dimensions = set(read_annotations(source, kernel).dimensions) - {each.name for each in kernel.parameters}
+    dimensions = set(annotations.dimensions) - {each.name for each in kernel.parameters}
     for site in sites:
         values = [value for each in wanted if (value := at_site(each, kernel, site))]
         if len(values) < len(wanted) or dimensions.intersection(identifiers(" ".join(wanted))):

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Iterator
 from difflib import SequenceMatcher
 from itertools import chain
-from pathlib import Path
 from typing import NamedTuple
 
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.source import Kernel, Source
 from kopt_daemon.source.annotations import read_annotations
+from kopt_daemon.source.context import includers
 from kopt_daemon.source.fragments import split_list
 from kopt_daemon.source.heads import BUILT_IN_TYPES, QUALIFIERS, Kind
 from kopt_daemon.source.host_rules import callees, side_effect, split_launcher
@@ -228,10 +228,10 @@ def _other_users(version: _Version) -> Iterator[_User]:
     for include in version.unit.main.includes:
         if include.file:
             yield _User(include.name, include.file.text, include.directive.start)
+    for includer, _ in includers(version.source.path, version.kernel.project):
+        yield _User(includer.path, includer.text, len(version.source.text))
     for site in launch_sites_elsewhere(version.source, version.kernel, version.kernel.project):
-        files = load_unit(site.source, version.kernel.project).files
-        if any(Path(file.path).resolve() == Path(version.source.path).resolve() for file in files):
-            yield _User(site.source.path, site.source.text, len(version.source.text))
+        yield _User(site.source.path, f"{site.grid.text} {site.block.text}", len(version.source.text))
 
 
 def _arithmetic(old: _Version, new: _Version) -> Iterator[str]:
@@ -259,7 +259,7 @@ def _geometry(old: _Version, new: _Version) -> Iterator[str]:
     if reason := fixed_geometry_reason(old.source, old.kernel):
         yield f"The launch geometry must stay as it is, because {reason}. Keep the grid, the block and the shared size."
     elif new.annotations.launch and not _sites_follow_annotation(new):
-        yield "The `// kopt: launch` line is what gets verified, and the launches in the code no longer match it."
+        yield "The launch differs from `// kopt: launch`, and an annotation fixes what is verified. Keep them alike."
 
 
 def _launch_form(version: _Version) -> tuple[list[list[str]], list[str], list[str]]:

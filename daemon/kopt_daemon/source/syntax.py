@@ -1,4 +1,4 @@
-"""The tree-sitter tree of a file's active code. A node's byte offsets are character offsets into `Source.text`."""
+"""The tree-sitter tree of a piece of code. A node's byte offsets are character offsets."""
 
 import re
 from collections.abc import Iterator
@@ -7,30 +7,14 @@ from functools import cache, lru_cache
 import tree_sitter_cuda
 from tree_sitter import Language, Node, Parser, Tree
 
-from kopt_daemon.model.source import Project, Source, Span
 from kopt_daemon.source.tokens import blank
-from kopt_daemon.source.unit import recent_unit
 
 _UNKNOWN_ATTRIBUTE = re.compile(r"\b__(?:cluster_dims|maxnreg|block_size)__\s*\((?:[^()]|\([^()]*\))*\)")
 _SPACED_CHEVRONS = re.compile(r"<<[ \t]+<|<[ \t]+<[ \t]*<|>>[ \t]+>(?=\s*\()|>[ \t]+>[ \t]*>(?=\s*\()")
 
 
-def parse(source: Source, project: Project | None = None) -> Node:
-    """The root node. Comments, directives, inactive branches and the insides of literals read as spaces."""
-    return parse_code(recent_unit(source, project).main.code)
-
-
 def parse_code(code: str) -> Node:
-    """The root node of a piece of code, taken as it is."""
     return _tree(code).root_node
-
-
-def text_of(source: Source, node: Node) -> str:
-    return source.text[node.start_byte : node.end_byte]
-
-
-def span_of(node: Node) -> Span:
-    return Span(start=node.start_byte, end=node.end_byte)
 
 
 def descendants(node: Node, *types: str) -> Iterator[Node]:

@@ -82,7 +82,8 @@ def split_commas(words: Sequence[str], brackets: str = "([{<") -> list[list[str]
     while index < len(words):
         last = closing(words, index) if words[index] in brackets else index
         if words[index] == "<" and words[last] != ">":
-            last = index
+            # A comparison. Later ones are taken for the same, which keeps this linear.
+            last, brackets = index, brackets.replace("<", "")
         if words[index] == ",":
             parts.append([])
         else:

@@ -22,7 +22,9 @@ def read_failure(log: str, program: Program | None = None) -> CompileFailure:
         return CompileFailure(message=log.strip().partition("\n")[0] or "the compiler failed silently", log=log)
     text = error["text"].strip()
     left_out = re.findall(f"^{MISSING_HEADER_NOTE}(.+)", program.text, re.MULTILINE) if program else []
-    if left_out and _UNDEFINED.search(text):
+    if program and ("__cudaCDP" in text or ("<<<" in program.text and "<<<" in log)):
+        text = "it launches kernels or calls the CUDA runtime from device code, which kopt does not support"
+    elif left_out and _UNDEFINED.search(text):
         text += (
             f" (compiled without {', '.join(left_out[:4])}; if a header of yours is missing, add its folder with -I)"
         )

@@ -86,7 +86,7 @@ def _compile(program: Program, arch: str, options: list[str]) -> Binary | Compil
     _, handle = nvrtc.nvrtcCreateProgram(program.text.encode("utf-8", "replace"), b"kopt_slice.cu", 0, [], [])
 
     def output(size: Callable[..., Any], read: Callable[..., Any]) -> bytes:
-        buffer = b" " * size(handle)[1]
+        buffer = bytearray(size(handle)[1])
         read(handle, buffer)
         return bytes(buffer)
 

@@ -1,9 +1,12 @@
 """Precompiled headers for CCCL and cooperative groups, which take ten times as long to compile as a kernel."""
 
+import os
 import re
+import shutil
 import tempfile
 import threading
 from functools import cache
+from pathlib import Path
 
 from kopt_daemon.model.home import state_folder
 
@@ -36,4 +39,8 @@ def options() -> list[str]:
 @cache
 def _folder() -> tempfile.TemporaryDirectory[str]:
     """Only the process that made a precompiled header can load it, so the folder goes when the process does."""
-    return tempfile.TemporaryDirectory(prefix="headers-", dir=state_folder("cache"), ignore_cleanup_errors=True)
+    parent = state_folder("cache", "headers")
+    for left_behind in parent.iterdir():
+        if not Path("/proc", left_behind.name.partition("-")[0]).exists():
+            shutil.rmtree(left_behind, ignore_errors=True)
+    return tempfile.TemporaryDirectory(prefix=f"{os.getpid()}-", dir=parent, ignore_cleanup_errors=True)
