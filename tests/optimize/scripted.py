@@ -6,6 +6,7 @@ from functools import cache
 
 from kopt_daemon.llm.base import Reply
 from kopt_daemon.model.device import DeviceFacts
+from kopt_daemon.model.errors import UnavailableError
 from kopt_daemon.model.finding import Diagnosis
 from kopt_daemon.model.outcome import Outcome, Timing
 from kopt_daemon.model.shape import WeightedShape
@@ -44,6 +45,8 @@ class ScriptedExecutor:
         return ()
 
     async def prepare_candidate(self, original, text):
+        if "endless" in text:
+            raise UnavailableError("The compiler did not finish.")
         if "typo" in text:
             return Outcome(verdict="invalid", reason='identifier "typo" is undefined')
         source = Source(path=original.source.path, text=text)

@@ -56,6 +56,7 @@ async def space_of(cpu, name, edit=str):
             {"swap-axes": "on", "block-shape": "8x32", "coarsen-by": "y4"},
             "(width + threads.y * kItemsPerThread - 1)",
         ),
+        ("flip", {"coarsen-by": "x4 with loads first"}, "out[x * h + y] = results[item];"),
         ("row_norm", {"warp-per-row": "on", "block-shape": "256", "unroll-by": "4"}, "if (lane == 0) norms[r]"),
         ("dot", {"coarsen-by": "x4"}, "sum += i < n ? a[i] * b[i] : 0.0f;"),
         ("dot", {"THREADS": "64", "launch-bounds": "full"}, "#define THREADS 64"),

@@ -148,6 +148,7 @@ async def test_rounds_build_on_the_best_and_offer_each_gain(store):
     ("reply", "problem"),
     [
         (proposal("typo"), '"typo" is undefined'),
+        (proposal("endless"), "did not finish"),
         (proposal("broken"), "differs at n=7"),
         (proposal("speed_9_nvcc_no"), "nvcc refuses"),
         ("Use shared memory.", "holds no code"),

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field
 from kopt_daemon.executors.base import Executor
 from kopt_daemon.model.base import digest
 from kopt_daemon.model.build import Prepared
-from kopt_daemon.model.errors import InputError, UnavailableError
+from kopt_daemon.model.errors import InputError, KoptError, UnavailableError
 from kopt_daemon.model.events import Progress
 from kopt_daemon.model.launch import Geometry
 from kopt_daemon.model.outcome import GateOptions, Outcome
@@ -54,10 +54,10 @@ class Trials:
 
     async def build(self, text: str) -> Prepared | Outcome:
         if text not in self._builds:
-            built = await self.executor.prepare_candidate(self.original, text)
+            built = await self._prepare(text)
             if isinstance(built, Prepared) and self._needs_opt_in(built):
                 opted_in = await asyncio.to_thread(add_shared_opt_in, built.source, built.kernel)
-                built = await self.executor.prepare_candidate(self.original, opted_in)
+                built = await self._prepare(opted_in)
             self._builds[text] = built
         return self._builds[text]
 
@@ -104,6 +104,13 @@ class Trials:
             # Nothing can rank untimed versions, except that a model's rewrite goes further than a tuned launch.
             return offer is None or (offer.author, version.author) == ("tuner", "model")
         return gain(version) > self.journal.speedup * (1 + self.journal.settings.epsilon + margin)
+
+    async def _prepare(self, text: str) -> Prepared | Outcome:
+        try:
+            return await self.executor.prepare_candidate(self.original, text)
+        except KoptError as error:
+            # The original built, so a compiler that crashes or hangs now is this candidate's doing.
+            return Outcome(verdict="invalid", reason=f"It could not be built: {error}")
 
     async def _final_outcome(self, change: FileChange) -> Outcome:
         built = await self.build(change.after)

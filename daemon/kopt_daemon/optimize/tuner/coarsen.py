@@ -5,13 +5,17 @@ from dataclasses import replace
 
 from tree_sitter import Node
 
-from kopt_daemon.optimize.tuner.body import COOPERATION, Body, children, mentions, returns_as_continues
+from kopt_daemon.optimize.tuner.body import COOPERATION, Body, children, mentions, replacing, returns_as_continues
 from kopt_daemon.optimize.tuner.draft import Draft
 from kopt_daemon.optimize.tuner.layout import AXES
+from kopt_daemon.optimize.tuner.single_store import only_store, without_unused
+
+LOADS_FIRST = " with loads first"
+FACTORS = ("x4", "y4", "x2", "y2", "x8", "y8", "x16", *(each + LOADS_FIRST for each in ("x4", "x8", "y4")))
 
 
 def coarsen(draft: Draft, value: str) -> Draft | None:
-    """`value` is an axis and a factor, such as `x4`."""
+    """`value` is an axis and a factor, such as `x4`, which `LOADS_FIRST` may follow."""
     name, index = value[0], AXES.index(value[0])
     if draft.layout is None or f"gridDim.{name}" in draft.kernel:
         return None
@@ -19,10 +23,10 @@ def coarsen(draft: Draft, value: str) -> Draft | None:
     # Without a tile, the kernel has had no reason to guard against the surplus blocks.
     if not axis.extent or axis.tile == 1 or any(each.repeats for each in draft.layout.axes):
         return None
-    grown, items = draft.with_constant("kItemsPerThread", int(value[1:]))
+    grown, items = draft.with_constant("kItemsPerThread", int(value[1:].removesuffix(LOADS_FIRST)))
     item = draft.local_name("item")
-    rewrite = _sum_while_loading if COOPERATION.search(draft.kernel) else _repeat_body
-    rewritten = rewrite(grown, name, items, item)
+    plain = _sum_while_loading if COOPERATION.search(draft.kernel) else _repeat_body
+    rewritten = (_load_then_store if value.endswith(LOADS_FIRST) else plain)(grown, name, items, item)
     if rewritten is None:
         return None
     block = f"(blockIdx.{name} * {items} + {item})"
@@ -38,6 +42,21 @@ def _repeat_body(draft: Draft, axis: str, items: str, item: str) -> Draft | None
         return None
     work = body.excerpt(first.start_byte, body.end, continues)
     return draft.edited((first.start_byte, body.end, body.render("coarsen", work=work, items=items, item=item)))
+
+
+def _load_then_store(draft: Draft, axis: str, items: str, item: str) -> Draft | None:
+    """Needs no `__restrict__`: the items were different threads' work, so their order was never defined."""
+    body = draft.body
+    first = next((node for node in body.statements if f"blockIdx.{axis}" in body.of(node)), None)
+    store, continues = only_store(body), returns_as_continues(body)
+    if first is None or store is None or continues is None:
+        return None
+    *sides, kind = store
+    results = draft.local_name("results")
+    edits = ([replacing(side, f"{results}[{item}]"), *continues] for side in sides)
+    phases = [without_unused(body.excerpt(first.start_byte, body.end, each)) for each in edits]
+    text = body.render("loads_first", kind=kind, results=results, phases=phases, items=items, item=item)
+    return draft.edited((first.start_byte, body.end, text))
 
 
 def _sum_while_loading(draft: Draft, axis: str, items: str, item: str) -> Draft | None:

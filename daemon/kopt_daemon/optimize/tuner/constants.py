@@ -11,7 +11,8 @@ _MACRO = r"(?m)^[ \t]*#[ \t]*define[ \t]+(?P<name>{name})[ \t]+\(?(?P<value>{val
 _CONSTANT = r"\b(?:const|constexpr|enum)\b[^;()]*?\b(?P<name>{name})\s*=\s*(?P<value>{value})\s*(?=[;,}}])"
 _DEFAULT = r"\btemplate\s*<[^>]*?\b(?P<name>{name})\s*=\s*(?P<value>{value})\s*(?=[,>])"
 _SOUNDS_TUNABLE = re.compile(
-    r"tile|block|thread|warps(?!ize)|unroll|items|coarse|chunk|stages|per_?(thread|block|warp)|^k?[BTW][MNK]$", re.IGNORECASE
+    r"tile|block|thread|warps(?!ize)|unroll|items|coarse|chunk|stages|per_?(thread|block|warp)|^k?[BTW][MNK]$",
+    re.IGNORECASE,
 )
 _SOUNDS_FIXED = re.compile(r"warp|rad|halo", re.IGNORECASE)
 _LARGEST = 1024

@@ -12,7 +12,7 @@ from kopt_daemon.optimize.traits import device_code
 from kopt_daemon.optimize.trials import Trials
 from kopt_daemon.optimize.tuner import constants, geometry, hints
 from kopt_daemon.optimize.tuner.assemble import assemble
-from kopt_daemon.optimize.tuner.coarsen import coarsen
+from kopt_daemon.optimize.tuner.coarsen import FACTORS, coarsen
 from kopt_daemon.optimize.tuner.draft import Draft, Rewrite
 from kopt_daemon.optimize.tuner.layout import learn_layout
 from kopt_daemon.optimize.tuner.privatize import privatize_atomics
@@ -58,7 +58,7 @@ _REWRITES = (
     Knob("register-tile", ("4x4", "2x4", "4x8", "1x4", "1x8"), DIVISION, "{} outputs a thread", register_tile),
     Knob("pad-shared", ("1", "2", "8"), STRUCTURE, "shared rows padded by {}", hints.pad_shared, ("bank-conflict",)),
     Knob("grid-scale", ("2", "4", "8", "0.5", "0.25"), DIVISION, "grid times {}", geometry.scale_grid, ("small-grid",)),
-    Knob("coarsen-by", ("x4", "y4", "x2", "y2", "x8", "y8", "x16"), DIVISION, "coarsened {}", coarsen),
+    Knob("coarsen-by", FACTORS, DIVISION, "coarsened {}", coarsen),
     Knob("private-bins", _ON, STRUCTURE, "atomics in shared memory", privatize_atomics, ("atomic-contention",)),
     Knob("unroll-by", ("4", "8", "16"), CODE, "loops unrolled by {}", hints.unroll_loops),
     Knob("launch-bounds", ("loose", "full"), CODE, "{} launch bounds", hints.bound_launch, ("register-spill",)),

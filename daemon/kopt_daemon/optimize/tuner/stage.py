@@ -1,23 +1,11 @@
 """Stages a two-dimensional kernel's one store through shared memory, for a store that runs across the loads."""
 
-import re
 from dataclasses import replace
 
-from tree_sitter import Node
-
-from kopt_daemon.optimize.tuner.body import (
-    BUILTIN,
-    COOPERATION,
-    LOOPS,
-    Body,
-    Edit,
-    mentions,
-    replacing,
-    returns_as_continues,
-    thread_index,
-)
+from kopt_daemon.optimize.tuner.body import BUILTIN, Edit, replacing, returns_as_continues, thread_index
 from kopt_daemon.optimize.tuner.draft import Draft
 from kopt_daemon.optimize.tuner.layout import WARP, Axis, Layout
+from kopt_daemon.optimize.tuner.single_store import only_store, without_unused
 
 
 def stage_store(draft: Draft, value: str) -> Draft | None:
@@ -25,7 +13,7 @@ def stage_store(draft: Draft, value: str) -> Draft | None:
     body, layout = draft.body, draft.layout
     if layout is None or layout.block[2] > 1 or not (thread_index(body, "x") and thread_index(body, "y")):
         return None
-    store = _only_store(body)
+    store = only_store(body)
     continues = returns_as_continues(body)
     if store is None or continues is None or not all(axis.extent for axis in layout.axes[:2]):
         return None
@@ -37,7 +25,7 @@ def stage_store(draft: Draft, value: str) -> Draft | None:
     def phase(edit: Edit, x: str, y: str) -> str:
         roles = {"threadIdx.x": x, "threadIdx.y": y, "blockDim.x": size, "blockDim.y": size}
         recast = [(*match.span(), roles[match[0]]) for match in BUILTIN.finditer(body.text) if match[0] in roles]
-        return _without_unused(body.excerpt(body.block.start_byte + 1, body.end, [edit, *continues, *recast]))
+        return without_unused(body.excerpt(body.block.start_byte + 1, body.end, [edit, *continues, *recast]))
 
     phases = (
         phase(replacing(target, f"{tile}[{line}][threadIdx.x]"), "threadIdx.x", line),
@@ -51,24 +39,3 @@ def stage_store(draft: Draft, value: str) -> Draft | None:
         z,
     )
     return replace(draft.edited((body.block.start_byte + 1, body.end, f"\n{body.indent}{text}")), layout=Layout(axes))
-
-
-def _only_store(body: Body) -> tuple[Node, Node, str] | None:
-    """The target, the value and the element type of a kernel's one effect, if it has just one and no loop."""
-    effects = body.find("expression_statement")
-    assignments = body.find("assignment_expression", "update_expression")
-    if len(effects) != 1 or len(assignments) != 1 or body.find(*LOOPS) or COOPERATION.search(body.text):
-        return None
-    target, result = (assignments[0].child_by_field_name(side) for side in ("left", "right"))
-    if target is None or result is None or target.type != "subscript_expression":
-        return None
-    kind = body.pointee(body.field(target, "argument"))
-    return (target, result, kind) if kind and body.field(assignments[0], "operator") == "=" else None
-
-
-def _without_unused(work: str) -> str:
-    """Each phase needs only some of the declarations; the rest would draw compiler warnings."""
-    for declaration in reversed(list(re.finditer(r"(?m)^[ \t]*[\w:<>*& ]+[ *&](\w+) = [^;]*;[^\n]*\n", work))):
-        if mentions(work, declaration[1]) == 1 and not re.search(r",\s*\w+\s*=[^=]", declaration[0]):
-            work = work[: declaration.start()] + work[declaration.end() :]
-    return work
