@@ -39,6 +39,8 @@ def draw_analysis(screen: Screen, report: FileReport) -> None:
         if launch := kernel.launch:
             buffers = ", ".join(f"{name} {extent}" for name, extent in launch.buffers.items())
             screen.line(f"  launch ({launch.origin}): {buffers or 'no buffers'}")
+            for note in launch.notes:
+                screen.line((f"    {note}", "dim"))
         for timing in kernel.results:
             where = f" at {format_shape(timing.shape)}" + (f" on {report.device.name}" if report.device else "")
             screen.line("  ", (format_latency(timing.median_us), "bold"), where)

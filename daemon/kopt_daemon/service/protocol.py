@@ -38,6 +38,8 @@ class LaunchSummary(Frozen):
     dimensions: tuple[str, ...]
     buffers: dict[str, str]
     """Each buffer's type and extent, such as `f32[rows*cols]`."""
+    notes: tuple[str, ...] = ()
+    """What kopt chose where the source left a choice."""
 
 
 class KernelReport(Frozen):

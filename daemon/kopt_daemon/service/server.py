@@ -43,6 +43,7 @@ class Server:
         self._jobs: dict[Job, str] = {}
         self._started = self._last_used = time.monotonic()
         self._stopping = asyncio.Event()
+        self._socket_file = address.socket.stat()
 
     async def run(self, listener: socket.socket) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -51,7 +52,8 @@ class Server:
         _log.info("Started on %s", self._address.socket)
         await self._until_stopped_or_idle()
         server.close()
-        self._address.socket.unlink(missing_ok=True)
+        if self._is_reachable():
+            self._address.socket.unlink(missing_ok=True)
         with suppress(TimeoutError):
             async with asyncio.timeout(_SHUTDOWN_SECONDS):
                 await asyncio.gather(*(peer.close() for peer in self._peers))
@@ -63,11 +65,17 @@ class Server:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._stopping.wait(), min(1.0, self._idle_seconds / 4))
             idle = 0.0 if self._jobs else time.monotonic() - self._last_used
-            # Without its socket, as when KOPT_HOME was deleted, nobody could ever reach or stop this daemon.
-            if idle > self._idle_seconds or not (self._jobs or self._address.socket.exists()):
+            if idle > self._idle_seconds or not (self._jobs or self._is_reachable()):
                 self._stopping.set()
                 for peer in self._peers:
                     peer.notify("retire", {})
+
+    def _is_reachable(self) -> bool:
+        """False once KOPT_HOME was deleted, even if another daemon now listens under the same name."""
+        try:
+            return os.path.samestat(self._socket_file, self._address.socket.stat())
+        except OSError:
+            return False
 
     async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         async def respond(call_id: int, method: str, params: Json) -> Json:

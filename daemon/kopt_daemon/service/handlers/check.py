@@ -9,8 +9,7 @@ from kopt_daemon.model.build import Prepared
 from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.errors import InputError, KoptError
 from kopt_daemon.model.plan import Buffer, LaunchPlan
-from kopt_daemon.model.source import Kernel
-from kopt_daemon.service.handlers.targets import Device, requested_kernels
+from kopt_daemon.service.handlers.targets import Device, prepare_each, requested_kernels
 from kopt_daemon.service.job import Job
 from kopt_daemon.service.protocol import CheckRequest, DeviceRequest, FileReport, KernelReport, LaunchSummary
 
@@ -21,7 +20,8 @@ async def check(request: CheckRequest, job: Job) -> FileReport:
     kernels = await requested_kernels(request)
     # All that a check wants of a GPU is its architecture.
     device = await Device.open("cpu" if request.arch else request.settings.device, job)
-    reports = await asyncio.gather(*(_check_kernel(request, kernel, device.executor, job) for kernel in kernels))
+    prepared = await prepare_each(request, kernels, device.executor, request.arch)
+    reports = await asyncio.gather(*(_with_predictions(each, device.executor, job) for each in prepared))
     return FileReport(file=request.source.path, kernels=tuple(reports), device=device.executor.facts)
 
 
@@ -47,24 +47,23 @@ def describe(prepared: Prepared) -> KernelReport:
     )
 
 
-async def _check_kernel(request: CheckRequest, kernel: Kernel, executor: Executor, job: Job) -> KernelReport:
-    prepared = await executor.prepare(request.source, kernel, request.settings.project, request.arch)
+async def _with_predictions(prepared: Prepared, executor: Executor, job: Job) -> KernelReport:
     report = describe(prepared)
-    if prepared.failure:
-        return report
-    predicted = await executor.predict(prepared)
     if report.fingerprint:
         # Opening a moved file is enough to bring its history along. Checking itself needs no store.
         with suppress(KoptError):
-            await job.store.follow(request.source.path, kernel.name, report.fingerprint)
-    return report.model_copy(
-        update={"findings": (*report.findings, *(f for f in predicted if f not in report.findings))}
-    )
+            await job.store.follow(prepared.source.path, report.name, report.fingerprint)
+    try:
+        predicted = await executor.predict(prepared) if report.compiles else ()
+    except KoptError as error:
+        return report.model_copy(update={"reason": report.reason or str(error)})
+    new = (finding for finding in predicted if finding not in report.findings)
+    return report.model_copy(update={"findings": (*report.findings, *new)})
 
 
 def _summarize(plan: LaunchPlan) -> LaunchSummary:
     buffers = {buffer.name: _buffer_type(buffer) for buffer in plan.buffers}
-    return LaunchSummary(origin=plan.origin, dimensions=plan.dimensions, buffers=buffers)
+    return LaunchSummary(origin=plan.origin, dimensions=plan.dimensions, buffers=buffers, notes=plan.notes)
 
 
 def _buffer_type(buffer: Buffer) -> str:

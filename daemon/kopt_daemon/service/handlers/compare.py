@@ -1,6 +1,8 @@
 """Two versions of a kernel: the gate, the review of a user's own edit, and going back."""
 
 import asyncio
+import re
+from pathlib import PurePath
 
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.events import Progress
@@ -29,7 +31,9 @@ async def compare(request: CompareRequest, job: Job) -> Outcome:
     job.report(Progress(message=f"Verifying {kernel.name}"))
     outcome = await _judge(await open_target(request, kernel, job), edited.text, request.settings)
     if outcome.verdict == "invalid":
-        return outcome.model_copy(update={"reason": outcome.reason.replace(edited.path, request.candidate.path)})
+        place = rf"(?:{re.escape(edited.path)}|(?<![\w./-]){re.escape(PurePath(edited.path).name)})(?=:\d)"
+        reason = re.sub(place, lambda _: PurePath(request.candidate.path).name, outcome.reason)
+        return outcome.model_copy(update={"reason": reason})
     return outcome
 
 

@@ -21,6 +21,7 @@ from kopt_daemon.service.handlers.targets import (
     Device,
     Target,
     aim,
+    prepare_each,
     recent_records,
     requested_kernels,
     shape_basis,
@@ -56,8 +57,7 @@ class _Subject:
 async def measure(request: BenchRequest, job: Job) -> FileReport:
     kernels = await requested_kernels(request)
     device = await Device.open(request.settings.device, job)
-    preparing = (device.executor.prepare(request.source, kernel, request.settings.project) for kernel in kernels)
-    subjects = [_Subject(prepared) for prepared in await asyncio.gather(*preparing)]
+    subjects = [_Subject(prepared) for prepared in await prepare_each(request, kernels, device.executor)]
     # Every latency goes out before the first profile, which takes far longer.
     for step in (_time, _diagnose) if isinstance(request, ProfileRequest) else (_time,):
         for subject in (subject for subject in subjects if not subject.trouble):

@@ -8,7 +8,7 @@ from typing import Any
 from kopt_daemon.executors.base import Executor
 from kopt_daemon.model.base import digest
 from kopt_daemon.model.build import Build, Prepared
-from kopt_daemon.model.errors import InputError, UnavailableError
+from kopt_daemon.model.errors import InputError, KoptError, UnavailableError
 from kopt_daemon.model.records import MeasurementRecord
 from kopt_daemon.model.shape import WeightedShape
 from kopt_daemon.model.source import Kernel
@@ -63,6 +63,27 @@ def only_kernel(kernels: tuple[Kernel, ...], problem: str = "holds several kerne
             f"{kernels[0].file} {problem}: {listed}. Choose one with {'--line' if overloads else '--kernel'}."
         )
     return kernels[0]
+
+
+async def prepare_each(
+    request: KernelRequest[Any], kernels: tuple[Kernel, ...], executor: Executor, arch: str | None = None
+) -> list[Prepared]:
+    """An error becomes its kernel's `reason`, unless every kernel met one."""
+    source, project, errors = request.source, request.settings.project, []
+
+    async def prepare(kernel: Kernel) -> Prepared:
+        try:
+            return await executor.prepare(source, kernel, project, arch)
+        except KoptError as error:
+            errors.append(error)
+            return Prepared(
+                source=source, project=project, arch=arch or executor.facts.arch, kernel=kernel, reason=str(error)
+            )
+
+    prepared = await asyncio.gather(*map(prepare, kernels))
+    if len(errors) == len(kernels):
+        raise errors[0]
+    return prepared
 
 
 async def open_target(request: KernelRequest[Any], kernel: Kernel, job: Job) -> Target:

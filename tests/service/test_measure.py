@@ -1,0 +1,125 @@
+"""What the handlers do around a GPU, with the real compiler and store. A scripted card gives the figures."""
+
+import pytest
+import pytest_asyncio
+
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.finding import Diagnosis, Finding
+from kopt_daemon.model.settings import Settings
+from kopt_daemon.model.shape import WeightedShape
+from kopt_daemon.model.source import Source
+from kopt_daemon.service import protocol
+from kopt_daemon.service.job import Job, Shared
+from kopt_daemon.service.routes import HANDLERS
+from tests.store.records import GPU, timing
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+KERNEL = """__global__ void NAME(float* x, int n) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i < n) x[i] = x[i] * 2.0f;
+}
+void run_NAME(float* x, int n) { NAME<<<(n + 127) / 128, 128>>>(x, n); }
+"""
+
+
+class ScriptedCard:
+    """Stands for the executors, their one device, and the client's connection."""
+
+    facts = GPU
+
+    def __init__(self, shared, cpu):
+        self._shared, self._cpu, self.work = shared, cpu, []
+
+    def __getattr__(self, name):
+        return getattr(self._cpu, name)
+
+    async def get(self, _device):
+        return self
+
+    def notify(self, _method, _params):
+        pass
+
+    async def choose_shapes(self, prepared):
+        return prepared.builds[0].plan.shapes or (WeightedShape(shape={"n": 4096}),)
+
+    async def bench(self, _prepared, shapes):
+        self.work.append("bench")
+        return tuple(timing(1.0, **shape) for shape in shapes)
+
+    async def profile(self, prepared, measured, _publish):
+        self.work.append("profile")
+        finding = Finding(code="at-limit", line=prepared.kernel.line + 2, severity="info", message="", basis="measured")
+        return Diagnosis(shape=measured.shape, bound="memory", label="", summary="", findings=(finding,))
+
+    async def call(self, request):
+        return await HANDLERS[type(request)](request, Job(self._shared, self, 1))
+
+    async def ask(self, kind, path, text, **fields):
+        return await self.call(kind(source=Source(path=str(path), text=text), settings=Settings(), **fields))
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def card():
+    shared = Shared()
+    real = shared.executors
+    shared.executors = card = ScriptedCard(shared, await real.get("cpu"))
+    yield card
+    shared.executors = real
+    await shared.close()
+
+
+@pytest.fixture
+def file(tmp_path, card):
+    card.work.clear()
+    return tmp_path / "a.cu"
+
+
+async def test_the_last_shapes_are_kept_until_the_annotated_ones_change(card, file):
+    async def shapes(text, typed=None):
+        report = await card.ask(protocol.BenchRequest, file, text, shapes=typed)
+        return [result.shape["n"] for result in report.kernels[0].results]
+
+    text = KERNEL.replace("NAME", "shaped")
+    assert await shapes(text) == [4096]
+    assert await shapes(text, "n=10;n=20") == [10, 20]
+    assert await shapes(text.replace("2.0f", "3.0f")) == [10, 20]
+    assert await shapes("// kopt: assume n % 8 == 0\n" + text) == [4096]
+    assert await shapes("// kopt: shapes n=64\n" + text) == [64]
+
+
+async def test_a_kernel_that_only_moved_costs_no_gpu_time(card, file):
+    text = KERNEL.replace("NAME", "moved")
+    await card.ask(protocol.ProfileRequest, file, text, reuse=True)
+    elsewhere = file.with_name("b.cu")
+    (kernel,) = (await card.ask(protocol.ProfileRequest, elsewhere, "// new\n\n" + text, reuse=True)).kernels
+    assert card.work == ["bench", "profile"]
+    assert (kernel.bound, [finding.line for finding in kernel.findings]) == ("memory", [5])
+
+    await card.ask(protocol.BenchRequest, elsewhere, text.replace("2.0f", "3.0f"), reuse=True)
+    history = await card.call(protocol.HistoryRequest(file=str(elsewhere)))
+    assert [each.file for each in history.measurements] == [str(elsewhere)] * 2
+    assert (await card.call(protocol.HistoryRequest(file=str(elsewhere), limit=1))).truncated
+
+
+async def test_one_kernels_trouble_does_not_stop_the_others(card, file):
+    text = KERNEL.replace("NAME", "broken").replace("2.0f", "oops") + KERNEL.replace("NAME", "sound")
+    broken, sound = (await card.ask(protocol.BenchRequest, file, text)).kernels
+    assert "oops" in broken.reason
+    assert (broken.results, len(sound.results), sound.reason) == ((), 1, None)
+    with pytest.raises(InputError, match="oops"):
+        await card.ask(protocol.BenchRequest, file, text, kernel="broken")
+
+
+async def test_an_edit_is_reviewed_against_the_last_version_and_can_be_undone(card, file):
+    text, neighbour = KERNEL.replace("NAME", "edited"), KERNEL.replace("NAME", "neighbour")
+    (first,) = (await card.ask(protocol.BenchRequest, file, text)).kernels
+    assert (await card.ask(protocol.ReviewEditRequest, file, text)).outcome is None
+
+    edited = text.replace("2.0f", "3.0f") + neighbour
+    await card.ask(protocol.BenchRequest, file, edited, kernel="edited")
+    assert (await card.ask(protocol.ReviewEditRequest, file, edited, kernel="edited")).outcome.verdict == "wrong"
+    change = await card.ask(protocol.RestoreRequest, file, edited, kernel="edited", fingerprint=first.fingerprint)
+    assert change.after == text + neighbour
+    with pytest.raises(InputError, match="holds no version"):
+        await card.ask(protocol.RestoreRequest, file, text, fingerprint="unknown")
