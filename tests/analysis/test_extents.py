@@ -89,6 +89,16 @@ def test_a_radius_is_kept_below_the_length():
     check(found, ("r <= 48",), x="n")
 
 
+@pytest.mark.parametrize(("seen", "limit"), [({}, 256), ({"n": 5000}, 5000)])
+def test_a_limit_never_excludes_the_programs_own_shape(seen, limit):
+    check(infer("float* x, int n", FLAT + "if (i < n) x[i] = 0;", "1", seen=seen), (f"n <= {limit}",), x="n")
+
+
+def test_a_flat_grid_without_a_bounds_check():
+    found = infer("float* x, int a, int b, int c", FLAT + "x[i] = 0;", "(a * b * c + 255) / 256")
+    check(found, ("a % 256 == 0",), x="a * b * c")
+
+
 def test_a_stencil_gets_its_whole_image():
     body = PLANE + "if (i > 0 && j > 0 && i < w - 1 && j < h - 1) b[j * w + i] = a[(j + 1) * w + i] + a[j * w + i - 1];"
     check(infer("float* a, float* b, int h, int w", body, "(w + 7) / 8;(h + 7) / 8", "8;8"), a="h * w", b="h * w")

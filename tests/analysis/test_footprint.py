@@ -38,6 +38,11 @@ def test_what_each_buffer_is_used_for():
             4 * 100,
         ),
         (
+            '__shared__ float4 s[64]; asm("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"'
+            ':: "l"(x + 4), "r"((int)__cvta_generic_to_shared(s)), "r"(n * 4));',
+            4 * 104,
+        ),
+        (
             'for (int j = 1; j < 3; ++j) asm volatile("{ .reg .pred p; setp.lt.s32 p, %1, %2; @!p bra SKIP;'
             'st.global.f32 [%0], 0f00000000; SKIP: }" :: "l"(x + i * j), "r"(i), "r"(n / j));',
             4 * 100,

@@ -205,7 +205,7 @@ def _unknown_positions(tracer: BoundsTracer) -> Iterator[str]:
 def _doubts(footprint: Footprint, tracers: Sequence[BoundsTracer], launch: Launch) -> Iterator[str]:
     kernel = tracers[0].kernel
     if any(kernel.graph.kernel.instructions[index].opcode != "trap" for tracer in tracers for index in tracer.stopped):
-        yield "it uses a bulk copy or an indirect call, which cannot be traced"
+        yield "it uses a tensor map or an indirect call, which cannot be traced"
     reached = {site for tracer in tracers for site, _ in tracer.touches}
     yield from _unknown_positions(tracers[0])
     unreached = [site for site in kernel.graph.observed if site not in reached]

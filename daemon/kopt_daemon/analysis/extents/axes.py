@@ -65,10 +65,18 @@ class _Line:
         far, counts = self._far()
         if self._follows(far, counts):
             return Axis(self.step, self.first * self.step, degrees)
-        if counts and any(counts[name] > _extrapolate(self.near[name], far) for name in counts):
+        if counts and not self._levels_off(far, counts):
             return None
         limit = self._limit(far)
         return Axis(self.step, self.first * self.step, degrees, limit) if limit >= _LEAST_LIMIT else None
+
+    def _levels_off(self, far: int, counts: Counts) -> bool:
+        """Whether each buffer that leaves its polynomial has stopped growing, as under a fixed grid."""
+        farther = self.prober.counts(self._shape(2 * far)) or {}
+        expected = {name: _extrapolate(values, far) for name, values in self.near.items()}
+        return all(
+            count == expected[name] or farther.get(name) == count < expected[name] for name, count in counts.items()
+        )
 
     def _far(self) -> tuple[int, Counts | None]:
         """A place several tiles away, at an odd multiple of the step."""

@@ -71,10 +71,15 @@ class Formula:
 
 @dataclass
 class Fit:
-    formulas: dict[str, Formula] = field(default_factory=dict)
+    base: Shape
+    """A shape at which the formulas hold."""
+    formulas: dict[str, Formula]
     limits: dict[str, int] = field(default_factory=dict)
     steps: dict[str, int] = field(default_factory=dict)
     pinned: Shape = field(default_factory=dict)
+
+    def sizes(self, shape: Shape) -> dict[str, int]:
+        return {buffer: math.ceil(formula.value(shape)) for buffer, formula in self.formulas.items()}
 
     @property
     def strides(self) -> list[tuple[str, str]]:
@@ -109,7 +114,7 @@ def starting_shape(prober: Prober, names: tuple[str, ...], pinned: Shape) -> Sha
         if prober.counts(shape | pinned):
             return shape | pinned
         troubles.append(prober.trouble)
-        if troubles.count(TOO_LONG) == 2:
+        if troubles.count(TOO_LONG) == 3:
             break
     # Refused launches and overlong loops come from the extremes, and say least about the kernel.
     raise NoFitError(min(troubles, key=lambda trouble: (trouble.startswith(REFUSED), trouble == TOO_LONG)))
@@ -125,30 +130,26 @@ def fit_formulas(prober: Prober, names: tuple[str, ...], pinned: Shape) -> Fit:
         if axis is None:
             raise IrregularError(name)
         axes[name], base = axis, base | {name: axis.start}
-    result = Fit(_fit_whole_tiles(prober, base, axes), pinned=pinned)
+    result = Fit(base, _fit_whole_tiles(prober, base, axes), pinned=pinned)
     for name, axis in axes.items():
-        if limit := axis.limit or _distant_limit(prober, result, base, name, axis):
+        if limit := axis.limit or _distant_limit(prober, result, name):
             result.limits[name] = limit
-        if axis.step > 1 and not _allow_any(prober, result, base, name, axis):
+        if axis.step > 1 and not _allow_any(prober, result, name, axis):
             result.steps[name] = axis.step
     return result
 
 
-def _distant_limit(prober: Prober, result: Fit, base: Shape, name: str, axis: Axis) -> int | None:
+def _distant_limit(prober: Prober, result: Fit, name: str) -> int | None:
     """Shapes worth timing are too large to trace in full, but a quick look can show the formulas failing there."""
 
-    def sizes(value: int) -> dict[str, int]:
-        return {buffer: math.ceil(formula.value(base | {name: value})) for buffer, formula in result.formulas.items()}
+    def overruns(shape: Shape) -> bool:
+        return prober.overruns(shape, result.sizes(shape))
 
-    values = [axis.start << power for power in range(_LARGEST.bit_length()) if axis.start << power <= _LARGEST]
-    values = [value for value in values if max(sizes(value).values()) <= _LARGEST]
-
-    def overruns(value: int) -> bool:
-        return prober.overruns(base | {name: value}, sizes(value))
-
-    if not values or not overruns(values[-1]):
+    doubled = (result.base | {name: result.base[name] << power} for power in range(_LARGEST.bit_length()))
+    shapes = [shape for shape in doubled if max(shape[name], *result.sizes(shape).values()) <= _LARGEST]
+    if not shapes or not overruns(shapes[-1]):
         return None
-    return values[max(bisect.bisect_left(values, True, key=overruns) - 1, 0)]
+    return shapes[max(bisect.bisect_left(shapes, True, key=overruns) - 1, 0)][name]
 
 
 def _fit_whole_tiles(prober: Prober, base: Shape, axes: dict[str, Axis]) -> dict[str, Formula]:
@@ -185,9 +186,9 @@ def _fit_whole_tiles(prober: Prober, base: Shape, axes: dict[str, Axis]) -> dict
     return formulas
 
 
-def _allow_any(prober: Prober, result: Fit, base: Shape, name: str, axis: Axis) -> bool:
+def _allow_any(prober: Prober, result: Fit, name: str, axis: Axis) -> bool:
     """Finds how each formula rounds `name` between whole tiles. False if one of them does not hold there."""
-    shapes = [base | {name: axis.start + extra} for extra in (1, axis.step // 2 + 1, 2 * axis.step - 1)]
+    shapes = [result.base | {name: axis.start + extra} for extra in (1, axis.step // 2 + 1, 2 * axis.step - 1)]
     rounded = {}
     for buffer, formula in result.formulas.items():
         finest = formula.units[name].size

@@ -93,14 +93,26 @@ def _fit_with(prober: Prober, limits: Mapping[str, str], known: Shape) -> Fit:
     pinned: Shape = {}
     while True:
         try:
-            return fit_formulas(prober, names, pinned)
+            return _admitting(prober, fit_formulas(prober, names, pinned), known)
         except NoFitError as error:
             if pinned == known:
                 raise
             name = error.dimension if isinstance(error, IrregularError) else None
             culprit = {key: value for key, value in known.items() if key == name}
-            options = (culprit if name in settings else {}, settings, culprit, known)
+            singly = ({key: settings[key]} for key in reversed(settings))  # a divisor tends to be declared last
+            options = (culprit if name in settings else {}, *singly, culprit, known)
             pinned = pinned | next(option for option in options if not option.keys() <= pinned.keys())
+
+
+def _admitting(prober: Prober, result: Fit, known: Shape) -> Fit:
+    """The program's own shape runs, so a limit below it only marks where the formulas stop being tight."""
+    for name, limit in result.limits.items():
+        if known.get(name, 0) > limit:
+            shape = result.base | known
+            if prober.overruns(shape, result.sizes(shape)):
+                raise IrregularError(name)
+            result.limits[name] = known[name]
+    return result
 
 
 def _index_limits(prober: Prober, known: Shape) -> dict[str, str]:

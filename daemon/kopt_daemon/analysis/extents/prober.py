@@ -84,7 +84,8 @@ class Prober:
             self.unfinished.add(tuple(shape.values()))
         if footprint.fault or footprint.reason or not footprint.buffers:
             fault = f"{footprint.fault or 'it touches no buffer'} at {format_shape(shape)}"
-            self.trouble = footprint.reason or fault
+            runs_away = footprint.reason == TOO_LONG and footprint.fault
+            self.trouble = fault if runs_away else footprint.reason or fault
             return None
         highs = {name: use.high for name, use in footprint.buffers.items()}
         return {buffer.name: -(-highs.get(buffer.name, 0) // buffer.element.size) for buffer in launch.buffers}

@@ -58,7 +58,7 @@ def trace_patterns(context: Context, launch: Launch) -> list[Pattern]:
     groups: dict[tuple[int, str, str], list[Site]] = defaultdict(list)
     for site in recorder.requests:
         line = context.line_of(site.instruction)
-        if line and not site.stride and not context.kernel.address_guesses(site):
+        if line and not (site.stride or site.bulk) and not context.kernel.address_guesses(site):
             groups[line, site.kind, site.base].append(site)
     found = (_pattern(recorder, line, sites) for (line, _, _), sites in groups.items())
     return [pattern for pattern in found if pattern]

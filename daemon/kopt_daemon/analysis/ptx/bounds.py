@@ -59,6 +59,8 @@ class BoundsTracer(Tracer):
             copies = copies == 0 if site.length.startswith("%p") else copies != 0
             active = np.broadcast_to(copies if active is None else copies & active, self.lane_count)
             base = np.broadcast_to(base, self.lane_count)
+        if site.bulk:
+            extra = self.first_active(reader(site.bulk, I32, self.kernel.layout)(self)) - site.width
         if site.stride:
             stride = self.first_active(reader(site.stride, I32, self.kernel.layout)(self))
             extra = (site.rows - 1) * stride * site.element_size

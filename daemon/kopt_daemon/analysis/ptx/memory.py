@@ -10,16 +10,17 @@ from kopt_daemon.analysis.ptx.syntax import Variable
 from kopt_daemon.analysis.ptx.values import Lanes, Type
 
 NOWHERE, SHARED, LOCAL, PARAMETERS, FIRST_VARIABLE = range(5)
-_REGION_BITS = 44
+REGION_BITS = 44
 _WIDEST = 16
+_MOST_STORED = 1 << 28
 
 
 def base_of(region: int) -> int:
-    return region << _REGION_BITS
+    return region << REGION_BITS
 
 
 def region_of(address: Lanes) -> Lanes:
-    return (address + (1 << _REGION_BITS - 1)) >> _REGION_BITS
+    return (address + (1 << REGION_BITS - 1)) >> REGION_BITS
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -66,8 +67,8 @@ class Storage:
     """A region whose contents are kept: one copy, or one for each block or thread. Stray addresses are clamped."""
 
     def __init__(self, size: int, contents: bytes = b"", owners: Lanes = None) -> None:
-        self.size = round_up(max(size, 1), _WIDEST)
         copies = 1 if owners is None else int(owners[-1]) + 1
+        self.size = round_up(max(min(size, _MOST_STORED // copies), 1), _WIDEST)
         self.starts = None if copies == 1 else owners * self.size
         self.data = np.zeros(copies * self.size, np.uint8)
         if contents:

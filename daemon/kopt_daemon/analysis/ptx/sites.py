@@ -1,6 +1,6 @@
 """What an instruction reads and writes: its registers, and the places in memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from kopt_daemon.analysis.ptx.syntax import Instruction, Operand
@@ -28,6 +28,8 @@ class Site:
     width: int
     length: str | None = None
     """The register or number that gives the bytes, for a copy that may be cut short."""
+    bulk: str | None = None
+    """The register or number that gives the bytes, for a copy that one thread makes of a whole range."""
     stride: str | None = None
     """The register or number that gives the elements between rows, for a matrix tile."""
     rows: int = 1
@@ -35,7 +37,7 @@ class Site:
 
     @property
     def inputs(self) -> list[str]:
-        return [name for name in (self.base, self.length, self.stride) if name]
+        return [name for name in (self.base, self.length, self.bulk, self.stride) if name]
 
     @property
     def is_plain(self) -> bool:
@@ -57,8 +59,8 @@ def inputs_of(instruction: Instruction) -> list[str]:
 
 def is_untraceable(instruction: Instruction) -> bool:
     """Whether it may touch buffers in a way that no `Site` describes."""
-    is_bulk_copy = instruction.opcode == "cp" and "bulk" in instruction.modifiers and len(instruction.operands) > 1
-    return is_bulk_copy or instruction.opcode in _UNTRACEABLE
+    is_mapped_copy = instruction.opcode == "cp" and not {"tensor", "reduce"}.isdisjoint(instruction.modifiers)
+    return is_mapped_copy or instruction.opcode in _UNTRACEABLE
 
 
 def sites_of(index: int, instruction: Instruction) -> list[Site]:
@@ -71,12 +73,16 @@ def sites_of(index: int, instruction: Instruction) -> list[Site]:
     def site(kind: Kind, space: str, address: Operand, width: int) -> Site:
         return Site(index, instruction, kind, space, address.names[0], address.offset or 0, width)
 
-    if opcode in _KINDS:
+    if opcode in _KINDS and type_names(modifiers):
         count = next((int(modifier[1]) for modifier in modifiers if modifier in ("v2", "v4", "v8")), 1)
         return [site(_KINDS[opcode], space, addresses[0], count * size_of(type_names(modifiers)[-1]))]
     if opcode in ("ldmatrix", "stmatrix"):
         return [site("load" if opcode == "ldmatrix" else "store", space, addresses[0], 16)]
-    if opcode == "cp" and len(addresses) == 2 and "bulk" not in modifiers:
+    if opcode == "cp" and len(addresses) >= 2 and "bulk" in modifiers and not is_untraceable(instruction):
+        to, source = (name for modifier in modifiers if (name := modifier.partition(":")[0]) in _SPACES)
+        ends = [site("load", source, addresses[1], 16), site("store", to, addresses[0], 16)]
+        return [replace(end, bulk=instruction.operands[2].names[0]) for end in ends]
+    if opcode == "cp" and len(addresses) == 2 and not is_untraceable(instruction):
         width, *rest = (operand.names[0] for operand in instruction.operands[2:])
         source = site("load", "global", addresses[1], int(width, 0))
         source.length = rest[0] if len(rest) > ("L2::cache_hint" in modifiers) else None

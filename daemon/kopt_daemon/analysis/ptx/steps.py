@@ -12,6 +12,7 @@ from kopt_daemon.analysis.ptx.memory import (
     LOCAL,
     NOWHERE,
     PARAMETERS,
+    REGION_BITS,
     SHARED,
     Layout,
     base_of,
@@ -128,11 +129,14 @@ def zero_step(instruction: Instruction) -> Step:
 
 
 def observe_step(site: Site, layout: Layout) -> Step:
-    # Shared addresses stay as they are, so that sites with one base register pass the very same array.
-    fixed = reader(site.base, I64, layout)
-    return lambda machine: machine.observe(
-        site, value if (value := machine.registers.get(site.base)) is not None else fixed(machine)
-    )
+    converted = reader(site.base, I64, layout)
+
+    def observe(machine: Machine) -> None:
+        # Integers stay as they are, so that sites with one base register pass the very same array.
+        value = machine.registers.get(site.base)
+        machine.observe(site, value if value is not None and value.dtype.kind in "iu" else converted(machine))
+
+    return observe
 
 
 def memory_step(site: Site, layout: Layout) -> Step | None:
@@ -151,7 +155,7 @@ def memory_step(site: Site, layout: Layout) -> Step | None:
         if site.space == "shared":
             return SHARED, address + site.offset
         region = region_of(machine.first_active(address))
-        return region, address - np.int64(base_of(region) - site.offset)
+        return region, address - (np.int64(region) << REGION_BITS) + site.offset
 
     def load(machine: Machine) -> None:
         region, offset = locate(machine)
