@@ -38,6 +38,10 @@ def launcher(body):
         ("dim3 b(4);|k<<<1, b>>>(p, m);|j<<<1, b>>>();", "dim3 b(4);|k<<<m / 64, dim3(8, 8)>>>(p, m);|j<<<1, b>>>();"),
         ("int t = 4;  // threads|int g = m / t;|k<<<g, t>>>(p, m);", "int g = m / 64;|k<<<g, dim3(8, 8)>>>(p, m);"),
         ("int t = 4, keep = 1;|k<<<1, t>>>(p, keep);", "int keep = 1;|k<<<keep / 64, dim3(8, 8)>>>(p, keep);"),
+        ("dim3 b(4);|k<<<m / 64, b>>>(p, m);|k<<<m / 64, b>>>(q, m);",
+         "dim3 b(8, 8);|k<<<m / 64, b>>>(p, m);|k<<<m / 64, b>>>(q, m);"),
+        ("int g = 1;|k<<<g, 1>>>(p, m);|k<<<g, 1>>>(p, 9);",
+         "k<<<m / 64, dim3(8, 8)>>>(p, m);|k<<<9 / 64, dim3(8, 8)>>>(p, 9);"),
         ("dim3 g;|g.x = m;|k<<<g, 4>>>(p, m);", "k<<<m / 64, dim3(8, 8)>>>(p, m);"),
         ("dim3 g(1);|int late = m;|k<<<g, 4>>>(p, late);", "int late = m;|k<<<late / 64, dim3(8, 8)>>>(p, late);"),
         ("k<<<1, 1>>>(p, t.size(0));", "k<<<t.size(0) / 64, dim3(8, 8)>>>(p, t.size(0));"),
@@ -164,6 +168,11 @@ def test_constants_declared_together_can_be_replaced_one_by_one(edit):
     text = "constexpr int A = 1, B = 2;\n__global__ void k(int* x) { *x = A + B; }\n"
     merged = edit(merge_proposal, text, "constexpr int A = 3;\nconstexpr int B = A;")
     assert merged == text.replace("A = 1, B = 2;", "A = 3;\nconstexpr int B = A;")
+
+
+def test_an_undef_stays_below_the_kernel(edit):
+    code = "#define AT(i) x[i]\n\n__global__ void k(float* x, int n) { AT(n) = 0; }\n#undef AT\n"
+    assert edit(merge_proposal, KERNEL, code) == code
 
 
 def test_a_kernel_in_a_namespace_keeps_its_place(edit):

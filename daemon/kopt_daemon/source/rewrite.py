@@ -125,19 +125,20 @@ def _rewrite_annotation(text: str, line: int, values: list[str]) -> Replacement:
 
 
 def _rewrite_function(text: str, code: str, function: Range, changed: dict[Piece, str]) -> Iterator[Replacement]:
-    """A variable that only the changed launch used takes the new value; others that it leaves unused are removed."""
+    """A variable that only the changed launches used takes the new value; others that it leaves unused are removed."""
     holes = [(old.span.start, old.span.end) for old in changed]
     still_named = {name for new in changed.values() for name in identifiers(new)}
     feeders = feeding(code, declared_locals(code, function), holes)
     harmless = [each for each in feeders if each.name not in still_named and MUTATIONS.isdisjoint(tokens(each.value))]
     unused = used_only_in(code, harmless, holes)
-    for old, new in changed.items():
-        local = next((each for each in unused if old.text == each.name and old.span.start in uses_of(code, each)), None)
-        if local and (declarator := _redeclared(code, local, old, new)):
+    inline = dict(changed)
+    for local in list(unused):
+        uses = [old for old in changed if old.text == local.name and old.span.start in uses_of(code, local)]
+        if len({changed[old] for old in uses}) == 1 and (new := _redeclared(code, local, uses[-1], changed[uses[-1]])):
             unused.remove(local)
-            yield (*local.declarator, declarator)
-        else:
-            yield old.span.start, old.span.end, new
+            inline = {old: value for old, value in inline.items() if old not in uses}
+            yield (*local.declarator, new)
+    yield from ((old.span.start, old.span.end, new) for old, new in inline.items())
     for start, end in ranges_to_delete(unused):
         yield removal(text, start, end) if code[end - 1] == ";" else (start, end, "")
 

@@ -73,12 +73,18 @@ class _Splice:
             if namesakes:
                 places[chunk] = namesakes[0]
                 result += self._replace(chunk, namesakes)
+            elif _is_undef(chunk.pieces[0]) and chunk.start > self._donor_kernel_start():
+                result.append((home.end, home.end, "\n" + self._code(chunk)))
             elif not self._in_header(chunk):
                 names = {name for piece in chunk.pieces for name in piece.names}
                 users = (place for user, place in places.items() if names & identifiers(self._code(user)))
                 places[chunk] = min([home, *users], key=lambda place: place.start)
                 result.append(self._insert(chunk, places[chunk]))
         return [*self._includes(), *reversed(result)]
+
+    def _donor_kernel_start(self) -> int:
+        named = (each.start for each in self._donor.declarations if each.head.names == self._own.names)
+        return next(named, len(self._donor.main.text))
 
     def _code(self, chunk: _Chunk) -> str:
         return self._donor.main.text[chunk.start : chunk.end]
@@ -133,9 +139,9 @@ class _Splice:
         scope, outer = chunk.pieces[0].scope, place.pieces[0].scope
         if inner := scope[len(outer) :] if scope[: len(outer)] == outer else ():
             code = f"namespace {'::'.join(inner)} {{\n{code}\n}}"
-        following = self._donor.main.text[chunk.end :].partition("\n")[2].partition("\n")[0]
-        in_a_list = following.strip() and "\n" not in code and not re.search(r"__global__|template|//", following)
-        gap = "\n" if in_a_list else "\n\n"
+        following = next((each for each in self._chunks if each.start >= chunk.end), chunk)
+        in_a_list = not any("\n" in self._code(each) or each.pieces[0].is_function for each in (chunk, following))
+        gap = "\n" if in_a_list and following is not chunk else "\n\n"
         return (offset, offset, indent_at(self._text, place.start) + code + gap)
 
     def _indented(self, chunk: _Chunk, start: int, place: _Chunk) -> str:
@@ -193,10 +199,13 @@ def _same_name(new: Piece, old: Piece) -> bool:
     if new.head.kind in (Kind.OTHER, Kind.USING_NAMESPACE, Kind.INSTANTIATION) and new.declaration:
         return new.fingerprint == old.fingerprint
     in_scope = old.scope[len(old.scope) - len(new.scope) :] == new.scope
-    is_undef = [piece.declaration is None and "undef" in piece.text.split(piece.names[0])[0] for piece in (new, old)]
     same_form = new.is_function == old.is_function and (not new.is_function or new.head.has_body == old.head.has_body)
-    same_role = old.head.kind is not Kind.INSTANTIATION and is_undef[0] == is_undef[1]
+    same_role = old.head.kind is not Kind.INSTANTIATION and _is_undef(new) == _is_undef(old)
     return in_scope and same_form and same_role and not set(new.names).isdisjoint(old.names)
+
+
+def _is_undef(piece: Piece) -> bool:
+    return re.match(r"#\s*undef", piece.text) is not None
 
 
 def _same_overload(new: Piece, old: Piece) -> bool:
