@@ -95,8 +95,9 @@ def test_a_limit_never_excludes_the_programs_own_shape(seen, limit):
 
 
 def test_a_flat_grid_without_a_bounds_check():
-    found = infer("float* x, int a, int b, int c", FLAT + "x[i] = 0;", "(a * b * c + 255) / 256")
-    check(found, ("a % 256 == 0",), x="a * b * c")
+    seen = {"a": 8, "b": 1024, "c": 768}
+    found = infer("float* x, int a, int b, int c", FLAT + "x[i] = 0;", "(a * b * c + 255) / 256", seen=seen)
+    check(found, ("b % 256 == 0",), x="a * b * c")
 
 
 def test_a_stencil_gets_its_whole_image():
@@ -123,6 +124,8 @@ def test_addresses_through_calls_shared_memory_and_shuffles():
         (", int d", "y[i] = t[ids[i] * d + d - 1]", "d * ids_limit", "ids_limit", ("ids_limit",)),
         (", int v", "y[i] = t[i * v + ids[i]]", "n * v", "v", ()),
         (", int v", "y[i] = ids[i] < v ? t[ids[i]] : 0", "v", "v", ()),
+        (", int v", "for (int j = 0; j < v; ++j) y[i] += t[i * v + j] - t[i * v + ids[i]]", "n * v", "v", ()),
+        ("", "y[i] = t[999] + t[ids[i]]", "1000", "256", ()),
         (", int v", "y[i] = t[ids[i]]", "v", "v", ()),
         ("", "{ __shared__ float s[64]; s[i % 64] = t[i]; __syncthreads(); y[i] = s[ids[i]]; }", "n", "64", ()),
     ],

@@ -120,16 +120,19 @@ def starting_shape(prober: Prober, names: tuple[str, ...], pinned: Shape) -> Sha
     raise NoFitError(min(troubles, key=lambda trouble: (trouble.startswith(REFUSED), trouble == TOO_LONG)))
 
 
-def fit_formulas(prober: Prober, names: tuple[str, ...], pinned: Shape) -> Fit:
+def fit_formulas(prober: Prober, names: tuple[str, ...], pinned: Shape, known: Shape) -> Fit:
     base = starting_shape(prober, names, pinned)
     launch = prober.launch(base)
     extra_steps = [size for size in (*pinned.values(), *(launch.geometry.block if launch else ())) if size > 0]
     axes: dict[str, Axis] = {}
-    for name in (name for name in names if name not in pinned):
+    # Where a product must fill whole tiles, the first dimension scanned bears that: take the program's roundest.
+    free = [name for name in names if name not in pinned]
+    for name in sorted(free, key=lambda name: -math.gcd(known.get(name, 1), _LARGEST)):
         axis = scan(prober, base, name, extra_steps)
         if axis is None:
             raise IrregularError(name)
         axes[name], base = axis, base | {name: axis.start}
+    axes = {name: axes[name] for name in free}
     result = Fit(base, _fit_whole_tiles(prober, base, axes), pinned=pinned)
     for name, axis in axes.items():
         if limit := axis.limit or _distant_limit(prober, result, name):

@@ -14,6 +14,8 @@ from kopt_daemon.model.plan import Range
 from kopt_daemon.model.shape import Shape
 
 _SMALL_SETTING = 16
+_PROBED_INDICES = 256
+"""The range for indices that no extent depends on: the scan has gone past it without harm."""
 _HUGE_INDEX = 30_000
 
 
@@ -93,7 +95,7 @@ def _fit_with(prober: Prober, limits: Mapping[str, str], known: Shape) -> Fit:
     pinned: Shape = {}
     while True:
         try:
-            return _admitting(prober, fit_formulas(prober, names, pinned), known)
+            return _admitting(prober, fit_formulas(prober, names, pinned, known), known)
         except NoFitError as error:
             if pinned == known:
                 raise
@@ -142,14 +144,18 @@ def _refuse_structured_data(prober: Prober) -> None:
 
 
 def _guarding_dimension(prober: Prober, base: Shape, buffer: str) -> str | None:
-    """The dimension that the kernel itself keeps indices below, by a test, a clamp or a remainder."""
+    """The dimension that the kernel keeps indices below, or the length of a row that it goes through anyway."""
 
     def reach(shape: Shape, limit: int) -> int:
         prober.limit_values({buffer: str(limit)})
         return sum((prober.counts(shape) or {}).values())
 
+    def is_edge(shape: Shape, value: int) -> bool:
+        below, at, above = (reach(shape, value + step) for step in (-1, 0, 1))
+        return below == at < above or below < at >= max(above, reach(shape, _HUGE_INDEX))
+
     for name, value in base.items():
-        if reach(base, value - 1) < reach(base, value) >= max(reach(base, value + 1), reach(base, _HUGE_INDEX)):
+        if is_edge(base, value) and is_edge(base | {name: 2 * value}, 2 * value):
             return name
     return None
 
@@ -159,7 +165,12 @@ def _settle(limits: Mapping[str, str], result: Fit, dimensions: Sequence[str]) -
     used = {name for formula in result.formulas.values() for term in formula.polynomial for name in term}
     unused = [name for name in dimensions if name not in used and name not in result.pinned]
     meanings = {
-        **(dict.fromkeys(limits.values(), unused[0]) if len(unused) == len(limits) == 1 else {}),
+        **{limit: str(_PROBED_INDICES) for limit in limits.values() if limit not in used},
+        **(
+            dict.fromkeys(limits.values(), unused[0])
+            if len(unused) == len(limits) == 1 and used.issuperset(limits.values())
+            else {}
+        ),
         **{width: stride for stride, width in result.strides if stride in dimensions},
         **{name: str(limit) for name, limit in result.limits.items()},
     }

@@ -79,8 +79,8 @@ def sites_of(index: int, instruction: Instruction) -> list[Site]:
     if opcode in ("ldmatrix", "stmatrix"):
         return [site("load" if opcode == "ldmatrix" else "store", space, addresses[0], 16)]
     if opcode == "cp" and len(addresses) >= 2 and "bulk" in modifiers and not is_untraceable(instruction):
-        to, source = (name for modifier in modifiers if (name := modifier.partition(":")[0]) in _SPACES)
-        ends = [site("load", source, addresses[1], 16), site("store", to, addresses[0], 16)]
+        to, start = (name for modifier in modifiers if (name := modifier.partition(":")[0]) in _SPACES)
+        ends = [site("load", start, addresses[1], 16), site("store", to, addresses[0], 16)]
         return [replace(end, bulk=instruction.operands[2].names[0]) for end in ends]
     if opcode == "cp" and len(addresses) == 2 and not is_untraceable(instruction):
         width, *rest = (operand.names[0] for operand in instruction.operands[2:])
