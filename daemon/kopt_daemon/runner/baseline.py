@@ -197,7 +197,7 @@ class Baseline:
         if self.case.contents_of(name) is Contents.POISON:
             poison = (b"\xff" if view.element.is_float else b"\xa5") * view.element.size
             if bytes_at(view) == poison:
-                return f"`{name}[{index}]` is never written, or is made from its old value; the original gives {wanted:.9g}"
+                return f"`{name}[{index}]` is never written, or made from its old value; it should be {wanted:.9g}"
             if bytes_at(output.original) == poison:
                 return f"it writes {got:.9g} to `{name}[{index}]`, which the original leaves alone"
         if not view.element.is_float:

@@ -95,7 +95,7 @@ class Rig:
                 self._candidate_loaded = True
             return cast(R, await child.call(method, *arguments, seconds=seconds))
         except TimeoutError:
-            fault = KernelFaultError(f"it did not finish in {seconds:.0f} s, so it hangs", fatal=True)
+            fault = KernelFaultError(f"it did not finish in {seconds:.0f} s: it hangs, or is far too slow", fatal=True)
         except ChildDiedError as death:
             fault = KernelFaultError(f"it crashed the runner ({death})", fatal=True)
         except KernelFaultError as reported:

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 
-from kopt_daemon.analysis.sampling import estimate, more_rounds, speedup
+from kopt_daemon.analysis.sampling import MIN_ROUNDS, estimate, more_rounds, speedup
 from kopt_daemon.model.launch import Geometry, Launch
 from kopt_daemon.model.outcome import ShapeComparison, Timing
 from kopt_daemon.model.shape import format_shape
@@ -31,7 +31,7 @@ class Timer:
         series: list[list[float]] = [[] for _ in geometries]
         notes: dict[str, None] = {}
         while rounds := rule(series):
-            samples = await self._rig.call(deadline + 5, Workbench.sample, geometries, rounds)
+            samples = await self._rig.call(deadline * min(rounds, MIN_ROUNDS), Workbench.sample, geometries, rounds)
             for taken, new in zip(series, samples.microseconds, strict=True):
                 taken += new
             notes |= dict.fromkeys(samples.notes)
@@ -47,7 +47,7 @@ class Timer:
 
     async def original(self, launch: Launch) -> Timing:
         """Times the original on the resident case."""
-        _, (timing,) = await self._sample(launch, {"original": launch.geometry}, more_rounds, 6 * ORIGINAL_SECONDS)
+        _, (timing,) = await self._sample(launch, {"original": launch.geometry}, more_rounds, ORIGINAL_SECONDS)
         return timing
 
     async def _candidate(

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from kopt_daemon.model.build import Build
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.launch import Geometry
+from kopt_daemon.model.shape import format_shape
 from kopt_daemon.runner.backend import KernelFaultError
 from kopt_daemon.runner.messages import Case, Comparison
 from kopt_daemon.runner.workbench import Workbench
@@ -47,7 +48,9 @@ class Verifier:
         try:
             geometry = geometry_of(self.candidate, case.launch.shape)
         except InputError as error:
-            raise WrongError(case, f"CUDA would refuse its launch. {str(error).rstrip('.')}") from error
+            raise WrongError(
+                case, str(error).removeprefix(f"At {format_shape(case.launch.shape)} ").rstrip(".")
+            ) from error
         if geometry.shared_bytes > self._shared_limit:
             asked = f"it asks for {geometry.shared_bytes} bytes of dynamic shared memory"
             raise WrongError(case, f"{asked}, and this launch may have {self._shared_limit}")

@@ -1,0 +1,43 @@
+import asyncio
+import uuid
+
+from kopt_daemon.executors.turns import Priority, Turns, card_lock
+
+
+async def settle():
+    for _ in range(5):
+        await asyncio.sleep(0)
+
+
+async def test_urgent_waiters_go_first_and_cancelled_ones_lose_no_place():
+    turns, order = Turns(1), []
+
+    async def job(name, priority):
+        async with turns.take(priority):
+            order.append(name)
+
+    async with turns.take(Priority.SEARCH):
+        priorities = {"search": Priority.SEARCH, "gone": Priority.INTERACTIVE, "editor": Priority.INTERACTIVE}
+        jobs = {name: asyncio.create_task(job(name, priority)) for name, priority in priorities.items()}
+        await settle()
+    # Cancelled after its turn was granted, but before it could run.
+    jobs["gone"].cancel()
+    await asyncio.gather(*jobs.values(), return_exceptions=True)
+    await job("later", Priority.SEARCH)
+    assert order == ["editor", "search", "later"]
+
+
+async def test_a_card_has_one_holder(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    card, entered = f"GPU-{uuid.uuid4()}", asyncio.Event()
+
+    async def second():
+        async with card_lock(card):
+            entered.set()
+
+    async with card_lock(card):
+        waiting = asyncio.create_task(second())
+        await settle()
+        assert not entered.is_set()
+    await waiting
+    assert entered.is_set()
