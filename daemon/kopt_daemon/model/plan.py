@@ -115,8 +115,6 @@ class LaunchPlan(Frozen):
     """`/absolute/file.py:function`, a PyTorch function that is the truth."""
     fixed_geometry: str | None = None
     """Why no proposal may change the grid or the block, if none may."""
-    setup: str | None = None
-    """`/absolute/file.py:function`, which builds the inputs."""
     launcher: Launcher | None = None
     arguments: tuple[Slot | StructSlots, ...] = ()
     fills: tuple[Fill, ...] = ()

@@ -33,7 +33,7 @@ KEYWORDS = {
     "tolerance": Keyword("rtol=1e-2, atol=1e-3", "Replaces the tolerance that kopt derives from the kernel."),
     "tune": Keyword("TILE in 16, 32, 64", "A tunable macro, constant or template argument."),
     "reference": Keyword("ref.py:softmax", "A PyTorch function to use as the truth."),
-    "setup": Keyword("inputs.py:make_graph", "A Python function that builds inputs which only code can build."),
+    "setup": Keyword("inputs.py:make_graph", "A Python function that builds the inputs. kopt cannot run it yet."),
     "keep": Keyword("the order of equal keys", "A constraint, in free text, that is passed to the model."),
 }
 

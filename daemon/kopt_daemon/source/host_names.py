@@ -24,6 +24,7 @@ _ARITHMETIC = {
     "ATenCeilDiv": "ceil_div",
 }
 _ARITHMETIC |= {name: name for name in ("log2", "log10", "pow")}
+_KEYWORDS = frozenset({"if", "else", "for", "while"})
 _SPELLED_OUT = {"and": "&&", "or": "||", "not": "!"}
 _MATH = frozenset({"ceil", "floor", "sqrt", "round", "abs", "ceilf", "floorf", "sqrtf"})
 _HOST_LIBRARIES = frozenset({"at", "torch", "c10", "thrust", "this", "atoi", "atol", "atof", "rand", "time", "new"})
@@ -81,7 +82,11 @@ class Names:
     def _translate(self, words: list[str]) -> Iterator[str]:
         index = 0
         while index < len(words):
-            if is_identifier(words[index]) and words[max(index - 1, 0)] not in (".", "->"):
+            if (
+                is_identifier(words[index])
+                and words[index] not in _KEYWORDS
+                and words[max(index - 1, 0)] not in (".", "->")
+            ):
                 name_end, end = _chain(words, index)
                 yield from self._operand(words[index:name_end], words[name_end:end])
                 index = end

@@ -103,7 +103,7 @@ def _function_at(unit: Unit, offset: int) -> Declaration | None:
     declaration = next(around, None)
     if declaration and declaration.head.kind is Kind.TYPE:
         members = outline(unit.main, unit.main.code, (declaration.body or 0) + 1, declaration.end).declarations
-        return next((each for each in members if each.body is not None and each.body < offset < each.end), None)
+        declaration = next((each for each in members if each.body is not None and each.body < offset < each.end), None)
     return declaration if declaration and declaration.head.names else None
 
 
@@ -148,10 +148,9 @@ def _bind_members(function: Declaration, names: Names) -> None:
     ]:
         if owner.head.kind is Kind.TYPE and owner.body is not None:
             for member in data_members(file.code[owner.body + 1 : closing(file.code, owner.body)]):
-                variable = names.locals[member.name] = names.add(
-                    member.name, names.type(member.type), "parameter", None
-                )
+                variable = names.add(member.name, names.type(member.type), "parameter", None)
                 variable.hint = member.value and names.translate(member.value)
+                names.locals[member.name] = variable
 
 
 def _bind_parameters(function: Declaration, names: Names, caller: tuple[Call, Names] | None) -> None:
@@ -171,6 +170,8 @@ def _bind_template(
     argument_types = [outer.values.type_of(outer.translate(argument)) for argument in call.arguments]
     for index, part in enumerate(split_commas(function.head.template or ())):
         head, default = (part[: part.index("=")], part[part.index("=") + 1 :]) if "=" in part else (part, [])
+        if len(head) < 2:
+            continue
         name = head[-1]
         written = presets.get(name) or "".join(call.template_arguments[index : index + 1])
         value = outer.translate(written) or deduce(name, parameter_types, argument_types)

@@ -143,12 +143,16 @@ class Walk:
         self._statement = Span(start=statement.start, end=statement.end)
         is_plain = all(_ASSIGNMENT.fullmatch(each.head) or _STEP.fullmatch(each.head) for each in statement.leaves())
         for name, variable in changed.items():
-            old, value = names.locals.pop(name, None), None
-            if old and is_plain and len(changed) == 1 and statement.kind != "switch" and name.isidentifier():
-                keyword, inner = statement.kind, statement.body[0]
-                head, body = names.translate(statement.head), names.translate(self._code[inner.start : inner.end])
-                value = f"[&] {{ {old.type} {name} = {old.symbol}; {keyword} ({head}) {body} return {name}; }}()"
+            old = names.lookup(name) if is_plain and len(changed) == 1 and statement.kind != "switch" else None
+            value = self._as_lambda(statement, old) if old else None
             self._store(name, variable.type, "local" if value else "result", value)
+
+    def _as_lambda(self, loop: Statement, old: Variable) -> str:
+        """A loop that changes one variable, as an expression for that variable's last value."""
+        running = self._store(old.name, old.type, "local", None)
+        text = self.names.translate(f"({loop.head}) {self._code[loop.body[0].start : loop.body[0].end]}")
+        text = re.sub(rf"\b{running.symbol}\b", "kopt_running", text)
+        return f"[&] {{ {old.type} kopt_running = {old.symbol}; {loop.kind} {text} return kopt_running; }}()"
 
     def _simple(self, text: str, role: Role) -> None:
         if alias := _ALIAS.fullmatch(text):

@@ -22,11 +22,7 @@ _BYTE = re.compile(r"\b(char|u?int8_t)\b")
 _AGGREGATE = re.compile(r"[\w:<> ]*\{(.*)\}|make_\w+\((.*)\)")
 
 
-def argument_output(name: str) -> str:
-    return f"argument.{name}"
-
-
-def passed_values(launch: HostLaunch, signature: Signature) -> dict[str, str]:
+def _passed_values(launch: HostLaunch, signature: Signature) -> dict[str, str]:
     """The expression that the launch passes for each parameter and struct field."""
     passed, names = {}, launch.scope.names
     for parameter, written in zip(signature.parameters, launch.arguments, strict=False):
@@ -50,7 +46,7 @@ class Draft:
     ) -> None:
         self.launch, self._values, self._given = launch, launch.scope.values, annotations.arguments
         self._fields = signature.passed
-        self._passed = passed_values(launch, signature)
+        self._passed = _passed_values(launch, signature)
         self.inputs = Inputs(launch, compiled_in, annotations.dimensions)
         self.outputs: dict[str, str] = {}
         self.values: dict[str, str | None] = {}
@@ -110,7 +106,7 @@ class Draft:
             value = str(self._values.constant(text, hints=True) or 0)
             self.inputs.notes.append(f"kopt passes {value} for `{field.name}`. `// kopt: arg` sets another value.")
             return value
-        output = argument_output(field.name)
+        output = f"argument.{field.name}"
         self.outputs[output] = text
         if root and (dimension := self.inputs.variables.get(root)):
             fits = f"{dimension} fits its type on the host"

@@ -9,7 +9,7 @@ from kopt_daemon.source.host_values import SYMBOL, Variable
 from kopt_daemon.source.routes import HostLaunch, UnplannedError
 
 _BLOCK_SIZE = re.compile(r"block_?(size|dim)|threads|tpb|warps", re.IGNORECASE)
-_GRID_SIZE = re.compile(r"blocks|grid", re.IGNORECASE)
+_GEOMETRY = re.compile(r"blocks|grid|shared|sh?mem", re.IGNORECASE)
 _EQUALITY = re.compile(rf"\(?({SYMBOL.pattern})\)? == (.+)")
 _INTEGER_TYPE = re.compile(r"auto|(?:(?:unsigned|int|long|short|char|uint|(?:std::)?\w+_t) ?)+")
 _THREADS_BY_AXES = {1: 256, 2: 16, 3: 8}
@@ -44,13 +44,13 @@ class Inputs:
                 self._add_dimension(root, member if is_free else name.replace(".", "_"))
 
     def take_allocated(self, others: Sequence[str]) -> None:
-        """A constant that sets both the grid and an allocation is the problem's size, though the kernel never sees it."""
+        """A constant that sets both the grid and an allocation is a size, though the kernel never sees it."""
         values, configuration = self._values, self._launch.configuration
         allocated = values.reach(size for walk in self._launch.scope.walks for size in walk.allocations.values())
         for variable in values.reach(configuration[:1], self.variables):
             is_literal = variable.value and not values.reads(variable.value) and values.constant(variable.value)
             is_named = variable.name.isidentifier() and variable.name not in self.dimensions
-            is_size = variable in allocated and is_literal and is_named and not _GRID_SIZE.search(variable.name)
+            is_size = variable in allocated and is_literal and is_named and not _GEOMETRY.search(variable.name)
             if is_size and variable not in self.variables and self._can_vary(variable.name, variable, others):
                 self._add_dimension(variable, variable.name)
 
@@ -126,7 +126,8 @@ class Inputs:
             return None
         seen = self._values.constant(variable.symbol, hints=True)
         is_integer, in_block = _INTEGER_TYPE.fullmatch(variable.type), self._in_block(variable)
-        is_size = is_integer and not (in_block or _GRID_SIZE.search(variable.name) or (seen is not None and seen < 1))
+        is_geometry = in_block or _GEOMETRY.search(variable.name)
+        is_size = is_integer and not is_geometry and (seen is None or seen >= 1)
         if variable.hint and variable.role == "parameter" and not is_size:
             return ""
         if variable.type in ("bool", "float", "double"):

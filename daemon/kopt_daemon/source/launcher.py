@@ -1,5 +1,6 @@
 """Writes the C++ that lets the compiler evaluate a launch: one entry for its arithmetic, one for its types."""
 
+import re
 from collections.abc import Collection, Iterable, Sequence
 from functools import cache
 from pathlib import Path
@@ -10,7 +11,7 @@ from kopt_daemon.source.host_names import Names, declarations_of
 from kopt_daemon.source.host_values import SYMBOL, Variable
 from kopt_daemon.source.macros import expand
 from kopt_daemon.source.routes import HostLaunch
-from kopt_daemon.source.tokens import identifiers, tokens
+from kopt_daemon.source.tokens import tokens
 
 LAUNCH_ENTRY = "kopt_launch"
 TYPES_ENTRY = "kopt_types"
@@ -58,11 +59,11 @@ def _entry(name: str, parameters: list[str], lines: list[str]) -> str:
 
 def _helpers(names: Names, texts: Iterable[str], taken: set[str]) -> list[str]:
     helpers = []
-    for name in sorted(identifiers(" ".join(texts)) - taken):
+    for name in sorted(set(re.findall(r"(\w+) ?[(<]", " ".join(texts))) - taken):
         taken.add(name)
         for file, declaration in declarations_of(names.unit, name):
             if declaration.head.kind is Kind.FUNCTION and declaration.head.has_body:
-                words = tokens(file.code[declaration.start : declaration.end])
+                words = tokens(re.sub(r'extern\s*"[^"]*"', "", file.code[declaration.start : declaration.end]))
                 text = joined(word for word in expand(words, file.macros_at(declaration.start)) if word != "__host__")
                 helpers += [*_helpers(names, [text], taken), text]
     return helpers

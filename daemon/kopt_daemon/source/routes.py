@@ -8,16 +8,14 @@ from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.source import Kernel, Source
 from kopt_daemon.source.annotations import Annotations
 from kopt_daemon.source.fragments import closing, joined, split_list
-from kopt_daemon.source.heads import Kind
-from kopt_daemon.source.host_scope import Call, HostScope, call_chains, deduce, feeding_statements, follow
+from kopt_daemon.source.host_scope import Call, HostScope, call_chains, deduce, follow
 from kopt_daemon.source.host_values import Variable
 from kopt_daemon.source.launch_sites import LaunchSite, find_launch_sites
 from kopt_daemon.source.macros import expand
-from kopt_daemon.source.tokens import line_of, spell, tokens
+from kopt_daemon.source.tokens import spell, tokens
 from kopt_daemon.source.unit import Unit, recent_unit
 
 _MAX_MACRO_USES = 16
-_QUERY = re.compile(r"\bcuda(?:Func|Occupancy)\w+\s*\([^;]*$")
 
 
 class UnplannedError(InputError):
@@ -49,20 +47,12 @@ class Route:
     unit: Unit
     site: LaunchSite | None
     chain: Sequence[Call]
-    instance: str | None
-    """From an annotation."""
-
-    def as_written(self, with_geometry: bool) -> list[list[str]]:
-        """The tokens of the site's template arguments, and of its geometry and what feeds that."""
-        if self.site is None:
-            return []
-        site, project = self.site, self.kernel.project
-        geometry = (site.grid, site.block, site.shared, *feeding_statements(site, project)) if with_geometry else ()
-        return [tokens(each.text) for each in (*site.template_arguments, *geometry) if each]
+    instance: str
+    """From an annotation; empty leaves it to the launch."""
 
     def follow(self, annotations: Annotations, arch: str) -> HostLaunch:
         """Each call gives a fresh scope, which the caller may change."""
-        given = split_list(self.instance.partition("<")[2][:-1]) if self.instance else []
+        given = split_list(self.instance.partition("<")[2][:-1])
         presets = dict(zip(self.chain[0].template_arguments, given, strict=False))
         scope = follow(self.chain, self.unit, arch, presets)
         instance = _instance(self.kernel, scope, given or self.chain[0].template_arguments, self.chain[0].arguments)
@@ -99,7 +89,7 @@ def kernel_scope(unit: Unit, kernel: Kernel, instance: str, arch: str) -> HostSc
 
 
 def find_routes(source: Source, kernel: Kernel, sites: Sequence[LaunchSite], annotations: Annotations) -> list[Route]:
-    instances = [each.text for each in annotations.instances] or [None]
+    instances = [each.text for each in annotations.instances] or [""]
     routes = []
     for site in (expanded for each in sites for expanded in _outside_macros(each, kernel)):
         unit = recent_unit(site.source, kernel.project)
@@ -124,33 +114,6 @@ def _outside_macros(site: LaunchSite, kernel: Kernel) -> Iterator[LaunchSite]:
         copy = Source(path=file.path, text=file.text[: use.start()] + expansion + file.text[end:])
         inside = range(use.start(), use.start() + len(expansion))
         yield from (each for each in find_launch_sites(copy, kernel) if each.span.start in inside)
-
-
-def fixed_geometry(source: Source, kernel: Kernel, sites: Sequence[LaunchSite], annotations: Annotations) -> str | None:
-    """Why an edit of this file could not change every launch of the kernel, if it could not."""
-    if annotations.launch:
-        return f"the launch comes from the annotation on line {annotations.launch.line}"
-    for site in sites:
-        if site.source.path != source.path:
-            return f"it is launched from another file, at {site.source.path}:{site.line}"
-        if site.in_macro:
-            return f"it is launched from inside a macro, on line {site.line}"
-    line = other_use(source, kernel)
-    return f"it is also launched through its address, on line {line}" if line else None
-
-
-def other_use(source: Source, kernel: Kernel) -> int | None:
-    """The line on which host code takes the kernel's address, as for `cudaLaunchKernel`, if it does."""
-    unit = recent_unit(source, kernel.project)
-    code = unit.main.code
-    for mention in re.finditer(rf"(?<![\w.>]){re.escape(kernel.name)}\b(?!\s*(?:<[^;]*>)?\s*<\s*<\s*<)", code):
-        around = next((each for each in unit.declarations if each.start <= mention.start() < each.end), None)
-        if around is None or around.body is None or around.head.kind is Kind.KERNEL or mention.start() < around.body:
-            continue
-        is_called = re.match(r"\s*(?:<[^;()]*>)?\s*\(", code[mention.end() : mention.end() + 200])
-        if not is_called and not _QUERY.search(code, max(around.body, mention.start() - 200), mention.start()):
-            return line_of(source.text, mention.start())
-    return None
 
 
 def guessed_instance(kernel: Kernel) -> str:

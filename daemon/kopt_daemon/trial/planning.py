@@ -31,6 +31,11 @@ class Planner:
     """Making one reads the launch; `build` compiles it and traces the kernel."""
 
     def __init__(self, target: Target, route: Route, annotations: Annotations) -> None:
+        if "setup" in annotations.functions:
+            raise UnplannedError(
+                "kopt cannot run a `setup` function, and other inputs might not be valid. "
+                "Replace it with `// kopt: arg` extents and ranges."
+            )
         self._target, kernel = target, target.kernel
         unit = recent_unit(target.source, target.project)
         launch = route.follow(annotations, target.arch)
@@ -105,7 +110,6 @@ class Planner:
             tunables=tuple(annotations.tunables),
             keep=tuple(annotations.keep),
             reference=annotations.functions.get("reference"),
-            setup=annotations.functions.get("setup"),
             fixed_geometry=fixed_geometry,
             launcher=launcher,
             arguments=arguments,

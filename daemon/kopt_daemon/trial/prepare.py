@@ -10,7 +10,8 @@ from kopt_daemon.source.annotation_checks import AnnotationError
 from kopt_daemon.source.annotations import Annotations, annotation_error, read_annotations
 from kopt_daemon.source.launch_inputs import guessed_launch
 from kopt_daemon.source.launch_sites import find_launch_sites
-from kopt_daemon.source.routes import Route, UnplannedError, find_routes, fixed_geometry, guessed_instance, other_use
+from kopt_daemon.source.reach import fixed_geometry_reason
+from kopt_daemon.source.routes import Route, UnplannedError, find_routes, guessed_instance
 from kopt_daemon.source.signature import integer_parameters
 from kopt_daemon.source.tokens import line_start
 from kopt_daemon.source.unit import load_unit
@@ -44,10 +45,11 @@ def _learn(target: Target, annotations: Annotations) -> dict[str, Any]:
     source, kernel = target.source, target.kernel
     sites = (*find_launch_sites(source, kernel), *launch_sites_elsewhere(source, kernel, target.project))
     routes = find_routes(source, kernel, sites, annotations)[:_MAX_ROUTES]
+    fixed = fixed_geometry_reason(source, kernel) or (None if sites else "no launch of it is visible to rewrite")
     if annotations.findings:
         return _without_launch(target, annotations, routes, annotations.findings)
     try:
-        builds, skipped = _builds(target, annotations, routes, fixed_geometry(source, kernel, sites, annotations))
+        builds, skipped = _builds(target, annotations, routes, fixed)
     except AnnotationError as error:
         return _without_launch(target, annotations, routes, [annotation_error(error.line, str(error))])
     if not builds:
@@ -88,12 +90,9 @@ def _builds(
 
 def _no_site(target: Target, annotations: Annotations) -> UnplannedError:
     kernel = target.kernel
-    line = other_use(target.source, kernel)
-    cause = (
-        f"`{kernel.name}` is launched through its address (line {line})"
-        if line
-        else f"kopt found no `{kernel.name}<<<...>>>` in this file or its project"
-    )
+    cause = f"kopt found no `{kernel.name}<<<...>>>` in this file or its project"
+    if indirect := fixed_geometry_reason(target.source, kernel):
+        cause += f" ({indirect})"
     guesses = [guessed_launch(integer_parameters(kernel))]
     if kernel.template_parameters and not annotations.instances:
         guesses.append(f"instance {guessed_instance(kernel)}")

@@ -1,0 +1,42 @@
+import pytest
+
+from kopt_daemon.model.source import Source
+from kopt_daemon.source.host_scope import feeding_statements
+from kopt_daemon.source.kernels import find_kernels
+from kopt_daemon.source.launch_sites import find_launch_sites
+
+
+def sites(host):
+    source = Source(path="/nowhere/k.cu", text=f"namespace ns {{ __global__ void k(int a, int b) {{}} }}\n{host}\n")
+    return find_launch_sites(source, find_kernels(source)[0])
+
+
+@pytest.mark.parametrize(
+    ("host", "expected"),
+    [
+        ("void f() { k<<<g, b>>>(1, 2); }", ["g|b|1|2"]),
+        ("void f() { ns::k << <dim3(1, 2), n >> 1, 0, s >> > (f(1, 2), x); }", ["dim3(1, 2)|n >> 1|0|s|f(1, 2)|x"]),
+        (
+            "void f() { k<A<1, 2>, (3 > 2)>\n<<<up<4, 2>(n), 1>>>(a < b, c > d); }",
+            ["A<1, 2>|(3 > 2)|up<4, 2>(n)|1|a < b|c > d"],
+        ),
+        ("#define GO(n) k<<<n, \\\n 1>>>(n, n)", ["n|1|n|n"]),
+        ('void f() { /* k<<<1, 1>>>(1, 2); */ puts("k<<<1, 1>>>(1, 2)"); }', []),
+        ("#if 0\nvoid f() { k<<<1, 1>>>(1, 2); }\n#endif", []),
+        ("void f() { other::k<<<1, 1>>>(1, 2); kk<<<1, 1>>>(1, 2); k<<<1, 1>>>(1, 2, 3); }", []),
+        ("void f() { k<<<1, 1>>>(1, ", []),
+    ],
+)
+def test_sites(host, expected):
+    found = sites(host)
+    pieces = [[*s.template_arguments, s.grid, s.block, s.shared, s.stream, *s.arguments] for s in found]
+    assert ["|".join(piece.text for piece in each if piece) for each in pieces] == expected
+    for site, each in zip(found, pieces, strict=True):
+        assert all(site.source.text[piece.span.start : piece.span.end] == piece.text for piece in each if piece)
+
+
+def test_only_what_feeds_the_geometry_is_listed():
+    (site,) = sites(
+        "void f(int n) { int t = 64; int other = 3; { int t = 1; } dim3 g; g.x = n / t; k<<<g, t>>>(n, other); }"
+    )
+    assert [each.text for each in feeding_statements(site)] == ["int t = 64;", "dim3 g;", "g.x = n / t;"]
