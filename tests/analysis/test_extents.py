@@ -58,6 +58,19 @@ def test_tiles_without_bounds_checks_need_divisibility():
     check(found, ("M % 16 == 0", "N % 16 == 0", "K % 16 == 0"), A="M * K", B="N * K", C="M * N")
 
 
+def test_tensor_core_tiles():
+    body = """using namespace nvcuda::wmma; int row = blockIdx.y * 16, col = blockIdx.x * 16;
+        fragment<matrix_a, 16, 16, 16, half, row_major> a; fragment<matrix_b, 16, 16, 16, half, col_major> b;
+        fragment<accumulator, 16, 16, 16, float> c; fill_fragment(c, 0);
+        for (int t = 0; t < K; t += 16) {
+            load_matrix_sync(a, A + row * K + t, K); load_matrix_sync(b, B + col * K + t, K); mma_sync(c, a, b, c);
+        }
+        store_matrix_sync(C + row * N + col, c, N, mem_row_major);"""
+    signature = "half* A, half* B, float* C, int M, int N, int K"
+    found = infer(signature, body, "(N + 15) / 16;(M + 15) / 16", "32", before="#include <mma.h>")
+    check(found, ("M % 16 == 0", "N % 16 == 0", "K % 16 == 0"), A="M * K", B="N * K", C="M * N")
+
+
 def test_vector_loads_need_aligned_rows():
     body = "for (int i = threadIdx.x * 4; i < n; i += 128) *(float4*)(x + blockIdx.x * n + i) = float4{};"
     found = infer("float* x, int m, int n", body, "m", "32")
