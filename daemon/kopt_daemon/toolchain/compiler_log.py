@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from kopt_daemon.model.build import MISSING_HEADER_NOTE, CompileFailure, Program, Resources
+from kopt_daemon.model.errors import UnavailableError
 
 _ERROR = re.compile(
     r"^(?:(?P<file>.+?)(?:\((?P<line>\d+)\)|:(?P<gcc_line>\d+):\d+): (?:catastrophic |fatal )?error[^:\n]*"
@@ -37,6 +38,8 @@ def read_failure(log: str, program: Program | None = None) -> CompileFailure:
 def read_resources(log: str, entry: str) -> Resources:
     """One kernel's figures, from the output of `ptxas -v`."""
     report = log.partition(f"Compiling entry function '{entry}'")[2].partition("Compiling entry function")[0]
+    if entry and "registers" not in report:
+        raise UnavailableError(f"The compiler did not report the registers of {entry}. Check that CUDA 13 is in use.")
 
     def figure(label: str) -> int:
         match = re.search(rf"(\d+) {label}", report)
