@@ -67,6 +67,13 @@ def test_a_long_home_works_and_deleting_it_ends_the_daemon(tmp_path):
         wait_until(lambda: not is_running(status["pid"]))
 
 
+def test_the_user_is_told_once_of_a_damaged_store(kopt):
+    kopt.home.mkdir()
+    (kopt.home / "store.sqlite").write_text("rubbish " * 1000)
+    assert "store.damaged-" in kopt("list").stderr
+    assert kopt("list").stderr == ""
+
+
 def test_a_home_that_cannot_be_made_is_explained(kopt):
     assert "Set KOPT_HOME" in kopt.error("list", status=3, env={"KOPT_HOME": str(kopt.write("file", "") / "home")})
 

@@ -39,8 +39,8 @@ def draw_analysis(screen: Screen, report: FileReport) -> None:
         if launch := kernel.launch:
             buffers = ", ".join(f"{name} {extent}" for name, extent in launch.buffers.items())
             screen.line(f"  launch ({launch.origin}): {buffers or 'no buffers'}")
-            for note in launch.notes:
-                screen.line((f"    {note}", "dim"))
+            for choice in launch.notes:
+                screen.line((f"    {choice}", "dim"))
         for timing in kernel.results:
             where = f" at {format_shape(timing.shape)}" + (f" on {report.device.name}" if report.device else "")
             screen.line("  ", (format_latency(timing.median_us), "bold"), where)
@@ -101,7 +101,7 @@ def draw_outcome(screen: Screen, outcome: Outcome) -> None:
 
 def draw_run(screen: Screen, run: Run) -> None:
     screen.line((run.kernel, "bold"), f" in {short_path(run.file)}, on {run.device.name}")
-    screen.line(run.reason)
+    screen.line(run.reason or f"It has not finished. If it was interrupted, `kopt resume {run.run_id}` continues it.")
     for note in run.notes:
         screen.line((note, "yellow"))
     if offer := run.offer:

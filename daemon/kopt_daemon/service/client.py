@@ -63,6 +63,8 @@ class _Connection:
     def _listen(self, method: str, params: Json) -> None:
         if method == "retire":
             self.retired = True
+        elif method == "notice":
+            _log.warning("%s", params["message"])
         elif (callbacks := self._calls.get(params["call"])) and callbacks.on_event:
             try:
                 callbacks.on_event(_events().validate_python(params["event"]))

@@ -103,6 +103,8 @@ class Server:
             return await self._run(request, job)
         finally:
             del self._jobs[job]
+            while notices := job.store.database.notices:
+                job.peer.notify("notice", {"message": notices.pop()})
             self._last_used = time.monotonic()
             _log.info("%s ended after %.2f s", request.method, self._last_used - started)
 

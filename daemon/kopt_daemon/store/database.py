@@ -33,6 +33,8 @@ class Database:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.notices: list[str] = []
+        """What the user has yet to be told."""
         self._connection: aiosqlite.Connection | None = None
         self._turn = asyncio.Lock()
 
@@ -126,7 +128,8 @@ class Database:
         for ending in ("", "-wal", "-shm"):
             with suppress(FileNotFoundError):
                 Path(f"{self.path}{ending}").rename(f"{kept}{ending}")
-        _log.warning("The store was damaged, and is kept as %s", kept)
+        self.notices.append(f"The store was damaged, so history starts afresh. The old one is kept as {kept}.")
+        _log.warning("%s", self.notices[-1])
         return kept
 
     async def _disconnect(self) -> None:
