@@ -1,6 +1,7 @@
 """`kopt-lsp`: the language server, on stdio."""
 
 import argparse
+import gc
 import logging
 import os
 import sys
@@ -49,6 +50,8 @@ def main() -> None:
     server = KoptServer()
     for feature in FEATURES:
         feature.register(server)
+    # A full collection would otherwise walk every imported module, for tens of milliseconds, in the middle of a hover.
+    gc.freeze()
     server.start_io(sys.stdin.buffer, wire)
 
 

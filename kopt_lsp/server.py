@@ -11,6 +11,7 @@ from lsprotocol import types
 from pygls.capabilities import get_capability  # type: ignore[attr-defined]
 from pygls.exceptions import JsonRpcException
 from pygls.lsp.server import LanguageServer
+from pygls.protocol import default_converter
 
 from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.errors import InputError, KoptError
@@ -26,6 +27,14 @@ REDRAW_DUTY = 0.1
 """The most of its time that the server spends on redrawing, however large a file is."""
 
 
+class Serialized(list[Any]):
+    """An answer whose items are JSON values already, so that pygls does not walk them again."""
+
+
+CONVERTER = default_converter()
+CONVERTER.register_unstructure_hook(Serialized, lambda items: items)
+
+
 def installed_version() -> str:
     try:
         return version("kopt-lsp")
@@ -35,7 +44,9 @@ def installed_version() -> str:
 
 class KoptServer(LanguageServer):
     def __init__(self) -> None:
-        super().__init__("kopt", installed_version(), types.TextDocumentSyncKind.Full)
+        super().__init__(
+            "kopt", installed_version(), types.TextDocumentSyncKind.Full, converter_factory=lambda: CONVERTER
+        )
         self.options = Options()
         self.daemon = DaemonClient()
         self.documents: dict[str, Document] = {}
@@ -121,7 +132,9 @@ class KoptServer(LanguageServer):
         self._tasks.discard(task)
         error = None if task.cancelled() else task.exception()
         if isinstance(error, KoptError):
-            self.tell(str(error), types.MessageType.Error)
+            self.tell(
+                str(error), types.MessageType.Warning if isinstance(error, InputError) else types.MessageType.Error
+            )
         elif error is not None:
             logger.error("A background task failed", exc_info=error)
             self.tell_once(f"kopt met an internal error ({error!r}). Its log has more.", types.MessageType.Error)

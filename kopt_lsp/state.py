@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
 from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.events import Tried
@@ -28,6 +29,7 @@ class Search:
     """The latest optimization of a kernel, running or over."""
 
     status: str = "Starting"
+    running: bool = True
     trials: dict[int, Tried] = field(default_factory=dict)
     """By version: a finalist's full trial replaces its first look."""
     offer: Offer | None = None
@@ -55,6 +57,8 @@ class KernelState:
     history: tuple[Measurement, ...] = ()
     search: Search | None = None
     job: Job | None = None
+    lenses: tuple[Site, list[tuple[str, str]], list[Any]] | None = None
+    """The last ones sent: for which version, their titles and commands, and their JSON."""
 
 
 @dataclass(eq=False)

@@ -44,7 +44,7 @@ def _measured_parts(view: KernelView, timed: Timed) -> list[str]:
     if diagnosis and diagnosis.headroom:
         parts.append(f"{diagnosis.headroom.fraction:.0%} of limit")
     parts.append(format_shape(timing.shape) if timing.shape else "fixed size")
-    return [*parts, timed.device.name] if timed.recalled else parts
+    return [*parts, timed.device.name.removeprefix("NVIDIA ")] if timed.recalled else parts
 
 
 def _unmeasured_parts(view: KernelView) -> list[str]:

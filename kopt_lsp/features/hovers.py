@@ -1,5 +1,7 @@
 """Hover on a kernel's name, on a flagged line and on an annotation. Anywhere else belongs to clangd."""
 
+from collections.abc import Iterator
+
 from lsprotocol import types
 
 from kopt_daemon.analysis.diagnosis.text import describe_headroom
@@ -7,6 +9,7 @@ from kopt_daemon.model.finding import Finding
 from kopt_daemon.model.shape import format_shape
 from kopt_daemon.report.history import Point, Series, series_of
 from kopt_daemon.report.words import format_latency, format_speedup
+from kopt_daemon.service.protocol import KernelReport
 from kopt_lsp.features.annotations import describe_annotation
 from kopt_lsp.markup import literal, prose
 from kopt_lsp.server import KoptServer
@@ -51,8 +54,10 @@ def finding_blocks(finding: Finding) -> list[str]:
     if not (finding.evidence or finding.fix):
         return []
     share = f" · {finding.share:.0%} of the time" if finding.share else ""
-    blocks = [f"**{literal(finding.code)}** · {finding.basis}{share}", prose(finding.evidence)]
-    return [block for block in (*blocks, finding.fix and f"**Fix:** {prose(finding.fix)}") if block]
+    details = (
+        f"**{title}:** {prose(text)}" for title, text in (("Evidence", finding.evidence), ("Fix", finding.fix)) if text
+    )
+    return [f"**{literal(finding.code)}** · {finding.basis}{share}", *details]
 
 
 def kernel_blocks(view: KernelView) -> list[str]:
@@ -80,14 +85,23 @@ def _facts(view: KernelView) -> list[str]:
     if view.diagnosis and (room := view.diagnosis.headroom):
         facts.append(literal(describe_headroom(room)))
     report = view.report
-    if report and report.registers is not None:
-        usage = [f"{report.registers} registers", f"{report.shared_bytes or 0} bytes of static shared memory"]
-        usage += [f"{report.spill_bytes} bytes spilled"] if report.spill_bytes else []
-        usage += [f"{view.diagnosis.occupancy:.0%} occupancy"] if view.diagnosis and view.diagnosis.occupancy else []
-        facts.append(", ".join(usage))
+    if report and (usage := ", ".join(_usage(view, report))):
+        facts.append(usage)
     if report and report.launch and report.launch.buffers:
         facts.append(prose(", ".join(f"`{name}: {extent}`" for name, extent in report.launch.buffers.items())))
     return facts
+
+
+def _usage(view: KernelView, report: KernelReport) -> Iterator[str]:
+    # With no latency to show, the headline gives the registers.
+    if view.timed and report.registers:
+        yield f"{report.registers} registers"
+    if report.shared_bytes:
+        yield f"{report.shared_bytes} bytes of static shared memory"
+    if report.spill_bytes:
+        yield f"{report.spill_bytes} bytes spilled"
+    if view.diagnosis and view.diagnosis.occupancy:
+        yield f"{view.diagnosis.occupancy:.0%} occupancy"
 
 
 def _series_blocks(series: Series) -> list[str]:

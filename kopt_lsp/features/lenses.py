@@ -1,19 +1,21 @@
 """The line above each kernel."""
 
+from typing import Any
+
 from lsprotocol import types
 
 from kopt_daemon.report.words import format_verdict
 from kopt_lsp import commands
-from kopt_lsp.server import KoptServer
+from kopt_lsp.server import CONVERTER, KoptServer, Serialized
 from kopt_lsp.summary import headline
 from kopt_lsp.view import KernelView, views
 
 
 def register(server: KoptServer) -> None:
     @server.feature(types.TEXT_DOCUMENT_CODE_LENS)
-    def code_lens(params: types.CodeLensParams) -> list[types.CodeLens]:
+    def code_lens(params: types.CodeLensParams) -> Serialized:
         document = server.documents.get(params.text_document.uri)
-        return [lens for view in views(document) for lens in lenses(view)] if document else []
+        return Serialized(lens for view in (views(document) if document else ()) for lens in _lenses(view))
 
     server.painters.append(
         lambda _document: server.ask_to_refresh(
@@ -22,18 +24,25 @@ def register(server: KoptServer) -> None:
     )
 
 
-def lenses(view: KernelView) -> list[types.CodeLens]:
-    start = view.site.snapshot.index.position(view.site.kernel.span.start)
-    place = types.Range(start, start)
-    return [types.CodeLens(place, commands.command(title, name, view.site)) for title, name in _entries(view)]
+def _lenses(view: KernelView) -> list[Any]:
+    """A large file has over a thousand lenses and is asked for them at every change, so each kernel keeps its last."""
+    site, wanted = view.site, entries(view)
+    if view.state.lenses is None or view.state.lenses[:2] != (site, wanted):
+        start = site.snapshot.index.position(site.kernel.span.start)
+        made = [
+            types.CodeLens(types.Range(start, start), commands.command(title, name, site)) for title, name in wanted
+        ]
+        view.state.lenses = (site, wanted, CONVERTER.unstructure(made))
+    return view.state.lenses[2]
 
 
-def _entries(view: KernelView) -> list[tuple[str, str]]:
+def entries(view: KernelView) -> list[tuple[str, str]]:
+    """Each lens's title and command."""
     job = view.state.job
-    entries = [(headline(view), commands.HISTORY)]
+    found = [(headline(view), commands.HISTORY)]
     if job is None or job.automatic:
         if view.offer:
-            entries.append((f"Review: {format_verdict(view.offer.outcome)}", commands.REVIEW))
-        entries += [("Optimize", commands.OPTIMIZE), ("Profile", commands.PROFILE)]
-    entries.append(("History", commands.HISTORY))
-    return [*entries, (f"Cancel {job.activity.lower()}", commands.CANCEL)] if job else entries
+            found.append((f"Review: {format_verdict(view.offer.outcome)}", commands.REVIEW))
+        found += [("Optimize", commands.OPTIMIZE), ("Profile", commands.PROFILE)]
+    found.append(("History", commands.HISTORY))
+    return [*found, (f"Cancel {job.activity.lower()}", commands.CANCEL)] if job else found

@@ -77,8 +77,8 @@ def _rewrites(server: KoptServer, view: KernelView, offer: Offer) -> list[editin
 
 
 def _describe(view: KernelView, offer: Offer) -> str:
-    checks = offer.outcome.checks
-    passed = sum(check.status == "passed" for check in checks)
-    skipped = ", ".join(check.name for check in checks if check.status == "not run")
-    tally = f"{passed} checks passed" + (f"; not run: {skipped}" if skipped else "")
-    return f"{view.site.kernel.name}: {format_speedup(offer.outcome)}. {offer.method.rstrip('.')}. {tally}."
+    sentences = [f"{view.site.kernel.name}: {format_speedup(offer.outcome)}", f"Change: {offer.method.rstrip('.')}"]
+    for status in ("passed", "not run"):
+        if names := [check.name for check in offer.outcome.checks if check.status == status]:
+            sentences.append(f"{status.capitalize()}: {', '.join(names)}")
+    return ". ".join(sentences) + "."

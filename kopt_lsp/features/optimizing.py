@@ -56,6 +56,8 @@ async def _optimize(server: KoptServer, document: Document, view: KernelView) ->
     except KoptError as error:
         search.status = str(error)
         raise
+    finally:
+        search.running = False
     search.status, search.offer = run.reason, run.offer
     for note in run.notes:
         server.tell_once(note)

@@ -54,6 +54,7 @@ def panel_html(view: KernelView) -> str:
         diagnosis=view.diagnosis,
         history=view.state.history,
         search_status=search.status if search else None,
+        searching=search is not None and search.running,
         trials=list(search.trials.values()) if search else (),
         offer=view.offer,
     )

@@ -8,6 +8,7 @@ import pytest
 from lsprotocol import types
 
 from tests.lsp.editor import example, kopt, running_editor
+from tests.support import needs_no_gpu
 
 TRANSPOSE = example("transpose.cu")
 STORE = "out[col * rows + row] = in[row * cols + col];"
@@ -117,14 +118,14 @@ async def test_closing_clears_the_diagnostics(editor):
     assert await buffer.lenses() == {}
 
 
+@needs_no_gpu
 async def test_no_gpu_and_a_bad_option_are_each_said_once(tmp_path, home):
-    async with running_editor(tmp_path, tmp_path / "home", env={"CUDA_VISIBLE_DEVICES": ""}, measure="all") as editor:
+    async with running_editor(tmp_path, home, measure="all") as editor:
         for name in ("a.cu", "b.cu"):
             buffer = editor.open(name, TRANSPOSE)
             buffer.save()
             await buffer.diagnostic("uncoalesced-access")
         await editor.message("GPU")
-        kopt(tmp_path / "home", "daemon", "stop")
     option, gpu = editor.messages
     assert "kopt.measure" in option and "'profile'" in option
     assert "kopt doctor" in gpu

@@ -1,5 +1,6 @@
 """From the action to the edit, on the CPU device. The test plays the editor's language model."""
 
+import asyncio
 import json
 import os
 import signal
@@ -7,7 +8,8 @@ import signal
 import pytest
 from lsprotocol import types
 
-from tests.lsp.editor import example, kopt, running_editor
+from tests.lsp.editor import PATIENCE, example, kopt, running_editor
+from tests.support import wait_until
 
 SCALE = """\
 /* 😀\f */ __global__ void twice(const float* x, float* y, int n) {
@@ -70,8 +72,9 @@ async def test_a_dismissed_result_waits_in_the_lens_and_a_discarded_one_is_gone(
     editor.answer = "Discard"
     await editor.run((await buffer.lenses())["Review: verified, not timed"])
     await editor.until(lambda: len(editor.questions) == 2)
-    while any(title.startswith("Review") for title in await buffer.lenses()):
-        pass
+    async with asyncio.timeout(PATIENCE):
+        while "Review: verified, not timed" in await buffer.lenses():
+            await asyncio.sleep(0)
     assert buffer.text == SCALE
 
 
@@ -108,9 +111,7 @@ async def test_a_search_can_be_cancelled(editor, home, how):
     else:
         buffer.close()
     await editor.until(lambda: editor.progress_of("end") and not editor.open_prompts)
-    while (status := json.loads(kopt(home, "list", "--json").stdout)["runs"][0]["status"]) == "running":
-        pass
-    assert status == "cancelled"
+    wait_until(lambda: json.loads(kopt(home, "list", "--json").stdout)["runs"][0]["status"] == "cancelled")
     assert editor.edits == editor.messages == []
 
 

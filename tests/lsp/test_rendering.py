@@ -16,7 +16,7 @@ from kopt_lsp.features.actions import kernel_actions
 from kopt_lsp.features.diagnostics import diagnostics
 from kopt_lsp.features.hovers import hover_at
 from kopt_lsp.features.inlay_hints import hints
-from kopt_lsp.features.lenses import lenses
+from kopt_lsp.features.lenses import entries
 from kopt_lsp.markup import literal, prose
 from kopt_lsp.snapshot import Learned, Snapshot
 from kopt_lsp.state import Document, Timed
@@ -69,7 +69,7 @@ def shown(document):
     view, lines = view_of(document, "k"), document.snapshot.index.lines
     found = [(item.message, lines[item.range.start.line].split()[0]) for item in diagnostics(view)[1:]]
     hinted = [(hint.label, lines[hint.position.line].split()[0]) for hint in hints(document, range(99))]
-    return lenses(view)[0].command.title, found, hinted
+    return entries(view)[0][0], found, hinted
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_predictions_stand_where_there_were_no_counters():
 def test_the_review_of_an_edit(outcome, in_lens, warning):
     view = view_of(measured(), "k")
     view.state.review = Learned(view.site, outcome)
-    assert lenses(view)[0].command.title.startswith(f"965 µs {in_lens}")
+    assert entries(view)[0][0].startswith(f"965 µs {in_lens}")
     warnings = [item.message for item in diagnostics(view) if item.code == "edit-review"]
     assert [warning in text for text in warnings] == ([True] if warning else [])
 
@@ -143,7 +143,7 @@ def test_history_never_mixes_shapes_or_gpus_and_offers_each_other_version():
 
 def test_hover_on_a_flagged_line_gives_the_evidence():
     text = hover_at(measured("\n" + TEXT), types.Position(4, 10)).contents.value
-    assert text == "**uncoalesced-access** · measured · 70% of the time\n\n32 sectors"
+    assert text == "**uncoalesced-access** · measured · 70% of the time\n\n**Evidence:** 32 sectors"
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,7 @@ class Page:
     diagnosis: Diagnosis | None = None
     history: Sequence[Measurement] = ()
     search_status: str | None = None
+    searching: bool = False
     trials: Sequence[Tried] = ()
     offer: Offer | None = None
 

@@ -1,6 +1,14 @@
 // The language client, across restarts of the server.
 import * as vscode from "vscode";
-import { DidChangeConfigurationNotification, LanguageClient, RequestType, State } from "vscode-languageclient/node";
+import {
+  DidChangeConfigurationNotification,
+  LanguageClient,
+  MessageType,
+  RequestType,
+  ShowMessageNotification,
+  ShowMessageParams,
+  State,
+} from "vscode-languageclient/node";
 import { ServerCommand, Target } from "./protocol";
 
 const DOCUMENTS = [
@@ -13,6 +21,17 @@ function options(): Record<string, unknown> {
   const names = ["measure", "device", "flags", "llm", "model", "baseUrl"];
   // The language client already holds a change back for 200 ms.
   return { ...Object.fromEntries(names.map((name) => [name, settings.get(name)])), reviewsOffers: true, debounceMs: 0 };
+}
+
+/** VS Code cuts a message to one line unless it has a button, and kopt's messages end with the fix. */
+function showWhole({ type, message }: ShowMessageParams): void {
+  if (type === MessageType.Error) {
+    void vscode.window.showErrorMessage(message, "OK");
+  } else if (type === MessageType.Warning) {
+    void vscode.window.showWarningMessage(message, "OK");
+  } else {
+    void vscode.window.showInformationMessage(message, "OK");
+  }
 }
 
 export class Connection {
@@ -48,6 +67,7 @@ export class Connection {
     );
     this.client = client;
     client.onDidChangeState(({ newState }) => this.switched.fire(newState === State.Running));
+    client.onNotification(ShowMessageNotification.type, showWhole);
     this.created.fire(client);
     await client.start();
   }

@@ -31,7 +31,7 @@ async function typeAfter(code: Workbench, line: string, text: string) {
 
 /** A result that arrives soon after a keystroke asks before it opens its diff. */
 async function openDiff(code: Workbench) {
-  const review = code.notification("checks passed").getByRole("button", { name: "Review" });
+  const review = code.notification("Passed:").getByRole("button", { name: "Review" });
   await diff(code).or(review).first().waitFor();
   if (await review.isVisible()) {
     await review.click();
@@ -85,6 +85,7 @@ test("open, hover, optimize, review, apply and undo; cancel, type, and lose the 
       await diff(code).waitFor({ state: "hidden" });
       await code.line("__shared__").waitFor();
       await code.editor.locator(".squiggly-warning").first().waitFor({ state: "detached" });
+      await code.lens(/^Optimize$/).waitFor();
       await code.screenshot("applied");
       assert.equal(readFileSync(path.join(code.folder, "kernels/transpose.cu"), "utf8"), TRANSPOSE);
       await code.line("__shared__").click();
@@ -107,6 +108,7 @@ test("open, hover, optimize, review, apply and undo; cancel, type, and lose the 
       await code.editor.locator(".view-line", { hasText: "row += 0" }).waitFor();
       response.end(REPLY);
       await code.notification("is held").waitFor();
+      await code.lens("Review").waitFor();
       await code.screenshot("held");
       await code.command("Revert File");
       await page.locator(".tab.dirty").waitFor({ state: "detached" });
@@ -122,6 +124,7 @@ test("open, hover, optimize, review, apply and undo; cancel, type, and lose the 
       await startSearch(code);
       process.kill((JSON.parse(code.kopt("daemon", "status", "--json")) as { pid: number }).pid, "SIGKILL");
       await code.notification("daemon stopped").waitFor();
+      await code.lens(/^Optimize$/).waitFor();
       await code.screenshot("daemon-died");
     });
 

@@ -1,0 +1,162 @@
+"""What opening and saving ask of a GPU, and in which order. The server is real; a script stands in for the daemon."""
+
+import asyncio
+import io
+import json
+from datetime import UTC, datetime
+
+import pytest
+from pygls.io_ import StdoutWriter
+
+from kopt_daemon.model.device import DeviceFacts
+from kopt_daemon.model.errors import InputError, UnavailableError
+from kopt_daemon.model.events import Diagnosed, Measured
+from kopt_daemon.model.finding import Diagnosis
+from kopt_daemon.model.outcome import Outcome, Timing
+from kopt_daemon.model.run import Measurement
+from kopt_daemon.service.protocol import EditReview, FileReport, History, KernelReport, LaunchSummary
+from kopt_lsp.features.lenses import entries
+from kopt_lsp.main import FEATURES
+from kopt_lsp.server import KoptServer
+from kopt_lsp.view import views
+
+TEXT = "__global__ void a(int* x) { *x = 1; }\n__global__ void b(int* x) { *x = 2; }\n"
+GPU = DeviceFacts(id="0", name="Card")
+MEASURED = "50.0 µs · L2-bound · n=8 · inferred launch"
+
+
+class ScriptedDaemon:
+    def __init__(self):
+        self.asked, self.failures, self.note = [], {}, None
+        self.gpu_free = asyncio.Event()
+        self.gpu_free.set()
+
+    async def call(self, request, on_event=None):
+        if request.method in ("device", "history"):
+            return GPU if request.method == "device" else History(measurements=())
+        launch = LaunchSummary(origin="inferred", dimensions=(), buffers={})
+        report = FileReport(file="", kernels=(KernelReport(name=request.kernel, line=1, launch=launch),))
+        if request.method == "check":
+            return report
+        name = f"{request.method} {request.kernel}"
+        self.asked.append(name if getattr(request, "reuse", True) else f"{name} afresh")
+        await self.gpu_free.wait()
+        if name in self.failures:
+            raise self.failures[name]
+        if request.method == "review_edit":
+            return EditReview(outcome=Outcome(verdict="slower", reason="", speedup=1 / 1.18))
+        timing = Timing(shape={"n": 8}, median_us=50, interval_us=(49, 51), samples=9)
+        fields = {"timing": timing, "device": GPU, "measured_at": datetime.now(UTC)}
+        on_event(Measured(line=1, measurement=Measurement(file="", kernel="", fingerprint="f", **fields)))
+        if request.method == "profile":
+            diagnosis = Diagnosis(shape={"n": 8}, bound="memory", label="L2-bound", summary="", note=self.note)
+            on_event(Diagnosed(line=1, diagnosis=diagnosis))
+        return report
+
+    async def close(self):
+        pass
+
+
+class Session:
+    def __init__(self, folder):
+        self.uri, self.wire = (folder / "k.cu").as_uri(), io.BytesIO()
+        self.server, self.daemon = KoptServer(), ScriptedDaemon()
+        self.server.daemon = self.daemon
+        self.server.protocol.set_writer(StdoutWriter(self.wire))
+        for feature in FEATURES:
+            feature.register(self.server)
+
+    async def send(self, method, request=False, **params):
+        """Returns once the server has nothing left to do but wait."""
+        message = {"jsonrpc": "2.0", "method": method, "params": params} | ({"id": 1} if request else {})
+        protocol = self.server.protocol
+        protocol.handle_message(json.loads(json.dumps(message), object_hook=protocol.structure_message))
+        await self.settle()
+
+    async def settle(self):
+        for _ in range(200):
+            await asyncio.sleep(0)
+
+    async def open(self, **options):
+        await self.send("initialize", True, capabilities={}, initializationOptions={"debounceMs": 0} | options)
+        item = {"uri": self.uri, "languageId": "cuda", "version": 1, "text": TEXT}
+        await self.send("textDocument/didOpen", textDocument=item)
+
+    async def type(self, text):
+        item = {"uri": self.uri, "version": 2}
+        await self.send("textDocument/didChange", textDocument=item, contentChanges=[{"text": text}])
+
+    async def save(self):
+        self.daemon.asked.clear()
+        await self.send("textDocument/didSave", textDocument={"uri": self.uri})
+
+    async def run(self, command, kernel):
+        await self.send("workspace/executeCommand", True, command=command, arguments=[self.uri, kernel])
+
+    def lenses(self, index=0):
+        return [entries(view)[index][0] for view in views(self.server.documents[self.uri])]
+
+
+@pytest.fixture
+async def session(tmp_path):
+    running = Session(tmp_path)
+    yield running
+    await running.server.wind_down()
+    assert b"internal error" not in running.wire.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("measure", "asked"),
+    [("profile", ["bench a", "bench b", "profile a", "profile b"]), ("bench", ["bench a", "bench b"]), ("off", [])],
+)
+async def test_opening_gives_every_latency_before_any_profile(session, measure, asked):
+    await session.open(measure=measure)
+    assert session.daemon.asked == asked
+
+
+async def test_typing_only_marks_stale_and_saving_reviews_the_edited_kernel_first(session):
+    await session.open()
+    assert session.lenses() == [MEASURED, MEASURED]
+    await session.type(TEXT.replace("= 2", "= 3"))
+    assert session.lenses() == [MEASURED, "stale: was 50.0 µs · inferred launch"]
+    assert len(session.daemon.asked) == 4
+    await session.save()
+    assert session.daemon.asked == ["review_edit b", "bench b", "bench a", "profile b", "profile a"]
+    assert session.lenses() == [MEASURED, MEASURED.replace("µs", "µs (18% slower)")]
+
+
+async def test_a_result_that_arrives_after_an_edit_is_not_shown_as_current(session):
+    session.daemon.gpu_free.clear()
+    await session.open()
+    await session.type(TEXT.replace("= 1", "= 3"))
+    session.daemon.gpu_free.set()
+    await session.settle()
+    assert session.lenses() == ["stale: was 50.0 µs · inferred launch", MEASURED]
+
+
+async def test_cancel_stops_the_whole_pass_and_profile_measures_afresh(session):
+    session.daemon.gpu_free.clear()
+    await session.open()
+    assert session.lenses(-1) == ["Cancel timing", "History"]
+    await session.run("kopt.cancel", "a")
+    session.daemon.gpu_free.set()
+    await session.run("kopt.profile", "b")
+    assert session.daemon.asked == ["bench a", "profile b afresh"]
+    assert session.lenses() == ["not timed · inferred launch", MEASURED]
+
+
+async def test_one_kernels_trouble_spares_the_rest_and_missing_counters_are_said_once(session):
+    session.daemon.failures["bench a"] = UnavailableError("It faults.")
+    session.daemon.note = "Install ncu."
+    await session.open()
+    await session.save()
+    assert session.lenses() == ["not timed · inferred launch", MEASURED]
+    assert next(views(session.server.documents[session.uri])).obstacle == "It faults."
+    assert session.wire.getvalue().count(b"Install ncu.") == 1
+
+
+async def test_figures_go_when_a_header_breaks_the_unchanged_kernel(session):
+    await session.open()
+    session.daemon.failures["bench a"] = InputError("It does not compile.")
+    await session.save()
+    assert session.lenses() == ["not timed · inferred launch", MEASURED]
