@@ -35,6 +35,7 @@ def test_the_whole_syntax(tmp_path):
     ("above", "kept"),
     [
         ("// kopt: keep a; b\n\n// prose\n", ["a; b"]),
+        ("// kopt: keep a\r// kopt: keep b\r\n\f\n// kopt: keep c", ["a", "b", "c"]),
         ("/// kopt: keep a\n/**\n * Doxygen.\n */", ["a"]),
         ("// kopt: keep a\n/* one line */", ["a"]),
         ("// kopt: keep a\n__global__ void other() {}\n// kopt: keep b", ["b"]),

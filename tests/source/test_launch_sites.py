@@ -40,3 +40,9 @@ def test_only_what_feeds_the_geometry_is_listed():
         "void f(int n) { int t = 64; int other = 3; { int t = 1; } dim3 g; g.x = n / t; k<<<g, t>>>(n, other); }"
     )
     assert [each.text for each in feeding_statements(site)] == ["int t = 64;", "dim3 g;", "g.x = n / t;"]
+
+
+def test_overloads_are_told_apart_by_their_arguments():
+    found = sites("""namespace ns { __global__ void k(float* a, int b) {} }
+        void f(float* p, int n) { k<<<1, 1>>>(p, n); k<<<2, 1>>>(n, n); }""")
+    assert [site.grid.text for site in found] == ["2"]

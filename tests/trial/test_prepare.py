@@ -57,6 +57,10 @@ UNPLANNED = {
     "open grid": (FILL + "void f(float* x, int n, dim3 g) { fill<<<g, 32>>>(x, n); }", "depends on `g`"),
     "unknown helper": (FILL + "void f(float* x, int n) { fill<<<pick(n), 32>>>(x, n); }", "pick"),
     "no instance": ("template <class T> __global__ void k(T* x) { x[threadIdx.x] = 1; }", "found no"),
+    "open type": (
+        "template <class T> __global__ void k(T* x) { *x = 1; }\nvoid f(Box b) { k<<<1, 1>>>(b.get()); }",
+        "`T`",
+    ),
     "open argument": (
         "template <int R> __global__ void k(int* x) { *x = R; }\n"
         "template <int R> void f(int* x) { k<R><<<1, 1>>>(x); }",
@@ -88,6 +92,11 @@ def test_the_reason_is_specific_and_the_quick_fix_gives_a_plan(text, reason):
 )
 def test_a_type_that_kopt_cannot_fill_is_named(type, reason):
     assert reason in prepared(f"__global__ void k({type} p) {{}}\nvoid f({type} p) {{ k<<<1, 1>>>(p); }}").reason
+
+
+def test_an_instance_that_does_not_exist_is_the_annotations_fault():
+    result = prepared("// kopt: instance k<1, 2>\n" + TYPED)
+    assert [(each.code, each.line) for each in result.findings] == [("annotation", 1)]
 
 
 def test_a_compile_error_stands_on_its_line():

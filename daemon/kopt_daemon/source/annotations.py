@@ -14,6 +14,7 @@ from kopt_daemon.model.plan import Range, Tolerance, Tunable
 from kopt_daemon.model.source import Kernel, Source
 from kopt_daemon.source.fragments import split_list
 from kopt_daemon.source.shapes import named_dimensions
+from kopt_daemon.source.tokens import line_start
 
 
 class Keyword(NamedTuple):
@@ -106,9 +107,9 @@ def read_annotations(source: Source, kernel: Kernel) -> Annotations:
 
 def _lines_above(text: str, kernel: Kernel) -> Iterator[tuple[int, str]]:
     """The kernel's header and the comments and blank lines above it, from the bottom up."""
-    line, end, in_block = kernel.line, text.rfind("\n", 0, kernel.name_span.start), False
+    line, end, in_block = kernel.line, line_start(text, kernel.name_span.start) - 1, False
     while end >= 0:
-        line, start = line - 1, text.rfind("\n", 0, end) + 1
+        line, start = line - 1, line_start(text, end)
         content = text[start:end].strip()
         in_block = in_block or (content.endswith("*/") and not content.startswith("//"))
         in_block = in_block and "/*" not in content[1:]

@@ -136,14 +136,10 @@ class Names:
             return False
         takes_memory = any("*" in variable.type for variable in self.values.reads(" ".join(arguments)))
         takes_text = any(word.startswith('"') for word in arguments)
-        asks_library = not arguments and not any(declarations_of(self.unit, name[0])) and name[0] not in ("std", "cuda")
-        return (
-            takes_memory
-            or takes_text
-            or asks_library
-            or name[0] in _HOST_LIBRARIES
-            or bool(_HOST_CALL.fullmatch(name[-1]))
-        )
+        declared = [each.head for _, each in declarations_of(self.unit, name[0]) if each.head.kind is Kind.FUNCTION]
+        has_no_body = not any(head.has_body for head in declared) and (declared or not arguments) and len(name) == 1
+        is_library = name[0] in _HOST_LIBRARIES or _HOST_CALL.fullmatch(name[-1])
+        return bool(takes_memory or takes_text or has_no_body or is_library)
 
     def _opaque_value(self, text: str, owner: Variable | None, inner: list[str]) -> Variable:
         owner = owner or next(iter(self.values.reads(" ".join(inner))), None)

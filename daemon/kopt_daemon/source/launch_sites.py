@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from kopt_daemon.model.source import Kernel, Project, Source, Span
 from kopt_daemon.source.fragments import Piece, closing, piece, split_pieces
+from kopt_daemon.source.kernels import find_kernels, parameter_types
 from kopt_daemon.source.tokens import line_of
 from kopt_daemon.source.unit import Unit, recent_unit
 
@@ -13,6 +14,7 @@ _OPEN = re.compile(r"<[ \t]*<[ \t]*<")
 _CLOSE = re.compile(r"[(\[{;]|>[ \t]*>[ \t]*>\s*(?=\()")
 _NAME_BEFORE = re.compile(r"(?<![\w:])(?:::)?(?:\w+\s*::\s*)*[A-Za-z_]\w*$")
 _LOOK_BACK = 2000
+_SCOPE_LENGTH = 20_000
 
 
 @dataclass(frozen=True)
@@ -38,9 +40,24 @@ def find_launch_sites(source: Source, kernel: Kernel) -> tuple[LaunchSite, ...]:
     if kernel.name not in source.text:
         return ()
     named = [site for site in all_launch_sites(source, kernel.project) if _names(site, kernel)]
+    rivals = [each for each in find_kernels(source, kernel.project) if each.qualified_name == kernel.qualified_name]
+    if len(rivals) > 1:
+        named = [site for site in named if _matches(site, kernel) >= max(_matches(site, each) for each in rivals)]
     # Fewer arguments mean another overload if this one is launched in full, and default arguments otherwise.
     complete = [site for site in named if len(site.arguments) == len(kernel.parameters)]
     return tuple(complete or (site for site in named if len(site.arguments) < len(kernel.parameters)))
+
+
+def _matches(site: LaunchSite, kernel: Kernel) -> int:
+    """How many arguments are variables declared with just the type of this overload's parameter."""
+    if len(site.arguments) != len(kernel.parameters):
+        return -1
+    code = recent_unit(site.source, kernel.project).main.code[max(0, site.span.start - _SCOPE_LENGTH) : site.span.start]
+    count = 0
+    for argument, wanted in zip(site.arguments, parameter_types(kernel), strict=True):
+        declared = re.findall(rf"\b(\w+)(?:\s*(\*)\s*|\s+){re.escape(argument.text)}\s*[,;)=]", code)
+        count += bool(declared) and "".join(wanted).endswith("".join(declared[-1]))
+    return count
 
 
 def _names(site: LaunchSite, kernel: Kernel) -> bool:

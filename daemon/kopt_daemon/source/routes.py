@@ -55,7 +55,10 @@ class Route:
         given = split_list(self.instance.partition("<")[2][:-1])
         presets = dict(zip(self.chain[0].template_arguments, given, strict=False))
         scope = follow(self.chain, self.unit, arch, presets)
-        instance = _instance(self.kernel, scope, given or self.chain[0].template_arguments, self.chain[0].arguments)
+        header = annotations.source.text[annotations.kernel.span.start : annotations.kernel.name_span.start]
+        instance = _instance(
+            self.kernel, header, scope, given or self.chain[0].template_arguments, self.chain[0].arguments
+        )
         if self.site and not annotations.launch:
             site = self.site
             parts = (site.grid.text, site.block.text, site.shared.text if site.shared else "0")
@@ -122,16 +125,20 @@ def guessed_instance(kernel: Kernel) -> str:
     return f"{kernel.qualified_name}<{', '.join(arguments)}>" if arguments else kernel.qualified_name
 
 
-def _instance(kernel: Kernel, scope: HostScope, written: Sequence[str], arguments: Sequence[str]) -> str:
+def _instance(kernel: Kernel, header: str, scope: HostScope, written: Sequence[str], arguments: Sequence[str]) -> str:
+    """`header` is the text before the kernel's name, which shows the parameters that have a default."""
     if not kernel.template_parameters:
         return kernel.qualified_name
     values = [_template_argument(kernel, scope, text) for text in written]
     parameter_types = [parameter.type for parameter in kernel.parameters]
     argument_types = [scope.values.type_of(scope.names.translate(text)) for text in arguments]
     for parameter in kernel.template_parameters[len(values) :]:
-        if (deduced := deduce(parameter.name, parameter_types, argument_types)) is None:
+        if (deduced := deduce(parameter.name, parameter_types, argument_types)) is not None:
+            values.append(deduced)
+        elif "..." in parameter.type or re.search(rf"\b{parameter.name}\s*=", header):
             break
-        values.append(deduced)
+        else:
+            raise _open_argument(kernel, parameter.name)
     return f"{kernel.qualified_name}<{', '.join(values)}>"
 
 
@@ -139,10 +146,13 @@ def _template_argument(kernel: Kernel, scope: HostScope, written: str) -> str:
     text = scope.names.translate(written)
     spelled = scope.values.spelled(text)
     if spelled is None:
-        raise UnplannedError(
-            f"Nothing in the launch's file gives the template argument `{written}` a value. "
-            "Name the instance with `// kopt: instance`.",
-            f"instance {guessed_instance(kernel)}",
-        )
+        raise _open_argument(kernel, written)
     value = scope.values.constant(text)
     return spell(tokens(spelled)) if value is None or spelled in ("true", "false") else str(value)
+
+
+def _open_argument(kernel: Kernel, name: str) -> UnplannedError:
+    return UnplannedError(
+        f"kopt cannot tell the template argument `{name}` from the launch. Name the instance with `// kopt: instance`.",
+        f"instance {guessed_instance(kernel)}",
+    )

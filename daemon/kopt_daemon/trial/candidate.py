@@ -64,7 +64,7 @@ def _builds(original: Prepared, target: Target) -> tuple[Build, ...]:
     # Of the candidate's own annotations only the geometry counts, and only in place of the original's.
     if annotations.launch:
         launch = read_annotations(target.source, target.kernel).launch or annotations.launch
-        annotations = replace(annotations, source=target.source, launch=launch)
+        annotations = replace(annotations, source=target.source, kernel=target.kernel, launch=launch)
     return tuple(_build(target, build, routes, annotations) for build in original.builds)
 
 

@@ -24,6 +24,8 @@ __all__ = ["MAX_BUILDS", "prepare", "prepare_candidate"]
 
 MAX_BUILDS = 6
 _MAX_ROUTES = 48
+_NAME_EXPRESSION = "__nv_name_map"
+"""Where NVRTC places an error in the name of an instance."""
 
 
 def prepare(source: Source, kernel: Kernel, project: Project, arch: str) -> Prepared:
@@ -38,6 +40,9 @@ def prepare(source: Source, kernel: Kernel, project: Project, arch: str) -> Prep
         finding = Finding(code="compile-error", line=line, severity="error", message=failure.message, basis="predicted")
         reason = f"`{kernel.name}` does not compile: {failure.message}"
         learned = {"reason": reason, "failure": failure, "findings": (finding, *annotations.findings)}
+        if annotations.instances and failure.message.startswith(_NAME_EXPRESSION):
+            reason = f"`{kernel.name}` has no such instance. Give each of its template parameters a fitting value."
+            learned = {"reason": reason, "findings": (annotation_error(annotations.instances[0].line, reason),)}
     return Prepared(source=source, project=project, arch=arch, kernel=kernel, **learned)
 
 
