@@ -9,13 +9,13 @@ from kopt_daemon.executors.local import LocalExecutors
 from kopt_daemon.llm.folders import Replay
 from kopt_daemon.model.outcome import GateOptions
 from kopt_daemon.model.records import RunRecord
-from kopt_daemon.model.run import Run
+from kopt_daemon.model.run import Run, Version
 from kopt_daemon.model.settings import Settings
 from kopt_daemon.model.shape import WeightedShape
 from kopt_daemon.model.source import Project, Source
 from kopt_daemon.optimize.journal import Journal
 from kopt_daemon.optimize.search import optimize
-from kopt_daemon.optimize.trials import Trials
+from kopt_daemon.optimize.trials import Origin, Trials
 from kopt_daemon.optimize.tuner.space import Space
 from kopt_daemon.source.kernels import select_kernels
 from kopt_daemon.store.store import Store
@@ -42,7 +42,8 @@ async def space_of(cpu, name, edit=str):
     original = await prepare(cpu, name, edit)
     plan = original.builds[0].plan
     shapes = (WeightedShape(shape=dict.fromkeys(plan.dimensions, 512)),)
-    record = RunRecord(run=Run.model_construct(), settings=Settings(), shapes=shapes)
+    first = Version(number=0, author="user", text=original.source.text)
+    record = RunRecord(run=Run.model_construct(device=cpu.facts), settings=Settings(), shapes=shapes, versions=(first,))
     trials = Trials(original, cpu, Journal(record, store=None, report=None))
     return trials, Space(trials, original, plan.tunables)
 
@@ -62,7 +63,7 @@ async def space_of(cpu, name, edit=str):
         ("dot", {"THREADS": "64", "launch-bounds": "full"}, "#define THREADS 64"),
         ("count", {"coarsen-by": "x8", "private-bins": "on"}, "__shared__ int block_counts[16];"),
         ("product", {"swap-axes": "on", "register-tile": "2x4"}, "sum[iy][ix] +="),
-        ("mirror", {"SIDE": "8", "pad-shared": "1"}, "patch[SIDE][SIDE + 1]"),
+        ("mirror", {"SIDE": "8", "fold-rows": "2", "pad-shared": "1"}, "dim3(SIDE, SIDE / kRowsPerThread)"),
     ],
 )
 async def test_a_rewrite_keeps_the_result(cpu, kernel, config, expected):
@@ -97,6 +98,11 @@ async def test_a_knob_is_left_out_where_it_would_break_the_kernel(cpu, kernel, k
 async def test_no_block_is_so_flat_that_a_tall_input_overflows_the_grid(cpu):
     _, space = await space_of(cpu, "flip")
     assert (await space.render({"block-shape": "256x1"})).config == {}
+
+
+async def test_a_variant_that_cuda_would_refuse_is_not_run(cpu):
+    trials, space = await space_of(cpu, "mirror")
+    assert await trials.screen((await space.render({"SIDE": "64"})).text, Origin("tuner", "")) is None
 
 
 async def test_a_files_line_ends_tabs_and_comments_are_kept(cpu):

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from kopt_daemon.analysis.diagnosis.text import describe
-from kopt_daemon.model.build import Build, Prepared
+from kopt_daemon.model.build import Prepared
 from kopt_daemon.model.finding import Finding
 from kopt_daemon.model.run import Version
 from kopt_daemon.model.shape import format_shape
@@ -48,7 +48,7 @@ async def brief(trials: Trials, memory: Memory, version: Version) -> Briefing | 
         "code": code,
         "launches": _launchers(built),
         "plan": trials.original.builds[0].plan,
-        "shapes": _timed_shapes(journal, version, build),
+        "shapes": await _timed_shapes(trials, built),
         "resources": build.binary.resources,
         "device": trials.executor.facts,
         "version": version,
@@ -73,15 +73,13 @@ def _launchers(built: Prepared) -> list[str]:
     return [text for text in excerpts if not any(other != text and other.startswith(text) for other in excerpts)]
 
 
-def _timed_shapes(journal: Journal, version: Version, build: Build) -> list[str]:
-    compared = [shape for v in journal.judged() if v.outcome for shape in v.outcome.shapes]
-    if version.outcome:
-        timings = [comparison.candidate for comparison in version.outcome.shapes]
-    else:
-        timings = [comparison.original for comparison in compared]
-    latencies = {format_shape(timing.shape): f", {timing.median_us:.1f} µs" for timing in timings}
-    named = [(format_shape(timed.shape), timed.shape) for timed in journal.shapes]
-    return [f"{name}: launched {geometry_of(build, shape)}{latencies.get(name, '')}" for name, shape in named]
+async def _timed_shapes(trials: Trials, built: Prepared) -> list[str]:
+    shapes = [timed.shape for timed in trials.journal.shapes]
+    lines = [f"{format_shape(shape)}: launched {geometry_of(built.builds[0], shape)}" for shape in shapes]
+    if not trials.executor.facts.is_gpu:
+        return lines
+    timings = await trials.executor.bench(built, shapes)
+    return [f"{line}, {timing.median_us:.1f} µs" for line, timing in zip(lines, timings, strict=True)]
 
 
 def _cited_lines(version: Version, findings: tuple[Finding, ...]) -> dict[int, str]:

@@ -4,17 +4,17 @@ import asyncio
 import math
 import re
 import time
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 
 from kopt_daemon.executors.base import Executor
 from kopt_daemon.model.base import digest
-from kopt_daemon.model.build import Prepared
+from kopt_daemon.model.build import Build, Prepared
 from kopt_daemon.model.errors import InputError, KoptError, UnavailableError
 from kopt_daemon.model.events import Progress
 from kopt_daemon.model.launch import Geometry
 from kopt_daemon.model.outcome import GateOptions, Outcome
 from kopt_daemon.model.run import Author, Offer, Version
+from kopt_daemon.model.shape import Shape
 from kopt_daemon.model.source import FileChange
 from kopt_daemon.optimize.journal import Journal, gain
 from kopt_daemon.source.rewrite import add_shared_opt_in
@@ -23,6 +23,7 @@ from kopt_daemon.toolchain.nvcc import breaks_build
 from kopt_daemon.trial.binding import geometry_of
 
 _SHARED_WITHOUT_OPT_IN = 48 * 1024
+_REGISTERS_A_BLOCK = 64 * 1024
 _LINE_INFORMATION = re.compile(r"(?m)^\s*(\.loc|\.file|//).*\n|\.section\s+\.debug[\s\S]*")
 
 
@@ -44,7 +45,7 @@ class Trials:
         self.executor = executor
         self.journal = journal
         # The CPU device may have no timed shape, yet launches still need one to be told apart.
-        any_shape = dict.fromkeys(original.builds[0].plan.dimensions, 1024)
+        any_shape = dict.fromkeys(original.builds[0].plan.dimensions, 64)
         self.shapes = [timed.shape for timed in journal.shapes] or [any_shape]
         self._builds: dict[str, Prepared | Outcome] = {original.source.text: original}
         self._by_binary = {self._identity(original): 0}
@@ -62,12 +63,17 @@ class Trials:
         return self._builds[text]
 
     async def screen(self, text: str, origin: Origin, deadline: float = math.inf) -> Version | None:
-        """A first look, or the earlier version that is the same program. None once the deadline has passed."""
+        """A first look, or the earlier version that is the same program. None if it cannot be launched, or once
+        the deadline has passed."""
         if known := self.journal.find(text):
             return known
-        built = await self.build(text)
+        try:
+            async with asyncio.timeout(None if math.isinf(deadline) else deadline - time.monotonic()):
+                built = await self.build(text)
+        except TimeoutError:
+            return None
         async with self._device:
-            if time.monotonic() > deadline:
+            if time.monotonic() > deadline or (isinstance(built, Prepared) and not self._fits(built)):
                 return None
             if isinstance(built, Prepared) and (twin := self._by_binary.get(self._identity(built))) is not None:
                 return self.journal.versions[twin]
@@ -156,8 +162,14 @@ class Trials:
             await self.executor.judge(self.original, self.original, plain)
             return Outcome(verdict="invalid", reason=f"It could not be run here: {error}")
 
+    def _fits(self, built: Prepared) -> bool:
+        geometry, registers = self._geometries(built)[0], built.builds[0].binary.resources.registers
+        if geometry is None:
+            return self._geometries(self.original)[0] is None
+        return math.prod(geometry.block) * registers <= _REGISTERS_A_BLOCK
+
     def _needs_opt_in(self, built: Prepared) -> bool:
-        dynamic = max((geometry.shared_bytes for geometry in self._geometries(built)), default=0)
+        dynamic = max((geometry.shared_bytes for geometry in self._geometries(built) if geometry), default=0)
         return dynamic > 0 and dynamic + built.builds[0].binary.resources.shared_bytes > _SHARED_WITHOUT_OPT_IN
 
     def _identity(self, built: Prepared) -> str:
@@ -165,8 +177,13 @@ class Trials:
         code = (_LINE_INFORMATION.sub("", build.binary.ptx) or build.binary.image for build in built.builds)
         return digest(*code, *map(str, self._geometries(built)))
 
-    def _geometries(self, built: Prepared) -> Sequence[Geometry]:
-        try:
-            return [geometry_of(build, shape) for build in built.builds for shape in self.shapes]
-        except InputError:
-            return []  # The gate will say what is wrong with this launch.
+    def _geometries(self, built: Prepared) -> list[Geometry | None]:
+        return [_geometry(build, shape) for build in built.builds for shape in self.shapes]
+
+
+def _geometry(build: Build, shape: Shape) -> Geometry | None:
+    """None where CUDA would refuse the launch."""
+    try:
+        return geometry_of(build, shape)
+    except InputError:
+        return None

@@ -5,7 +5,15 @@ from dataclasses import replace
 
 from tree_sitter import Node
 
-from kopt_daemon.optimize.tuner.body import COOPERATION, Body, children, mentions, replacing, returns_as_continues
+from kopt_daemon.optimize.tuner.body import (
+    COOPERATION,
+    LOOPS,
+    Body,
+    children,
+    mentions,
+    replacing,
+    returns_as_continues,
+)
 from kopt_daemon.optimize.tuner.draft import Draft
 from kopt_daemon.optimize.tuner.layout import AXES
 from kopt_daemon.optimize.tuner.single_store import only_store, without_unused
@@ -41,7 +49,9 @@ def _repeat_body(draft: Draft, axis: str, items: str, item: str) -> Draft | None
     if first is None or continues is None:
         return None
     work = body.excerpt(first.start_byte, body.end, continues)
-    return draft.edited((first.start_byte, body.end, body.render("coarsen", work=work, items=items, item=item)))
+    # Copies of a body with loops of its own gain nothing, and can take the compiler many seconds.
+    text = body.render("coarsen", work=work, items=items, item=item, unroll=not body.find(*LOOPS))
+    return draft.edited((first.start_byte, body.end, text))
 
 
 def _load_then_store(draft: Draft, axis: str, items: str, item: str) -> Draft | None:
@@ -55,7 +65,7 @@ def _load_then_store(draft: Draft, axis: str, items: str, item: str) -> Draft | 
     results = draft.local_name("results")
     edits = ([replacing(side, f"{results}[{item}]"), *continues] for side in sides)
     phases = [without_unused(body.excerpt(first.start_byte, body.end, each)) for each in edits]
-    text = body.render("loads_first", kind=kind, results=results, phases=phases, items=items, item=item)
+    text = body.render("loads_first", kind=kind, results=results, phases=phases, items=items, item=item, unroll=True)
     return draft.edited((first.start_byte, body.end, text))
 
 

@@ -14,6 +14,7 @@ from kopt_daemon.optimize.tuner import constants, geometry, hints
 from kopt_daemon.optimize.tuner.assemble import assemble
 from kopt_daemon.optimize.tuner.coarsen import FACTORS, coarsen
 from kopt_daemon.optimize.tuner.draft import Draft, Rewrite
+from kopt_daemon.optimize.tuner.fold import fold_rows
 from kopt_daemon.optimize.tuner.layout import learn_layout
 from kopt_daemon.optimize.tuner.privatize import privatize_atomics
 from kopt_daemon.optimize.tuner.register_tile import register_tile
@@ -56,6 +57,7 @@ _REWRITES = (
     ),
     Knob("warp-per-row", _ON, STRUCTURE, "a warp for each row", warp_per_row, ("small-grid", *_ACCESS)),
     Knob("register-tile", ("4x4", "2x4", "4x8", "1x4", "1x8"), DIVISION, "{} outputs a thread", register_tile),
+    Knob("fold-rows", ("4", "8", "2"), DIVISION, "{} tile rows a thread", fold_rows),
     Knob("pad-shared", ("1", "2", "8"), STRUCTURE, "shared rows padded by {}", hints.pad_shared, ("bank-conflict",)),
     Knob("grid-scale", ("2", "4", "8", "0.5", "0.25"), DIVISION, "grid times {}", geometry.scale_grid, ("small-grid",)),
     Knob("coarsen-by", FACTORS, DIVISION, "coarsened {}", coarsen),
