@@ -36,9 +36,10 @@ def predicted(code, line, message="A guess.", **fields):
     return Finding(code=code, line=line, severity="warning", message=message, basis="predicted", **fields)
 
 
+@pytest.mark.parametrize("card", ["h100", "h200"])
 @pytest.mark.parametrize("kernel", EXPECTED)
-def test_examples_with_only_the_metrics_that_the_stages_collect(kernel):
-    evidence = recorded(kernel)
+def test_examples_with_only_the_metrics_that_the_stages_collect(kernel, card):
+    evidence = recorded(kernel, card)
     values = evidence.counters.metrics
     first = with_metrics(evidence, {name: values[name] for name in metrics.CLASSIFYING}, instructions=False)
     wanted = metrics.CLASSIFYING + metrics.deeper_metrics(diagnose(first).bound, first.busiest)
@@ -47,9 +48,10 @@ def test_examples_with_only_the_metrics_that_the_stages_collect(kernel):
 
 
 @pytest.mark.parametrize("factor", [0.85, 1.15])
+@pytest.mark.parametrize("card", ["h100", "h200"])
 @pytest.mark.parametrize("kernel", EXPECTED)
-def test_examples_are_not_near_a_threshold(kernel, factor):
-    evidence = recorded(kernel)
+def test_examples_are_not_near_a_threshold(kernel, card, factor):
+    evidence = recorded(kernel, card)
     values = {name: value * (factor if ".pct" in name else 1) for name, value in evidence.counters.metrics.items()}
     check_expected(kernel, with_metrics(evidence, values))
 

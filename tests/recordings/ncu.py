@@ -19,10 +19,8 @@ from kopt_daemon.trial.profile import with_places
 FOLDER = Path(__file__).parent
 MI = 2**20
 EVENT_US = 2.3
-CEILINGS = {
-    "h200": Ceilings(bytes_per_second=4.25e12, fp32_per_second=60e12, launch_floor_us=4.5),
-    "symptoms": Ceilings(bytes_per_second=3.05e12, fp32_per_second=60e12, launch_floor_us=4.5),
-}
+H100 = Ceilings(bytes_per_second=3.06e12, fp32_per_second=65.6e12, launch_floor_us=3.5)
+H200 = Ceilings(bytes_per_second=4.25e12, fp32_per_second=60e12, launch_floor_us=4.5)
 BUFFERS = {
     "transpose": [("f32", 64 * MI)] * 2,
     "transpose_tiled": [("f32", 64 * MI)] * 2,
@@ -66,11 +64,11 @@ def places_on(page):
     return {address - min(lines): Place(line=line) for address, line in lines.items()}
 
 
-def recorded(kernel):
-    """An example on an H200, from `ncu --set full`."""
-    places = places_on(source_page("h200", kernel))
+def recorded(kernel, card="h200"):
+    """An example: on an H200 from `ncu --set full`, or on an H100 from the metrics that kopt asks for."""
+    places = places_on(source_page(card, kernel))
     text = (FOLDER.parents[1] / "examples" / f"{kernel}.cu").read_text()
-    return _evidence("h200", kernel, places, BUFFERS[kernel], text)
+    return _evidence(card, kernel, places, BUFFERS[kernel], text)
 
 
 def symptom(kernel):
@@ -108,7 +106,7 @@ def _evidence(take, kernel, places, buffers, text):
         ),
         median_us=metrics["gpu__time_duration.sum"] / 1000 + EVENT_US,
         facts=DeviceFacts(id="0", name=take, multiprocessors=metrics["launch__sm_count"]),
-        ceilings=CEILINGS[take],
+        ceilings=H200 if take == "h200" else H100,
         least_bytes=launch.size,
         source_text=text,
         counters=with_places(counters, places),

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.diagnosis import try_example
+from benchmarks.harness import EXAMPLES, open_device, table
 from kopt_daemon.analysis.diagnosis import metrics
 from kopt_daemon.analysis.predict import predict
 from kopt_daemon.model.outcome import Timing
@@ -17,7 +19,7 @@ from kopt_daemon.trial.prepare import prepare
 from kopt_daemon.trial.profile import profile
 from tests.recordings.ncu import raw_page, recorded, source_page
 
-TEXT = (Path(__file__).parents[2] / "examples" / "transpose.cu").read_text()
+TEXT = (EXAMPLES / "transpose.cu").read_text()
 SHAPE = {"rows": 8192, "cols": 8192}
 DENIED = "==ERROR== ERR_NVGPUCTRPERM - The user does not have permission to access NVIDIA GPU Performance Counters"
 STAND_IN = """#!/bin/sh
@@ -150,3 +152,11 @@ async def test_without_nvdisasm_findings_stand_on_the_kernel(tool, monkeypatch):
     final = (await run())[-1]
     assert (findings(final), final.line_shares) == ([("uncoalesced-access", 3, "measured")], {})
     assert "nvdisasm" in final.note
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", ["transpose_tiled.cu", "histogram.cu", "scale.cu"])
+async def test_the_real_ncu_gives_the_expected_diagnosis(kernel):
+    async with open_device("0") as executor:
+        as_expected, _ = await try_example(executor, next(r for r in table(EXAMPLES) if r["kernel"] == kernel), False)
+    assert as_expected
