@@ -24,6 +24,7 @@ _MISTAKES = (
     ("swapped indices", r"\[([\w.]+)\]\[([\w.]+)\](?!;\s*int)", r"[\2][\1]"),
     ("narrowed type", r"(?<=\s)float(?= \w+(\[\w+\])* = | \w+(\[\w+\])+;)", "half"),
     ("narrowed type", r"\b(?:int|size_t)(?= \w+ = )", "short"),
+    ("narrowed type", r"size_t(?= \w+ = )|(?<=\()size_t(?=\))", "int"),
 )
 _HALF_HEADER = "#include <cuda_fp16.h>\n"
 

@@ -119,6 +119,20 @@ async def test_rows_on_the_grids_y_axis_run_out(compare):
     assert_wrong(await compare(ROW_SUM, *edits, shapes=SMALL), "65535")
 
 
+async def test_index_overflow_is_traced_where_the_original_has_none(compare):
+    narrow = ("(size_t)r * cols", "r * cols")
+    assert_wrong(await compare(NORMALIZE, narrow, shapes=SMALL), "overflows 32 bits")
+    assert_right(await compare(NORMALIZE.replace(*narrow), ("r * cols", "cols * r"), shapes=SMALL))
+
+
+@pytest.mark.gpu
+async def test_index_that_stops_short_is_found_by_running(compare, executor):
+    if not executor.facts.is_gpu:
+        pytest.skip("3 GiB is too much for the CPU device")
+    original = (EXAMPLES / "histogram.cu").read_text()
+    assert_wrong(await compare(original, ("size_t i", "int i")), "n=3221225472")
+
+
 async def test_assumption_narrows_the_shapes(compare):
     edit = ("c < cols; c += 32", "c < cols / 32 * 32; c += 32")
     assert_wrong(await compare(ROW_SUM, edit, shapes=SMALL))

@@ -140,12 +140,9 @@ class DeviceExecutor:
         return await self._workers.run(Priority.VERDICT, jobs.compile_for, program, arch)
 
     async def _runnable(self, build: Build) -> Build:
-        """On the CPU device, the host's code takes the cubin's place. The PTX stays, for tracing."""
-        host = None if self.facts.is_gpu else await self._compile(build.program)
-        if host is None:
+        if self.facts.is_gpu:
             return build
-        binary = build.binary.model_copy(update={"arch": host.arch, "image": host.image, "symbols": host.symbols})
-        return build.model_copy(update={"binary": binary})
+        return build.model_copy(update={"emulated": await self._compile(build.program)})
 
     async def _study(self, build: Build, kernel: Kernel) -> Study:
         async def make() -> Study:

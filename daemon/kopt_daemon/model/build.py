@@ -58,6 +58,12 @@ class Build(Frozen):
     """Covers the code, the launch and the plan. Comments, layout and other kernels leave it alone."""
     launcher: Launcher | None = None
     """Gives a candidate's own geometry. The plan's launcher gives everything else, and an original's geometry."""
+    emulated: Binary | None = None
+    """The same program built for the CPU device. `binary` stays, for its PTX."""
+
+    @property
+    def runnable(self) -> Binary:
+        return self.emulated or self.binary
 
     @property
     def instance(self) -> str:

@@ -100,7 +100,7 @@ class Baseline:
 
     def _run_truth(self, workspace: Workspace, jitter: float = 0.0, jitter_seed: int = 0) -> Stage | None:
         subject = self._subject
-        if subject.truth is None or not self._float_outputs():
+        if subject.truth is None or not self.case.with_truth or not self._float_outputs():
             return None
         try:
             wide = Stage(subject.backend, self._probes, workspace.wide, self.case, subject.standard.widened)

@@ -40,6 +40,7 @@ class Case(Frozen):
     """Which edge of each buffer lies against an unmapped page. `exact end` gives up alignment to touch it."""
     misaligned: frozenset[str] = frozenset()
     timed: bool = False
+    with_truth: bool = True
 
     def contents_of(self, buffer: str) -> Contents:
         return self.overrides.get(buffer, self.contents)

@@ -20,7 +20,7 @@ _LINE_DIRECTIVE = re.compile(r"^#line .*", re.MULTILINE)
 _DIRECTIVE_END = re.compile(r"^[ \t]*#(?:\\\r?\n|.)*", re.MULTILINE)
 _LAUNCH = re.compile(r"(?<![\w$])([\w$]+) (?:< [^;{}]*?)?<<< [^;]*;")
 _ANNOTATION = re.compile(r"(?://|/\*)\W*kopt\s*:(.*)")
-APPENDIX_START = '#line 1 "launch of '
+_APPENDIX_START = '#line 1 "launch of '
 
 
 def slice_program(
@@ -35,8 +35,12 @@ def slice_program(
     kept = symbols.needs(symbols.definition(kernel), conditions) | symbols.needs((), extra_code, host=True)
     text = render(unit, symbols, kept, extra_code)
     if appendix:
-        text += f'{APPENDIX_START}{kernel.name}"\n{appendix}\n'
+        text += f'{_APPENDIX_START}{kernel.name}"\n{appendix}\n'
     return Program(text=text, names=tuple(names), flags=unit.flags.options)
+
+
+def without_appendix(program: Program) -> str:
+    return program.text.partition(_APPENDIX_START)[0]
 
 
 def code_fingerprint(text: str) -> str:

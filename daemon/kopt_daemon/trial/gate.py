@@ -54,6 +54,8 @@ class Trial:
         cases = verifier.study.cases
         try:
             await verifier.check_all(map(reseeded, cases[:_SCREENING_CASES] if self._options.screening else cases))
+            if not self._options.screening:
+                await verifier.check_overflow()
         except WrongError as wrong:
             if len(self._verifiers) > 1:
                 wrong.args = (f"In `{verifier.candidate.instance}`: {wrong}",)

@@ -28,7 +28,7 @@ class Scout:
     def __init__(self, rig: Rig, build: Build) -> None:
         self.rig, self.build = rig, build
         self.space = ShapeSpace(build, rig.greeting.facts)
-        self.original = Original(build.binary)
+        self.original = Original(build.runnable)
         on_gpu = rig.greeting.facts.is_gpu
         self.small_budget = Budget(0.02, 64 << 20) if on_gpu else Budget(0.03, 8 << 20)
         self.long_budget = Budget(0.15, 256 << 20) if on_gpu else Budget(1.5, 64 << 20)
@@ -79,8 +79,9 @@ class Scout:
     async def _time(self, launch: Launch) -> float | None:
         key = format_shape(launch.shape)
         if key not in self._seconds:
+            large = launch.size > self.small_budget.size
             try:
-                observation = await self.observe(Case(launch=launch, contents=Contents.POSITIVE, seed=1))
+                observation = await self.observe(Case(launch=launch, contents=Contents.POSITIVE, seed=1, timed=large))
                 self._seconds[key] = observation.seconds
             except (KernelFaultError, MemoryError):
                 self._seconds[key] = None

@@ -17,6 +17,7 @@ from kopt_daemon.runner.messages import Case, Contents, Reference, Standard
 from kopt_daemon.runner.workbench import Workbench
 from kopt_daemon.source.promotion import promotions
 from kopt_daemon.trial.binding import bind
+from kopt_daemon.trial.overflow import huge_launches
 from kopt_daemon.trial.rig import Original
 from kopt_daemon.trial.scout import ANNOTATE, ORIGINAL_SECONDS, Budget, Scout
 
@@ -36,6 +37,7 @@ class Study:
     """What outputs are compared with, for the report."""
     cases: list[Case] = field(default_factory=list)
     """The first two are at an awkward and at a round shape."""
+    huge: list[Launch] = field(default_factory=list)
     excluded: set[str] = field(default_factory=set)
     """Cases at which the original itself fails."""
     screened: dict[str, Timing] = field(default_factory=dict)
@@ -47,7 +49,7 @@ class Study:
 
     def drop_truth(self) -> None:
         build = self.scout.build
-        self.scout.original = Original(build.binary, Standard(tolerance=build.plan.tolerance))
+        self.scout.original = Original(build.runnable, Standard(tolerance=build.plan.tolerance))
         self.truth = "the original's scale, type and own variation, since it does not work in double precision"
 
 
@@ -68,6 +70,7 @@ async def make_study(scout: Scout, kernel: Kernel, compiler: Compiler) -> Study:
             f"doing nothing, so no comparison with it can be trusted. {ANNOTATE} Check any `tolerance` too."
         )
     study.cases = [case async for case in _cases(study, awkward, even)]
+    study.huge = list(huge_launches(scout.space))
     return study
 
 
@@ -90,7 +93,7 @@ async def _choose_truth(study: Study, kernel: Kernel, compiler: Compiler, cases:
     plain = Standard(tolerance=build.plan.tolerance)
 
     async def agrees(standard: Standard, promoted: Binary | None = None) -> bool:
-        scout.original = Original(build.binary, standard, promoted)
+        scout.original = Original(build.runnable, standard, promoted)
         try:
             return all([await expect(study, case) for case in cases])
         except KernelFaultError:

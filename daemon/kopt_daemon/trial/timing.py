@@ -63,7 +63,7 @@ class Timer:
         try:
             return await self._sample(case.launch, geometries, rule, verified.deadline, check_outputs)
         except KernelFaultError as fault:
-            raise WrongError(case, f"while being timed, {fault}") from fault
+            raise WrongError.at(case, f"while being timed, {fault}") from fault
 
     async def compare(self, verifier: Verifier, verified: Verified, epsilon: float) -> ShapeComparison:
         launch = verified.case.launch

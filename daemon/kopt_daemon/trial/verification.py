@@ -1,5 +1,6 @@
 """Holds one candidate against one original, case by case."""
 
+import asyncio
 import math
 import secrets
 from collections.abc import Iterable
@@ -13,15 +14,17 @@ from kopt_daemon.runner.backend import KernelFaultError
 from kopt_daemon.runner.messages import Case, Comparison
 from kopt_daemon.runner.workbench import Workbench
 from kopt_daemon.trial.binding import geometry_of
-from kopt_daemon.trial.scout import ORIGINAL_SECONDS
+from kopt_daemon.trial.overflow import narrows_integers, overflow
+from kopt_daemon.trial.scout import ORIGINAL_SECONDS, Budget
 from kopt_daemon.trial.study import Study
 
 
 class WrongError(Exception):
     """Ends a trial early. The gate turns it into the verdict `wrong`."""
 
-    def __init__(self, case: Case, difference: object) -> None:
-        super().__init__(f"At {case}: {difference}.")
+    @classmethod
+    def at(cls, case: Case, difference: object) -> "WrongError":
+        return cls(f"At {case}: {difference}.")
 
 
 @dataclass(frozen=True)
@@ -48,19 +51,35 @@ class Verifier:
         try:
             geometry = geometry_of(self.candidate, case.launch.shape)
         except InputError as error:
-            raise WrongError(
+            raise WrongError.at(
                 case, str(error).removeprefix(f"At {format_shape(case.launch.shape)} ").rstrip(".")
             ) from error
         if geometry.shared_bytes > self._shared_limit:
             asked = f"it asks for {geometry.shared_bytes} bytes of dynamic shared memory"
-            raise WrongError(case, f"{asked}, and this launch may have {self._shared_limit}")
+            raise WrongError.at(case, f"{asked}, and this launch may have {self._shared_limit}")
         return geometry
 
     async def check_all(self, cases: Iterable[Case]) -> None:
-        self.rig.use_candidate(self.candidate.binary)
+        self.rig.use_candidate(self.candidate.runnable)
         for case in cases:
             if await self.check(case) is None:
                 self.skipped += 1
+
+    async def check_overflow(self) -> None:
+        """Traces the huge launches, and runs those that fit if the candidate has dropped a 64-bit integer."""
+        study, original = self.study, self.study.scout.build
+        if fault := await asyncio.to_thread(overflow, original, self.candidate, study.huge):
+            raise WrongError(fault)
+        if not self.rig.greeting.facts.is_gpu or not narrows_integers(original, self.candidate):
+            return
+        for launch in study.huge:
+            free = await self.rig.call(ORIGINAL_SECONDS, Workbench.free_bytes)
+            try:
+                geometry_of(self.candidate, launch.shape)
+            except InputError:
+                continue
+            if 2 * launch.size < free and await study.scout.approach(launch.shape, Budget(5.0, free)) == launch:
+                await self.check(reseeded(study.case(launch, timed=True, with_truth=False)))
 
     async def check(self, case: Case) -> Verified | None:
         """Raises `WrongError`; returns None where the original itself does not behave."""
@@ -73,7 +92,7 @@ class Verifier:
         try:
             comparison = await self.rig.call(deadline, Workbench.run_candidate, geometry, schedule)
         except KernelFaultError as fault:
-            raise WrongError(case, fault) from fault
+            raise WrongError.at(case, fault) from fault
         if not await self.settle(case, comparison):
             return None
         self.passed.append(case)
@@ -85,9 +104,9 @@ class Verifier:
             try:
                 comparison = await self.rig.call(4 * ORIGINAL_SECONDS, Workbench.reconsider)
             except (KernelFaultError, MemoryError) as error:
-                raise WrongError(case, when + difference) from error
+                raise WrongError.at(case, when + difference) from error
         if comparison.difference:
-            raise WrongError(case, when + comparison.difference)
+            raise WrongError.at(case, when + comparison.difference)
         return not comparison.unstable
 
     async def _expect(self, case: Case) -> float | None:
