@@ -26,6 +26,13 @@ GEOMETRIES = {
     "loop": (launcher("int t = 1; while (t < n && t < 512) t *= 2; fill<<<1, t>>>(x, n);"), {"n": 100}, (1, 128)),
     "loop on a dim3": (launcher("dim3 g(n); while (g.x > 30) g.x >>= 1; fill<<<g, 32>>>(x, n);"), {"n": 100}, (25, 32)),
     "outside test": ("bool ok(int);" + launcher("if (ok(n)) fill<<<n, 32>>>(x, n);"), {"n": 3}, (3, 32)),
+    "stored query": (
+        "int cores = 0; void init() { cudaDeviceProp p; cores = p.multiProcessorCount; }"
+        + launcher("fill<<<cores, 32>>>(x, n);"),
+        {"n": 3},
+        (132, 32),
+    ),
+    "passed query": (launcher("fill<<<numSMs, 32>>>(x, n);", "float* x, int n, int numSMs"), {"n": 3}, (132, 32)),
     "dim3 fields": (launcher("dim3 g, b{32}; g.x = n / b.x; g.x++; fill<<<g, b>>>(x, n);"), {"n": 100}, (4, 32)),
     "shadowing": (launcher("int t = 64; { int t = 1; t++; } fill<<<1, t>>>(x, n);"), {"n": 1}, (1, 64)),
     "library calls": (launcher("fill<<<std::min<int>(8, (int)std::ceil(n / 32.0)), 32>>>(x, n);"), {"n": 100}, (4, 32)),

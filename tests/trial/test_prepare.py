@@ -99,6 +99,11 @@ def test_an_instance_that_does_not_exist_is_the_annotations_fault():
     assert [(each.code, each.line) for each in result.findings] == [("annotation", 1)]
 
 
+def test_an_instance_that_kopt_cannot_name_is_not_a_compile_error():
+    result = prepared(TYPED.replace("k<float>", "k<FromMissingHeader>"))
+    assert result.failure is None and "`// kopt: instance`" in result.reason
+
+
 def test_a_compile_error_stands_on_its_line():
     result = prepared(LAUNCHED.replace("x[i]", "y[i]"))
     assert [(each.code, each.line) for each in result.findings] == [("compile-error", 3)]

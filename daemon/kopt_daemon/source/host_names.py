@@ -173,8 +173,15 @@ class Names:
                     shadowing, self.locals = self.locals, {}
                     value = self.translate(declared.value) if declared.value else None
                     self.locals = shadowing
+                    value = value if declared.constant else self._queried(name) or value
                     return self.add(name, self.type(declared.type), "global", value)
         return None
+
+    def _queried(self, name: str) -> str | None:
+        """The device property that some set-up function stores in a global."""
+        assignment = re.compile(rf"\b{re.escape(name)}\s*=\s*\w+(?:\.|->)(\w+)\s*;")
+        members = (member for file in self.unit.files if name in file.code for member in assignment.findall(file.code))
+        return next((str(value) for member in members if (value := device_property(member, self.arch))), None)
 
 
 def _is_number(body: tuple[str, ...]) -> bool:

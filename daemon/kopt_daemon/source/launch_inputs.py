@@ -4,12 +4,14 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 
 from kopt_daemon.model.shape import Shape
+from kopt_daemon.source.device_queries import device_property
 from kopt_daemon.source.fragments import strip_casts
 from kopt_daemon.source.host_values import SYMBOL, Variable
 from kopt_daemon.source.routes import HostLaunch, UnplannedError
 
 _BLOCK_SIZE = re.compile(r"block_?(size|dim)|threads|tpb|warps", re.IGNORECASE)
 _GEOMETRY = re.compile(r"blocks|grid|shared|sh?mem", re.IGNORECASE)
+_MULTIPROCESSORS = re.compile(r"(?:num|n)_?sms?\b|\bsm_?count|multi_?proc", re.IGNORECASE)
 _EQUALITY = re.compile(rf"\(?({SYMBOL.pattern})\)? == (.+)")
 _INTEGER_TYPE = re.compile(r"auto|(?:(?:unsigned|int|long|short|char|uint|(?:std::)?\w+_t) ?)+")
 _THREADS_BY_AXES = {1: 256, 2: 16, 3: 8}
@@ -130,6 +132,8 @@ class Inputs:
         is_size = is_integer and not is_geometry and (seen is None or seen >= 1)
         if variable.hint and variable.role == "parameter" and not is_size:
             return ""
+        if is_integer and _MULTIPROCESSORS.search(variable.name):
+            return self._choose(variable, device_property("multiProcessorCount", self._launch.scope.names.arch) or 1)
         if variable.type in ("bool", "float", "double"):
             return self._choose(variable, seen or 1)
         if not is_integer or variable.owner in self.variables or variable.role == "result":

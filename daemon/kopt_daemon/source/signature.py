@@ -120,7 +120,7 @@ def _members(unit: Unit, written: str, aliases: int = 0) -> list[Declared]:
     if _sort(name) or not name or aliases > _MAX_ALIASES:
         return []
     if (vector := _VECTOR.fullmatch(name)) and "*" not in written:
-        return [Declared(axis, "", None, False) for axis in "xyzw"[: int(vector[1])]]
+        return [Declared(axis, "char" if "char" in name else "", None, False) for axis in "xyzw"[: int(vector[1])]]
     for file, declaration in declarations_of(unit, name):
         text = file.code[declaration.start : declaration.end]
         if declaration.head.kind is not Kind.TYPE or re.search(r"\b(enum|union)\b", text.partition("{")[0]):

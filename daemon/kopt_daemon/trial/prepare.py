@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from kopt_daemon.model.build import Build, Prepared
+from kopt_daemon.model.build import Build, CompileFailure, Prepared
 from kopt_daemon.model.finding import Finding, QuickFix, Severity
 from kopt_daemon.model.source import Kernel, Project, Source, Span, TextEdit
 from kopt_daemon.source.annotation_checks import AnnotationError
@@ -35,15 +35,27 @@ def prepare(source: Source, kernel: Kernel, project: Project, arch: str) -> Prep
     try:
         learned = _learn(target, annotations)
     except KernelError as error:
-        failure = error.failure
-        line = failure.line if failure.line and failure.file == source.path else kernel.line
-        finding = Finding(code="compile-error", line=line, severity="error", message=failure.message, basis="predicted")
-        reason = f"`{kernel.name}` does not compile: {failure.message}"
-        learned = {"reason": reason, "failure": failure, "findings": (finding, *annotations.findings)}
-        if annotations.instances and failure.message.startswith(_NAME_EXPRESSION):
-            reason = f"`{kernel.name}` has no such instance. Give each of its template parameters a fitting value."
-            learned = {"reason": reason, "findings": (annotation_error(annotations.instances[0].line, reason),)}
+        is_name = error.failure.message.startswith(_NAME_EXPRESSION) and kernel.template_parameters
+        learned = _wrong_instance(target, annotations) if is_name else _not_compiled(target, annotations, error.failure)
     return Prepared(source=source, project=project, arch=arch, kernel=kernel, **learned)
+
+
+def _not_compiled(target: Target, annotations: Annotations, failure: CompileFailure) -> dict[str, Any]:
+    line = failure.line if failure.line and failure.file == target.source.path else target.kernel.line
+    finding = Finding(code="compile-error", line=line, severity="error", message=failure.message, basis="predicted")
+    reason = f"`{target.kernel.name}` does not compile: {failure.message}"
+    return {"reason": reason, "failure": failure, "findings": (finding, *annotations.findings)}
+
+
+def _wrong_instance(target: Target, annotations: Annotations) -> dict[str, Any]:
+    """The instance's name is the annotation's or kopt's own work, so the kernel is not to blame."""
+    name = target.kernel.name
+    if annotations.instances:
+        reason = f"`{name}` has no such instance. Give each of its template parameters a fitting value."
+        return {"reason": reason, "findings": (annotation_error(annotations.instances[0].line, reason),)}
+    reason = f"kopt cannot name the instance of `{name}` that is launched. Name it with `// kopt: instance`."
+    guess = f"instance {guessed_instance(target.kernel)}"
+    return {"reason": reason, "findings": (_missing_launch(target, UnplannedError(reason, guess), "info"),)}
 
 
 def _learn(target: Target, annotations: Annotations) -> dict[str, Any]:
