@@ -48,7 +48,7 @@ class ScriptedExecutor:
         if "endless" in text:
             raise UnavailableError("The compiler did not finish.")
         if "typo" in text:
-            return Outcome(verdict="invalid", reason='identifier "typo" is undefined')
+            return Outcome(verdict="invalid", reason='kernel.cu:3: identifier "typo" is undefined')
         source = Source(path=original.source.path, text=text)
         code, build = code_fingerprint(text), original.builds[0]
         build = build.model_copy(update={"fingerprint": code, "binary": build.binary.model_copy(update={"ptx": code})})

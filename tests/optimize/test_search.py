@@ -138,7 +138,14 @@ async def test_rounds_build_on_the_best_and_offer_each_gain(store):
     assert [event.offer.outcome.speedup for event in events if event.kind == "offered"] == [2.0, 5.0]
     assert "no recorded reply is left" in run.reason
     assert (run.usage.input_tokens, run.usage.cost) == (3000, pytest.approx(0.009))
-    for expected in ("the sign of zero", "twice<<<n, 1>>>", "Scripted GPU", "DRAM-bound", "x: f32[n]", "100.0 µs"):
+    for expected in (
+        "the sign of zero",
+        "twice<<<n, 1>>>(x, y, n);\n}\n```",
+        "Scripted GPU",
+        "DRAM-bound",
+        "x: f32[n]",
+        "100.0 µs",
+    ):
         assert expected in model.asked["r1.p1"]
     assert "int speed_2" in model.asked["r2.p1"]
     assert "use speed_1. 1.00x" in model.asked["r2.p1"]
@@ -147,7 +154,7 @@ async def test_rounds_build_on_the_best_and_offer_each_gain(store):
 @pytest.mark.parametrize(
     ("reply", "problem"),
     [
-        (proposal("typo"), '"typo" is undefined'),
+        (proposal("typo"), '"typo" is undefined\nLine 3 is: int typo = 0;'),
         (proposal("endless"), "did not finish"),
         (proposal("broken"), "differs at n=7"),
         (proposal("speed_9_nvcc_no"), "nvcc refuses"),

@@ -21,6 +21,8 @@ _HISTORY = 12
 _LESSONS = 6
 _LONGEST_DIFF = 6000
 _LINES_ABOVE_A_LAUNCH = 30
+_LINES_BELOW_A_LAUNCH = 6
+_ELIDED = "    // ..."
 
 
 @dataclass(frozen=True)
@@ -64,13 +66,17 @@ async def brief(trials: Trials, memory: Memory, version: Version) -> Briefing | 
 
 
 def _launchers(built: Prepared) -> list[str]:
-    """Each launch with the lines that lead to it, from the head of its function."""
-    text, excerpts = built.source.text, []
+    """The functions that launch the kernel; of a long one, only the lines around the launch."""
+    lines, excerpts = built.source.text.replace("\r\n", "\n").split("\n"), []
     for site in find_launch_sites(built.source, built.kernel):
-        lines = text[: site.span.end].split("\n")[-_LINES_ABOVE_A_LAUNCH:]
-        head = max((number for number, line in enumerate(lines) if re.match(r"[A-Za-z_].*\(", line)), default=0)
-        excerpts.append("\n".join(lines[head:]).replace("\r", "") + ";")
-    return [text for text in excerpts if not any(other != text and other.startswith(text) for other in excerpts)]
+        above = lines[max(site.line - _LINES_ABOVE_A_LAUNCH, 0) : site.line]
+        below = lines[site.line : site.line + _LINES_BELOW_A_LAUNCH]
+        head = max((number for number, line in enumerate(above) if re.match(r"[A-Za-z_].*\(", line)), default=None)
+        end = next((number for number, line in enumerate(below) if line.startswith("}")), None)
+        opening = [_ELIDED, *above] if head is None else above[head:]
+        closing = [*below, _ELIDED] if end is None else below[: end + 1]
+        excerpts.append("\n".join(opening + closing))
+    return list(dict.fromkeys(excerpts))
 
 
 async def _timed_shapes(trials: Trials, built: Prepared) -> list[str]:

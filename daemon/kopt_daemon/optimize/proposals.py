@@ -1,7 +1,9 @@
 """Takes one question to its end: the reply is spliced in, judged, repaired, tuned and, if it wins, offered."""
 
 import asyncio
+import re
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from kopt_daemon.llm.prompts import render
 from kopt_daemon.llm.replies import Proposal, parse_reply
@@ -59,10 +61,16 @@ class Proposer:
         async with self.device_turn:
             version = await self.trials.verify(text, origin)
             if version.outcome and version.outcome.rejected:
-                return version.outcome.reason
+                return self._explain(version)
             rejected = await offer_best(self.trials, await self._polish(version, proposal, origin))
-        faulty = next((each for each in rejected if each.number == version.number), None)
-        return faulty.outcome.reason if faulty and faulty.outcome else None
+        return next((self._explain(each) for each in rejected if each.number == version.number), None)
+
+    def _explain(self, rejected: Version) -> str:
+        """The gate's reason with the lines that it cites, since the model never sees the merged file."""
+        reason, lines = rejected.outcome.reason if rejected.outcome else "", rejected.text.split("\n")
+        file = re.escape(Path(self.trials.original.source.path).name)
+        numbers = dict.fromkeys(int(number) for number in re.findall(rf"{file}[:(](\d+)", reason))
+        return reason + "".join(f"\nLine {n} is: {lines[n - 1].strip()}" for n in numbers if 0 < n <= len(lines))
 
     async def _splice(self, code: str, parent: int) -> str:
         """A proposal that stands alone goes into the original, so that no helper of an earlier one is left behind."""
