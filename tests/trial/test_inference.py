@@ -33,6 +33,7 @@ GEOMETRIES = {
         (132, 32),
     ),
     "passed query": (launcher("fill<<<numSMs, 32>>>(x, n);", "float* x, int n, int numSMs"), {"n": 3}, (132, 32)),
+    "enum": (launcher("enum { WARPS = 2, BLOCK = WARPS * 32 }; fill<<<n, BLOCK>>>(x, n);"), {"n": 3}, (3, 64)),
     "dim3 fields": (launcher("dim3 g, b{32}; g.x = n / b.x; g.x++; fill<<<g, b>>>(x, n);"), {"n": 100}, (4, 32)),
     "shadowing": (launcher("int t = 64; { int t = 1; t++; } fill<<<1, t>>>(x, n);"), {"n": 1}, (1, 64)),
     "library calls": (launcher("fill<<<std::min<int>(8, (int)std::ceil(n / 32.0)), 32>>>(x, n);"), {"n": 100}, (4, 32)),

@@ -15,6 +15,7 @@ _TARGET = r"[A-Za-z_]\w*(?:(?:\.|->)\w+)*"
 _ASSIGNMENT = re.compile(rf"({_TARGET})\s*([-+*/%&|^]|<<|>>)?=(?!=)(.*)", re.DOTALL)
 _STEP = re.compile(rf"(?:\+\+|--)\s*({_TARGET})|({_TARGET})\s*(?:\+\+|--)")
 _ALIAS = re.compile(r"using\s+(?P<name>\w+)\s*=(?P<type>.*)|typedef\s(?P<old>.*?)(?P<new>\w+)", re.DOTALL)
+_ENUMERATION = re.compile(r"enum\s*\w*\s*\{(.*)\}", re.DOTALL)
 _ASSERTION = re.compile(r"(?:assert|(?:TORCH|AT)_(?:INTERNAL_)?(?:CHECK|ASSERTM?)|CHECK|ASSERT)\s*\(")
 _RUNTIME_CALL = re.compile(r"\b(cuda[A-Z]\w*)\s*\(")
 _EXIT = re.compile(r"(?:std::)?(?:return|exit|abort|throw)\b")
@@ -157,6 +158,10 @@ class Walk:
     def _simple(self, text: str, role: Role) -> None:
         if alias := _ALIAS.fullmatch(text):
             self.names.types[alias["name"] or alias["new"]] = self.names.translate(alias["type"] or alias["old"])
+            return
+        if enumeration := _ENUMERATION.fullmatch(text):
+            for name, _, value in (item.partition("=") for item in split_list(enumeration[1]) if "=" in item):
+                self._declare(Declared(name.strip(), "auto", value, constant=True), "counter")
             return
         if assertion := _ASSERTION.match(text):
             self.guards += map(self.names.translate, split_list(text[assertion.end() : -1])[:1])
