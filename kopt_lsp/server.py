@@ -31,7 +31,7 @@ class Serialized(list[Any]):
     """An answer whose items are JSON values already, so that pygls does not walk them again."""
 
 
-CONVERTER = default_converter()
+CONVERTER = default_converter()  # type: ignore[no-untyped-call]
 CONVERTER.register_unstructure_hook(Serialized, lambda items: items)
 
 
@@ -52,7 +52,7 @@ class KoptServer(LanguageServer):
         self.documents: dict[str, Document] = {}
         self.device: DeviceFacts | None = None
         self.painters: list[Callable[[Document], None]] = []
-        """Each sends the client one part of what is known of a document."""
+        """Each sends the client one part of what is known of a document, which may just have closed."""
         self._said: set[str] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._dirty: set[Document] = set()
@@ -96,7 +96,7 @@ class KoptServer(LanguageServer):
 
     async def wind_down(self) -> None:
         """Ends all work while the client still listens. The daemon stays, for other windows and the next one."""
-        self.documents.clear()
+        self.painters.clear()
         tasks = list(self._tasks)
         for task in tasks:
             task.cancel()
@@ -123,9 +123,8 @@ class KoptServer(LanguageServer):
         started = time.monotonic()
         dirty, self._dirty = self._dirty, set()
         for document in dirty:
-            if self.documents.get(document.snapshot.uri) is document:
-                for paint in self.painters:
-                    paint(document)
+            for paint in self.painters:
+                paint(document)
         self._next_redraw = started + min(1.0, (time.monotonic() - started) / REDRAW_DUTY)
 
     def _finished(self, task: asyncio.Task[None]) -> None:

@@ -34,6 +34,8 @@ class Search:
     """By version: a finalist's full trial replaces its first look."""
     offer: Offer | None = None
     """The best result so far, until the user applies or discards it."""
+    reviewed: Offer | None = None
+    """The one that the user was shown. Only that is ever applied, though the search may have found a better."""
 
 
 @dataclass(frozen=True)

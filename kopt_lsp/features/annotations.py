@@ -1,66 +1,52 @@
 """Completion and help for `// kopt:` lines."""
 
 import re
-import tomllib
-from functools import cache
-from importlib.resources import files
 
 from lsprotocol import types
 
 from kopt_daemon.model.source import Kernel
+from kopt_daemon.source.annotations import KEYWORDS
+from kopt_lsp.markup import prose
 from kopt_lsp.server import KoptServer
 from kopt_lsp.snapshot import Snapshot
 
 ANNOTATION = re.compile(r"\s*//+\s*kopt:(?P<body>.*)")
-SNIPPET_FIELD = re.compile(r"\$\{\d:([^}]*)\}")
-
-
-@cache
-def _keywords() -> dict[str, dict[str, str]]:
-    return tomllib.loads(files(__package__).joinpath("annotations.toml").read_text(encoding="utf-8"))
 
 
 def register(server: KoptServer) -> None:
     @server.feature(types.TEXT_DOCUMENT_COMPLETION, types.CompletionOptions(trigger_characters=[":", " "]))
     def completion(params: types.CompletionParams) -> list[types.CompletionItem]:
         document = server.documents.get(params.text_document.uri)
-        snippets = bool(server.capability("text_document.completion.completion_item.snippet_support"))
-        return completions(document.snapshot, params.position, snippets=snippets) if document else []
+        return completions(document.snapshot, params.position) if document else []
 
 
 def describe_annotation(line: str) -> list[str]:
     match = ANNOTATION.match(line)
     keyword = next(iter(match["body"].split()), "") if match else ""
-    return [_help(keyword)] if keyword in _keywords() else []
+    return [_help(keyword)] if keyword in KEYWORDS else []
 
 
-def completions(snapshot: Snapshot, position: types.Position, *, snippets: bool) -> list[types.CompletionItem]:
+def completions(snapshot: Snapshot, position: types.Position) -> list[types.CompletionItem]:
     match = ANNOTATION.match(snapshot.index.before(position))
     if match is None:
         return []
     body = match["body"]
     if re.fullmatch(r"\s*\w*", body):
-        return [_keyword_item(keyword, "" if body else " ", snippets) for keyword in _keywords()]
+        return [_keyword_item(keyword, "" if body else " ") for keyword in KEYWORDS]
     offset = snapshot.index.offset(position)
     kernel = next((site.kernel for site in snapshot.sites.values() if site.kernel.span.end > offset), None)
     return _name_items(kernel, body.split()[0]) if kernel else []
 
 
 def _help(keyword: str) -> str:
-    entry = _keywords()[keyword]
-    return f"**kopt: {keyword}** · {entry['help']}\n\n```cpp\n// kopt: {keyword} {entry['example']}\n```"
+    example, doc = KEYWORDS[keyword]
+    return f"**kopt: {keyword}** · {prose(doc)}\n\n```cpp\n// kopt: {keyword} {example}\n```"
 
 
-def _keyword_item(keyword: str, lead: str, snippets: bool) -> types.CompletionItem:
-    entry = _keywords()[keyword]
-    return types.CompletionItem(
-        keyword,
-        kind=types.CompletionItemKind.Keyword,
-        detail=SNIPPET_FIELD.sub(r"\1", entry["snippet"]),
-        documentation=entry["help"].replace("`", ""),
-        insert_text=f"{lead}{keyword} {entry['snippet'] if snippets else ''}",
-        insert_text_format=types.InsertTextFormat.Snippet if snippets else types.InsertTextFormat.PlainText,
-    )
+def _keyword_item(keyword: str, lead: str) -> types.CompletionItem:
+    example, doc = KEYWORDS[keyword]
+    kind = types.CompletionItemKind.Keyword
+    return types.CompletionItem(keyword, kind=kind, detail=example, documentation=doc, insert_text=f"{lead}{keyword} ")
 
 
 def _name_items(kernel: Kernel, keyword: str) -> list[types.CompletionItem]:

@@ -13,6 +13,9 @@ from kopt_lsp.snapshot import Learned
 from kopt_lsp.state import Document
 from kopt_lsp.view import KernelView, nearest_first
 
+MOST_FAILURES = 3
+"""After this many, the fault lies with the daemon or a setting, and the other kernels would only meet it too."""
+
 
 def check_soon(server: KoptServer, document: Document, delay: float) -> None:
     server.start_pass(document, "check", partial(_check_document, server, document, delay))
@@ -21,6 +24,7 @@ def check_soon(server: KoptServer, document: Document, delay: float) -> None:
 async def _check_document(server: KoptServer, document: Document, delay: float) -> None:
     await asyncio.sleep(delay)
     server.changed(document)
+    failures = 0
     for view in nearest_first(document):
         # Comparing hundreds of kernels must not hold up a hover.
         await asyncio.sleep(0)
@@ -32,15 +36,18 @@ async def _check_document(server: KoptServer, document: Document, delay: float) 
             view.state.report = None
             view.state.problem = Learned(view.site, str(error))
             server.tell_once(str(error), types.MessageType.Warning)
+            failures += 1
         else:
             document.recheck.discard(view.site.id)
         server.changed(document)
+        if failures == MOST_FAILURES:
+            return
 
 
 def _is_checked(view: KernelView) -> bool:
     earlier = view.state.report
     # An error may stand in text that the kernel's key leaves out, such as an unclosed comment.
-    failed = earlier is not None and earlier.value.launch is None and earlier.site is not view.site
+    failed = earlier is not None and not earlier.value.compiles and earlier.site is not view.site
     return earlier is not None and not failed and view.site.same_code(earlier.site)
 
 

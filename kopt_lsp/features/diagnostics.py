@@ -16,6 +16,8 @@ SEVERITIES = {"error": Severity.Error, "warning": Severity.Warning, "info": Seve
 
 def register(server: KoptServer) -> None:
     def publish(document: Document) -> None:
+        if server.documents.get(document.snapshot.uri) is not document:
+            return
         # A fault in a shared helper is reported by every kernel that calls it.
         found = {
             (item.range.start.line, item.code, item.message): item

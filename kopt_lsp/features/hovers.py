@@ -89,7 +89,7 @@ def _facts(view: KernelView) -> list[str]:
         facts.append(usage)
     if report and report.launch and report.launch.buffers:
         facts.append(prose(", ".join(f"`{name}: {extent}`" for name, extent in report.launch.buffers.items())))
-    return facts
+    return [*facts, *map(prose, report.launch.notes)] if report and report.launch else facts
 
 
 def _usage(view: KernelView, report: KernelReport) -> Iterator[str]:

@@ -40,9 +40,9 @@ def entries(view: KernelView) -> list[tuple[str, str]]:
     """Each lens's title and command."""
     job = view.state.job
     found = [(headline(view), commands.HISTORY)]
+    if view.offer:
+        found.append((f"Review: {format_verdict(view.offer.outcome)}", commands.REVIEW))
     if job is None or job.automatic:
-        if view.offer:
-            found.append((f"Review: {format_verdict(view.offer.outcome)}", commands.REVIEW))
         found += [("Optimize", commands.OPTIMIZE), ("Profile", commands.PROFILE)]
     found.append(("History", commands.HISTORY))
     return [*found, (f"Cancel {job.activity.lower()}", commands.CANCEL)] if job else found

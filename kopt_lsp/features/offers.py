@@ -1,5 +1,7 @@
 """A search's result, from the user's consent to the edit. It is held until it is applied or discarded."""
 
+import asyncio
+
 from lsprotocol import types
 
 from kopt_daemon.model.errors import InputError
@@ -8,7 +10,7 @@ from kopt_daemon.report.words import format_speedup, format_verdict
 from kopt_lsp import commands, editing
 from kopt_lsp.markup import unlinked
 from kopt_lsp.server import KoptServer
-from kopt_lsp.state import Document
+from kopt_lsp.state import Document, Search
 from kopt_lsp.view import KernelView
 
 APPLY, DISCARD = "Apply", "Discard"
@@ -17,12 +19,13 @@ APPLY, DISCARD = "Apply", "Discard"
 def register(server: KoptServer) -> None:
     commands.on_command(server, commands.REVIEW, review)
     commands.on_command(server, commands.APPLY, _apply)
-    commands.on_command(server, commands.DISCARD, _discard)
+    commands.on_command(server, commands.DISCARD, discard)
 
 
 async def review(server: KoptServer, document: Document, view: KernelView) -> None:
-    offer = _held(view)
+    search, offer = _held(view, view.offer)
     rewrites = _rewrites(server, view, offer)
+    search.reviewed = offer
     message = unlinked(_describe(view, offer))
     if server.options.reviews_offers:
         files = [{"uri": old.uri, "before": old.source.text, "after": text} for old, text in rewrites]
@@ -37,32 +40,36 @@ async def review(server: KoptServer, document: Document, view: KernelView) -> No
         actions = [types.MessageActionItem(APPLY), types.MessageActionItem(DISCARD)]
         question = types.ShowMessageRequestParams(types.MessageType.Info, message, actions)
         answer = await server.window_show_message_request_async(question)
-        if answer is None or view.offer is not offer:
+        if answer is None or search.reviewed is not offer:
             return
         if answer.title == APPLY:
             await _apply(server, document, view)
         else:
-            _discard(server, document, view)
+            discard(server, document, view)
 
 
 async def _apply(server: KoptServer, document: Document, view: KernelView) -> None:
-    rewrites = _rewrites(server, view, _held(view))
+    search, offer = _held(view, view.state.search.reviewed if view.state.search else None)
+    rewrites = _rewrites(server, view, offer)
+    if search.running and view.state.job:
+        view.state.job.task.cancel()
+        await asyncio.wait([view.state.job.task])
     await editing.apply(server, document, rewrites, f"Optimize {view.site.kernel.name}")
-    _discard(server, document, view)
+    discard(server, document, view)
 
 
-def _discard(server: KoptServer, document: Document, view: KernelView) -> None:
+def discard(server: KoptServer, document: Document, view: KernelView) -> None:
     if view.state.search:
-        view.state.search.offer = None
+        view.state.search.offer = view.state.search.reviewed = None
     if server.options.reviews_offers:
         server.protocol.notify("kopt/offerClosed", {"uri": document.snapshot.uri, "kernel": view.site.id})
     server.changed(document)
 
 
-def _held(view: KernelView) -> Offer:
-    if view.offer is None:
+def _held(view: KernelView, offer: Offer | None) -> tuple[Search, Offer]:
+    if view.state.search is None or offer is None:
         raise InputError(f"No result is waiting for {view.site.kernel.name}. Run “Optimize this kernel” first.")
-    return view.offer
+    return view.state.search, offer
 
 
 def _rewrites(server: KoptServer, view: KernelView, offer: Offer) -> list[editing.Rewrite]:

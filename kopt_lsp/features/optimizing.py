@@ -46,6 +46,7 @@ def _cancel(_server: KoptServer, document: Document, view: KernelView) -> None:
 
 async def _optimize(server: KoptServer, document: Document, view: KernelView) -> None:
     name = view.site.kernel.name
+    offers.discard(server, document, view)
     search = view.state.search = Search()
     try:
         async with progress(server, f"Optimizing {name}") as update:

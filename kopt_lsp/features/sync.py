@@ -91,3 +91,4 @@ def _forget(server: KoptServer, uri: str) -> None:
         jobs = [state.job.task for state in document.kernels.values() if state.job]
         for task in (*document.passes.values(), *jobs):
             task.cancel()
+        server.changed(document)

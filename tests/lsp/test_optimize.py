@@ -115,6 +115,18 @@ async def test_a_search_can_be_cancelled(editor, home, how):
     assert editor.edits == editor.messages == []
 
 
+async def test_applying_the_best_so_far_ends_the_search(editor):
+    buffer = editor.open("a.cu", example("transpose_tiled.cu"))
+    await buffer.act("__global__", "Optimize this kernel")
+    async with asyncio.timeout(PATIENCE):
+        while "Review: verified, not timed" not in (lenses := await buffer.lenses()):
+            await asyncio.sleep(0.1)
+    assert "Cancel optimizing" in lenses
+    await editor.run(lenses["Review: verified, not timed"])
+    await editor.until(lambda: editor.edits and editor.progress_of("end") and not editor.open_prompts)
+    assert "Optimize" in await buffer.lenses()
+
+
 async def test_a_wrong_proposal_is_never_offered(editor):
     await start(editor)
     editor.reply.set_result(REPLY.replace("x[i] + x[i]", "x[i] * x[i]"))

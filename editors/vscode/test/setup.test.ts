@@ -14,8 +14,9 @@ test("with no server, the bundled wheel is installed on request", async () => {
     await code.notification("kopt needs its server").waitFor();
     await code.screenshot("first-run");
     await code.page.getByRole("button", { name: "Install", exact: true }).click();
-    await code.lens("inferred launch").or(code.notification("did not install")).waitFor({ timeout: INSTALL_MS });
-    assert.equal(await code.notification("did not install").count(), 0);
+    await code.notification("Installing").waitFor();
+    await code.notification("Installing").waitFor({ state: "detached", timeout: INSTALL_MS });
+    await code.lens("inferred launch").waitFor();
     await code.lens("History").click();
     await code.panel.getByText("No timings yet").waitFor();
     await code.command("Welcome: Open Walkthrough");
@@ -35,7 +36,6 @@ test("nothing runs until the workspace is trusted; a stored key reaches the mode
     await code.status("kopt is off").click();
     await code.page.getByRole("button", { name: /^Trust(,|$)/ }).first().click();
     await code.status("no GPU").waitFor();
-    await code.page.keyboard.press("Escape");
 
     await code.command("kopt: Set API Key");
     await code.choice("OpenAI").click();

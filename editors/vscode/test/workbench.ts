@@ -1,7 +1,7 @@
 // Real VS Code for one test: code-server with the packaged extension, in Chromium, on a workspace of its own.
 import { ChildProcess, execFileSync, spawn } from "node:child_process";
 import { once } from "node:events";
-import { cpSync, mkdirSync, mkdtempSync, rmSync, writeFileSync } from "node:fs";
+import { cpSync, mkdirSync, mkdtempSync, realpathSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import * as path from "node:path";
 import { createInterface } from "node:readline";
@@ -20,6 +20,7 @@ const SETTINGS = {
   "workbench.startupEditor": "none",
   "workbench.secondarySideBar.defaultVisibility": "hidden",
   "workbench.welcomePage.walkthroughs.openOnInstall": false,
+  "workbench.editor.useModal": "off",
   "extensions.ignoreRecommendations": true,
   "editor.minimap.enabled": false,
   "files.autoSave": "off",
@@ -142,7 +143,8 @@ function startCodeServer(folder: string, setup: Setup, modelUrl: string): ChildP
     ...Object.fromEntries(inherited),
     ...{ XDG_CONFIG_HOME: folder, XDG_DATA_HOME: folder, EXTENSIONS_GALLERY: "{}", TEST_MODEL_URL: modelUrl },
     ...{ KOPT_HOME: path.join(folder, "home"), KOPT_IDLE_SECONDS: "60", MAX_ITERATIONS: "1", HP_CANDIDATE_COUNT: "1" },
-    PATH: "/usr/local/bin:/usr/bin:/bin",
+    // The Python that made the project's environment, without that environment's server.
+    PATH: `${path.dirname(realpathSync(path.join(ROOT, ".venv/bin/python")))}:/usr/local/bin:/usr/bin:/bin`,
   };
   const settings = { ...SETTINGS, ...setup.settings?.(modelUrl) };
   write(path.join(folder, "data/User/settings.json"), JSON.stringify(settings));

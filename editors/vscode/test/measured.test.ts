@@ -1,0 +1,36 @@
+// What a measured kernel looks like, from the export of a real GPU run: transpose.cu profiled, optimized and profiled.
+import { existsSync, readFileSync } from "node:fs";
+import * as path from "node:path";
+import { test } from "node:test";
+import { ROOT, withWorkbench } from "./workbench";
+
+const EXPORT = path.join(ROOT, "tests/recordings/transpose-export");
+const files = { "transpose.cu": readFileSync(path.join(ROOT, "examples/transpose.cu"), "utf8") };
+const skip = !existsSync(EXPORT) && `${EXPORT} is missing`;
+
+test("latency, bottleneck, hot lines and history in both themes; restoring a version", { skip }, async () => {
+  await withWorkbench({ files }, async (code) => {
+    code.kopt("import", EXPORT);
+    await code.open("transpose.cu");
+    await code.command("View: Toggle Primary Side Bar Visibility");
+    const before = await code.lens(/^[\d.]+ [µm]s · .*-bound · \d+% of limit/).innerText();
+    await code.line("% of time").waitFor();
+    await code.hover("transpose", "× faster");
+    await code.screenshot("measured-hover");
+
+    await code.command("kopt: Show History and Plots");
+    await code.panel.locator(".history .chart").waitFor();
+    await code.panel.locator("#roofline").waitFor();
+    await code.hover("rows + row", "Evidence");
+    await code.screenshot("measured-dark");
+    await code.command("Preferences: Toggle between Light/Dark Themes");
+    await code.panel.locator("body.vscode-light").waitFor();
+    await code.screenshot("measured-light");
+
+    await code.command("kopt: Restore an Earlier Version");
+    await code.choice("by the tuner").click();
+    await code.page.locator(".tab.dirty").waitFor();
+    await code.lens(before).waitFor({ state: "detached" });
+    await code.lens(/^[\d.]+ [µm]s · /).waitFor();
+  });
+});
