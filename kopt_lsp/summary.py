@@ -12,10 +12,15 @@ ORIGINS = {"annotation": "annotated launch", "capture": "captured launch", "infe
 
 def headline(view: KernelView) -> str:
     """Such as `965 µs · L2-bound · 13% of limit · rows=8192,cols=8192 · inferred launch`."""
-    parts = _measured_parts(view, view.timed) if view.timed else _unmeasured_parts(view)
-    if view.report and view.report.launch:
-        parts.append(ORIGINS.get(view.report.launch.origin, view.report.launch.origin))
-    return " · ".join(parts)
+    return " · ".join(filter(None, [figures(view), launch_origin(view)]))
+
+
+def figures(view: KernelView) -> str:
+    return " · ".join(_measured_parts(view, view.timed) if view.timed else _unmeasured_parts(view))
+
+
+def launch_origin(view: KernelView) -> str | None:
+    return ORIGINS.get(view.report.launch.origin) if view.report and view.report.launch else None
 
 
 def explanation(view: KernelView) -> list[str]:

@@ -8,7 +8,7 @@ from kopt_daemon.analysis.diagnosis.text import describe_headroom
 from kopt_daemon.model.finding import Finding
 from kopt_daemon.model.shape import format_shape
 from kopt_daemon.report.history import Point, Series, series_of
-from kopt_daemon.report.words import format_latency, format_speedup
+from kopt_daemon.report.words import format_latency, format_speedup, format_spread
 from kopt_daemon.service.protocol import KernelReport
 from kopt_lsp.features.annotations import describe_annotation
 from kopt_lsp.markup import literal, prose
@@ -18,7 +18,7 @@ from kopt_lsp.summary import explanation, headline
 from kopt_lsp.view import KernelView, views
 
 SHOWN_SERIES = 3
-SHOWN_VERSIONS = 8
+SHOWN_VERSIONS = 6
 SPARKLINE_LENGTH = 32
 
 
@@ -26,10 +26,11 @@ def register(server: KoptServer) -> None:
     @server.feature(types.TEXT_DOCUMENT_HOVER)
     def hover(params: types.HoverParams) -> types.Hover | None:
         document = server.documents.get(params.text_document.uri)
-        return hover_at(document, params.position) if document else None
+        return hover_at(document, params.position, server.options.reviews_offers) if document else None
 
 
-def hover_at(document: Document, position: types.Position) -> types.Hover | None:
+def hover_at(document: Document, position: types.Position, shows_diagnostics: bool = False) -> types.Hover | None:
+    """VS Code puts a timed kernel's diagnostic into the same hover, so there the summary is not said twice."""
     index = document.snapshot.index
     offset = index.offset(position)
     line = index.line_at(offset)
@@ -38,7 +39,7 @@ def hover_at(document: Document, position: types.Position) -> types.Hover | None
     for view in inside:
         name = view.site.kernel.name_span
         if name.start <= offset <= name.end:
-            return _hover(kernel_blocks(view), index.range(name))
+            return _hover(kernel_blocks(view, with_summary=not (shows_diagnostics and view.timed)), index.range(name))
     # Outside any kernel, the line may be in a helper or a launch of any of them.
     findings = {(f.code, f.message): f for view in inside or everyone for f in view.findings() if f.line == line + 1}
     blocks = [block for finding in findings.values() for block in finding_blocks(finding)]
@@ -60,17 +61,20 @@ def finding_blocks(finding: Finding) -> list[str]:
     return [f"**{literal(finding.code)}** · {finding.basis}{share}", *details]
 
 
-def kernel_blocks(view: KernelView) -> list[str]:
-    blocks = [f"**{literal(view.site.kernel.name)}** · {literal(headline(view))}", *map(prose, explanation(view))]
+def kernel_blocks(view: KernelView, *, with_summary: bool) -> list[str]:
+    """History comes before the details, since a hover shows about a dozen lines before it scrolls."""
+    blocks = []
+    if with_summary:
+        blocks += [f"**{literal(view.site.kernel.name)}** · {literal(headline(view))}", *map(prose, explanation(view))]
     if view.review:
         blocks.append(f"**This edit:** {literal(format_speedup(view.review))}")
-    if facts := _facts(view):
-        blocks.append("\n".join(f"- {fact}" for fact in facts))
     all_series = series_of(view.state.history)
     for series in all_series[:SHOWN_SERIES]:
         blocks += _series_blocks(series)
     if len(all_series) > SHOWN_SERIES:
         blocks.append(f"History lists {len(all_series) - SHOWN_SERIES} more at other shapes or on other GPUs.")
+    if facts := _facts(view):
+        blocks.append("\n".join(f"- {fact}" for fact in facts))
     return blocks if all_series or view.timed else [*blocks, "No timings yet."]
 
 
@@ -79,9 +83,8 @@ def _facts(view: KernelView) -> list[str]:
     if view.timed:
         device = literal(view.timed.device.name)
         for timing in view.timed.timings:
-            low, high = map(format_latency, timing.interval_us)
             where = f"{literal(format_shape(timing.shape))} on {device}"
-            facts.append(f"{format_latency(timing.median_us)} ({low} to {high}) at {where}")
+            facts.append(f"{format_latency(timing.median_us)} {format_spread(timing)} at {where}")
     if view.diagnosis and (room := view.diagnosis.headroom):
         facts.append(literal(describe_headroom(room)))
     report = view.report
@@ -105,11 +108,18 @@ def _usage(view: KernelView, report: KernelReport) -> Iterator[str]:
 
 
 def _series_blocks(series: Series) -> list[str]:
-    header = ["| Version | Latency | Change | Date | Commit | By |", "|:--|--:|:--|:--|:--|:--|"]
-    rows = [_row(point) for point in reversed(series.points[-SHOWN_VERSIONS:])]
-    return [f"**{literal(series.title)}** {series.sparkline[-SPARKLINE_LENGTH:]}", "\n".join(header + rows)]
+    """Aligned text, because hovers draw Markdown tables with no space between columns, or not at all."""
+    rows = [_cells(point) for point in reversed(series.points[-SHOWN_VERSIONS:])]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True) if width).rstrip() for row in rows
+    ]
+    return [
+        f"**{literal(series.title)}** {series.sparkline[-SPARKLINE_LENGTH:]}",
+        "\n".join(["```text", *lines, "```"]),
+    ]
 
 
-def _row(point: Point) -> str:
-    cells = (f"v{point.version}", format_latency(point.latency), point.change, point.date, point.commit)
-    return f"| {' | '.join(map(literal, cells))} | {point.measurement.author} |"
+def _cells(point: Point) -> tuple[str, ...]:
+    author = f"by the {point.measurement.author}"
+    return f"v{point.version}", format_latency(point.latency), point.change, point.date, point.commit, author

@@ -7,7 +7,7 @@ from lsprotocol import types
 from kopt_daemon.report.words import format_verdict
 from kopt_lsp import commands
 from kopt_lsp.server import CONVERTER, KoptServer, Serialized
-from kopt_lsp.summary import headline
+from kopt_lsp.summary import figures, headline, launch_origin
 from kopt_lsp.view import KernelView, views
 
 
@@ -37,12 +37,13 @@ def _lenses(view: KernelView) -> list[Any]:
 
 
 def entries(view: KernelView) -> list[tuple[str, str]]:
-    """Each lens's title and command."""
+    """Each lens's title and command. A narrow editor cuts the line short, so what needs an answer stands first."""
     job = view.state.job
-    found = [(headline(view), commands.HISTORY)]
-    if view.offer:
-        found.append((f"Review: {format_verdict(view.offer.outcome)}", commands.REVIEW))
-    if job is None or job.automatic:
-        found += [("Optimize", commands.OPTIMIZE), ("Profile", commands.PROFILE)]
-    found.append(("History", commands.HISTORY))
-    return [*found, (f"Cancel {job.activity.lower()}", commands.CANCEL)] if job else found
+    cancel = [(f"Cancel {job.activity.lower()}", commands.CANCEL)] if job else []
+    review = [(f"Review: {format_verdict(view.offer.outcome)}", commands.REVIEW)] if view.offer else []
+    if job and not job.automatic:
+        return [*cancel, *review, (headline(view), commands.HISTORY), ("History", commands.HISTORY)]
+    buttons = [("Optimize", commands.OPTIMIZE), ("Profile", commands.PROFILE), ("History", commands.HISTORY), *cancel]
+    if view.timed and (origin := launch_origin(view)):
+        return [*review, (figures(view), commands.HISTORY), *buttons, (origin, commands.HISTORY)]
+    return [*review, (headline(view), commands.HISTORY), *buttons]

@@ -31,7 +31,7 @@ async def test_an_editor_makes_the_transpose_three_times_faster(tmp_path, home, 
         await editor.until(lambda: editor.edits, patience=20)
         await buffer.diagnostic("latency", containing="-bound", patience=60)
         hover = (await buffer.hover("transpose(")).contents.value
-        assert "| v1 |" in hover and "× faster" in hover
+        assert "\nv1  " in hover and "× faster" in hover
         print(editor.questions[0].message, hover, sep="\n")
 
     assert buffer.path.read_text() == example("transpose.cu")

@@ -49,7 +49,7 @@ async def test_a_moved_kernel_keeps_its_history_and_an_earlier_version_comes_bac
     async with running_editor(tmp_path, home, device="cpu") as editor:
         buffer = editor.open("moved.cu", f"// mine\n{SECOND}")
         await buffer.diagnostic("latency", containing="300 µs · L2-bound · rows=64,cols=64 · Card")
-        assert "| v2 | 300 µs | 3.00× faster |" in (await buffer.hover("transpose(")).contents.value
+        assert "v2  300 µs  3.00× faster" in (await buffer.hover("transpose(")).contents.value
         await editor.run((await buffer.lenses())["History"])
         await editor.message("v1 900 µs → v2 300 µs")
 

@@ -22,7 +22,7 @@ from kopt_lsp.view import views
 
 TEXT = "__global__ void a(int* x) { *x = 1; }\n__global__ void b(int* x) { *x = 2; }\n"
 GPU = DeviceFacts(id="0", name="Card")
-MEASURED = "50.0 µs · L2-bound · n=8 · inferred launch"
+MEASURED = "50.0 µs · L2-bound · n=8"
 
 
 class ScriptedDaemon:

@@ -1,5 +1,6 @@
 """What a measured kernel looks like. The figures are fixtures; the functions need no server and no GPU."""
 
+import re
 from datetime import UTC, datetime
 
 import pytest
@@ -32,7 +33,7 @@ __global__ void k(float* x, int n) {
 REST = "__global__ void other(int* y) { *y = 1; }\nvoid run(float* x, int n) { k<<<n, 256>>>(x, n); }\n"
 TEXT = HELPER + KERNEL + REST
 GPU = DeviceFacts(id="0", name="Card A")
-HEADLINE = "965 µs · L2-bound · 13% of limit · n=64 · inferred launch"
+HEADLINE = "965 µs · L2-bound · 13% of limit · n=64"
 
 
 def timing(us, n=64):
@@ -95,6 +96,11 @@ def test_an_edit_to_the_kernel_a_helper_or_the_launch_makes_it_stale(old, new):
     assert hinted == []
 
 
+def test_a_timed_kernels_lens_keeps_its_buttons_before_the_launch():
+    titles = [title for title, _ in entries(view_of(measured(), "k"))]
+    assert titles == [HEADLINE, "Optimize", "Profile", "History", "inferred launch"]
+
+
 def test_predictions_stand_where_there_were_no_counters():
     _, found, _ = shown(measured(note="Counters are denied."))
     assert [message for message, _ in found] == ["measured", "predicted (predicted)"]
@@ -134,9 +140,10 @@ def test_history_never_mixes_shapes_or_gpus_and_offers_each_other_version():
     text = hover_at(document, types.Position(1, 16)).contents.value
     tables = text.split("**n=")[1:]
     assert [table.splitlines()[0] for table in tables] == ["64 on Card A** █▅", "64 on Card B** █", "8 on Card A** █"]
-    newest, oldest = (row.split(" | ") for row in tables[0].strip().splitlines()[-2:])
-    assert newest[:3] + newest[5:] == ["| v3", "965 µs", "2.00× faster", "model |"]
-    assert oldest[:2] + oldest[4:] == ["| v1", "1.93 ms", "abcdef0", "user |"]
+    assert re.sub(r"2030-06-\S+ \S+", "DATE", tables[0]).splitlines()[3:5] == [
+        "v3  965 µs   2.00× faster  DATE           by the model",
+        "v1  1.93 ms                DATE  abcdef0  by the user",
+    ]
     restores = [action.command.arguments[2] for action in kernel_actions(view_of(document, "k"))[2:]]
     assert restores == ["b", "a"]
 

@@ -28,7 +28,7 @@ class Point:
 
     @property
     def commit(self) -> str:
-        return (self.measurement.commit or "")[:7]
+        return "".join(filter(str.isalnum, self.measurement.commit or ""))[:7]
 
 
 @dataclass(frozen=True)

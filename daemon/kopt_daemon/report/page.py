@@ -68,6 +68,7 @@ def _templates() -> Environment:
     templates.globals["charts"] = charts
     templates.filters.update(
         latency=words.format_latency,
+        spread=words.format_spread,
         change=words.format_change,
         verdict=words.format_verdict,
         headroom=describe_headroom,

@@ -1,6 +1,6 @@
 """Figures as a person would say them."""
 
-from kopt_daemon.model.outcome import Outcome
+from kopt_daemon.model.outcome import Outcome, Timing
 
 
 def three_digits(value: float) -> str:
@@ -12,6 +12,12 @@ def format_latency(microseconds: float) -> str:
         if microseconds >= 0.9995 * size:
             return f"{three_digits(microseconds / size)} {unit}"
     return f"{three_digits(microseconds)} µs"
+
+
+def format_spread(timing: Timing) -> str:
+    """The wider side of the median's interval, such as `±0.4%`."""
+    low, high = timing.interval_us
+    return f"±{max(timing.median_us - low, high - timing.median_us) / (timing.median_us or 1):.1%}"
 
 
 def format_change(speedup: float) -> str:

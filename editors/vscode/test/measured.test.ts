@@ -17,14 +17,17 @@ test("latency, bottleneck, hot lines and history in both themes; restoring a ver
     await code.line("% of time").waitFor();
     await code.hover("transpose", "× faster");
     await code.screenshot("measured-hover");
+    await code.hover("rows + row", "Evidence");
+    await code.screenshot("measured-finding");
 
     await code.command("kopt: Show History and Plots");
     await code.panel.locator(".history .chart").waitFor();
     await code.panel.locator("#roofline").waitFor();
-    await code.hover("rows + row", "Evidence");
+    await code.page.mouse.move(0, 0);
     await code.screenshot("measured-dark");
     await code.command("Preferences: Toggle between Light/Dark Themes");
     await code.panel.locator("body.vscode-light").waitFor();
+    await code.page.mouse.move(0, 0);
     await code.screenshot("measured-light");
 
     await code.command("kopt: Restore an Earlier Version");
