@@ -34,6 +34,8 @@ def marked_speed(text, _options):
 class ScriptedExecutor:
     """Compiles only originals. `script(text, options)` gives a candidate's speedup, or why it is wrong."""
 
+    width = 1
+
     def __init__(self, script=marked_speed, facts=GPU, findings=()):
         self.facts, self.script, self.findings = facts, script, findings
         self.judged = []

@@ -9,11 +9,11 @@ from benchmarks.diagnosis import try_example
 from benchmarks.harness import EXAMPLES, open_device, table
 from kopt_daemon.analysis.diagnosis import metrics
 from kopt_daemon.analysis.predict import predict
+from kopt_daemon.model.cache import trim_cache
 from kopt_daemon.model.outcome import Timing
 from kopt_daemon.model.source import Project, Source
 from kopt_daemon.source.kernels import find_kernels
 from kopt_daemon.toolchain import ncu, sass
-from kopt_daemon.trial import profile_cache
 from kopt_daemon.trial.binding import bind
 from kopt_daemon.trial.prepare import prepare
 from kopt_daemon.trial.profile import profile
@@ -111,11 +111,12 @@ async def test_a_torn_cache_entry_is_a_miss(tool):
 
 
 async def test_the_cache_forgets_its_oldest_profile(tool, monkeypatch):
-    monkeypatch.setattr(profile_cache, "_MOST_PROFILES", 1)
+    monkeypatch.setenv("KOPT_CACHE_MB", "0")
     oldest = Path((await run())[-1].report_path)
     for file in oldest.parent.iterdir():
         os.utime(file, (0, 0))
     newest = Path((await run(gpu="other"))[-1].report_path)
+    trim_cache()
     assert set(oldest.parent.iterdir()) == {newest, newest.with_suffix(".json")}
 
 

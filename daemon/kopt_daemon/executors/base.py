@@ -12,10 +12,14 @@ from kopt_daemon.model.source import Kernel, Project, Source
 
 
 class Executor(Protocol):
-    """One device. Calls may overlap, and cancelling one stops its work, child processes included."""
+    """A device, or several alike. Calls may overlap, and cancelling one stops its work, child processes included."""
 
     @property
     def facts(self) -> DeviceFacts: ...
+
+    @property
+    def width(self) -> int:
+        """How many trials can run at once."""
 
     async def prepare(self, source: Source, kernel: Kernel, project: Project, arch: str | None = None) -> Prepared:
         """Slices, compiles and plans a kernel, for this device unless `arch` names another."""

@@ -1,12 +1,12 @@
 """The executor for one device of this machine."""
 
 import asyncio
-import functools
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 from kopt_daemon.executors import jobs
+from kopt_daemon.executors.builder import Builder, first_build
 from kopt_daemon.executors.memo import Memo
 from kopt_daemon.executors.turns import Priority, Turns, card_lock
 from kopt_daemon.executors.workers import Workers
@@ -14,14 +14,13 @@ from kopt_daemon.model.base import digest
 from kopt_daemon.model.build import Binary, Build, Prepared, Program
 from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.errors import InputError, UnavailableError
-from kopt_daemon.model.finding import Ceilings, Diagnosis, Finding
+from kopt_daemon.model.finding import Ceilings, Diagnosis
 from kopt_daemon.model.home import state_folder
 from kopt_daemon.model.outcome import GateOptions, Outcome, Timing
 from kopt_daemon.model.shape import Shape, WeightedShape
-from kopt_daemon.model.source import Kernel, Project, Source
+from kopt_daemon.model.source import Kernel
 from kopt_daemon.runner.backend import KernelFaultError
 from kopt_daemon.runner.workbench import Workbench
-from kopt_daemon.source.slicing import dependency_stamp
 from kopt_daemon.trial.binding import bind
 from kopt_daemon.trial.gate import Trial
 from kopt_daemon.trial.profile import profile
@@ -33,32 +32,20 @@ from kopt_daemon.trial.study import Study, make_study
 from kopt_daemon.trial.timing import Timer
 
 
-class DeviceExecutor:
+class DeviceExecutor(Builder):
+    width = 1
+
     def __init__(self, facts: DeviceFacts, rig: Rig, workers: Workers, untimed_reason: str = "") -> None:
-        self.facts, self._rig, self._workers, self._untimed_reason = facts, rig, workers, untimed_reason
+        super().__init__(facts, workers)
+        self._rig, self._untimed_reason = rig, untimed_reason
         self._turns = Turns(1)
-        self._prepared: Memo[Prepared] = Memo(32)
-        self._predicted: Memo[tuple[Finding, ...]] = Memo(32)
         self._studies: Memo[Study] = Memo(16)
         self._shapes: Memo[Shape] = Memo(256)
         self._known_ceilings: Ceilings | None = None
 
-    async def prepare(self, source: Source, kernel: Kernel, project: Project, arch: str | None = None) -> Prepared:
-        arch = arch or self.facts.arch
-        stamp = await asyncio.to_thread(dependency_stamp, source, project)
-        key = (digest(source.path, source.text, stamp), kernel.name_span.start, kernel.name, project, arch)
-        job = functools.partial(self._workers.run, Priority.INTERACTIVE, jobs.prepare, source, kernel, project, arch)
-        return await self._prepared.get(key, job)
-
-    async def predict(self, prepared: Prepared) -> tuple[Finding, ...]:
-        builds = (build.fingerprint for build in prepared.builds)
-        key = (digest(prepared.source.text, prepared.arch, *builds), prepared.kernel, prepared.resources)
-        job = functools.partial(self._workers.run, Priority.INTERACTIVE, jobs.predict, prepared, self.facts)
-        return await self._predicted.get(key, job)
-
-    async def prepare_candidate(self, original: Prepared, text: str) -> Prepared | Outcome:
-        _first_build(original)
-        return await self._workers.run(Priority.SEARCH, jobs.prepare_candidate, original, text)
+    @property
+    def load(self) -> int:
+        return self._turns.demand
 
     @asynccontextmanager
     async def _device(self, priority: Priority) -> AsyncIterator[None]:
@@ -89,14 +76,15 @@ class DeviceExecutor:
                 self._known_ceilings = Ceilings.model_validate_json(cached.read_bytes())
             except (OSError, ValueError):
                 self._known_ceilings = await self._rig.call(ORIGINAL_SECONDS, Workbench.ceilings)
-                cached.write_text(self._known_ceilings.model_dump_json())
+                with suppress(OSError):
+                    cached.write_text(self._known_ceilings.model_dump_json())
         return self._known_ceilings
 
     async def _timer(self) -> Timer:
         return Timer(self._rig, (await self._ceilings()).launch_floor_us)
 
     async def choose_shapes(self, prepared: Prepared) -> tuple[WeightedShape, ...]:
-        build = _first_build(prepared)
+        build = first_build(prepared)
         if build.plan.shapes:
             return build.plan.shapes
         if not self.facts.is_gpu:
@@ -110,7 +98,7 @@ class DeviceExecutor:
         return (WeightedShape(shape=await self._shapes.get(build.fingerprint, choose)),)
 
     async def bench(self, prepared: Prepared, shapes: Sequence[Shape]) -> tuple[Timing, ...]:
-        build = _first_build(prepared)
+        build = first_build(prepared)
         launches = [bind(build, shape) for shape in shapes]
         if not self.facts.is_gpu:
             raise UnavailableError(self._untimed_reason)
@@ -123,7 +111,7 @@ class DeviceExecutor:
         return tuple(timings)
 
     async def profile(self, prepared: Prepared, timing: Timing, publish: Callable[[Diagnosis], None]) -> Diagnosis:
-        build = _first_build(prepared)
+        build = first_build(prepared)
         launch = bind(build, timing.shape)
         if not self.facts.is_gpu:
             raise UnavailableError(self._untimed_reason)
@@ -154,7 +142,7 @@ class DeviceExecutor:
 
     async def judge(self, original: Prepared, candidate: Prepared, options: GateOptions) -> Outcome:
         for timed in options.shapes:
-            bind(_first_build(original), timed.shape)
+            bind(first_build(original), timed.shape)
         if not options.shapes:
             options = options.model_copy(update={"shapes": await self.choose_shapes(original)})
         builds = tuple([await self._runnable(build) for build in candidate.builds])
@@ -163,9 +151,3 @@ class DeviceExecutor:
             timer = await self._timer() if self.facts.is_gpu else None
             outcome = await Trial(studies, candidate.model_copy(update={"builds": builds}), options, timer).run()
         return outcome.model_copy(update={"device": self.facts})
-
-
-def _first_build(prepared: Prepared) -> Build:
-    if not prepared.builds:
-        raise InputError(prepared.reason or f"`{prepared.kernel.name}` has no usable launch.")
-    return prepared.builds[0]

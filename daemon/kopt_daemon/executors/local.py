@@ -3,39 +3,62 @@
 import asyncio
 import re
 import time
-from pathlib import Path
+from collections.abc import Sequence
 
 from kopt_daemon.executors import jobs
 from kopt_daemon.executors.base import Executor
 from kopt_daemon.executors.device import DeviceExecutor
+from kopt_daemon.executors.pool import Card, Pool
 from kopt_daemon.executors.turns import Priority
 from kopt_daemon.executors.workers import Workers
+from kopt_daemon.model.cache import trim_cache
 from kopt_daemon.model.device import CPU
 from kopt_daemon.model.errors import InputError, KoptError, UnavailableError
+from kopt_daemon.toolchain.toolkit import has_driver
 from kopt_daemon.trial.rig import Rig
 
-_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")
 _NO_GPU = "No NVIDIA GPU was found, so nothing can be timed. Use a machine with one; check and compare work without."
 _CPU_CHOSEN = "The CPU device verifies but measures no latency. Choose a GPU with --device."
 _IDLE_SECONDS = 300.0
+_TIDY_SECONDS = 30.0
 
 
 class LocalExecutors:
     def __init__(self) -> None:
-        self._workers = Workers()
+        self.workers = Workers()
         self._executors: dict[str, DeviceExecutor] = {}
+        self._pools: dict[tuple[str, ...], Pool] = {}
         self._opening = asyncio.Lock()
         self._last_used = time.monotonic()
         self._janitor: asyncio.Task[None] | None = None
 
     async def get(self, device: str) -> Executor:
-        """`device` is `auto`, `cpu`, or GPU indices, of which the first is used."""
+        """`device` is `auto`, `cpu`, or the indices of GPUs of one model."""
         if not re.fullmatch(r"auto|cpu|\d{1,4}(,\d{1,4})*", device):
-            raise InputError(f"The device `{device}` is not understood. Use auto, cpu, or a GPU's index such as 0.")
+            raise InputError(f"The device `{device}` is not understood. Use auto, cpu, or GPU indices such as 0,1.")
+        names = tuple(dict.fromkeys(str(int(name)) if name.isdigit() else name for name in device.split(",")))
+        cards = [await self.card(name) for name in names]
+        if len(cards) == 1:
+            return cards[0]
+        if len({card.facts.name for card in cards}) > 1:
+            models = ", ".join(f"{card.facts.id} is {card.facts.name}" for card in cards)
+            raise InputError(f"Times from different GPUs cannot be compared ({models}). List GPUs of one model.")
+
+        async def roster() -> Sequence[Card]:
+            return cards
+
+        return self._pools.setdefault(names, Pool(cards, roster, self.workers))
+
+    async def card(self, device: str) -> DeviceExecutor:
+        self.keep_warm()
+        if device not in self._executors:
+            async with self._opening:
+                await self._open(device)
+        return self._executors[device]
+
+    def keep_warm(self) -> None:
         self._last_used = time.monotonic()
-        self._janitor = self._janitor or asyncio.create_task(self._free_when_idle())
-        async with self._opening:
-            return await self._open(device.partition(",")[0])
+        self._janitor = self._janitor or asyncio.create_task(self._tidy())
 
     async def _open(self, device: str) -> DeviceExecutor:
         if device not in self._executors:
@@ -49,31 +72,32 @@ class LocalExecutors:
         return self._executors[device]
 
     def _cpu(self, untimed_reason: str) -> DeviceExecutor:
-        return DeviceExecutor(CPU, Rig("cpu"), self._workers, untimed_reason)
+        return DeviceExecutor(CPU, Rig("cpu"), self.workers, untimed_reason)
 
     async def _gpu(self, index: str) -> DeviceExecutor:
-        if not any(Path(file).exists() for file in _DRIVER_FILES):
+        if not has_driver():
             raise UnavailableError(_NO_GPU)
         rig = Rig(index)
         try:
-            toolkit, _ = await asyncio.gather(
-                self._workers.run(Priority.INTERACTIVE, jobs.toolkit_version), rig.start()
-            )
+            toolkit, _ = await asyncio.gather(self.workers.run(Priority.INTERACTIVE, jobs.toolkit_version), rig.start())
         except BaseException:
             await rig.close()
             raise
-        return DeviceExecutor(rig.greeting.facts.model_copy(update={"toolkit": toolkit}), rig, self._workers)
+        return DeviceExecutor(rig.greeting.facts.model_copy(update={"toolkit": toolkit}), rig, self.workers)
 
-    async def _free_when_idle(self) -> None:
-        while (left := max(self._last_used, self._workers.last_used) + _IDLE_SECONDS - time.monotonic()) > 0:
-            await asyncio.sleep(left)
-        self._janitor = None
-        await self._rest()
-        # A GPU that could not be opened may be free by now.
-        self._executors.pop("auto", None)
+    async def _tidy(self) -> None:
+        while True:
+            await asyncio.to_thread(trim_cache)
+            await asyncio.sleep(_TIDY_SECONDS)
+            if any(executor.load for executor in self._executors.values()):
+                self.keep_warm()
+            if time.monotonic() > max(self._last_used, self.workers.last_used) + _IDLE_SECONDS:
+                await self._rest()
+                # A GPU that could not be opened may be free by now.
+                self._executors.pop("auto", None)
 
     async def _rest(self) -> None:
-        await asyncio.gather(self._workers.close_idle(), *(executor.rest() for executor in self._executors.values()))
+        await asyncio.gather(self.workers.close_idle(), *(executor.rest() for executor in self._executors.values()))
 
     async def close(self) -> None:
         if self._janitor:

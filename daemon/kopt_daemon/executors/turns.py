@@ -22,9 +22,14 @@ class Turns:
     """A semaphore whose most urgent waiter goes first."""
 
     def __init__(self, places: int) -> None:
-        self._free = places
+        self._places = self._free = places
         self._waiting: list[tuple[Priority, int, asyncio.Future[None]]] = []
         self._arrivals = itertools.count()
+
+    @property
+    def demand(self) -> int:
+        """How many hold a place or wait for one."""
+        return self._places - self._free + len(self._waiting)
 
     @asynccontextmanager
     async def take(self, priority: Priority) -> AsyncIterator[None]:

@@ -29,11 +29,21 @@ class Budget(Frozen):
     cost: float | None = None
 
 
+class Cluster(Frozen):
+    scheduler: str
+    """`tls://host:port`, or `tcp://` on loopback."""
+    certificates: str
+    """The folder that `kopt certificates` wrote."""
+    gpu: str = ""
+    """Part of a GPU's name, which chooses among workers of several models."""
+
+
 class Settings(Frozen):
     """Holds no key, so it is safe to store and to log."""
 
     project: Project = Project()
     device: str = "auto"
+    cluster: Cluster | None = None
     epsilon: float = 0.02
     aggregator: Aggregator = "mean"
     sanitizer: bool = True

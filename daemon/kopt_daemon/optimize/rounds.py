@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from kopt_daemon.executors.together import together
 from kopt_daemon.llm.prompts import render
 from kopt_daemon.model.events import Progress
 from kopt_daemon.model.run import Exchange, Version
@@ -11,7 +12,6 @@ from kopt_daemon.optimize.diagnosing import diagnose, is_at_limit
 from kopt_daemon.optimize.journal import gain
 from kopt_daemon.optimize.memory import Memory
 from kopt_daemon.optimize.proposals import Proposer
-from kopt_daemon.optimize.together import together
 
 _PLATEAU = 2
 _RUNNER_UP = 0.7

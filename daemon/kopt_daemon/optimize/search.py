@@ -5,6 +5,7 @@ import secrets
 from datetime import UTC, datetime
 
 from kopt_daemon.executors.base import Executor
+from kopt_daemon.executors.together import together
 from kopt_daemon.llm.base import Provider
 from kopt_daemon.model.build import Prepared
 from kopt_daemon.model.errors import InputError, KoptError
@@ -21,7 +22,6 @@ from kopt_daemon.optimize.journal import Journal
 from kopt_daemon.optimize.memory import Memory
 from kopt_daemon.optimize.proposals import Proposer
 from kopt_daemon.optimize.rounds import Rounds
-from kopt_daemon.optimize.together import together
 from kopt_daemon.optimize.trials import Trials
 from kopt_daemon.optimize.tuning import TUNER_SECONDS, tune
 from kopt_daemon.source.kernels import select_kernels

@@ -49,8 +49,8 @@ class Trials:
         self.shapes = [timed.shape for timed in journal.shapes] or [any_shape]
         self._builds: dict[str, Prepared | Outcome] = {original.source.text: original}
         self._by_binary = {self._identity(original): 0}
-        # Compiles run side by side, but the device takes one trial at a time in any case.
-        self._device = asyncio.Lock()
+        # Compiles run side by side, but each card takes one trial at a time.
+        self._device = asyncio.Semaphore(executor.width)
         self._confirming = asyncio.Lock()
 
     async def build(self, text: str) -> Prepared | Outcome:

@@ -39,6 +39,11 @@ class _DataOnly(pickle.Unpickler):
         raise pickle.UnpicklingError(f"{module}.{name} is not data")
 
 
+def load_data(pickled: bytes) -> Any:
+    """Raises `pickle.UnpicklingError` for anything but plain values, kopt's models and its errors."""
+    return _DataOnly(io.BytesIO(pickled)).load()
+
+
 def _frame(value: object) -> bytes:
     data = pickle.dumps(value)
     return len(data).to_bytes(4, "little") + data
@@ -100,7 +105,7 @@ class Child:
             requests.write(request)
             await requests.drain()
             data = await replies.readexactly(int.from_bytes(await replies.readexactly(4), "little"))
-            result, error = _DataOnly(io.BytesIO(data)).load()
+            result, error = load_data(data)
         except (ConnectionError, EOFError, pickle.UnpicklingError):
             return None
         return result, error

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 
+from kopt_daemon.model.cache import cache_limit
 from kopt_daemon.model.errors import InputError, UnavailableError
 from kopt_daemon.model.home import child_environment
 from kopt_daemon.service.address import Address
@@ -20,6 +21,7 @@ def spawn_daemon(address: Address) -> bool:
     has to poll.
     """
     idle_seconds = _idle_seconds()
+    cache_limit()  # A bad value is refused here, where the user sees it.
     try:
         lock = address.try_lock()
         if lock is None:

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from kopt_daemon.model.build import Binary, Program
+from kopt_daemon.model.cache import mark_used
 from kopt_daemon.model.errors import UnavailableError
 from kopt_daemon.model.home import state_folder
 from kopt_daemon.toolchain.host_compiler import (
@@ -19,7 +20,6 @@ from kopt_daemon.toolchain.host_compiler import (
 )
 from kopt_daemon.toolchain.host_source import export_name, host_source, language_standard
 
-_KEPT_IMAGES = 2000
 _LINK = (
     *("-shared", "-Wl,-z,defs,-z,now,--gc-sections,--as-needed,--wrap=__tls_get_addr"),
     *("-nodefaultlibs", "-lm", "-lc", "-lgcc"),
@@ -55,9 +55,9 @@ def compile_for_cpu(program: Program, checked: bool = True) -> Binary:
     cached = state_folder("cache", "cpu", "images") / f"{compiler.key(source, *flags, *_LINK)}.so"
     try:
         image = cached.read_bytes()
+        mark_used(cached)
     except FileNotFoundError:
         image = _build(compiler, flags, source, cached)
-        _evict(cached.parent)
     return Binary(arch="cpu", image=image, symbols={name: export_name(i) for i, name in enumerate(program.names)})
 
 
@@ -101,14 +101,3 @@ def _explain(log: str) -> str:
     place = re.search(r"([^\s/:]+:\d+)", error)
     where = f" ({place[1]})" if place else ""
     return f"The CPU device cannot run {feature or missing or f'this code: {message}'}{where}. Verify it on a GPU."
-
-
-def _evict(folder: Path) -> None:
-    images = list(folder.glob("*.so"))
-    if len(images) <= _KEPT_IMAGES:
-        return
-    try:
-        for image in sorted(images, key=lambda path: path.stat().st_mtime)[: _KEPT_IMAGES // 4]:
-            image.unlink()
-    except FileNotFoundError:
-        return  # Another process is evicting too.

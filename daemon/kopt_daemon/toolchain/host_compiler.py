@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kopt_daemon.model.base import digest
+from kopt_daemon.model.cache import mark_used
 from kopt_daemon.model.errors import UnavailableError
 from kopt_daemon.model.home import child_environment, state_folder
 
@@ -60,7 +61,7 @@ class HostCompiler:
 
     def _build_once(self, name: str, arguments: list[str]) -> Path:
         target = state_folder("cache", "cpu", self.key(*arguments)) / name
-        if target.exists():
+        if mark_used(target):
             return target
         with target.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -79,14 +80,14 @@ def device_flags(standard: str, checked: bool) -> list[str]:
     return f"{standard} {_COMMON} {_DEVICE} {_CHECKED if checked else '-O2'}".split()
 
 
-def find_compiler() -> HostCompiler:
+def find_compiler(user: str = "The CPU device") -> HostCompiler:
     """Never clang: it does not check the alignment of a struct's copy, so a misaligned float4 would pass."""
     for command in (shlex.split(os.environ.get("CXX", "")), ["g++"]):
         if command and (path := shutil.which(command[0])):
             compiler = _identify((path, *command[1:]))
             if "clang" not in compiler.version:
                 return compiler
-    raise UnavailableError(f"The CPU device needs GCC's C++ compiler, and none was found. {_INSTALL}")
+    raise UnavailableError(f"{user} needs GCC's C++ compiler, and none was found. {_INSTALL}")
 
 
 def first_error(log: str) -> str:

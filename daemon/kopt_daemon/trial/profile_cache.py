@@ -2,19 +2,18 @@
 
 import re
 from contextlib import suppress
-from pathlib import Path
 
 from pydantic import ValidationError
 
 from kopt_daemon.model.base import digest
 from kopt_daemon.model.build import Build
+from kopt_daemon.model.cache import mark_used
 from kopt_daemon.model.counters import Counters
 from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.home import state_folder
 from kopt_daemon.model.launch import Launch
 
 _FORMAT = "1"
-_MOST_PROFILES = 200
 _LINE_TABLE = re.compile(r"^\s*\.(loc|file)\s.*\n|^\s*\.section\s+\.debug_str[^}]*}", re.MULTILINE)
 
 
@@ -27,31 +26,17 @@ class CachedProfile:
         device = (facts.uuid, facts.name, facts.driver, facts.toolkit, binary.arch)
         key = digest(_FORMAT, code, binary.entry, *build.program.flags, launch.model_dump_json(), *device)
         self._file = state_folder("cache", "profiles") / f"{key}.json"
-        self.report = _report_of(self._file)
+        self.report = self._file.with_suffix(".ncu-rep")
 
     def load(self) -> Counters | None:
         try:
             counters = Counters.model_validate_json(self._file.read_bytes())
-            self._file.touch()
         except (OSError, ValidationError):
             return None
-        return counters.model_copy(update={"report_path": str(self.report) if self.report.exists() else None})
+        mark_used(self._file)
+        return counters.model_copy(update={"report_path": str(self.report) if mark_used(self.report) else None})
 
     def save(self, counters: Counters) -> None:
         """A full disk costs the cache, not the diagnosis; `load` takes a torn file for a miss."""
         with suppress(OSError):
             self._file.write_text(counters.model_dump_json(exclude_defaults=True), encoding="utf-8")
-            _prune(self._file.parent)
-
-
-def _report_of(file: Path) -> Path:
-    return file.with_suffix(".ncu-rep")
-
-
-def _prune(folder: Path) -> None:
-    """Drops the profiles used longest ago, and reports that a cancelled run left behind."""
-    last_used = {file.stem: file.stat().st_mtime for file in sorted(folder.iterdir(), key=lambda f: f.stat().st_mtime)}
-    for key in sorted(last_used, key=last_used.__getitem__)[:-_MOST_PROFILES]:
-        file = folder / f"{key}.json"
-        file.unlink(missing_ok=True)
-        _report_of(file).unlink(missing_ok=True)

@@ -7,9 +7,9 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from kopt_daemon.executors.together import together
 from kopt_daemon.model.run import Version
 from kopt_daemon.optimize.journal import gain
-from kopt_daemon.optimize.together import together
 from kopt_daemon.optimize.trials import Origin, Trials
 from kopt_daemon.optimize.tuner.space import STAGES, Config, Space
 

@@ -1,0 +1,47 @@
+"""The half of an executor that needs no device: compiling and predicting, on this machine's processors."""
+
+import asyncio
+import functools
+
+from kopt_daemon.executors import jobs
+from kopt_daemon.executors.memo import Memo
+from kopt_daemon.executors.turns import Priority
+from kopt_daemon.executors.workers import Workers
+from kopt_daemon.model.base import digest
+from kopt_daemon.model.build import Build, Prepared
+from kopt_daemon.model.device import DeviceFacts
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.finding import Finding
+from kopt_daemon.model.outcome import Outcome
+from kopt_daemon.model.source import Kernel, Project, Source
+from kopt_daemon.source.slicing import dependency_stamp
+
+
+class Builder:
+    def __init__(self, facts: DeviceFacts, workers: Workers) -> None:
+        self.facts, self._workers = facts, workers
+        self._prepared: Memo[Prepared] = Memo(32)
+        self._predicted: Memo[tuple[Finding, ...]] = Memo(32)
+
+    async def prepare(self, source: Source, kernel: Kernel, project: Project, arch: str | None = None) -> Prepared:
+        arch = arch or self.facts.arch
+        stamp = await asyncio.to_thread(dependency_stamp, source, project)
+        key = (digest(source.path, source.text, stamp), kernel.name_span.start, kernel.name, project, arch)
+        job = functools.partial(self._workers.run, Priority.INTERACTIVE, jobs.prepare, source, kernel, project, arch)
+        return await self._prepared.get(key, job)
+
+    async def predict(self, prepared: Prepared) -> tuple[Finding, ...]:
+        builds = (build.fingerprint for build in prepared.builds)
+        key = (digest(prepared.source.text, prepared.arch, *builds), prepared.kernel, prepared.resources)
+        job = functools.partial(self._workers.run, Priority.INTERACTIVE, jobs.predict, prepared, self.facts)
+        return await self._predicted.get(key, job)
+
+    async def prepare_candidate(self, original: Prepared, text: str) -> Prepared | Outcome:
+        first_build(original)
+        return await self._workers.run(Priority.SEARCH, jobs.prepare_candidate, original, text)
+
+
+def first_build(prepared: Prepared) -> Build:
+    if not prepared.builds:
+        raise InputError(prepared.reason or f"`{prepared.kernel.name}` has no usable launch.")
+    return prepared.builds[0]
