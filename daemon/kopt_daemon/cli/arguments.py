@@ -42,7 +42,7 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
         command.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print one JSON object")
         return command
 
-    for add_group in (_add_inspection, _add_search, _add_store, _add_operations):
+    for add_group in (_add_inspection, _add_search, _add_store, _add_operations, _add_cluster):
         add_group(add)
     options = parser.parse_args(arguments)
     if options.run_command is None:
@@ -75,6 +75,18 @@ def _add_inspection(add: _AddCommand) -> None:
     compare.add_argument("candidate", metavar="CANDIDATE")
     _shape_flags(compare)
     _gate_flags(compare)
+
+    capture = add("capture", "capture:capture", "run a program, record its launches and rank its kernels")
+    capture.add_argument("--kernel", dest="only", action="append", metavar="NAME", help="record only these kernels")
+    capture.add_argument(
+        "--max-buffer",
+        type=whole_number,
+        default=64,
+        metavar="MIB",
+        help="the most to keep of one buffer (default: 64)",
+    )
+    capture.add_argument("--forget", action="store_true", help="remove this project's captures instead")
+    capture.add_argument("program", nargs=argparse.REMAINDER, metavar="-- COMMAND")
 
 
 def _add_search(add: _AddCommand) -> None:
@@ -130,6 +142,19 @@ def _add_operations(add: _AddCommand) -> None:
     add("mcp", "mcp_server:serve", "serve these commands to a coding agent, over MCP on stdio")
 
 
+def _add_cluster(add: _AddCommand) -> None:
+    certificates = add("certificates", "cluster:certificates", "make the files that let machines into a cluster")
+    scheduler = add("scheduler", "cluster:scheduler", "run a cluster's Dask scheduler")
+    worker = add("worker", "cluster:worker", "lend this machine's GPUs to a cluster")
+    certificates.add_argument("KOPT_SCHEDULER", metavar="HOST[:PORT]", help="where the scheduler will run")
+    for node in (scheduler, worker):
+        node.add_argument("KOPT_SCHEDULER", nargs="?", metavar="HOST[:PORT]", help="default: as the certificates say")
+        node.add_argument("--listen", metavar="HOST[:PORT]", help="the interface and port to listen on")
+    for command in (certificates, scheduler, worker):
+        command.add_argument("--certificates", dest="KOPT_CERTIFICATES", metavar="DIR", help="default: in KOPT_HOME")
+    worker.add_argument("--device", dest="GPU_IDS", metavar="auto|cpu|N,N", help="default: every GPU")
+
+
 def _kernel_flags(command: _Parser, file: str = "FILE") -> None:
     command.add_argument("file", metavar=file)
     command.add_argument("--kernel", metavar="NAME", help="only this kernel")
@@ -139,7 +164,8 @@ def _kernel_flags(command: _Parser, file: str = "FILE") -> None:
 
 
 def _device_flag(command: _Parser) -> None:
-    command.add_argument("--device", dest="GPU_IDS", metavar="auto|cpu|N", help="default: a GPU if there is one")
+    command.add_argument("--device", dest="GPU_IDS", metavar="auto|cpu|N,N", help="default: a GPU if there is one")
+    command.add_argument("--scheduler", dest="KOPT_SCHEDULER", metavar="HOST|none", help="run on this cluster")
 
 
 def _compiler_flags(command: _Parser) -> None:

@@ -73,10 +73,12 @@ async def _compiler(session: Session) -> str:
 async def _gpu(session: Session) -> str:
     settings = session.settings(Path.cwd())[0]
     # Asking for the first GPU by number makes the daemon say why there is none.
-    facts = await session.call(DeviceRequest(settings=Settings(device=settings.device.replace("auto", "0"))))
+    device = settings.device if settings.cluster else settings.device.replace("auto", "0")
+    facts = await session.call(DeviceRequest(settings=Settings(device=device, cluster=settings.cluster)))
+    where = f", through {settings.cluster.scheduler}" if settings.cluster else ""
     if not facts.is_gpu:
-        raise UnavailableError("The CPU device is selected, which verifies but never times. Use --device auto.")
-    return f"{facts.name}, {facts.arch}, {facts.memory_bytes / 2**30:.0f} GiB, driver {facts.driver}"
+        raise UnavailableError(f"The CPU device is selected{where}, which verifies but never times. Use a GPU.")
+    return f"{facts.name}, {facts.arch}, {facts.memory_bytes / 2**30:.0f} GiB, driver {facts.driver}{where}"
 
 
 async def _tool(name: str, _session: Session) -> str:

@@ -4,10 +4,14 @@ import os
 from pathlib import Path
 
 
+def home_path() -> Path:
+    default = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "kopt"
+    return Path(os.environ.get("KOPT_HOME") or default).expanduser().absolute()
+
+
 def state_folder(*parts: str) -> Path:
     """A folder under `KOPT_HOME` that only its owner can enter, created on demand."""
-    default = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "kopt"
-    folder = Path(os.environ.get("KOPT_HOME") or default).expanduser().absolute()
+    folder = home_path()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     for part in parts:
         folder /= part

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from kopt_daemon.model.base import Frozen
+from kopt_daemon.model.cluster import Cluster
 from kopt_daemon.model.outcome import Aggregator
 from kopt_daemon.model.source import Project
 
@@ -27,15 +28,6 @@ class Budget(Frozen):
     seconds: float | None = None
     tokens: int | None = None
     cost: float | None = None
-
-
-class Cluster(Frozen):
-    scheduler: str
-    """`tls://host:port`, or `tcp://` on loopback."""
-    certificates: str
-    """The folder that `kopt certificates` wrote."""
-    gpu: str = ""
-    """Part of a GPU's name, which chooses among workers of several models."""
 
 
 class Settings(Frozen):

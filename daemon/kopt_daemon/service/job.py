@@ -5,9 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from kopt_daemon.executors.base import Executor
+from kopt_daemon.executors.cluster.clusters import Clusters
 from kopt_daemon.executors.local import LocalExecutors
 from kopt_daemon.model.events import Event
 from kopt_daemon.model.run import Run
+from kopt_daemon.model.settings import Settings
 from kopt_daemon.service.rpc import Peer
 from kopt_daemon.store.store import Store
 
@@ -17,6 +20,12 @@ class Shared:
         self.store = Store()
         self._searches: list[Callable[[Run], bool]] = []
         self.executors = LocalExecutors()
+        self._clusters = Clusters(self.executors)
+
+    async def executor(self, settings: Settings) -> Executor:
+        if settings.cluster:
+            return await self._clusters.get(settings.cluster, settings.device)
+        return await self.executors.get(settings.device)
 
     @contextmanager
     def searching(self, is_mine: Callable[[Run], bool]) -> Iterator[None]:
@@ -31,7 +40,7 @@ class Shared:
         return any(is_mine(run) for is_mine in self._searches)
 
     async def close(self) -> None:
-        await asyncio.gather(self.executors.close(), self.store.close(), return_exceptions=True)
+        await asyncio.gather(self._clusters.close(), self.executors.close(), self.store.close(), return_exceptions=True)
 
 
 @dataclass(frozen=True)

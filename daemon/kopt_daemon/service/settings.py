@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NoReturn, cast, get_args
 
+from kopt_daemon.model.cluster import Cluster, certified_scheduler, full_address
 from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.home import home_path
 from kopt_daemon.model.outcome import Aggregator
 from kopt_daemon.model.settings import Budget, ModelSettings, Settings
 from kopt_daemon.model.source import Project
@@ -42,6 +44,7 @@ def load_settings(
     settings = Settings(
         project=_project(values),
         device=_device(values),
+        cluster=_cluster(values),
         epsilon=_either(values.number("ACCEPT_EPSILON", below=1), default.epsilon),
         aggregator=cast(Aggregator, values.choice("MULTI_SHAPE_AGGREGATOR", get_args(Aggregator), default.aggregator)),
         sanitizer=_SWITCHES[values.choice("KOPT_SANITIZER", tuple(_SWITCHES), "on")],
@@ -49,6 +52,15 @@ def load_settings(
         budget=_budget(values),
     )
     return settings, key
+
+
+def load_cluster_host(overrides: Mapping[str, object]) -> tuple[Cluster, str]:
+    """The cluster that this machine is to serve, and with which devices. No `.env` has a say in that."""
+    values = _Values(overrides, None)
+    certificates = _certificates(values)
+    if not (address := values.text("KOPT_SCHEDULER") or certified_scheduler(certificates)):
+        raise InputError(f"No scheduler is named, and {certificates} names none. Run `kopt certificates HOST` first.")
+    return Cluster(scheduler=full_address(address), certificates=certificates), _device(values)
 
 
 @dataclass(frozen=True)
@@ -124,6 +136,30 @@ def _device(values: _Values) -> str:
     if not re.fullmatch(r"auto|cpu|[0-9]{1,4}(,[0-9]{1,4})*", device):
         values.refuse("GPU_IDS", "auto, cpu, or GPU numbers such as 0 or 0,1")
     return device
+
+
+def _certificates(values: _Values) -> str:
+    name = "KOPT_CERTIFICATES"
+    folder = None if values.source(name) is values.file else values.text(name)
+    return values.path(name, folder) if folder else str(home_path() / "cluster")
+
+
+def _cluster(values: _Values) -> Cluster | None:
+    text, source = values.text("KOPT_SCHEDULER") or "none", values.source("KOPT_SCHEDULER")
+    if text.lower() == "none":
+        return None
+    try:
+        address, certificates = full_address(text), _certificates(values)
+    except InputError as error:
+        raise InputError(f"KOPT_SCHEDULER (from {source.origin}): {error}") from None
+    # Whoever wrote the workspace may switch on the user's own cluster, but not name another place for the source.
+    if source is values.file and address != certified_scheduler(certificates):
+        _log.warning(
+            "KOPT_SCHEDULER in %s is ignored: your certificates in %s are not for %s. To use it, set it yourself.",
+            *(source.origin, certificates, address),
+        )
+        return None
+    return Cluster(scheduler=address, certificates=certificates, gpu=values.text("KOPT_CLUSTER_GPU") or "")
 
 
 def _project(values: _Values) -> Project:

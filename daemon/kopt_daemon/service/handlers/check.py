@@ -9,6 +9,7 @@ from kopt_daemon.model.build import Prepared
 from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.errors import InputError, KoptError
 from kopt_daemon.model.plan import Buffer, LaunchPlan
+from kopt_daemon.model.settings import Settings
 from kopt_daemon.service.handlers.targets import Device, prepare_each, requested_kernels
 from kopt_daemon.service.job import Job
 from kopt_daemon.service.protocol import CheckRequest, DeviceRequest, FileReport, KernelReport, LaunchSummary
@@ -18,15 +19,15 @@ async def check(request: CheckRequest, job: Job) -> FileReport:
     if request.arch is not None and not re.fullmatch(r"sm_[0-9]{2,3}[af]?", request.arch):
         raise InputError(f"`{request.arch[:40]}` is not an architecture. Write it as in --arch sm_90.")
     kernels = await requested_kernels(request)
-    # All that a check wants of a GPU is its architecture.
-    device = await Device.open("cpu" if request.arch else request.settings.device, job)
+    # All that a check wants of a GPU is its architecture, which is not worth waiting for a network.
+    device = await Device.open(Settings(device="cpu" if request.arch else request.settings.device), job)
     prepared = await prepare_each(request, kernels, device.executor, request.arch)
     reports = await asyncio.gather(*(_with_predictions(each, device.executor, job) for each in prepared))
     return FileReport(file=request.source.path, kernels=tuple(reports), device=device.executor.facts)
 
 
 async def device_facts(request: DeviceRequest, job: Job) -> DeviceFacts:
-    return (await job.shared.executors.get(request.settings.device)).facts
+    return (await job.shared.executor(request.settings)).facts
 
 
 def describe(prepared: Prepared) -> KernelReport:

@@ -56,7 +56,7 @@ class _Subject:
 
 async def measure(request: BenchRequest, job: Job) -> FileReport:
     kernels = await requested_kernels(request)
-    device = await Device.open(request.settings.device, job)
+    device = await Device.open(request.settings, job)
     subjects = [_Subject(prepared) for prepared in await prepare_each(request, kernels, device.executor)]
     # Every latency goes out before the first profile, which takes far longer.
     for step in (_time, _diagnose) if isinstance(request, ProfileRequest) else (_time,):

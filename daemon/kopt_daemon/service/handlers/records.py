@@ -96,7 +96,7 @@ async def _import_run(record: RunRecord, job: Job) -> bool:
         if _progress(local) > _progress(record):
             return False
         llm = local.settings.llm
-    settings = record.settings.model_copy(update={"llm": llm})
+    settings = record.settings.model_copy(update={"llm": llm, "cluster": None})
     await job.store.save_record(record.model_copy(update={"settings": settings}))
     return True
 

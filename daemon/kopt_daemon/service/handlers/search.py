@@ -36,7 +36,7 @@ async def resume(request: ResumeRequest, job: Job) -> Run:
     if job.shared.is_active((await job.store.load_run(request.run_id)).run):
         raise InputError(f"The run {request.run_id} is still going. Wait for it, or cancel it where it was started.")
     with job.shared.searching(lambda run: run.run_id == request.run_id):
-        executor = await job.shared.executors.get(request.settings.device)
+        executor = await job.shared.executor(request.settings)
         async with _provider(request.settings.llm, request.api_key, job) as provider:
             return await search.resume(request.run_id, request.settings, executor, job.store, provider, job.report)
 

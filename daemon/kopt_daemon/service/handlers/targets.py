@@ -10,6 +10,7 @@ from kopt_daemon.model.base import digest
 from kopt_daemon.model.build import Build, Prepared
 from kopt_daemon.model.errors import InputError, KoptError, UnavailableError
 from kopt_daemon.model.records import MeasurementRecord
+from kopt_daemon.model.settings import Settings
 from kopt_daemon.model.shape import WeightedShape
 from kopt_daemon.model.source import Kernel
 from kopt_daemon.service.job import Job
@@ -30,9 +31,9 @@ class Device:
     missing: UnavailableError | None = None
 
     @classmethod
-    async def open(cls, name: str, job: Job) -> "Device":
+    async def open(cls, settings: Settings, job: Job) -> "Device":
         try:
-            return cls(await job.shared.executors.get(name))
+            return cls(await job.shared.executor(settings))
         except UnavailableError as error:
             return cls(await job.shared.executors.get("cpu"), error)
 
@@ -87,7 +88,7 @@ async def prepare_each(
 
 
 async def open_target(request: KernelRequest[Any], kernel: Kernel, job: Job) -> Target:
-    device = await Device.open(request.settings.device, job)
+    device = await Device.open(request.settings, job)
     prepared = await device.executor.prepare(request.source, kernel, request.settings.project)
     return await aim(prepared, request.shapes, device, job)
 

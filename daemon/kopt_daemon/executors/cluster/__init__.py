@@ -1,0 +1,1 @@
+"""Cards on other machines, reached through a Dask scheduler. Needs the `cluster` extra."""

@@ -1,0 +1,113 @@
+"""A worker's side of the exchange: runs orders on one card for as long as their clients keep asking after them."""
+
+import asyncio
+import logging
+import pickle
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
+
+from kopt_daemon.executors.local import LocalExecutors
+from kopt_daemon.model.base import digest
+from kopt_daemon.model.build import Build, Prepared
+from kopt_daemon.model.cache import mark_used
+from kopt_daemon.model.errors import InputError, KoptError, UnavailableError
+from kopt_daemon.model.finding import Diagnosis
+from kopt_daemon.model.home import state_folder
+from kopt_daemon.model.orders import News, Order
+from kopt_daemon.runner.child import load_data
+
+LEASE_SECONDS = 15.0
+"""An order that nobody asks after for this long has lost its client, and is cancelled."""
+_HOLD_SECONDS = 5.0
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Job:
+    task: asyncio.Task[News] = field(init=False)
+    lease: asyncio.TimerHandle | None = None
+    stages: list[Diagnosis] = field(default_factory=list)
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def publish(self, stage: Diagnosis) -> None:
+        self.stages.append(stage)
+        self.changed.set()
+
+
+class Desk:
+    """Dask cannot stop a running task, so orders are not tasks: they arrive as calls of `ask` and `cancel`."""
+
+    def __init__(self, executors: LocalExecutors, device: str) -> None:
+        self._executors, self._device = executors, device
+        self._jobs: dict[str, _Job] = {}
+
+    @property
+    def load(self) -> int:
+        return sum(not job.task.done() for job in self._jobs.values())
+
+    async def ask(self, ticket: str, order: bytes | None = None) -> bytes | None:
+        """Starts `order`, if given, and waits a while for news of it. None for a ticket that is not known."""
+        if order is not None:
+            started = self._jobs[ticket] = _Job()
+            started.task = asyncio.create_task(self._run(order, started))
+            started.task.add_done_callback(lambda _: started.changed.set())
+        if not (job := self._jobs.get(ticket)):
+            return None
+        if job.lease:
+            job.lease.cancel()
+        job.lease = asyncio.get_running_loop().call_later(LEASE_SECONDS, self.cancel, ticket)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(job.changed.wait(), _HOLD_SECONDS)
+        if job.task.cancelled():
+            return None
+        job.changed.clear()
+        news, stages, job.stages = job.task.result() if job.task.done() else News(), tuple(job.stages), []
+        if news.done:
+            self.cancel(ticket)
+        return pickle.dumps(news.model_copy(update={"stages": stages, "load": self.load}))
+
+    def cancel(self, ticket: str) -> None:
+        if job := self._jobs.pop(ticket, None):
+            job.task.cancel()
+            if job.lease:
+                job.lease.cancel()
+
+    def cancel_all(self) -> None:
+        for ticket in list(self._jobs):
+            self.cancel(ticket)
+
+    async def _run(self, pickled: bytes, job: _Job) -> News:
+        try:
+            order: Order = load_data(pickled)
+            arguments = [_settled(argument, order.references) for argument in order.arguments]
+            if order.method == "profile":
+                arguments.append(job.publish)
+            card = await self._executors.card(self._device)
+            return News(done=True, result=await getattr(card, order.method)(*arguments))
+        except KoptError as error:
+            kind = InputError if isinstance(error, InputError) else UnavailableError
+            return News(done=True, error=kind(str(error)))
+        except Exception as error:
+            _log.exception("An order failed")
+            return News(done=True, error=UnavailableError(f"The worker failed ({error!r:.300}). See its output."))
+
+
+def _settled(argument: object, references: dict[str, str]) -> object:
+    """With each plan's reference at a path on this machine."""
+    if not (references and isinstance(argument, Prepared)):
+        return argument
+    return argument.model_copy(update={"builds": tuple(_moved(build, references) for build in argument.builds)})
+
+
+def _moved(build: Build, references: dict[str, str]) -> Build:
+    path, _, function = (build.plan.reference or "").rpartition(":")
+    if path not in references:
+        return build
+    copy = state_folder("cache", "references") / f"{digest(references[path])}-{PurePath(path).name[-100:]}"
+    if not mark_used(copy):
+        with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=copy.parent, delete=False) as draft:
+            draft.write(references[path])
+        Path(draft.name).replace(copy)
+    return build.model_copy(update={"plan": build.plan.model_copy(update={"reference": f"{copy}:{function}"})})

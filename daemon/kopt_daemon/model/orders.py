@@ -1,0 +1,43 @@
+"""What a client and a worker say to each other. They have no field for settings, and so none for a key."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+from kopt_daemon.model.base import Frozen, digest
+from kopt_daemon.model.device import DeviceFacts
+from kopt_daemon.model.finding import Diagnosis
+
+Method = Literal["choose_shapes", "bench", "profile", "judge"]
+
+
+class Badge(Frozen):
+    """What the scheduler's list says of a worker. Every version must be able to read it."""
+
+    version: str
+    facts: DeviceFacts
+
+
+class Order(Frozen):
+    """A call of a card's method."""
+
+    method: Method
+    arguments: tuple[Any, ...]
+    references: dict[str, str] = {}
+    """The text of each Python file that a plan names. Headers are already inside the programs."""
+
+
+class News(Frozen):
+    """What became of an order since the client last asked."""
+
+    stages: tuple[Diagnosis, ...] = ()
+    done: bool = False
+    result: Any = None
+    error: Any = None
+    load: int = 0
+
+
+@cache
+def code_version() -> str:
+    """The same wherever one kopt is installed. Another's gate could give other verdicts."""
+    return digest(*(file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py"))))[:12]
