@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from itertools import islice
 from pathlib import Path
 
 from kopt_daemon.cli.command import Answer, Session, open_source, plain_path, short_path
@@ -12,6 +13,7 @@ from kopt_daemon.source.kernels import find_kernels
 
 _CUDA_SUFFIXES = {".cu", ".cuh"}
 _OTHER_SUFFIXES = {".h", ".hh", ".hpp", ".hxx", ".inl", ".cc", ".cpp", ".cxx"}
+_SEARCHED_FOLDERS = 2000
 _log = logging.getLogger(__name__)
 
 
@@ -19,7 +21,7 @@ async def kernels(session: Session) -> Answer:
     found: list[Kernel] = []
     for path in map(plain_path, session.options.paths):
         project = session.settings(path if path.is_dir() else path.parent)[0].project
-        found += _in_folder(path, project) if path.is_dir() else find_kernels(open_source(path), project)
+        found += kernels_in_folder(path, project) if path.is_dir() else find_kernels(open_source(path), project)
     found = list(dict.fromkeys(found))
     rows = [[f"{short_path(kernel.file)}:{kernel.line}", _declaration(kernel)] for kernel in found]
     entries = [
@@ -32,14 +34,17 @@ async def kernels(session: Session) -> Answer:
     )
 
 
-def _in_folder(folder: Path, project: Project) -> Iterator[Kernel]:
-    for parent, children, names in os.walk(folder):
+def kernels_in_folder(folder: Path, project: Project, wanted: Collection[str] = ()) -> Iterator[Kernel]:
+    """With `wanted`, a quick search: of the first folders only, and of the files that hold one of those names."""
+    for parent, children, names in islice(os.walk(folder), _SEARCHED_FOLDERS if wanted else None):
         children[:] = sorted(name for name in children if not name.startswith("."))
         for path in (Path(parent, name) for name in sorted(names)):
             if path.suffix not in _CUDA_SUFFIXES | _OTHER_SUFFIXES:
                 continue
             try:
                 source = open_source(path)
+                if wanted and not any(name in source.text for name in wanted):
+                    continue
                 if path.suffix in _CUDA_SUFFIXES or "__global__" in source.text:
                     yield from find_kernels(source, project)
             except InputError as error:

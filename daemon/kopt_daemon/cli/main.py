@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from itertools import takewhile
 
 from kopt_daemon.cli.arguments import parse_arguments
 from kopt_daemon.cli.plain import SCHEMA_VERSION, printable
@@ -18,7 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
     try:
-        status = _run(arguments, as_json="--json" in arguments)
+        status = _run(arguments, as_json="--json" in takewhile(lambda word: word != "--", arguments))
         sys.stdout.flush()
     except BrokenPipeError:
         # The reader has left, as `head` does. Python would complain again when it flushes at exit.

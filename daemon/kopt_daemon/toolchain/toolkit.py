@@ -14,6 +14,10 @@ def include_folders() -> tuple[Path, ...]:
     return tuple(each for folder in found for each in (folder, folder / "cccl") if each.is_dir())
 
 
+def has_driver() -> bool:
+    return any(Path(file).exists() for file in ("/dev/nvidiactl", "/dev/dxg"))
+
+
 def _roots() -> list[Path]:
     wheels = find_spec("nvidia")
     roots = [Path(folder, "cu13") for folder in (wheels.submodule_search_locations or ())] if wheels else []

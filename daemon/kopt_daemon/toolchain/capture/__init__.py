@@ -1,0 +1,1 @@
+"""Records the launches of the user's own program, and keeps them."""

@@ -1,0 +1,164 @@
+// The CUDA driver loads this into the user's program through CUDA_INJECTION64_PATH. It never ends that program:
+// whatever fails is written to the journal, or left out of it.
+#include <cupti.h>
+
+#include <atomic>
+
+#include "recorder.h"
+
+namespace kopt {
+namespace {
+
+constexpr size_t ACTIVITY_BUFFER_BYTES = 256 << 10;
+constexpr uint32_t FLUSH_PERIOD_MS = 500;
+
+// Never freed: CUPTI may still call back while static objects are being destroyed.
+Journal* journal;
+Recorder* recorder;
+pid_t process;
+
+template <class Call> Launch plain_launch(const void* parameters, const char* needs) {
+    auto call = (const Call*)parameters;
+    return {call->f, {call->gridDimX, call->gridDimY, call->gridDimZ}, {call->blockDimX, call->blockDimY, call->blockDimZ},
+            call->sharedMemBytes, call->hStream, call->kernelParams, nullptr, needs};
+}
+
+Launch configured_launch(const cuLaunchKernelEx_params& call) {
+    const CUlaunchConfig& config = *call.config;
+    const char* needs = "";
+    for (auto each = config.attrs; each < config.attrs + config.numAttrs; ++each) {
+        auto cluster = each->value.clusterDim;
+        if (each->id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE && each->value.cooperative) needs = "cooperative";
+        if (each->id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION && cluster.x * cluster.y * cluster.z > 1) needs = "cluster";
+    }
+    return {call.f, {config.gridDimX, config.gridDimY, config.gridDimZ}, {config.blockDimX, config.blockDimY, config.blockDimZ},
+            config.sharedMemBytes, config.hStream, call.kernelParams, call.extra, needs};
+}
+
+// Each call's `_ptsz` twin takes the same parameters.
+Launch launch_of(CUpti_CallbackId call, const void* parameters) {
+    switch (call) {
+        case CUPTI_DRIVER_TRACE_CBID_cuLaunchKernelEx:
+        case CUPTI_DRIVER_TRACE_CBID_cuLaunchKernelEx_ptsz:
+            return configured_launch(*(const cuLaunchKernelEx_params*)parameters);
+        case CUPTI_DRIVER_TRACE_CBID_cuLaunchCooperativeKernel:
+        case CUPTI_DRIVER_TRACE_CBID_cuLaunchCooperativeKernel_ptsz:
+            return plain_launch<cuLaunchCooperativeKernel_params>(parameters, "cooperative");
+        default:
+            Launch launch = plain_launch<cuLaunchKernel_params>(parameters, "");
+            launch.extra = ((const cuLaunchKernel_params*)parameters)->extra;
+            return launch;
+    }
+}
+
+void on_launch(CUpti_CallbackId call, const CUpti_CallbackData& data) {
+    if (data.callbackSite != CUPTI_API_ENTER || !data.symbolName) return;
+    Launch launch = launch_of(call, data.functionParams);
+    if (!launch.stream && strstr(data.functionName, "_ptsz")) launch.stream = CU_STREAM_PER_THREAD;
+    launch.symbol = data.symbolName;
+    launch.id = data.correlationId;
+    recorder->launching(launch);
+}
+
+void CUPTIAPI on_event(void*, CUpti_CallbackDomain domain, CUpti_CallbackId id, const void* data) try {
+    if (domain == CUPTI_CB_DOMAIN_DRIVER_API) {
+        on_launch(id, *(const CUpti_CallbackData*)data);
+    } else if (id == CUPTI_CBID_RESOURCE_MODULE_LOADED) {
+        auto module = (const CUpti_ModuleResourceData*)((const CUpti_ResourceData*)data)->resourceDescriptor;
+        recorder->loaded(read_cubin(module->pCubin, module->cubinSize));
+    }
+} catch (const std::exception& error) {
+    journal->write("error", Json().text("message", error.what()));
+}
+
+void CUPTIAPI lend_buffer(uint8_t** buffer, size_t* size, size_t* most_records) {
+    *buffer = (uint8_t*)malloc(ACTIVITY_BUFFER_BYTES);
+    *size = *buffer ? ACTIVITY_BUFFER_BYTES : 0;
+    *most_records = 0;
+}
+
+void CUPTIAPI take_buffer(CUcontext, uint32_t, uint8_t* buffer, size_t, size_t filled) {
+    struct Total {
+        size_t launches, nanoseconds, in_graphs;
+    };
+    std::unordered_map<std::string, Total> totals;
+    for (CUpti_Activity* next = nullptr; cuptiActivityGetNextRecord(buffer, filled, &next) == CUPTI_SUCCESS;) {
+        auto kernel = (const CUpti_ActivityKernel10*)next;
+        if (next->kind != CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL || !kernel->name) continue;
+        size_t nanoseconds = kernel->start && kernel->end > kernel->start ? kernel->end - kernel->start : 0;
+        Total& total = totals[kernel->name];
+        total = {total.launches + 1, total.nanoseconds + nanoseconds, total.in_graphs + (kernel->graphId != 0)};
+        if (recorder->has_recorded(kernel->correlationId)) {
+            journal->write("took", Json().number("id", kernel->correlationId).number("count", nanoseconds));
+        }
+    }
+    for (auto& [symbol, total] : totals) {
+        Json event = Json().text("symbol", symbol).number("launches", total.launches);
+        journal->write("time", event.number("nanoseconds", total.nanoseconds).number("in_graphs", total.in_graphs));
+    }
+    free(buffer);
+}
+
+void finish() {
+    if (getpid() != process) return;  // A forked child has no CUPTI threads to wait for.
+    cuptiActivityFlushAll(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
+    recorder->finish();
+}
+
+bool succeeds(CUptiResult result) {
+    const char* message = "an unknown error";
+    if (result == CUPTI_SUCCESS) return true;
+    cuptiGetResultString(result, &message);
+    journal->write("error", Json().text("message", message));
+    return false;
+}
+
+std::string setting(const char* name) {
+    const char* value = getenv(name);
+    return value ? value : "";
+}
+
+size_t size_setting(const char* name) { return strtoull(setting(name).c_str(), nullptr, 10); }
+
+std::vector<std::string> list_setting(const char* name) {
+    std::vector<std::string> lines;
+    std::string text = setting(name);
+    for (size_t start = 0, end; start < text.size(); start = end + 1) {
+        end = std::min(text.find('\n', start), text.size());
+        lines.push_back(text.substr(start, end - start));
+    }
+    return lines;
+}
+
+void start(const std::string& folder) {
+    journal = new Journal(folder);
+    if (!journal->is_open()) return;
+    recorder = new Recorder(*journal, {size_setting("KOPT_CAPTURE_BUFFER_BYTES"), size_setting("KOPT_CAPTURE_FLOAT_BYTES"),
+                                       size_setting("KOPT_CAPTURE_TOTAL_BYTES"), list_setting("KOPT_CAPTURE_ONLY"),
+                                       list_setting("KOPT_CAPTURE_SKIPPED")});
+    process = getpid();
+    CUpti_SubscriberHandle subscriber;
+    if (!succeeds(cuptiSubscribe(&subscriber, on_event, nullptr))) return;
+    for (auto call : {CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel, CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel_ptsz,
+                      CUPTI_DRIVER_TRACE_CBID_cuLaunchKernelEx, CUPTI_DRIVER_TRACE_CBID_cuLaunchKernelEx_ptsz,
+                      CUPTI_DRIVER_TRACE_CBID_cuLaunchCooperativeKernel,
+                      CUPTI_DRIVER_TRACE_CBID_cuLaunchCooperativeKernel_ptsz}) {
+        succeeds(cuptiEnableCallback(1, subscriber, CUPTI_CB_DOMAIN_DRIVER_API, call));
+    }
+    succeeds(cuptiEnableCallback(1, subscriber, CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CBID_RESOURCE_MODULE_LOADED));
+    if (succeeds(cuptiActivityRegisterCallbacks(lend_buffer, take_buffer))) {
+        succeeds(cuptiActivityEnable(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL));
+        cuptiActivityFlushPeriod(FLUSH_PERIOD_MS);
+    }
+    atexit(finish);
+}
+
+}  // namespace
+}  // namespace kopt
+
+extern "C" __attribute__((visibility("default"))) int InitializeInjection() {
+    static std::atomic_flag started = ATOMIC_FLAG_INIT;
+    std::string folder = kopt::setting("KOPT_CAPTURE_FOLDER");
+    if (!folder.empty() && !started.test_and_set()) kopt::start(folder);
+    return 1;
+}
