@@ -109,7 +109,9 @@ def _add_store(add: _AddCommand) -> None:
     listing = add("list", "runs:list_runs", "list the runs")
     listing.add_argument("--accepted", action="store_true", help="only those with a result that passed the gate")
 
-    add("show", "runs:show", "report on a run").add_argument("run", nargs="?", metavar="RUN", help=_RUN_HELP)
+    show = add("show", "runs:show", "report on a run")
+    show.add_argument("run", nargs="?", metavar="RUN", help=_RUN_HELP)
+    show.add_argument("--html", metavar="FILE", help="also write the run's plots as one page")
 
     diff = add("diff", "runs:diff", "show what changed between two versions of a run")
     diff.add_argument("run", nargs="?", metavar="RUN", help=_RUN_HELP)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kopt_daemon.cli.command import Answer, Session, short_path
@@ -12,7 +13,7 @@ from kopt_daemon.model.records import RunRecord
 from kopt_daemon.model.run import Version
 from kopt_daemon.model.source import FileChange
 from kopt_daemon.report.words import format_change
-from kopt_daemon.service.protocol import ListRunsRequest, LoadRunRequest
+from kopt_daemon.service.protocol import HistoryRequest, ListRunsRequest, LoadRunRequest
 
 if TYPE_CHECKING:
     from kopt_daemon.cli.screen import Piece, Screen
@@ -38,6 +39,8 @@ async def list_runs(session: Session) -> Answer:
 
 async def show(session: Session) -> Answer:
     record = await session.call(LoadRunRequest(run=session.options.run))
+    if session.options.html:
+        await _write_page(session, record, Path(session.options.html))
     details = record.model_dump(mode="json", exclude={"run": True, "exchanges": {"__all__": {"prompt"}}})
     return Answer(record.run.model_dump(mode="json") | details, partial(draw_record, record=record))
 
@@ -57,6 +60,17 @@ def draw_record(screen: Screen, record: RunRecord) -> None:
     screen.line()
     headers = ["Version", "From", ">Round", "Author", "Change", "Verdict", "Result"]
     screen.table(headers, map(_version_row, record.versions[1:]))
+
+
+async def _write_page(session: Session, record: RunRecord, path: Path) -> None:
+    from kopt_daemon.cli.documents import write_file
+    from kopt_daemon.report.page import render_page
+    from kopt_daemon.report.run_page import page_of_run
+
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--html takes the page to write, and would overwrite {path}. Give a name ending in .html.")
+    history = await session.call(HistoryRequest(file=record.run.file, kernel=record.run.kernel))
+    write_file(path, render_page(page_of_run(record, history.measurements)))
 
 
 def _version_row(version: Version) -> list[Piece]:

@@ -12,6 +12,11 @@ from kopt_daemon.report.page import Page
 def page_of_run(record: RunRecord, history: Sequence[Measurement]) -> Page:
     """The roofline is the original's; the result's table has both versions' latency at each shape."""
     run, diagnosis = record.run, record.versions[0].diagnosis
+    if len({measurement.signature for measurement in history}) > 1:
+        # Overloads share a name, so only the one that this run's versions belong to is kept.
+        fingerprints = {version.fingerprint for version in record.versions}
+        signatures = {item.signature for item in history if item.fingerprint in fingerprints}
+        history = [item for item in history if item.signature in signatures]
     trials = [
         Tried(
             run_id=run.run_id,
