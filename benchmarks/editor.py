@@ -5,6 +5,7 @@ Drives the real server and daemon over stdio. Every time is wall-clock, from wri
 
 import argparse
 import asyncio
+import gc
 import itertools
 import json
 import os
@@ -121,7 +122,7 @@ async def opening_and_typing(client: Client, folder: Path) -> Json:
         typing.append(await milliseconds(client.diagnostics(path, lambda found: not _has_error(found))))
         client.send(method="textDocument/didClose", params={"textDocument": {"uri": path.as_uri()}})
     return {
-        "first diagnostics, daemon not yet started": opening[0],
+        "first diagnostics, first file of a new server and daemon": opening[0],
         "first diagnostics, median": statistics.median(opening[1:]),
         "predicted findings after a keystroke, median": statistics.median(typing),
     }
@@ -182,6 +183,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true")
     as_json = parser.parse_args().json
+    gc.disable()  # This client's own pauses are not the server's.
     with tempfile.TemporaryDirectory() as folder:
         os.environ["KOPT_HOME"] = f"{folder}/home"
         results = asyncio.run(measure(Path(folder)))

@@ -5,37 +5,12 @@ import gc
 import logging
 import os
 import sys
+from contextlib import suppress
 
-from kopt_lsp.features import (
-    actions,
-    annotations,
-    diagnostics,
-    history,
-    hovers,
-    inlay_hints,
-    lenses,
-    measuring,
-    offers,
-    optimizing,
-    panel,
-    sync,
-)
-from kopt_lsp.server import KoptServer, installed_version
-
-FEATURES = (
-    sync,
-    diagnostics,
-    lenses,
-    inlay_hints,
-    hovers,
-    annotations,
-    actions,
-    measuring,
-    history,
-    optimizing,
-    offers,
-    panel,
-)
+from kopt_daemon.model.errors import KoptError
+from kopt_daemon.service.address import Address
+from kopt_daemon.service.spawn import spawn_daemon
+from kopt_lsp.version import installed_version
 
 
 def main() -> None:
@@ -47,9 +22,12 @@ def main() -> None:
     # The protocol gets a copy of stdout, so that nothing a library prints can corrupt a message.
     wire = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    server = KoptServer()
-    for feature in FEATURES:
-        feature.register(server)
+    # The daemon loads while this process does. If it cannot start, the first request says why.
+    with suppress(KoptError, OSError):
+        spawn_daemon(Address.of_this_build())
+    from kopt_lsp.assembly import build_server
+
+    server = build_server()
     # A full collection would otherwise walk every imported module, for tens of milliseconds, in the middle of a hover.
     gc.freeze()
     server.start_io(sys.stdin.buffer, wire)

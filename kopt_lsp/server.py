@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Coroutine
-from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from lsprotocol import types
@@ -19,6 +18,7 @@ from kopt_daemon.service.client import DaemonClient
 from kopt_lsp.markup import unlinked
 from kopt_lsp.options import Options
 from kopt_lsp.state import Document
+from kopt_lsp.version import installed_version
 from kopt_lsp.view import KernelView, view_of
 
 logger = logging.getLogger(__name__)
@@ -33,13 +33,6 @@ class Serialized(list[Any]):
 
 CONVERTER = default_converter()  # type: ignore[no-untyped-call]
 CONVERTER.register_unstructure_hook(Serialized, lambda items: items)
-
-
-def installed_version() -> str:
-    try:
-        return version("kopt-lsp")
-    except PackageNotFoundError:
-        return "from source"
 
 
 class KoptServer(LanguageServer):

@@ -15,9 +15,8 @@ from kopt_daemon.model.finding import Diagnosis
 from kopt_daemon.model.outcome import Outcome, Timing
 from kopt_daemon.model.run import Measurement
 from kopt_daemon.service.protocol import EditReview, FileReport, History, KernelReport, LaunchSummary
+from kopt_lsp.assembly import build_server
 from kopt_lsp.features.lenses import entries
-from kopt_lsp.main import FEATURES
-from kopt_lsp.server import KoptServer
 from kopt_lsp.view import views
 
 TEXT = "__global__ void a(int* x) { *x = 1; }\n__global__ void b(int* x) { *x = 2; }\n"
@@ -60,11 +59,9 @@ class ScriptedDaemon:
 class Session:
     def __init__(self, folder):
         self.uri, self.wire = (folder / "k.cu").as_uri(), io.BytesIO()
-        self.server, self.daemon = KoptServer(), ScriptedDaemon()
+        self.server, self.daemon = build_server(), ScriptedDaemon()
         self.server.daemon = self.daemon
         self.server.protocol.set_writer(StdoutWriter(self.wire))
-        for feature in FEATURES:
-            feature.register(self.server)
 
     async def send(self, method, request=False, **params):
         """Returns once the server has nothing left to do but wait."""

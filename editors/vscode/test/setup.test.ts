@@ -36,13 +36,13 @@ test("nothing runs until the workspace is trusted; a stored key reaches the mode
     await code.status("kopt is off").click();
     await code.page.getByRole("button", { name: /^Trust(,|$)/ }).first().click();
     await code.status("no GPU").waitFor();
+    await code.page.locator(".monaco-modal-editor-block").getByRole("button", { name: /^Close/ }).first().click();
 
     await code.command("kopt: Set API Key");
     await code.choice("OpenAI").click();
     await code.page.locator(".quick-input-box input[type=password]").fill("key-from-the-test");
     await code.page.keyboard.press("Enter");
     await code.notification("key is stored").waitFor();
-    await code.open("transpose.cu");
     await code.lens(/^Optimize$/).click();
     assert.equal((await code.prompt()).authorization, "Bearer key-from-the-test");
 

@@ -20,7 +20,6 @@ const SETTINGS = {
   "workbench.startupEditor": "none",
   "workbench.secondarySideBar.defaultVisibility": "hidden",
   "workbench.welcomePage.walkthroughs.openOnInstall": false,
-  "workbench.editor.useModal": "off",
   "extensions.ignoreRecommendations": true,
   "editor.minimap.enabled": false,
   "files.autoSave": "off",

@@ -1,0 +1,39 @@
+"""The server with all its features."""
+
+from kopt_lsp.features import (
+    actions,
+    annotations,
+    diagnostics,
+    history,
+    hovers,
+    inlay_hints,
+    lenses,
+    measuring,
+    offers,
+    optimizing,
+    panel,
+    sync,
+)
+from kopt_lsp.server import KoptServer
+
+FEATURES = (
+    sync,
+    diagnostics,
+    lenses,
+    inlay_hints,
+    hovers,
+    annotations,
+    actions,
+    measuring,
+    history,
+    optimizing,
+    offers,
+    panel,
+)
+
+
+def build_server() -> KoptServer:
+    server = KoptServer()
+    for feature in FEATURES:
+        feature.register(server)
+    return server
