@@ -1,6 +1,6 @@
 """Optimizes the example kernels at their listed shapes: each speedup and its seconds, then the geometric mean.
 
-python -m benchmarks.optimizer [KERNEL...] [--replay DIR] [--remember] [--seconds N] [--no-sanitizer] [--keep DIR]
+python -m benchmarks.optimizer [KERNEL...] [--llm replay:DIR] [--rounds N] [--proposals N] [--library] [--remember]
 """
 
 import argparse
@@ -14,6 +14,7 @@ from benchmarks.harness import EXAMPLES, open_device, prepare, shapes_of, table
 from kopt_daemon.executors.base import Executor
 from kopt_daemon.llm.providers import open_provider
 from kopt_daemon.model.events import Event
+from kopt_daemon.model.outcome import Outcome
 from kopt_daemon.model.run import Run
 from kopt_daemon.model.settings import Budget, ModelSettings, Settings
 from kopt_daemon.optimize.journal import gain
@@ -46,11 +47,24 @@ async def measure(row: dict[str, str], settings: Settings, executor: Executor, s
     return run
 
 
+def standing(name: str, row: dict[str, str], outcome: Outcome, card: str) -> float:
+    """The best known time over kopt's. The table's times are from an H200, and count only on one."""
+    from benchmarks.library_calls import library_us
+
+    timing = outcome.shapes[0].candidate
+    library = library_us(name, timing.shape)
+    best = min(library, float(row["best_us"])) if "H200" in card else library
+    print(f"  kopt {timing.median_us:.1f} µs, library {library:.1f} µs, best known {best:.1f} µs", flush=True)
+    return best / timing.median_us
+
+
 async def main(options: argparse.Namespace) -> None:
-    llm = ModelSettings(provider="replay", folder=options.replay) if options.replay else ModelSettings()
-    settings = Settings(sanitizer=not options.no_sanitizer, llm=llm, budget=Budget(seconds=options.seconds))
+    provider, _, replies = options.llm.partition(":")
+    llm = ModelSettings(provider=provider, folder=replies or None)
+    budget = Budget(seconds=options.seconds, rounds=options.rounds, proposals=options.proposals)
+    settings = Settings(sanitizer=not options.no_sanitizer, llm=llm, budget=budget)
     examples = {Path(row["kernel"]).stem: row for row in table(EXAMPLES)}
-    speedups = []
+    speedups, standings = [], []
     with tempfile.TemporaryDirectory() as folder:
         async with open_device(options.device) as executor:
             print(executor.facts.name)
@@ -62,15 +76,24 @@ async def main(options: argparse.Namespace) -> None:
                     await store.close()
                 if row["best_us"] != row["draft_us"]:
                     speedups.append(run.speedup or 1.0)
+                if options.library and run.offer:
+                    standings.append(standing(name, row, run.offer.outcome, executor.facts.name))
+                elif options.library:
+                    print("  nothing was offered, so it is left out of the standings")
     if speedups:
         print(f"geometric mean of {len(speedups)} improvable kernels: {statistics.geometric_mean(speedups):.2f}x")
+    if standings:
+        print(f"best known time over kopt's, {len(standings)} kernels: {statistics.geometric_mean(standings):.2f}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kernels", nargs="*", help="such as transpose (default: all)")
     parser.add_argument("--device", default="0")
-    parser.add_argument("--replay", metavar="DIR", help="also play the model replies of this folder")
+    parser.add_argument("--llm", default="none", help="replay:DIR or manual:DIR")
+    parser.add_argument("--rounds", type=int, default=Budget().rounds)
+    parser.add_argument("--proposals", type=int, default=Budget().proposals)
+    parser.add_argument("--library", action="store_true", help="also time each kernel's PyTorch call")
     parser.add_argument("--remember", action="store_true", help="let later kernels use what earlier ones taught")
     parser.add_argument("--seconds", type=float, help="the search's time budget for each kernel")
     parser.add_argument("--no-sanitizer", action="store_true")

@@ -6,7 +6,6 @@ from importlib.resources import files
 
 from kopt_daemon.model.build import Program
 from kopt_daemon.model.element import Element
-from kopt_daemon.source.slicing import without_appendix
 
 _MATH = (
     "acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh cospi erf erfc erfinv exp exp10 exp2 expm1 "
@@ -57,13 +56,12 @@ def promotions(program: Program) -> Iterator[tuple[Program, frozenset[Element]]]
     """Programs to try in turn, the widest first, each with the types that it holds as doubles."""
     prelude = (files("kopt_daemon.source") / "promotion.cuh").read_text()
     choices = [(_SINGLE, frozenset({Element.F32}))]
-    text = without_appendix(program)
-    code = " ".join((text, *program.names, *program.flags))
+    code = " ".join((program.text, *program.names, *program.flags))
     if _rename(code, _HALF) != _rename(code, {}) and not _PAIRS.search(code):
         choices.insert(0, (_SINGLE | _HALF, frozenset({Element.F32, Element.F16, Element.BF16})))
     for names, widened in choices:
         promoted = Program(
-            text=prelude + _rename(text, names),
+            text=prelude + _rename(program.text, names),
             names=tuple(_rename(name, names) for name in program.names),
             flags=tuple(_rename(flag, names) if flag.startswith("-D") else flag for flag in program.flags),
         )

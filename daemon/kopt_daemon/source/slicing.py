@@ -20,7 +20,6 @@ _LINE_DIRECTIVE = re.compile(r"^#line .*", re.MULTILINE)
 _DIRECTIVE_END = re.compile(r"^[ \t]*#(?:\\\r?\n|.)*", re.MULTILINE)
 _LAUNCH = re.compile(r"(?<![\w$])([\w$]+) (?:< [^;{}]*?)?<<< [^;]*;")
 _ANNOTATION = re.compile(r"(?://|/\*)\W*kopt\s*:(.*)")
-_APPENDIX_START = '#line 1 "launch of '
 
 
 def slice_program(
@@ -35,12 +34,8 @@ def slice_program(
     kept = symbols.needs(symbols.definition(kernel), conditions) | symbols.needs((), extra_code, host=True)
     text = render(unit, symbols, kept, extra_code)
     if appendix:
-        text += f'{_APPENDIX_START}{kernel.name}"\n{appendix}\n'
+        text += f'#line 1 "launch of {kernel.name}"\n{appendix}\n'
     return Program(text=text, names=tuple(names), flags=unit.flags.options)
-
-
-def without_appendix(program: Program) -> str:
-    return program.text.partition(_APPENDIX_START)[0]
 
 
 def code_fingerprint(text: str) -> str:

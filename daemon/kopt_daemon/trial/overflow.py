@@ -8,7 +8,6 @@ from kopt_daemon.model.build import Build
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.launch import Launch
 from kopt_daemon.model.shape import format_shape
-from kopt_daemon.source.slicing import without_appendix
 from kopt_daemon.trial.binding import geometry_of
 from kopt_daemon.trial.shapes import ShapeSpace
 
@@ -19,7 +18,7 @@ _WIDE_INTEGER = re.compile(r"\b(?:size_t|ptrdiff_t|long|u?int64_t|\d+[uU]?[lL]+)
 
 def narrows_integers(original: Build, candidate: Build) -> bool:
     """A cue that running the huge launches is worth their time and memory."""
-    before, after = (len(_WIDE_INTEGER.findall(without_appendix(build.program))) for build in (original, candidate))
+    before, after = (len(_WIDE_INTEGER.findall(build.program.text)) for build in (original, candidate))
     return after < before
 
 
