@@ -1,4 +1,4 @@
-"""How far latencies can be trusted, on a GPU: `python -m benchmarks.timing [agreement] [variation] [decisions]`."""
+"""How far latencies can be trusted: `python -m benchmarks.timing [agreement] [variation] [copies] [gains]`."""
 
 import asyncio
 import statistics
@@ -60,12 +60,15 @@ async def _repeat(executor: Executor, path: Path, edit: tuple[str, str], shape: 
     print(f"{path.name} {shape}: {verdicts}; speed-ups {speedups[0]:.3f} to {speedups[-1]:.3f}", flush=True)
 
 
-async def decisions(executor: Executor) -> None:
+async def copies(executor: Executor) -> None:
     print("Equivalent copies:")
     for shape in ("n4=16777216", "n4=262144"):
         await _repeat(executor, EXAMPLES / "scale.cu", ("v.x * factor", "factor * v.x"), shape, 50)
     for shape in ("n=4194304", "n=16384"):
         await _repeat(executor, EXAMPLES / "vector_add.cu", ("a[i], b[i]", "b[i], a[i]"), shape, 50)
+
+
+async def gains(executor: Executor) -> None:
     print("The same results from 5% less work:")
     await _repeat(executor, Path(__file__).with_name("busywork.cu"), ("2100", "2000"), "n=2097152", 100)
 
@@ -73,7 +76,7 @@ async def decisions(executor: Executor) -> None:
 async def measure(parts: Sequence[str]) -> None:
     async with open_device("0") as executor:
         print(executor.facts.name, executor.facts.driver, executor.facts.toolkit)
-        for part in (agreement, variation, decisions):
+        for part in (agreement, variation, copies, gains):
             if not parts or part.__name__ in parts:
                 await part(executor)
 
