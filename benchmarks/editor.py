@@ -25,7 +25,7 @@ from kopt_daemon.source.kernels import find_kernels
 
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.cu"))
 KERNELS = 300
-SAMPLES = 200
+SAMPLES = 150
 Json = dict[str, Any]
 
 
@@ -84,7 +84,9 @@ class Client:
 @asynccontextmanager
 async def server() -> AsyncIterator[Client]:
     pipe = asyncio.subprocess.PIPE
-    process = await asyncio.create_subprocess_exec(sys.executable, "-m", "kopt_lsp.main", stdin=pipe, stdout=pipe)
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, "-m", "kopt_lsp.main", stdin=pipe, stdout=pipe, limit=1 << 22
+    )
     assert process.stdout and process.stdin
     client = Client(process.stdout, process.stdin)
     listening = asyncio.create_task(client.listen())
@@ -183,7 +185,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true")
     as_json = parser.parse_args().json
-    gc.disable()  # This client's own pauses are not the server's.
+    gc.freeze()  # This client's own pauses are not the server's.
     with tempfile.TemporaryDirectory() as folder:
         os.environ["KOPT_HOME"] = f"{folder}/home"
         results = asyncio.run(measure(Path(folder)))

@@ -1,6 +1,7 @@
 """`kopt-lsp`: the language server, on stdio."""
 
 import argparse
+import fcntl
 import gc
 import logging
 import os
@@ -22,6 +23,9 @@ def main() -> None:
     # The protocol gets a copy of stdout, so that nothing a library prints can corrupt a message.
     wire = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    with suppress(OSError, AttributeError):
+        # A large file's lenses then leave in one write. Only a pipe on Linux has such a size.
+        fcntl.fcntl(wire, fcntl.F_SETPIPE_SZ, 1 << 20)
     # The daemon loads while this process does. If it cannot start, the first request says why.
     with suppress(KoptError, OSError):
         spawn_daemon(Address.of_this_build())
