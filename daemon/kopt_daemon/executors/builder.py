@@ -15,6 +15,7 @@ from kopt_daemon.model.finding import Finding
 from kopt_daemon.model.outcome import Outcome
 from kopt_daemon.model.source import Kernel, Project, Source
 from kopt_daemon.source.slicing import dependency_stamp
+from kopt_daemon.toolchain.capture.shelf import captures_stamp
 
 
 class Builder:
@@ -25,7 +26,7 @@ class Builder:
 
     async def prepare(self, source: Source, kernel: Kernel, project: Project, arch: str | None = None) -> Prepared:
         arch = arch or self.facts.arch
-        stamp = await asyncio.to_thread(dependency_stamp, source, project)
+        stamp = await asyncio.to_thread(lambda: dependency_stamp(source, project) + captures_stamp())
         key = (digest(source.path, source.text, stamp), kernel.name_span.start, kernel.name, project, arch)
         job = functools.partial(self._workers.run, Priority.INTERACTIVE, jobs.prepare, source, kernel, project, arch)
         return await self._prepared.get(key, job)

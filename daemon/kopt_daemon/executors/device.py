@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 from kopt_daemon.executors import jobs
+from kopt_daemon.executors.again import again_if_killed
 from kopt_daemon.executors.builder import Builder, first_build
 from kopt_daemon.executors.memo import Memo
 from kopt_daemon.executors.turns import Priority, Turns, card_lock
@@ -21,6 +22,7 @@ from kopt_daemon.model.shape import Shape, WeightedShape
 from kopt_daemon.model.source import Kernel
 from kopt_daemon.runner.backend import KernelFaultError
 from kopt_daemon.runner.workbench import Workbench
+from kopt_daemon.source.preprocess import file_stamp
 from kopt_daemon.trial.binding import bind
 from kopt_daemon.trial.gate import Trial
 from kopt_daemon.trial.profile import profile
@@ -83,6 +85,7 @@ class DeviceExecutor(Builder):
     async def _timer(self) -> Timer:
         return Timer(self._rig, (await self._ceilings()).launch_floor_us)
 
+    @again_if_killed
     async def choose_shapes(self, prepared: Prepared) -> tuple[WeightedShape, ...]:
         build = first_build(prepared)
         if build.plan.shapes:
@@ -97,6 +100,7 @@ class DeviceExecutor(Builder):
 
         return (WeightedShape(shape=await self._shapes.get(build.fingerprint, choose)),)
 
+    @again_if_killed
     async def bench(self, prepared: Prepared, shapes: Sequence[Shape]) -> tuple[Timing, ...]:
         build = first_build(prepared)
         launches = [bind(build, shape) for shape in shapes]
@@ -110,6 +114,7 @@ class DeviceExecutor(Builder):
                 timings.append(await timer.original(launch))
         return tuple(timings)
 
+    @again_if_killed
     async def profile(self, prepared: Prepared, timing: Timing, publish: Callable[[Diagnosis], None]) -> Diagnosis:
         build = first_build(prepared)
         launch = bind(build, timing.shape)
@@ -121,7 +126,7 @@ class DeviceExecutor(Builder):
             case, _ = await Scout(self._rig, build).working_case(launch, timed=True)
             await self._rig.call(ORIGINAL_SECONDS, Workbench.free_bytes)
             with replay_command(self.facts, [(build.binary, [case])]) as command:
-                return await profile(command, prepared, launch, timing, self.facts, ceilings, predicted, publish)
+                return await profile(command, prepared, case.launch, timing, self.facts, ceilings, predicted, publish)
 
     async def _compile(self, program: Program) -> Binary | None:
         arch = self.facts.arch if self.facts.is_gpu else "cpu"
@@ -136,10 +141,11 @@ class DeviceExecutor(Builder):
         async def make() -> Study:
             return await make_study(Scout(self._rig, await self._runnable(build)), kernel, self._compile)
 
-        reference = Path(build.plan.reference.rpartition(":")[0]) if build.plan.reference else None
-        edited = reference.stat().st_mtime_ns if reference and reference.is_file() else None
+        functions = filter(None, (build.plan.reference, build.plan.setup and build.plan.setup.location))
+        edited = tuple(file_stamp(Path(location.rpartition(":")[0])) for location in functions)
         return await self._studies.get((build.fingerprint, edited), make)
 
+    @again_if_killed
     async def judge(self, original: Prepared, candidate: Prepared, options: GateOptions) -> Outcome:
         for timed in options.shapes:
             bind(first_build(original), timed.shape)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 
 from kopt_daemon.executors import jobs
+from kopt_daemon.executors.again import again_if_killed
 from kopt_daemon.executors.base import Executor
 from kopt_daemon.executors.device import DeviceExecutor
 from kopt_daemon.executors.pool import Card, Pool
@@ -74,6 +75,7 @@ class LocalExecutors:
     def _cpu(self, untimed_reason: str) -> DeviceExecutor:
         return DeviceExecutor(CPU, Rig("cpu"), self.workers, untimed_reason)
 
+    @again_if_killed
     async def _gpu(self, index: str) -> DeviceExecutor:
         if not has_driver():
             raise UnavailableError(_NO_GPU)

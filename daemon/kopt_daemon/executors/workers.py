@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar, cast
 
+from kopt_daemon.executors.again import again_if_killed
 from kopt_daemon.executors.turns import Priority, Turns
 from kopt_daemon.model.errors import UnavailableError
 from kopt_daemon.runner.child import Child, ChildDiedError
@@ -24,6 +25,7 @@ class Workers:
         self._idle: list[Child] = []
         self._dying: set[asyncio.Task[None]] = set()
 
+    @again_if_killed
     async def run(self, priority: Priority, function: Callable[P, R], *arguments: P.args, **_: P.kwargs) -> R:
         async with self._turns.take(priority):
             self._idle = [child for child in self._idle if child.alive]

@@ -33,7 +33,8 @@ class News(Frozen):
     stages: tuple[Diagnosis, ...] = ()
     done: bool = False
     result: Any = None
-    error: Any = None
+    error: str | None = None
+    bad_input: bool = False
     load: int = 0
 
 

@@ -30,7 +30,7 @@ class Proposer:
     trials: Trials
     asker: Asker
     allowance: Allowance
-    device_turn: asyncio.Lock
+    device_turn: asyncio.Semaphore
     """Held for a whole tuning search, whose clock would otherwise run while others use the device."""
 
     async def pursue(self, first: Exchange) -> bool:

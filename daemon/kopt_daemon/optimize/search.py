@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 from datetime import UTC, datetime
+from importlib import metadata
 
 from kopt_daemon.executors.base import Executor
 from kopt_daemon.executors.together import together
@@ -11,7 +12,7 @@ from kopt_daemon.model.build import Prepared
 from kopt_daemon.model.errors import InputError, KoptError
 from kopt_daemon.model.events import Offered, Report
 from kopt_daemon.model.records import RunRecord
-from kopt_daemon.model.run import Run, Version
+from kopt_daemon.model.run import Commission, Run, Usage, Version
 from kopt_daemon.model.settings import Settings
 from kopt_daemon.model.shape import WeightedShape
 from kopt_daemon.model.source import Source
@@ -37,10 +38,12 @@ async def optimize(
     store: Store,
     provider: Provider | None,
     report: Report,
+    commission: Commission | None = None,
 ) -> Run:
     """Searches for a faster version of a kernel. Empty `shapes` leaves the choice to the executor."""
     _require_launch(original)
     allowance, now = Allowance(settings), datetime.now(UTC)
+    commission = commission or Commission()
     run = Run(
         run_id=f"{now:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}",
         file=original.source.path,
@@ -49,6 +52,10 @@ async def optimize(
         started_at=now,
         status="running",
         device=executor.facts,
+        operator=commission.operator,
+        task=commission.task,
+        kopt_version=metadata.version("kopt-lsp"),
+        usage=Usage.total(exchange.usage for exchange in commission.exchanges),
     )
     first = Version(
         number=0,
@@ -60,7 +67,7 @@ async def optimize(
     shapes = shapes or await executor.choose_shapes(original)
     for timed in shapes:
         bind(original.builds[0], timed.shape)
-    record = RunRecord(run=run, settings=settings, shapes=shapes, versions=(first,))
+    record = RunRecord(run=run, settings=settings, shapes=shapes, versions=(first,), exchanges=commission.exchanges)
     await store.save_record(record)
     return await _conduct(Trials(original, executor, Journal(record, store, report)), provider, allowance)
 
@@ -121,7 +128,7 @@ async def _search(trials: Trials, asker: Asker | None, allowance: Allowance) -> 
     journal = trials.journal
     await diagnose(trials, 0, profile=asker is not None)
     memory = await Memory.recall(trials.original, journal)
-    device_turn = asyncio.Lock()
+    device_turn = asyncio.Semaphore(trials.executor.width)
 
     async def tuner() -> str:
         async with device_turn:

@@ -28,6 +28,10 @@ class ChildDiedError(Exception):
     pass
 
 
+class ChildKilledError(Exception):
+    """Someone else killed it: a person, or the system when short of memory. That says nothing of its job."""
+
+
 class _DataOnly(pickle.Unpickler):
     """A child may have run untrusted code, so its replies can build kopt's data and nothing else."""
 
@@ -75,6 +79,11 @@ class Child:
     def alive(self) -> bool:
         return not self._killed and self._process.returncode is None
 
+    @property
+    def vanished(self) -> bool:
+        """It ended between two calls, and not by `kill`."""
+        return not self._killed and self._process.returncode is not None
+
     async def call(self, function: Callable[..., Any], *arguments: object, seconds: float) -> Any:
         """Kills the child on a time-out, and on a cancellation unless the answer is about to come."""
         exchange = asyncio.ensure_future(self._exchange(_frame((function, arguments))))
@@ -92,6 +101,8 @@ class Child:
             raise TimeoutError
         if (reply := exchange.result()) is None:
             status = await self._process.wait()
+            if status == -signal.SIGKILL:
+                raise ChildKilledError
             raise ChildDiedError(signal.strsignal(-status) if status < 0 else f"exit status {status}")
         result, error = reply
         if error:

@@ -8,9 +8,10 @@ from typing import Concatenate, ParamSpec, TypeVar, cast
 from kopt_daemon.model.build import Binary
 from kopt_daemon.model.errors import UnavailableError
 from kopt_daemon.runner.backend import KernelFaultError
-from kopt_daemon.runner.child import Child, ChildDiedError
+from kopt_daemon.runner.child import Child, ChildDiedError, ChildKilledError
 from kopt_daemon.runner.messages import Greeting, Standard
 from kopt_daemon.runner.workbench import Workbench
+from kopt_daemon.trial.supply import Supplier
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -32,6 +33,7 @@ class Rig:
 
     def __init__(self, device: str) -> None:
         self._device = device
+        self.supplier = Supplier()
         self._child: Child | None = None
         self._starting: asyncio.Task[None] | None = None
         self._original: Original | None = None
@@ -84,6 +86,8 @@ class Rig:
         self, seconds: float, method: Callable[Concatenate[Workbench, P], R], *arguments: P.args, **_: P.kwargs
     ) -> R:
         """Raises `KernelFaultError` if a kernel faults, crashes the process, or outlasts `seconds`."""
+        if self._child and self._child.vanished:
+            raise ChildKilledError  # A new one would lack the case that this job has set up.
         child = await self.start()
         try:
             if self._original and not self._original_loaded:
@@ -106,6 +110,7 @@ class Rig:
         raise fault
 
     async def close(self) -> None:
+        await self.supplier.close()
         if starting := self._starting:
             self._starting = None
             starting.cancel()

@@ -77,8 +77,9 @@ def _no_match(cluster: Cluster, device: str, badges: Sequence[Badge]) -> str:
         + ("" if badge.version == code_version() else ", under another version of kopt")
         for badge in badges
     )
+    listed = "; ".join(f"{count} × {worker}" for worker, count in there.items())
     wanted = f"device {device}" + (f" and `{cluster.gpu}`" if cluster.gpu else "")
     return (
-        f"No worker of {cluster.scheduler} matches {wanted}. It has {'; '.join(f'{n} × {w}' for w, n in there.items())}. "
+        f"No worker of {cluster.scheduler} matches {wanted}. It has {listed}. "
         "Start `kopt worker` from this version of kopt, or change --device or KOPT_CLUSTER_GPU."
     )

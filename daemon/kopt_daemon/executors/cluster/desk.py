@@ -12,7 +12,7 @@ from kopt_daemon.executors.local import LocalExecutors
 from kopt_daemon.model.base import digest
 from kopt_daemon.model.build import Build, Prepared
 from kopt_daemon.model.cache import mark_used
-from kopt_daemon.model.errors import InputError, KoptError, UnavailableError
+from kopt_daemon.model.errors import InputError, KoptError
 from kopt_daemon.model.finding import Diagnosis
 from kopt_daemon.model.home import state_folder
 from kopt_daemon.model.orders import News, Order
@@ -87,11 +87,10 @@ class Desk:
             card = await self._executors.card(self._device)
             return News(done=True, result=await getattr(card, order.method)(*arguments))
         except KoptError as error:
-            kind = InputError if isinstance(error, InputError) else UnavailableError
-            return News(done=True, error=kind(str(error)))
+            return News(done=True, error=str(error), bad_input=isinstance(error, InputError))
         except Exception as error:
             _log.exception("An order failed")
-            return News(done=True, error=UnavailableError(f"The worker failed ({error!r:.300}). See its output."))
+            return News(done=True, error=f"The worker failed ({error!r:.300}). See its output.")
 
 
 def _settled(argument: object, references: dict[str, str]) -> object:

@@ -15,7 +15,7 @@ from kopt_daemon.executors.cluster.transport import SILENCE_SECONDS, configure_d
 from kopt_daemon.executors.pool import CardLostError
 from kopt_daemon.model.build import Prepared
 from kopt_daemon.model.cluster import Cluster
-from kopt_daemon.model.errors import UnavailableError
+from kopt_daemon.model.errors import InputError, UnavailableError
 from kopt_daemon.model.finding import Diagnosis
 from kopt_daemon.model.orders import Badge, Method, News, Order
 from kopt_daemon.model.outcome import GateOptions, Outcome, Timing
@@ -129,8 +129,8 @@ class RemoteCard:
         except asyncio.CancelledError:
             self._link.cancel(self._address, ticket)
             raise
-        if news.error:
-            raise news.error
+        if news.error is not None:
+            raise (InputError if news.bad_input else UnavailableError)(news.error)
         return news.result
 
 

@@ -1,0 +1,127 @@
+"""What passes between a client and a worker: real Dask in this process, in front of a scripted card."""
+
+import asyncio
+from pathlib import Path
+
+import pytest
+
+from benchmarks.harness import prepare
+from kopt_daemon.executors.cluster import desk, nodes, remote
+from kopt_daemon.executors.cluster.clusters import Clusters
+from kopt_daemon.executors.local import LocalExecutors
+from kopt_daemon.model.cluster import Cluster
+from kopt_daemon.model.errors import InputError, UnavailableError
+from kopt_daemon.model.finding import Diagnosis
+from kopt_daemon.model.outcome import GateOptions, Outcome
+from tests.store.records import GPU, timing
+
+KERNEL = """#include "factor.h"
+// kopt: reference truth.py:doubled
+__global__ void twice(float* x, int n) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i < n) x[i] *= FACTOR;
+}
+void run(float* x, int n) { twice<<<(n + 127) / 128, 128>>>(x, n); }
+"""
+
+
+class Card:
+    """Stands for a worker's executors and their one card."""
+
+    facts = GPU
+
+    def __init__(self):
+        self.started, self.stopped, self.seen = asyncio.Event(), asyncio.Event(), asyncio.Event()
+
+    async def card(self, _device):
+        return self
+
+    async def close(self):
+        pass
+
+    async def choose_shapes(self, _prepared):
+        self.started.set()
+        try:
+            await asyncio.Future()
+        finally:
+            self.stopped.set()
+
+    async def bench(self, _prepared, _shapes):
+        raise InputError("The original kernel failed.")
+
+    async def profile(self, _prepared, measured, publish):
+        stage = Diagnosis(shape=measured.shape, bound="memory", label="early", summary="", report_path="/there")
+        publish(stage)
+        await self.seen.wait()
+        return stage.model_copy(update={"label": "final"})
+
+    async def judge(self, original, _candidate, _options):
+        build = original.builds[0]
+        reference = Path(build.plan.reference.rpartition(":")[0])
+        return Outcome(verdict="same", reason=f"{reference}\n{reference.read_text()}\n{build.program.text}")
+
+
+@pytest.fixture
+def card():
+    return Card()
+
+
+@pytest.fixture
+async def reach(card, monkeypatch):
+    monkeypatch.setattr(nodes, "LocalExecutors", lambda: card)
+    said, local = asyncio.Queue(), LocalExecutors()
+    cluster, clusters = Cluster(scheduler="tcp://127.0.0.1:0", certificates=""), Clusters(local)
+    scheduler = asyncio.create_task(nodes.run_scheduler(cluster, None, said.put_nowait))
+    cluster = cluster.model_copy(update={"scheduler": (await said.get()).split()[-1]})
+    worker = asyncio.create_task(nodes.run_workers(cluster, "0", None, said.put_nowait))
+    await said.get()
+    yield lambda: clusters.get(cluster, "auto")
+    await clusters.close()
+    await local.close()
+    for node in (worker, scheduler):
+        node.cancel()
+        await asyncio.gather(node, return_exceptions=True)
+
+
+@pytest.fixture
+async def executor(reach):
+    return await reach()
+
+
+@pytest.fixture
+async def prepared(executor, tmp_path):
+    for name, text in {"a.cu": KERNEL, "factor.h": "#define FACTOR 2.125f\n", "truth.py": "# 两倍\n"}.items():
+        (tmp_path / name).write_text(text)
+    return await prepare(executor, tmp_path / "a.cu")
+
+
+async def test_headers_and_references_travel(executor, prepared, tmp_path):
+    path, reference, program = (await executor.judge(prepared, prepared, GateOptions())).reason.split("\n", 2)
+    assert not Path(path).is_relative_to(tmp_path)
+    assert reference == "# 两倍"
+    assert "2.125f" in program
+
+
+async def test_errors_keep_their_kind_and_stages_arrive_early(executor, prepared, card):
+    with pytest.raises(InputError, match="original kernel failed"):
+        await executor.bench(prepared, [{"n": 1}])
+    stages = []
+    final = await executor.profile(prepared, timing(1.0), lambda stage: (stages.append(stage), card.seen.set()))
+    assert [(each.label, each.report_path) for each in (*stages, final)] == [("early", None), ("final", None)]
+
+
+@pytest.mark.parametrize("client_vanishes", [False, True])
+async def test_the_work_stops_with_its_client(executor, prepared, card, monkeypatch, client_vanishes):
+    monkeypatch.setattr(desk, "LEASE_SECONDS", 0.5 if client_vanishes else 3600)
+    if client_vanishes:
+        monkeypatch.setattr(remote.Link, "cancel", lambda *_: None)
+    call = asyncio.create_task(executor.choose_shapes(prepared))
+    await card.started.wait()
+    call.cancel()
+    await asyncio.wait_for(card.stopped.wait(), 60)
+
+
+async def test_a_worker_of_another_version_is_named_and_not_used(reach, monkeypatch):
+    monkeypatch.setattr("kopt_daemon.executors.cluster.clusters.code_version", lambda: "newer")
+    with pytest.raises(UnavailableError, match="Test GPU as device 0, under another version of kopt"):
+        await reach()
