@@ -6,7 +6,7 @@ import tomllib
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from kopt_daemon.model.build import Resources
 from kopt_daemon.model.device import DEFAULT_ARCH
@@ -40,9 +40,20 @@ class Occupancy:
 
 
 @cache
+def _tables() -> dict[str, Any]:
+    return tomllib.loads(files(__package__).joinpath("architectures.toml").read_text("utf-8"))
+
+
+def architecture_names() -> dict[str, str]:
+    """The architecture that each listed name, its own or a card's, stands for."""
+    cards = {card: arch for arch, cards in _tables()["cards"].items() for card in cards}
+    return {arch: arch for arch in _tables()["architectures"]} | cards
+
+
+@cache
 def limits_of(arch: str) -> Limits:
     """An architecture that is not listed gets the limits of the last one before it."""
-    table = tomllib.loads(files(__package__).joinpath("architectures.toml").read_text("utf-8"))["architectures"]
+    table = _tables()["architectures"]
     digits = re.search(r"\d+", arch)
     earlier = [name for name in table if digits and int(name.removeprefix("sm_")) <= int(digits[0])]
     return Limits(**table[earlier[-1] if earlier else DEFAULT_ARCH])

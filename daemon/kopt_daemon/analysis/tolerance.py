@@ -88,3 +88,12 @@ def derive_allowance(element: Element, spread: Spread, ceiling: float, longest: 
 
 def stated_allowance(tolerance: Tolerance) -> Allowance:
     return Allowance(below=tolerance.atol, relative=tolerance.rtol)
+
+
+def audit_allowance(element: Element, epsilon: float, scale: float, moved: float, longest: int) -> Allowance:
+    """For a kernel that nothing vouches for. `moved` is how far one rounding of the inputs moves the truth.
+
+    A serial sum may lose one rounding for every two terms, and the problem amplifies each as it does the inputs'.
+    """
+    roundings, stored = max(longest / 2, 64), FORMATS[element]
+    return Allowance(below=roundings * (epsilon * scale + moved) + 2 * stored.epsilon * scale + stored.smallest)

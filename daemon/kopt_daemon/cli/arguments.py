@@ -42,7 +42,7 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
         command.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print one JSON object")
         return command
 
-    for add_group in (_add_inspection, _add_search, _add_store, _add_operations, _add_cluster):
+    for add_group in (_add_inspection, _add_search, _add_drafting, _add_store, _add_operations, _add_cluster):
         add_group(add)
     options = parser.parse_args(arguments)
     if options.run_command is None:
@@ -94,6 +94,7 @@ def _add_search(add: _AddCommand) -> None:
     _kernel_flags(optimize)
     _shape_flags(optimize)
     _search_flags(optimize)
+    _task_flags(optimize)
 
     resume = add("resume", "search:resume", "continue a run")
     resume.add_argument("run", nargs="?", metavar="RUN", help=f"an exported folder, {_RUN_HELP}")
@@ -103,6 +104,38 @@ def _add_search(add: _AddCommand) -> None:
 
     apply = add("apply", "search:apply", "write a run's result into its file")
     apply.add_argument("run", nargs="?", metavar="RUN", help=_RUN_HELP)
+
+
+def _add_drafting(add: _AddCommand) -> None:
+    new = add("new", "new:new", "write a first kernel, check it against PyTorch, and optimize it", ["run"])
+    new.add_argument("op", nargs="?", metavar="OP", help="gemm, softmax, layernorm, or a name of your own")
+    _task_flags(new)
+    for flag, value, summary in (
+        ("--spec", "FILE", "the task as YAML, TOML or JSON; flags override it"),
+        ("--from-cu", "FILE", "start from a copy of this file's kernel"),
+        ("--kernel", "NAME", "which kernel of that file"),
+        ("--dtype", "fp16|bf16|fp32", "the tensors' type"),
+        ("--reference", "FILE.py[:NAME]", "a PyTorch function that is the truth"),
+    ):
+        new.add_argument(flag, metavar=value, help=summary)
+    new.add_argument("--trust-reference", action="store_true", help="let a model's reference run unconfined")
+    new.add_argument("--web-search", choices=["exa", "tavily", "serpapi"], help="send the task's words for hints")
+    new.add_argument("-o", "--output", metavar="FILE.cu", help="default: OP.cu, or the next free name")
+    for add_flags in (_device_flag, _compiler_flags, _shape_flags, _search_flags):
+        add_flags(new)
+
+    plan = add("plan", "plan:plan", "show which tile sizes fit a device; runs nothing")
+    plan.add_argument("workload", choices=["gemm", "vec"])
+    plan.add_argument("--profile", required=True, metavar="NAME", help="atlas-a2, cpu-cache, h100, sm_86... or a file")
+    plan.add_argument("--derive", action="store_true", help="pick the tiles instead of sweeping them")
+    plan.add_argument("--shapes", help="the sizes to derive for, such as M=512,N=512,K=512")
+    plan.add_argument("--dtype", metavar="fp16|bf16|fp32", help="the inputs' type")
+    plan.add_argument("--set", dest="sweep", action="append", default=[], metavar="BM=64,128", help="sweep these")
+
+
+def _task_flags(command: _Parser) -> None:
+    command.add_argument("--task", metavar="TEXT", help="what the kernel does, for the model, in any language")
+    command.add_argument("--operator", metavar="NAME", help="the operator's name, by which `resume` finds the run")
 
 
 def _add_store(add: _AddCommand) -> None:

@@ -35,7 +35,8 @@ def _run(arguments: Sequence[str], as_json: bool) -> int:
 
         return run_in_terminal(options)
     except KeyboardInterrupt:
-        hint = " `kopt resume` continues the search." if {"optimize", "tune", "resume"} & set(arguments[:2]) else ""
+        searching = {"optimize", "tune", "resume", "new", "run"} & set(arguments[:2])
+        hint = " `kopt resume` continues the search." if searching else ""
         return _fail(f"Cancelled.{hint}", 128 + signal.SIGINT, as_json)
     except KoptError as error:
         return _fail(str(error), error.exit_status, as_json)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from kopt_daemon.cli.command import Answer, Session, short_path
 from kopt_daemon.cli.views import draw_run, status_word
 from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.experiment import experiments
 from kopt_daemon.model.records import RunRecord
 from kopt_daemon.model.run import Version
 from kopt_daemon.model.source import FileChange
@@ -42,6 +43,7 @@ async def show(session: Session) -> Answer:
     if session.options.html:
         await _write_page(session, record, Path(session.options.html))
     details = record.model_dump(mode="json", exclude={"run": True, "exchanges": {"__all__": {"prompt"}}})
+    details["experiments"] = [experiment.model_dump(mode="json") for experiment in experiments(record)]
     return Answer(record.run.model_dump(mode="json") | details, partial(draw_record, record=record))
 
 

@@ -10,7 +10,7 @@ from kopt_daemon.cli.transfer import RUN_FILE, import_run
 from kopt_daemon.cli.views import draw_run
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.records import RunRecord
-from kopt_daemon.model.run import Run
+from kopt_daemon.model.run import Commission, Run
 from kopt_daemon.model.settings import Settings
 from kopt_daemon.model.source import FileChange
 from kopt_daemon.service.protocol import LoadRunRequest, OptimizeRequest, ResumeRequest
@@ -21,7 +21,9 @@ if TYPE_CHECKING:
 
 
 async def optimize(session: Session) -> Answer:
-    return _conclude(await session.call(OptimizeRequest(**session.kernel_fields())), session.options.apply)
+    commission = Commission(operator=session.options.operator, task=session.options.task or "")
+    run = await session.call(OptimizeRequest(**session.kernel_fields(), commission=commission))
+    return conclude(run, session.options.apply)
 
 
 async def resume(session: Session) -> Answer:
@@ -31,14 +33,14 @@ async def resume(session: Session) -> Answer:
     record = await session.call(LoadRunRequest(run=wanted))
     settings, key = _resumed_settings(session, record)
     run = await session.call(ResumeRequest(run_id=record.run.run_id, settings=settings, api_key=key))
-    return _conclude(run, session.options.apply)
+    return conclude(run, session.options.apply)
 
 
 async def apply(session: Session) -> Answer:
     run = (await session.call(LoadRunRequest(run=session.options.run))).run
     if not run.offer:
         raise InputError(f"The run {run.run_id} has no result to apply. `kopt list --accepted` shows those that do.")
-    return _conclude(run, apply=True)
+    return conclude(run, apply=True)
 
 
 def _resumed_settings(session: Session, record: RunRecord) -> tuple[Settings, str | None]:
@@ -69,7 +71,7 @@ def _resumed_settings(session: Session, record: RunRecord) -> tuple[Settings, st
     return settings.model_copy(update={"project": stored.project, "budget": extended}), key
 
 
-def _conclude(run: Run, apply: bool) -> Answer:
+def conclude(run: Run, apply: bool) -> Answer:
     changes = run.offer.changes if run.offer and apply else ()
     for change in [_against_disk(change, run) for change in changes]:
         write_change(change)

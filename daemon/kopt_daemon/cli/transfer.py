@@ -8,6 +8,7 @@ from kopt_daemon.cli.documents import read_document, write_document, write_file
 from kopt_daemon.cli.plain import counted
 from kopt_daemon.cli.runs import draw_record
 from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.experiment import experiments
 from kopt_daemon.model.records import Measurements, RunRecord
 from kopt_daemon.service import protocol
 
@@ -83,6 +84,7 @@ def _write_run(folder: Path, record: RunRecord) -> None:
     files = {"report.txt": report.getvalue(), "best.patch": record.run.patch}
     files |= {f"versions/v{version.number}.cu": version.text for version in record.versions}
     files["best.cu"] = record.versions[record.run.offer.version].text if record.run.offer else None
+    files["experiments.jsonl"] = "".join(f"{experiment.model_dump_json()}\n" for experiment in experiments(record))
     for exchange in record.exchanges:
         files |= {
             f"model/{exchange.name}.prompt.md": exchange.prompt,

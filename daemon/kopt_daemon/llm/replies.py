@@ -1,6 +1,7 @@
 """Reads a proposal out of a model's reply. Any text at all gives a proposal or the reason why it holds none."""
 
 import re
+from collections.abc import Set
 
 from kopt_daemon.model.base import Frozen
 from kopt_daemon.model.plan import Tunable
@@ -22,7 +23,7 @@ class Proposal(Frozen):
 
 def parse_reply(text: str) -> Proposal | str:
     """The reply's proposal, or what to tell the model is missing."""
-    prose, blocks, unclosed = _split_fences(_without_thinking(text.replace("\r\n", "\n")))
+    prose, blocks, unclosed = _split_fences(text, _CODE_LANGUAGES)
     annotated = _final_code(blocks)
     code = _ANNOTATION.sub("", annotated)
     if unclosed and "__global__" not in code:
@@ -38,25 +39,34 @@ def parse_reply(text: str) -> Proposal | str:
     )
 
 
+def code_blocks(reply: str, languages: Set[str]) -> list[str]:
+    return _split_fences(reply, languages)[1]
+
+
+def final_code(reply: str) -> str:
+    """The reply's CUDA, with its annotations."""
+    return _final_code(code_blocks(reply, _CODE_LANGUAGES))
+
+
 def _without_thinking(text: str) -> str:
     """Chat templates swallow the opening tag, and some models never close it, in which case the answer is inside."""
     return text.rpartition("</think>")[2].replace("<think>", "")
 
 
-def _split_fences(text: str) -> tuple[str, list[str], bool]:
-    """The prose, the closed blocks of C++, and whether a block was left open."""
+def _split_fences(text: str, languages: Set[str]) -> tuple[str, list[str], bool]:
+    """The prose, the closed blocks in these languages, and whether a block was left open."""
     prose: list[str] = []
     blocks: list[str] = []
     body: list[str] = []
     opening: re.Match[str] | None = None
-    for line in text.split("\n"):
+    for line in _without_thinking(text.replace("\r\n", "\n")).split("\n"):
         fence = _FENCE.fullmatch(line)
         if opening is None and fence:
             opening, body = fence, []
         elif opening is None:
             prose.append(line)
         elif fence and not fence[2] and fence[1].startswith(opening[1]):
-            if opening[2].lower() in _CODE_LANGUAGES:
+            if opening[2].lower() in languages:
                 blocks.append("".join(body))
             opening = None
         else:

@@ -41,6 +41,8 @@ class GateOptions(Frozen):
     sanitizer: bool = True
     screening: bool = False
     """A search's first look: few cases and few samples. Nothing may be offered on such an outcome."""
+    audit: bool = False
+    """Holds the original itself to its `reference` annotation instead, as a first draft must be."""
 
 
 class Outcome(Frozen):

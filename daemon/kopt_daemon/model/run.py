@@ -1,5 +1,6 @@
 """What the store remembers: measurements of a kernel's versions, and optimization runs."""
 
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Literal, TypeAlias
 
@@ -62,6 +63,16 @@ class Usage(Frozen):
     output_tokens: int = 0
     cost: float | None = None
 
+    @classmethod
+    def total(cls, parts: Iterable["Usage"]) -> "Usage":
+        spent = list(parts)
+        costs = [usage.cost for usage in spent if usage.cost is not None]
+        return cls(
+            input_tokens=sum(usage.input_tokens for usage in spent),
+            output_tokens=sum(usage.output_tokens for usage in spent),
+            cost=sum(costs) if costs else None,
+        )
+
 
 class Run(Frozen):
     run_id: str
@@ -85,6 +96,11 @@ class Run(Frozen):
     """With `tuned`, the steps that are finished: a resumed run starts after them."""
     usage: Usage = Usage()
     notes: tuple[str, ...] = ()
+    operator: str | None = None
+    """Another name by which the run is found."""
+    task: str = ""
+    """The user's own words, which every prompt carries."""
+    kopt_version: str | None = None
 
 
 class Exchange(Frozen):
@@ -99,3 +115,12 @@ class Exchange(Frozen):
     reply: str | None = None
     """None while the reply is awaited."""
     usage: Usage = Usage()
+
+
+class Commission(Frozen):
+    """What a run starts with, beside its kernel."""
+
+    operator: str | None = None
+    task: str = ""
+    exchanges: tuple[Exchange, ...] = ()
+    """Those that wrote the kernel. They count towards the run's tokens and cost."""

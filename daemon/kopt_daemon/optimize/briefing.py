@@ -50,6 +50,7 @@ async def brief(trials: Trials, memory: Memory, version: Version) -> Briefing | 
         "code": code,
         "launches": _launchers(built),
         "plan": trials.original.builds[0].plan,
+        "task": journal.run.task,
         "shapes": await _timed_shapes(trials, built),
         "resources": build.binary.resources,
         "device": trials.executor.facts,

@@ -73,10 +73,4 @@ class Journal:
         await self.update()
 
     def _usage(self) -> Usage:
-        spent = [exchange.usage for exchange in self.exchanges.values()]
-        costs = [usage.cost for usage in spent if usage.cost is not None]
-        return Usage(
-            input_tokens=sum(usage.input_tokens for usage in spent),
-            output_tokens=sum(usage.output_tokens for usage in spent),
-            cost=sum(costs) if costs else None,
-        )
+        return Usage.total(exchange.usage for exchange in self.exchanges.values())

@@ -6,6 +6,7 @@ import re
 import time
 from dataclasses import asdict, dataclass, field
 
+from kopt_daemon.analysis.ledger import block_fits
 from kopt_daemon.executors.base import Executor
 from kopt_daemon.model.base import digest
 from kopt_daemon.model.build import Build, Prepared
@@ -23,7 +24,6 @@ from kopt_daemon.toolchain.nvcc import breaks_build
 from kopt_daemon.trial.binding import geometry_of
 
 _SHARED_WITHOUT_OPT_IN = 48 * 1024
-_REGISTERS_A_BLOCK = 64 * 1024
 _LINE_INFORMATION = re.compile(r"(?m)^\s*(\.loc|\.file|//).*\n|\.section\s+\.debug[\s\S]*")
 
 
@@ -163,10 +163,11 @@ class Trials:
             return Outcome(verdict="invalid", reason=f"It could not be run here: {error}")
 
     def _fits(self, built: Prepared) -> bool:
-        geometry, registers = self._geometries(built)[0], built.builds[0].binary.resources.registers
+        geometry, used = self._geometries(built)[0], built.builds[0].binary.resources
         if geometry is None:
             return self._geometries(self.original)[0] is None
-        return math.prod(geometry.block) * registers <= _REGISTERS_A_BLOCK
+        shared = geometry.shared_bytes + used.shared_bytes
+        return block_fits(built.arch, math.prod(geometry.block), shared, used.registers)
 
     def _needs_opt_in(self, built: Prepared) -> bool:
         dynamic = max((geometry.shared_bytes for geometry in self._geometries(built) if geometry), default=0)

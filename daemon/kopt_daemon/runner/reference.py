@@ -8,6 +8,7 @@ from kopt_daemon.model.errors import InputError, UnavailableError
 from kopt_daemon.model.launch import Pointer, Value
 from kopt_daemon.runner.backend import Backend
 from kopt_daemon.runner.messages import Reference
+from kopt_daemon.runner.probes import View
 from kopt_daemon.runner.stage import Stage
 from kopt_daemon.runner.values import decode, encode
 
@@ -20,12 +21,20 @@ except ImportError as missing:
 
 
 def _torch_type(element: Element) -> Any:
-    family = {"i": "int", "u": "uint", "f": "float"}.get(element[0])
-    return getattr(torch, f"{family}{element.size * 8}") if family else torch.bool
+    if element is Element.BF16:
+        return torch.bfloat16
+    if element is Element.BOOL:
+        return torch.bool
+    family = {"i": "int", "u": "uint", "f": "float"}[element[0]]
+    return getattr(torch, f"{family}{element.size * 8}")
+
+
+def read_tensor(backend: Backend, view: View) -> Any:
+    return torch.frombuffer(bytearray(backend.read(view.address, view.size)), dtype=_torch_type(view.element))
 
 
 class ReferenceTruth:
-    """Passes buffers, scalars and dimensions by name. The result is one tensor for each float output, in order."""
+    """Passes buffers, scalars and dimensions by name. The result is one tensor for each output, in order."""
 
     def __init__(self, backend: Backend, reference: Reference) -> None:
         self._backend, self._reference = backend, reference
@@ -42,9 +51,7 @@ class ReferenceTruth:
         launch = stage.case.launch
         inputs: dict[str, Any] = dict(launch.shape)
         for buffer in launch.buffers:
-            view = stage.views[buffer.name]
-            data = bytearray(self._backend.read(view.address, view.size))
-            inputs[buffer.name] = torch.frombuffer(data, dtype=_torch_type(view.element))
+            inputs[buffer.name] = read_tensor(self._backend, stage.views[buffer.name])
             if len(buffer.axes) > 1:
                 inputs[buffer.name] = inputs[buffer.name].reshape(*buffer.axes[:-1], -1)
         for name, argument in zip(self._reference.parameters, launch.arguments, strict=True):
@@ -55,6 +62,12 @@ class ReferenceTruth:
         return inputs
 
     def __call__(self, stage: Stage) -> None:
+        for name, tensor in self.results(stage).items():
+            if (view := stage.views[name]).element.is_float:
+                self._backend.write(view.address, tensor.double().contiguous().numpy().tobytes())
+
+    def results(self, stage: Stage, every_output: bool = False) -> dict[str, Any]:
+        """Each output, flat. The gate compares integers with the original's, so for it they may be left out."""
         inputs = self._inputs(stage)
         wanted = inspect.signature(self._function).parameters
         try:
@@ -64,10 +77,11 @@ class ReferenceTruth:
                 f"{self._title} failed: {error!r}. It may take {', '.join(inputs)} by name; "
                 "a buffer is flat unless an `arg` annotation gives its axes."
             ) from error
-        outputs = {n: view for n, view in stage.views.items() if n in stage.case.outputs and view.element.is_float}
+        outputs = {name: view for name, view in stage.views.items() if name in stage.case.outputs}
         tensors = result if isinstance(result, tuple | list) else (result,)
+        if len(tensors) != len(outputs) and not every_output:
+            outputs = {name: view for name, view in outputs.items() if view.element.is_float}
         if [t.numel() if torch.is_tensor(t) else None for t in tensors] != [view.count for view in outputs.values()]:
             expected = ", ".join(f"`{name}` ({view.count} elements)" for name, view in outputs.items())
             raise InputError(f"{self._title} must return one tensor for each of {expected}.")
-        for view, tensor in zip(outputs.values(), tensors, strict=True):
-            self._backend.write(view.address, tensor.detach().double().contiguous().numpy().tobytes())
+        return {name: tensor.detach().reshape(-1) for name, tensor in zip(outputs, tensors, strict=True)}

@@ -11,6 +11,7 @@ from kopt_daemon.model.finding import Ceilings
 from kopt_daemon.model.launch import Geometry
 from kopt_daemon.runner.backend import Backend
 from kopt_daemon.runner.baseline import Baseline, Subject, Workspace
+from kopt_daemon.runner.given import Piece
 from kopt_daemon.runner.messages import Case, Comparison, Contents, Greeting, Observation, Samples, Standard
 from kopt_daemon.runner.probes import Probes
 from kopt_daemon.runner.stage import Loaded, Stage
@@ -93,6 +94,17 @@ class Workbench:
     def set_candidate(self, candidate: Binary) -> None:
         self._load("candidate", candidate)
 
+    def lacks(self, case: Case) -> list[Piece]:
+        """The given contents that `hold` must bring before the case can run. The CPU device cannot read files."""
+        kept = [baseline.case for timed, baseline in self._resident.items() if timed != case.timed]
+        self._probes.given.keep_only([case, *kept])
+        if (resident := self._resident.get(case.timed)) and resident.case != case:
+            del self._resident[case.timed]
+        return self._probes.given.lacking(case)
+
+    def hold(self, piece: Piece, data: bytes) -> None:
+        self._probes.given.hold(piece, data)
+
     def run_original(self, case: Case) -> Observation:
         resident = self._resident.pop(case.timed, None)
         if resident is None or resident.case != case:
@@ -113,6 +125,12 @@ class Workbench:
 
     def compare(self) -> Comparison:
         return Comparison(difference=self._baseline.difference())
+
+    def audit(self) -> Comparison:
+        """Judges the original's own result in the current case against the reference."""
+        from kopt_daemon.runner.audit import difference_from_reference
+
+        return Comparison(difference=difference_from_reference(self._subject, self._baseline, self._scratch))
 
     def reconsider(self) -> Comparison:
         """Judges the candidate's result again, after more evidence of how well the original itself does."""

@@ -10,9 +10,10 @@ from kopt_daemon.model.finding import Bound, Diagnosis, Finding
 from kopt_daemon.model.lesson import Lesson
 from kopt_daemon.model.outcome import Outcome, Timing
 from kopt_daemon.model.records import Measurements, RunRecord
-from kopt_daemon.model.run import Measurement, Run
+from kopt_daemon.model.run import Commission, Measurement, Run
 from kopt_daemon.model.settings import Settings
 from kopt_daemon.model.source import FileChange, Source
+from kopt_daemon.model.task import FirstDraft, Task
 
 ResultT = TypeVar("ResultT", bound=Frozen)
 
@@ -119,6 +120,17 @@ class OptimizeRequest(KernelRequest[Run]):
 
     method = "optimize"
     result_type = Run
+    api_key: str | None = Field(default=None, repr=False)
+    commission: Commission | None = None
+
+
+class DraftRequest(Request[FirstDraft]):
+    """Writes a first kernel and checks it against a reference, reporting `Progress`. Writes no file."""
+
+    method = "draft"
+    result_type = FirstDraft
+    task: Task
+    settings: Settings
     api_key: str | None = Field(default=None, repr=False)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from kopt_daemon.model.base import Frozen
 from kopt_daemon.service import protocol
-from kopt_daemon.service.handlers import check, compare, measure, records, search
+from kopt_daemon.service.handlers import check, compare, draft, measure, records, search
 from kopt_daemon.service.job import Job
 
 HANDLERS: dict[type[protocol.Request[Any]], Callable[[Any, Job], Awaitable[Frozen]]] = {
@@ -18,6 +18,7 @@ HANDLERS: dict[type[protocol.Request[Any]], Callable[[Any, Job], Awaitable[Froze
     protocol.ReviewEditRequest: compare.review_edit,
     protocol.RestoreRequest: compare.restore,
     protocol.OptimizeRequest: search.optimize,
+    protocol.DraftRequest: draft.draft,
     protocol.ResumeRequest: search.resume,
     protocol.HistoryRequest: records.history,
     protocol.ListRunsRequest: records.list_runs,

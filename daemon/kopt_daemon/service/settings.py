@@ -22,7 +22,7 @@ Hosted = Literal["openai", "anthropic"]
 _DEFAULT_MODELS: dict[Hosted, str] = {"openai": "gpt-5", "anthropic": "claude-sonnet-4-5"}
 _OURS = re.compile(
     r"(OPENAI|ANTHROPIC)_(API_KEY|MODEL|BASE_URL)|KOPT_\w+|LLM_PROVIDER|GPU_IDS|ACCEPT_EPSILON|MAX_ITERATIONS"
-    r"|HP_CANDIDATE_COUNT|MULTI_SHAPE_AGGREGATOR"
+    r"|HP_CANDIDATE_COUNT|MULTI_SHAPE_AGGREGATOR|(EXA|TAVILY|SERPAPI)_API_KEY"
 )
 _SWITCHES = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 _log = logging.getLogger(__name__)
@@ -61,6 +61,10 @@ def load_cluster_host(overrides: Mapping[str, object]) -> tuple[Cluster, str]:
     if not (address := values.text("KOPT_SCHEDULER") or certified_scheduler(certificates)):
         raise InputError(f"No scheduler is named, and {certificates} names none. Run `kopt certificates HOST` first.")
     return Cluster(scheduler=full_address(address), certificates=certificates), _device(values)
+
+
+def load_search_key(folder: Path, engine: str, fallback: Path) -> str | None:
+    return _key(_Values({}, _find_env_file(folder) or _find_env_file(fallback)), engine.upper())
 
 
 @dataclass(frozen=True)

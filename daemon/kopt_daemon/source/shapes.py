@@ -29,6 +29,15 @@ def parse_shapes(text: str, dimensions: Sequence[str] | None) -> tuple[WeightedS
     return tuple(shapes)
 
 
+def check_spelling(text: str) -> None:
+    """The faults that show before the kernel's dimensions are known."""
+    for item in filter(None, (part.strip() for part in text.split(";"))):
+        if all("=" in part for part in item.split(",")):
+            _parse_shape(item, None)
+        elif item not in PROFILES and not re.search(r"\d", item):
+            raise InputError(f"`{item[:80]}` is not a shape. Write `B=1024,N=512`, `1024^3` or {', '.join(PROFILES)}.")
+
+
 def named_dimensions(text: str) -> tuple[str, ...]:
     """The names that a list of shapes mentions, in order."""
     names = re.findall(r"(?:^|[,;])\s*([A-Za-z_]\w*)\s*=", text, re.ASCII)

@@ -8,6 +8,7 @@ from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.outcome import Check, GateOptions, Outcome, ShapeComparison, Verdict
 from kopt_daemon.model.shape import format_shape
 from kopt_daemon.runner.messages import Case, Contents
+from kopt_daemon.trial.audit import first_difference
 from kopt_daemon.trial.binding import bind
 from kopt_daemon.trial.replaying import run_sanitizers
 from kopt_daemon.trial.scout import ANNOTATE
@@ -41,6 +42,8 @@ class Trial:
 
     async def run(self) -> Outcome:
         try:
+            if self._options.audit:
+                return await self._audit()
             for verifier in reversed(self._verifiers):
                 await self._verify(verifier)
             return await (self._measure(self._timer) if self._timer else self._finish_untimed())
@@ -49,6 +52,13 @@ class Trial:
             return self._outcome("wrong", str(wrong))
         finally:
             self._rig.use_candidate(None)
+
+    async def _audit(self) -> Outcome:
+        for verifier in self._verifiers:
+            verifier.passed = list(map(reseeded, verifier.study.cases))
+            if difference := await first_difference(verifier.study.scout, verifier.passed):
+                raise WrongError(difference)
+        return self._outcome("correct", f"It matches its reference in {self._coverage()}, on {self._facts.name}.")
 
     async def _verify(self, verifier: Verifier) -> None:
         cases = verifier.study.cases
@@ -125,7 +135,7 @@ class Trial:
             return None
         originals, candidates = [], []
         for verifier in self._verifiers:
-            cases = _sanitizer_cases(verifier.passed)
+            cases = [await verifier.study.scout.supplied(case) for case in _sanitizer_cases(verifier.passed)]
             originals.append((verifier.study.scout.build.binary, cases))
             launches = [case.launch.model_copy(update={"geometry": verifier.geometry(case)}) for case in cases]
             edited = [case.model_copy(update={"launch": launch}) for case, launch in zip(cases, launches, strict=True)]

@@ -13,9 +13,11 @@ from kopt_daemon.model.outcome import Timing
 from kopt_daemon.model.shape import Shape, format_shape
 from kopt_daemon.model.source import Kernel
 from kopt_daemon.runner.backend import KernelFaultError
+from kopt_daemon.runner.given import is_given
 from kopt_daemon.runner.messages import Case, Contents, Reference, Standard
 from kopt_daemon.runner.workbench import Workbench
 from kopt_daemon.source.promotion import promotions
+from kopt_daemon.trial.audit import first_difference
 from kopt_daemon.trial.binding import bind
 from kopt_daemon.trial.overflow import huge_launches
 from kopt_daemon.trial.rig import Original
@@ -56,6 +58,11 @@ class Study:
 async def make_study(scout: Scout, kernel: Kernel, compiler: Compiler) -> Study:
     budget = scout.small_budget
     awkward, even = [await scout.approach(shape, budget) for shape in (scout.space.awkward(), scout.space.round())]
+    plan = scout.build.plan
+    if plan.shapes and (plan.origin == "capture" or plan.setup):
+        # Its inputs may exist at no other shape.
+        own = bind(scout.build, plan.shapes[0].shape)
+        awkward, even = awkward or even or own, even or awkward or own
     if awkward is None or even is None:
         raise InputError(f"kopt found no small shape at which `{scout.build.instance}` itself runs. {ANNOTATE}")
     study = Study(scout)
@@ -103,7 +110,8 @@ async def _choose_truth(study: Study, kernel: Kernel, compiler: Compiler, cases:
     if build.plan.reference:
         reference = _reference(build.plan.reference, kernel)
         if not await agrees(plain.model_copy(update={"widened": _FLOATS, "reference": reference})):
-            raise InputError(f"`{kernel.name}` itself disagrees with {build.plan.reference}. Fix one of them first.")
+            where = await first_difference(scout, cases) or ""
+            raise InputError(f"`{kernel.name}` disagrees with {build.plan.reference}. {where} Fix one of them first.")
         study.truth = f"the reference {reference.function}"
         return
     has_floats = any(buffer.element.is_float for buffer in launch.buffers if buffer.name in study.outputs)
@@ -146,7 +154,7 @@ async def _cases(study: Study, awkward: Launch, even: Launch) -> AsyncIterator[C
     yield study.case(even)
     for index, launch in enumerate(await _launches(scout, scout.space.small(), small)):
         yield study.case(launch, Contents.POSITIVE if index % 2 else None, guard="start" if index % 3 == 2 else "end")
-    for launch in (awkward, even):
+    for launch in (awkward,) if awkward == even else (awkward, even):
         for case in (*_content_cases(study, launch), *_scalar_cases(study, launch)):
             yield case
     for case in _alignment_cases(study, awkward, even):
@@ -166,7 +174,7 @@ def _content_cases(study: Study, launch: Launch) -> Iterable[Case]:
         if kind is not Contents.EMPTY_MASK or has_mask:
             yield study.case(launch, kind, guard="start" if kind is study.contents else "end")
     # One buffer at a time too: where all are extreme, one term can drown the others.
-    inputs = [buffer.name for buffer in launch.buffers if buffer.name not in study.unread]
+    inputs = [each.name for each in launch.buffers if each.name not in study.unread and not is_given(each, False)]
     kinds = random.Random(launch.size)
     for name in inputs if len(inputs) > 1 else ():
         case = study.case(launch)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from kopt_daemon.analysis.ledger import block_fits
 from kopt_daemon.model.build import Prepared
 from kopt_daemon.model.plan import Tunable
 from kopt_daemon.model.shape import Shape
@@ -85,7 +86,7 @@ class Space:
         self.knobs = (*self._constant_knobs(declared, code), *self._rewrite_knobs(code))
 
     async def render(self, config: Config) -> Variant | None:
-        """None if the constants do not compile, or the launch cannot be rewritten."""
+        """None if the constants do not compile, or the launch cannot be rewritten or would not fit the ledger."""
         turned = [knob for knob in self.knobs if knob.name in config]
         values = {knob.name: config[knob.name] for knob in turned if knob.rewrite is None}
         base = self._base
@@ -106,6 +107,8 @@ class Space:
             if rewritten := knob.rewrite(draft, config[knob.name]) if knob.rewrite else draft:
                 draft = rewritten
                 applied.append(knob)
+        if draft.layout and not block_fits(base.arch, draft.layout.threads, draft.layout.shared_bytes):
+            return None
         text = assemble(base, draft, start.layout)
         method = ", ".join(knob.label.format(config[knob.name]) for knob in applied)
         return Variant(text, {knob.name: config[knob.name] for knob in applied}, method) if text else None

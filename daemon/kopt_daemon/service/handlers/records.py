@@ -71,7 +71,7 @@ def _find_run(runs: tuple[Run, ...], wanted: str | None) -> str:
     if wanted is None:
         return runs[0].run_id
     named = [run for run in runs if run.run_id == wanted] or [
-        run for run in runs if wanted in (run.kernel, PurePath(run.file).stem, PurePath(run.file).name)
+        run for run in runs if wanted in (run.kernel, run.operator, PurePath(run.file).stem, PurePath(run.file).name)
     ]
     started = named[:1] or [run for run in runs if run.run_id.startswith(wanted)]
     if len(started) != 1:

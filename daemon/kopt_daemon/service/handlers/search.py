@@ -24,9 +24,16 @@ async def optimize(request: OptimizeRequest, job: Job) -> Run:
     with job.shared.searching(
         lambda run: (run.file, run.kernel) == (request.source.path, kernel.name) and run.started_at >= began
     ):
-        async with _provider(request.settings.llm, request.api_key, job) as provider:
+        async with model_provider(request.settings.llm, request.api_key, job) as provider:
             return await search.optimize(
-                target.prepared, target.shapes, request.settings, target.executor, job.store, provider, job.report
+                target.prepared,
+                target.shapes,
+                request.settings,
+                target.executor,
+                job.store,
+                provider,
+                job.report,
+                request.commission,
             )
 
 
@@ -37,7 +44,7 @@ async def resume(request: ResumeRequest, job: Job) -> Run:
         raise InputError(f"The run {request.run_id} is still going. Wait for it, or cancel it where it was started.")
     with job.shared.searching(lambda run: run.run_id == request.run_id):
         executor = await job.shared.executor(request.settings)
-        async with _provider(request.settings.llm, request.api_key, job) as provider:
+        async with model_provider(request.settings.llm, request.api_key, job) as provider:
             return await search.resume(request.run_id, request.settings, executor, job.store, provider, job.report)
 
 
@@ -55,7 +62,7 @@ class _EditorModel:
 
 
 @asynccontextmanager
-async def _provider(settings: ModelSettings, api_key: str | None, job: Job) -> AsyncIterator[Provider | None]:
+async def model_provider(settings: ModelSettings, api_key: str | None, job: Job) -> AsyncIterator[Provider | None]:
     provider: Provider | None
     if settings.provider == "editor":
         provider = Recorder(_EditorModel(job), settings.record) if settings.record else _EditorModel(job)

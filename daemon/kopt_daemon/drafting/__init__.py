@@ -1,0 +1,1 @@
+"""From a task to a first kernel that agrees with a PyTorch reference."""

@@ -1,0 +1,127 @@
+"""Holds one draft to its task: it builds, it has the types and dimensions asked for, and it matches the reference."""
+
+import asyncio
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kopt_daemon.executors.base import Executor
+from kopt_daemon.model.base import digest
+from kopt_daemon.model.build import Prepared
+from kopt_daemon.model.errors import InputError, UnavailableError
+from kopt_daemon.model.outcome import GateOptions
+from kopt_daemon.model.plan import LaunchPlan
+from kopt_daemon.model.shape import WeightedShape, format_shape
+from kopt_daemon.model.source import Kernel, Project, Source
+from kopt_daemon.model.task import DEFAULT_DTYPE, Reference, Task, dtype_name
+from kopt_daemon.source.annotations import read_annotations
+from kopt_daemon.source.kernels import counterpart
+from kopt_daemon.source.shapes import parse_shapes
+from kopt_daemon.source.tokens import line_start
+from kopt_daemon.trial.binding import bind
+
+
+@dataclass(frozen=True)
+class Drafted:
+    source: Source
+    kernel: Kernel
+
+    def annotated(self, lines: Sequence[str]) -> "Drafted":
+        return self.commented([f"kopt: {line}" for line in lines])
+
+    def commented(self, lines: Sequence[str]) -> "Drafted":
+        text = self.source.text
+        start, line_end = line_start(text, self.kernel.span.start), "\r\n" if "\r\n" in text else "\n"
+        # A final backslash would make the next line part of the comment.
+        comments = "".join("// " + " ".join(line.split()).rstrip("\\ ") + line_end for line in lines)
+        source = Source(path=self.source.path, text=text[:start] + comments + text[start:])
+        return Drafted(source, counterpart(self.kernel, source) or self.kernel)
+
+    def naming(self, reference: Reference) -> str:
+        return f"reference {os.path.relpath(reference.path, Path(self.source.path).parent)}:{reference.function}"
+
+
+@dataclass(frozen=True)
+class Checker:
+    """Whatever is wrong with a draft is an `InputError`, in words that its author can act on."""
+
+    task: Task
+    project: Project
+    executor: Executor
+    scratch: Path
+
+    async def fitted(self, draft: Drafted) -> Drafted:
+        """The draft with the task's shapes and constraints written above it."""
+        prepared = await self._prepare(draft)
+        build = prepared.builds[0]
+        _require_dtypes(self.task, build.plan)
+        shapes = await asyncio.to_thread(lambda: [each for each in self.shapes(build.plan) if bind(build, each.shape)])
+        lines = [f"keep {constraint}" for constraint in self.task.constraints]
+        if shapes and not read_annotations(draft.source, draft.kernel).shapes:
+            lines.insert(0, f"shapes {'; '.join(map(_spelled, shapes))}")
+        return draft.annotated(lines)
+
+    def shapes(self, plan: LaunchPlan) -> tuple[WeightedShape, ...]:
+        return task_shapes(self.task, plan.dimensions)
+
+    async def require_confinement(self, draft: Drafted) -> None:
+        """Runs the kernel alone, to learn whether this device's runner is confined."""
+        prepared = await self._prepare(draft)
+        outcome = await self.executor.judge(prepared, prepared, GateOptions(screening=True))
+        if outcome.rejected:
+            raise InputError(outcome.reason)
+        if gap := next((check.detail for check in outcome.checks if check.name == "isolation"), None):
+            raise UnconfinedError(gap)
+
+    async def audit(self, draft: Drafted, reference: Reference) -> str:
+        """Says what was checked. The user's folder gets no file until the draft has passed."""
+        tried = reference
+        if reference.author != "user":
+            tried = reference.model_copy(update={"path": str(self.scratch / f"{digest(reference.text)}.py")})
+            Path(tried.path).write_text(reference.text, "utf-8")
+        prepared = await self._prepare(draft.annotated([f"reference {tried.path}:{tried.function}"]))
+        try:
+            outcome = await self.executor.judge(prepared, prepared, GateOptions(audit=True))
+        except InputError as error:
+            raise InputError(str(error).replace(tried.path, Path(reference.path).name)) from None
+        if outcome.rejected:
+            raise InputError(f"`{draft.kernel.name}` differs from the reference. {outcome.reason}")
+        return outcome.reason
+
+    async def _prepare(self, draft: Drafted) -> Prepared:
+        prepared = await self.executor.prepare(draft.source, draft.kernel, self.project)
+        if not prepared.builds:
+            failure = prepared.failure
+            lines = draft.source.text.split("\n")
+            cited = failure and failure.file == draft.source.path and failure.line
+            quoted = f" That line is: {lines[cited - 1].strip()}" if cited and cited <= len(lines) else ""
+            raise InputError(f"{prepared.reason}{quoted}")
+        return prepared
+
+
+class UnconfinedError(UnavailableError):
+    """Says which protections the CPU runner lacks on this system."""
+
+
+def task_shapes(task: Task, dimensions: Sequence[str]) -> tuple[WeightedShape, ...]:
+    try:
+        return () if task.shapes is None else parse_shapes(task.shapes, dimensions)
+    except InputError as error:
+        raise InputError(f"{task.shapes_field}: {error}") from None
+
+
+def _spelled(timed: WeightedShape) -> str:
+    return format_shape(timed.shape) + (f",_weight={timed.weight:g}" if timed.weight != 1 else "")
+
+
+def _require_dtypes(task: Task, plan: LaunchPlan) -> None:
+    found = {buffer.name.lower(): buffer.element for buffer in plan.buffers}
+    listed = ", ".join(f"{buffer.name} ({dtype_name(buffer.element)})" for buffer in plan.buffers)
+    for name, wanted in task.dtypes.items():
+        default = name == DEFAULT_DTYPE
+        others = [element for other, element in found.items() if other not in map(str.lower, task.dtypes)]
+        if (others and wanted not in others) if default else found.get(name.lower()) != wanted:
+            raise InputError(
+                f"The dtype `{name}` is {dtype_name(wanted)}, but the kernel's buffers are {listed}. Make them agree."
+            )

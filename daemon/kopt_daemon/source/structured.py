@@ -1,0 +1,78 @@
+"""Reads the YAML, TOML and JSON files that people write by hand."""
+
+import json
+import tomllib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.source.files import read_text
+
+_SIZE_LIMIT = 1_000_000
+
+
+def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    fields = {}
+    for name, value in pairs:
+        if name in fields:
+            raise ValueError(f"`{name}` is given twice")
+        fields[name] = value
+    return fields
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Keeps every scalar as text: YAML 1.1 would read the dimension `N` or `on` as a boolean, and `010` as eight."""
+
+    def construct_scalar(self, node: Any) -> Any:
+        return None if node.style is None and node.value in ("", "~", "null") else node.value
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        fields = _unique(self.construct_pairs(node, deep=True))
+        merged = fields.pop("<<", {})
+        for inherited in merged if isinstance(merged, list) else [merged]:
+            fields = inherited | fields
+        return fields
+
+
+def _read_yaml(text: str) -> Any:
+    documents = [document for document in yaml.load_all(text, _TextLoader) if document is not None]
+    if len(documents) > 1:
+        raise ValueError("it holds several documents")
+    return documents[0] if documents else None
+
+
+def _read_json(text: str) -> Any:
+    return json.loads(text, object_pairs_hook=_unique)
+
+
+_READERS: dict[str, tuple[str, Callable[[str], Any]]] = {
+    ".toml": ("TOML", tomllib.loads),
+    ".json": ("JSON", _read_json),
+    ".yaml": ("YAML", _read_yaml),
+    ".yml": ("YAML", _read_yaml),
+}
+
+
+def read_fields(path: Path) -> dict[str, Any]:
+    """The file's top-level fields. Its name gives the format; Notepad may have added `.txt` to it."""
+    text = read_text(path, _SIZE_LIMIT).replace("\r\n", "\n").replace("\r", "\n").rstrip("\0\x1a")
+    suffix = Path(path.name.lower().removesuffix(".txt")).suffix
+    if suffix not in _READERS:
+        raise InputError(f"{path} is not named as a YAML, TOML or JSON file. End its name in .yaml, .toml or .json.")
+    language, read = _READERS[suffix]
+    try:
+        fields = read(text)
+    except (ValueError, TypeError, RecursionError, yaml.YAMLError) as error:
+        raise InputError(f"{path} is not valid {language}: {_fault(error)}. Correct it there.") from None
+    if not isinstance(fields, dict) or not fields:
+        raise InputError(f"{path} holds no fields. Write them as {language} names with values.")
+    return fields
+
+
+def _fault(error: Exception) -> str:
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+        return f"{error.problem} at line {error.problem_mark.line + 1}"
+    return " ".join(str(error).split())[:300]
