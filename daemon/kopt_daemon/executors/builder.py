@@ -41,6 +41,9 @@ class Builder:
         first_build(original)
         return await self._workers.run(Priority.SEARCH, jobs.prepare_candidate, original, text)
 
+    async def breaks_build(self, original: Prepared, text: str) -> str | None:
+        return await self._workers.run(Priority.VERDICT, jobs.breaks_build, original, text)
+
 
 def first_build(prepared: Prepared) -> Build:
     if not prepared.builds:

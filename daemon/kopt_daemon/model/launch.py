@@ -18,6 +18,26 @@ class Geometry(Frozen):
         return f"<<<{self.grid}, {self.block}, {self.shared_bytes}>>>"
 
 
+class Given(Frozen):
+    """Contents that a capture or a `setup` function gave, in place of generated ones."""
+
+    path: str
+    """A file that starts with them."""
+    shape: Shape = {}
+    """The one shape at which they hold."""
+    timed_only: bool = False
+    """Verification draws its own."""
+
+
+class Setup(Frozen):
+    """A Python function of the dimensions that returns arrays by buffer name."""
+
+    location: str
+    """`/absolute/file.py:function`."""
+    unsized: tuple[str, ...] = ()
+    """The buffers whose extent is known only once it has run."""
+
+
 class Allocation(Frozen):
     name: str
     element: Element
@@ -27,6 +47,7 @@ class Allocation(Frozen):
     values: tuple[float, float] | None = None
     symbol: str | None = None
     axes: tuple[int, ...] = ()
+    given: Given | None = None
 
     @property
     def size(self) -> int:
@@ -66,6 +87,8 @@ class Launch(Frozen):
     arguments: tuple[Argument, ...]
     geometry: Geometry
     memsets: tuple[Memset, ...] = ()
+    setup: Setup | None = None
+    """Still to be run for this launch."""
 
     @property
     def size(self) -> int:

@@ -7,6 +7,7 @@ from typing import Literal
 
 from kopt_daemon.model.base import Frozen
 from kopt_daemon.model.element import Element
+from kopt_daemon.model.launch import Given, Setup
 from kopt_daemon.model.shape import Shape, WeightedShape
 
 
@@ -32,6 +33,7 @@ class Buffer(Frozen):
     """The `__constant__` or `__device__` variable that receives this buffer, as one of `Program.names`."""
     axes: tuple[str, ...] = ()
     """The factors of `extent`, where an annotation gives them."""
+    given: Given | None = None
 
 
 class Scalar(Frozen):
@@ -88,14 +90,16 @@ class Launcher(Frozen):
 
     ptx: str
     entry: str
+    code: str = ""
+    """The entry's C++, from which a standalone runner's launch is written."""
     inputs: tuple[tuple[str, str], ...] = ()
     """Each host variable that the entry takes, with its value in terms of the dimensions."""
     outputs: tuple[str, ...] = ()
     """The names under which the plan's expressions read the results."""
     pins: tuple[tuple[str, str], ...] = ()
     """Host variables that kopt gave a value; an empty one stands for what the caller passes."""
-    route: int = 0
-    """Which of the ways to the kernel's launches this is."""
+    route: int | None = 0
+    """Which of the ways to the kernel's launches this is; None for a captured launch that follows none."""
 
 
 class LaunchPlan(Frozen):
@@ -113,6 +117,7 @@ class LaunchPlan(Frozen):
     keep: tuple[str, ...] = ()
     reference: str | None = None
     """`/absolute/file.py:function`, a PyTorch function that is the truth."""
+    setup: Setup | None = None
     fixed_geometry: str | None = None
     """Why no proposal may change the grid or the block, if none may."""
     launcher: Launcher | None = None

@@ -9,6 +9,7 @@ from kopt_daemon.analysis.tolerance import FORMATS, JUMP, Allowance, Format, Spr
 from kopt_daemon.model.element import Element
 from kopt_daemon.model.launch import Geometry
 from kopt_daemon.runner.backend import Backend, Module
+from kopt_daemon.runner.given import GivenContents
 from kopt_daemon.runner.messages import Contents
 from kopt_daemon.runner.support import CONTENTS_CODES, ELEMENT_CODES
 
@@ -44,10 +45,13 @@ class Recipe(NamedTuple):
     contents: Contents
     seed: int
     values: tuple[float, float] | None
+    given: int = 0
+    """The address of contents to copy, if they are not generated."""
 
     def packed(self) -> bytes:
         low, high = self.values or (0, 0)
-        return struct.pack("<Qddii", self.seed, low, high, ELEMENT_CODES[self.element], CONTENTS_CODES[self.contents])
+        codes = ELEMENT_CODES[self.element], CONTENTS_CODES[self.contents]
+        return struct.pack("<QddiiQ", self.seed, low, high, *codes, self.given)
 
 
 class Tally(NamedTuple):
@@ -73,6 +77,7 @@ class Probes:
         self._support = support
         self._tallies = backend.allocate(_TALLY.size * _MAX_TALLIES)
         self._queued = 0
+        self.given = GivenContents(backend)
         serial = Geometry(grid=(1, 1, 1), block=(1, 1, 1))
         wide = Geometry(grid=(max(multiprocessors, 1) * 8, 1, 1), block=(256, 1, 1))
         self._geometries = (wide.model_copy(update={"grid": (16, 1, 1)}), wide) if multiprocessors else (serial, serial)

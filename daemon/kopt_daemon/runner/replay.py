@@ -9,6 +9,7 @@ from cuda.bindings import driver
 
 from kopt_daemon.runner.backend import KernelFaultError
 from kopt_daemon.runner.cuda.backend import CudaBackend
+from kopt_daemon.runner.given import read_piece
 from kopt_daemon.runner.probes import Probes
 from kopt_daemon.runner.stage import Loaded, Pool, Stage
 
@@ -20,6 +21,8 @@ def replay(job: Path) -> None:
     for binary, cases in runs:
         kernel = Loaded(gpu.load(binary), next(iter(binary.symbols)))
         for case in cases:
+            for piece in probes.given.lacking(case):
+                probes.given.hold(piece, read_piece(piece))
             # A fresh allocation that starts with its buffer also ends with it.
             pool = Pool(gpu)
             stage = Stage(gpu, probes, pool, case.model_copy(update={"guard": "start"}))

@@ -7,7 +7,7 @@ import site
 import struct
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from kopt_daemon.runner.syscall_filter import filter_system_calls, system_call
@@ -26,13 +26,13 @@ _SYSTEM_PATHS = (
 )
 
 
-def confine() -> tuple[str, ...]:
+def confine(*readable: Path) -> tuple[str, ...]:
     """Confines this process for good, and returns the protections that this system could not give."""
     _limit_resources()
     ctypes.CDLL(None).prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     missing = []
     try:
-        _restrict_files()
+        _restrict_files(readable)
     except OSError as error:
         missing.append(f"your files stay readable (Landlock: {error.strerror})")
     try:
@@ -51,12 +51,12 @@ def _limit_resources() -> None:
         resource.setrlimit(kind, (limit, limit))
 
 
-def _restrict_files() -> None:
+def _restrict_files(readable: Iterable[Path]) -> None:
     version = system_call(_LANDLOCK_CREATE_RULESET, 0, 0, 1)
     every_right = struct.pack("Q", (1 << _RIGHT_COUNTS.get(version, 15)) - 1)
     ruleset = system_call(_LANDLOCK_CREATE_RULESET, every_right, len(every_right), 0)
     try:
-        for path, rights in _readable_paths():
+        for path, rights in (*_readable_paths(), *((path, _READ_FILE | _READ_FOLDER) for path in readable)):
             _allow(ruleset, path, rights)
         system_call(_LANDLOCK_RESTRICT_SELF, ruleset, 0)
     finally:

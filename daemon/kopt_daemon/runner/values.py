@@ -9,6 +9,11 @@ from kopt_daemon.model.launch import Argument, Pointer, Struct
 _CODES = dict(zip(Element, "BbBhHiIqQeHfd", strict=True))
 
 
+def array_type(element: Element) -> str:
+    """NumPy's name for it. bfloat16 has none, and reads as its bits."""
+    return "?" if element is Element.BOOL else "<" + _CODES[element]
+
+
 def encode(element: Element, value: float) -> bytes:
     if element is Element.BF16:
         return struct.pack("<f", value)[2:]

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -34,7 +34,7 @@ KEYWORDS = {
     "tolerance": Keyword("rtol=1e-2, atol=1e-3", "Replaces the tolerance that kopt derives from the kernel."),
     "tune": Keyword("TILE in 16, 32, 64", "A tunable macro, constant or template argument."),
     "reference": Keyword("ref.py:softmax", "A PyTorch function to use as the truth."),
-    "setup": Keyword("inputs.py:make_graph", "A Python function that builds the inputs. kopt cannot run it yet."),
+    "setup": Keyword("inputs.py:make_graph", "A Python function of the dimensions that returns arrays by buffer name."),
     "keep": Keyword("the order of equal keys", "A constraint, in free text, that is passed to the model."),
 }
 
@@ -85,7 +85,7 @@ class Annotations:
 
     @property
     def shape_the_launch(self) -> bool:
-        return bool(self.arguments or self.launch or self.instances)
+        return bool(self.arguments or self.launch or self.instances or "setup" in self.functions)
 
 
 def annotation_error(line: int, message: str) -> Finding:
@@ -103,6 +103,14 @@ def read_annotations(source: Source, kernel: Kernel) -> Annotations:
         except InputError as error:
             found.findings.append(annotation_error(line, str(error)))
     return found
+
+
+def with_comments(text: str, kernel: Kernel, lines: Iterable[str]) -> str:
+    """The text with these lines as comments directly above the kernel."""
+    start, line_end = line_start(text, kernel.span.start), "\r\n" if "\r\n" in text else "\n"
+    # A final backslash would make the next line part of the comment.
+    comments = "".join("// " + " ".join(line.split()).rstrip("\\ ") + line_end for line in lines)
+    return text[:start] + comments + text[start:]
 
 
 def _lines_above(text: str, kernel: Kernel) -> Iterator[tuple[int, str]]:

@@ -42,12 +42,17 @@ def _passed_values(launch: HostLaunch, signature: Signature) -> dict[str, str]:
 
 class Draft:
     def __init__(
-        self, launch: HostLaunch, signature: Signature, annotations: Annotations, compiled_in: Collection[str]
+        self,
+        launch: HostLaunch,
+        signature: Signature,
+        annotations: Annotations,
+        compiled_in: Collection[str],
+        threads: int | None,
     ) -> None:
         self.launch, self._values, self._given = launch, launch.scope.values, annotations.arguments
         self._fields = signature.passed
         self._passed = _passed_values(launch, signature)
-        self.inputs = Inputs(launch, compiled_in, annotations.dimensions)
+        self.inputs = Inputs(launch, compiled_in, annotations.dimensions, threads)
         self.outputs: dict[str, str] = {}
         self.values: dict[str, str | None] = {}
         """Each field's `Slot.value`."""

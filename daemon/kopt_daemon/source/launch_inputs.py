@@ -18,9 +18,13 @@ _THREADS_BY_AXES = {1: 256, 2: 16, 3: 8}
 
 
 class Inputs:
-    def __init__(self, launch: HostLaunch, compiled_in: Collection[str], named: Sequence[str]) -> None:
+    def __init__(
+        self, launch: HostLaunch, compiled_in: Collection[str], named: Sequence[str], threads: int | None
+    ) -> None:
         """`compiled_in` holds the global names that the kernel reads; `named`, the dimensions that annotations name."""
         self._launch, self._values, self._compiled_in, self._named = launch, launch.scope.values, compiled_in, named
+        self._threads = threads
+        """The width of the block in a capture."""
         self.variables: dict[Variable, str] = {}
         """The launcher's inputs, each with its value in terms of the dimensions."""
         self.dimensions: list[str] = []
@@ -145,6 +149,8 @@ class Inputs:
         if self._is_block_size(variable) or (in_block and variable.role == "parameter"):
             block = self._values.root(self._launch.configuration[1])
             axes = re.match(r"dim3\((.*)\)", (block and block.value) or self._launch.configuration[1])
+            if self._threads and not seen and (axes is None or len(SYMBOL.findall(axes[1])) == 1):
+                return str(self._threads)
             return self._choose(variable, seen or _THREADS_BY_AXES.get(len(SYMBOL.findall(axes[1])) if axes else 1, 8))
         return None
 

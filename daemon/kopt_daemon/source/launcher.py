@@ -4,8 +4,10 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
-from kopt_daemon.source.fragments import joined
+from kopt_daemon.model.launch import Geometry
+from kopt_daemon.source.fragments import joined, split_list
 from kopt_daemon.source.heads import Kind
 from kopt_daemon.source.host_names import Names, declarations_of
 from kopt_daemon.source.host_values import SYMBOL, Variable
@@ -29,6 +31,11 @@ def types_entry(described: Sequence[tuple[str, str]]) -> str:
     return _entry(TYPES_ENTRY, [], [f"kopt::store_type<{type}>(kopt_out, {offset});" for type, offset in described])
 
 
+def constant_entry(geometry: Geometry) -> str:
+    parts = f"dim3{geometry.grid}, dim3{geometry.block}, {geometry.shared_bytes}"
+    return _entry(LAUNCH_ENTRY, [], [f"kopt::store_geometry(kopt_out, {parts});"])
+
+
 def launch_entry(launch: HostLaunch, given: Collection[Variable], outputs: Sequence[str]) -> tuple[list[Variable], str]:
     """Those of the `given` variables that the entry takes, in order, and its text."""
     names = launch.scope.names
@@ -45,6 +52,25 @@ def launch_entry(launch: HostLaunch, given: Collection[Variable], outputs: Seque
     helpers = _helpers(names, lines, set()) if launch.foreign else []
     scope = (*names.scope, _NAMESPACE)
     return inputs, "\n".join((*(f"namespace {name} {{" for name in scope), *helpers, entry, "}" * len(scope)))
+
+
+class Entry(NamedTuple):
+    scope: tuple[str, ...]
+    helpers: str
+    definitions: list[str]
+    configuration: list[str]
+    outputs: list[str]
+
+
+def read_entry(text: str) -> Entry:
+    """The parts of what `launch_entry` wrote."""
+    opening, _, rest = text.partition(f"namespace {_NAMESPACE} {{\n")
+    helpers, _, body = rest.partition(f'extern "C" __global__ void {LAUNCH_ENTRY}(')
+    definitions, _, stores = body.partition("{\n")[2].partition("kopt::store_geometry(kopt_out, ")
+    geometry, *outputs = (each.rpartition(");")[0] for each in stores.split("kopt::store_result(kopt_out, "))
+    scope = tuple(re.findall(r"namespace (\S*) {", opening))
+    lines = [line.strip() for line in re.split(r"(?<=;)\n(?=const )", definitions) if line.strip()]
+    return Entry(scope, helpers.strip(), lines, split_list(geometry), outputs)
 
 
 def _definition(variable: Variable, inputs: Sequence[Variable]) -> str:

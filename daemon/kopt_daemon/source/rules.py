@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from difflib import SequenceMatcher
+from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
@@ -28,8 +29,11 @@ _ONLY_GEOMETRY = "On the host, only a launch's geometry and the int or dim3 vari
 _DEVICE_SPACES = frozenset({"__device__", "__constant__", "__shared__", "__managed__"})
 
 
-def rule_violation(original: Source, kernel: Kernel, text: str) -> str | None:
-    """Why `text` is not an acceptable new version of the file, and what to do instead; None if it is one."""
+def rule_violation(original: Source, kernel: Kernel, text: str, fixed: str | None = None) -> str | None:
+    """Why `text` is not an acceptable new version of the file, and what to do instead; None if it is one.
+
+    `fixed` is a reason to hold the geometry that the text alone does not show.
+    """
     candidate = Source(path=original.path, text=text)
     try:
         edited = counterpart(kernel, candidate)
@@ -38,7 +42,16 @@ def rule_violation(original: Source, kernel: Kernel, text: str) -> str | None:
     if edited is None:
         return f"The candidate does not define the kernel {kernel.name}. Keep its name and its signature."
     old, new = _Version(original, kernel), _Version(candidate, edited)
-    checks = (_signature, _annotations, _includes, _host_code, _hidden_code, _shared_code, _arithmetic, _geometry)
+    checks = (
+        _signature,
+        _annotations,
+        _includes,
+        _host_code,
+        _hidden_code,
+        _shared_code,
+        _arithmetic,
+        partial(_geometry, fixed),
+    )
     return next(chain.from_iterable(check(old, new) for check in checks), None)
 
 
@@ -253,10 +266,10 @@ def _arithmetic(old: _Version, new: _Version) -> Iterator[str]:
             )
 
 
-def _geometry(old: _Version, new: _Version) -> Iterator[str]:
+def _geometry(fixed: str | None, old: _Version, new: _Version) -> Iterator[str]:
     if _launch_form(old) == _launch_form(new):
         return
-    if reason := fixed_geometry_reason(old.source, old.kernel):
+    if reason := fixed_geometry_reason(old.source, old.kernel) or fixed:
         yield f"The launch geometry must stay as it is, because {reason}. Keep the grid, the block and the shared size."
     elif new.annotations.launch and not _sites_follow_annotation(new):
         yield "The launch differs from `// kopt: launch`, and an annotation fixes what is verified. Keep them alike."

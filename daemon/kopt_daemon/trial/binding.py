@@ -48,11 +48,14 @@ def bind_plan(plan: LaunchPlan, shape: Shape, scalars: Mapping[str, float] | Non
         Memset(
             buffer=fill.buffer,
             value=int(evaluate(fill.value, values)) & 0xFF,
-            size=max(0, min(int(evaluate(fill.size, values)), buffers[fill.buffer].size)),
+            size=max(0, min(int(evaluate(fill.size, values)), _MAX_BYTES if plan.setup else buffers[fill.buffer].size)),
         )
         for fill in plan.fills
     )
-    return Launch(shape=shape, buffers=tuple(buffers.values()), arguments=arguments, geometry=geometry, memsets=memsets)
+    allocations = tuple(buffers.values())
+    return Launch(
+        shape=shape, buffers=allocations, arguments=arguments, geometry=geometry, memsets=memsets, setup=plan.setup
+    )
 
 
 def run_launcher(launcher: Launcher, shape: Shape) -> tuple[Geometry, dict[str, Number]]:
@@ -119,6 +122,7 @@ def _allocation(buffer: Buffer, values: Mapping[str, Number], shape: Shape) -> A
         values=bounds,
         symbol=buffer.symbol,
         axes=tuple(int(evaluate(axis, values)) for axis in buffer.axes),
+        given=buffer.given if buffer.given and buffer.given.shape == shape else None,
     )
 
 

@@ -6,8 +6,9 @@ from kopt_daemon.analysis.extents import Extents, infer_extents
 from kopt_daemon.model.build import Binary
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.expression import evaluate, names_in, substitute
+from kopt_daemon.model.launch import Setup
 from kopt_daemon.model.plan import Buffer, LaunchPlan, Range, Slot, StructSlots
-from kopt_daemon.model.shape import Shape, format_shape
+from kopt_daemon.model.shape import Shape, WeightedShape, format_shape
 from kopt_daemon.source.annotations import Annotations, Argument
 from kopt_daemon.source.fragments import wrapped
 from kopt_daemon.source.launch_draft import WHOLE_BUFFER, Draft
@@ -17,6 +18,8 @@ from kopt_daemon.source.signature import Field, Signature
 from kopt_daemon.trial.binding import bind_plan
 
 _PROBE_SIZES = (256, 1024, 64, 32, 4096, 16, 8, 4, 2, 1, 768, 1000, 3)
+_SETUP_SIZES = {1: 65536, 2: 4096, 3: 256}
+"""By the number of dimensions."""
 
 
 def probe_shapes(plan: LaunchPlan, annotations: Annotations | None = None) -> Iterator[Shape]:
@@ -67,7 +70,7 @@ def _symbol(field: Field, draft: Draft, annotations: Annotations) -> Buffer:
     copied = next((walk.symbols[name] for walk in draft.launch.scope.walks if name in walk.symbols), None)
     value = given.value or (copied and draft.formula(copied, draft.inputs.dimensions))
     values = given.values or (_constant(field, value) if value else None)
-    if values is None and not field.element.is_float:
+    if values is None and not field.element.is_float and "setup" not in annotations.functions:
         raise UnplannedError(
             f"The launch's file does not show what the __constant__ `{name}` holds. Give it with `// kopt: arg`.",
             f"arg {name} = {'randint(0, 16)' if field.lanes > 1 else 1}",
@@ -100,6 +103,26 @@ def with_extents(plan: LaunchPlan, binary: Binary, draft: Draft, annotations: An
         "Give it with `// kopt: arg`.",
         *(f"arg {each.name}[{guess}]" for each in missing if each.name not in annotations.arguments),
     )
+
+
+def with_setup(plan: LaunchPlan, binary: Binary, location: str) -> LaunchPlan:
+    """An extent that rests on a guess about indices is left to the function, which knows them."""
+    traced = _trace(plan, binary)
+    plan, unsized = (
+        (plan, _missing(plan, Extents())) if traced.dimensions else (_completed(plan, traced), _missing(plan, traced))
+    )
+    return plan.model_copy(update={"setup": Setup(location=location, unsized=tuple(each.name for each in unsized))})
+
+
+def with_setup_shape(plan: LaunchPlan) -> LaunchPlan:
+    """kopt cannot grow a shape until it fills the GPU, since only the function knows how large its buffers are."""
+    if plan.shapes:
+        return plan
+    shape = dict.fromkeys(plan.dimensions, _SETUP_SIZES.get(len(plan.dimensions), 64)) | plan.seen
+    notes = (
+        [f"kopt times it at {format_shape(shape)}. `// kopt: shapes` sets a real size."] if shape != plan.seen else []
+    )
+    return plan.model_copy(update={"shapes": (WeightedShape(shape=shape),), "notes": (*plan.notes, *notes)})
 
 
 def _excludes(traced: Extents, shape: Shape) -> bool:

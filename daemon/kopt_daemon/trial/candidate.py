@@ -13,7 +13,7 @@ from kopt_daemon.source.annotations import Annotations, read_annotations
 from kopt_daemon.source.host_values import Variable
 from kopt_daemon.source.kernels import counterpart
 from kopt_daemon.source.launch_sites import LaunchSite, find_launch_sites
-from kopt_daemon.source.launcher import launch_entry
+from kopt_daemon.source.launcher import constant_entry, launch_entry
 from kopt_daemon.source.routes import HostLaunch, Route, find_routes
 from kopt_daemon.source.rules import rule_violation
 from kopt_daemon.source.signature import read_signature
@@ -35,7 +35,9 @@ def prepare_candidate(original: Prepared, text: str) -> Prepared | Outcome:
         raise InputError(original.reason or f"`{original.kernel.name}` has no launch.")
     source = Source(path=original.source.path, text=text)
     try:
-        if violation := rule_violation(original.source, original.kernel, text):
+        plan = original.builds[0].plan
+        fixed = plan.fixed_geometry if plan.origin == "capture" else None
+        if violation := rule_violation(original.source, original.kernel, text, fixed):
             raise _InvalidError(violation)
         if (kernel := counterpart(original.kernel, source)) is None:
             raise _InvalidError(f"The kernel `{original.kernel.name}` is gone. Keep its name and signature.")
@@ -82,15 +84,19 @@ def _written_instances(routes: Sequence[Route]) -> list[list[str]]:
 def _build(target: Target, original: Build, routes: Sequence[Route], annotations: Annotations) -> Build:
     plan, stated = original.plan, original.plan.launcher
     assert stated
-    launch = routes[stated.route].follow(annotations, target.arch)
-    names = (launch.instance, *original.program.names[1:])
-    signature = read_signature(recent_unit(target.source, target.project), target.kernel, launch.instance, names[1:])
-    inputs, entry = launch_entry(launch, _inputs(stated, launch), [])
+    inputs: list[Variable] = []
+    if stated.route is None:
+        instance, entry = original.instance, constant_entry(geometry_of(original, {}))
+    else:
+        launch = routes[stated.route].follow(annotations, target.arch)
+        instance, (inputs, entry) = launch.instance, launch_entry(launch, _inputs(stated, launch), [])
+    names = (instance, *original.program.names[1:])
+    signature = read_signature(recent_unit(target.source, target.project), target.kernel, instance, names[1:])
     binary = target.compile(names, signature.probe(), entry)
     if stored_types(binary.ptx) != stored_types(stated.ptx):
         raise _InvalidError("It changes the type of a parameter or of a __constant__ variable. Keep them as they are.")
     given = tuple((each.key, dict(stated.inputs)[each.key]) for each in inputs)
-    launcher = stated.model_copy(update={"ptx": binary.ptx, "inputs": given, "outputs": ()})
+    launcher = stated.model_copy(update={"ptx": binary.ptx, "code": entry, "inputs": given, "outputs": ()})
     build = target.build(names, entry, binary, plan, launcher)
     if plan.fixed_geometry:
         _check_same_geometry(original, build)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from kopt_daemon.model.build import Binary, Build
 from kopt_daemon.model.errors import InputError
@@ -23,19 +24,21 @@ from kopt_daemon.source.signature import Field, Signature, filled_symbols, read_
 from kopt_daemon.source.tokens import identifiers
 from kopt_daemon.source.unit import recent_unit
 from kopt_daemon.trial.binding import GEOMETRY_NAMES, bind_plan
-from kopt_daemon.trial.buffers import declare_buffers, probe_shapes, with_extents
+from kopt_daemon.trial.buffers import declare_buffers, probe_shapes, with_extents, with_setup, with_setup_shape
 from kopt_daemon.trial.compiling import LauncherError, Target, stored_types
+
+
+class Compiled(NamedTuple):
+    binary: Binary
+    launcher: Launcher
+    entry: str
 
 
 class Planner:
     """Making one reads the launch; `build` compiles it and traces the kernel."""
 
-    def __init__(self, target: Target, route: Route, annotations: Annotations) -> None:
-        if "setup" in annotations.functions:
-            raise UnplannedError(
-                "kopt cannot run a `setup` function, and other inputs might not be valid. "
-                "Replace it with `// kopt: arg` extents and ranges."
-            )
+    def __init__(self, target: Target, route: Route, annotations: Annotations, threads: int | None = None) -> None:
+        """`threads` is the block's width in a capture, for where the source leaves it open."""
         self._target, kernel = target, target.kernel
         unit = recent_unit(target.source, target.project)
         launch = route.follow(annotations, target.arch)
@@ -47,9 +50,9 @@ class Planner:
         scope = kernel_scope(unit, kernel, launch.instance, target.arch)
         self._annotations = with_constants(annotations, scope, self._signature)
         check_targets(self._annotations, self._signature)
-        _refuse_handles(self._signature)
+        refuse_handles(self._signature)
         compiled_in = identifiers(sliced) - set(parameter_names(kernel))
-        self._draft = Draft(launch, self._signature, self._annotations, compiled_in)
+        self.draft = Draft(launch, self._signature, self._annotations, compiled_in, threads)
 
     @property
     def instance(self) -> str:
@@ -58,11 +61,18 @@ class Planner:
     @property
     def identity(self) -> str:
         """Equal for two routes that would be verified alike."""
-        draft = self._draft
+        draft = self.draft
         return repr((self._names, draft.entry()[1], draft.values, draft.assumptions, draft.fills))
 
     def build(self, route: int, fixed_geometry: str | None) -> Build:
-        draft = self._draft
+        compiled = self.compile(route)
+        return self.build_with(compiled, self.plan(compiled, fixed_geometry))
+
+    def build_with(self, compiled: Compiled, plan: LaunchPlan) -> Build:
+        return self._target.build(self._names, compiled.entry, compiled.binary, plan)
+
+    def compile(self, route: int) -> Compiled:
+        draft = self.draft
         inputs, entry = draft.entry()
         try:
             binary = self._target.compile(self._names, self._signature.probe(), entry)
@@ -78,12 +88,13 @@ class Planner:
         launcher = Launcher(
             ptx=binary.ptx,
             entry=LAUNCH_ENTRY,
+            code=entry,
             inputs=tuple((each.key, draft.inputs.variables[each]) for each in inputs),
             outputs=tuple(draft.outputs),
             pins=tuple(draft.inputs.pins.items()),
             route=route,
         )
-        return self._target.build(self._names, entry, binary, self._plan(binary, launcher, fixed_geometry))
+        return Compiled(binary, launcher, entry)
 
     def _compiled_signature(self) -> Signature:
         try:
@@ -93,8 +104,8 @@ class Planner:
         except LauncherError as error:
             raise UnplannedError(f"kopt cannot read the types of `{self.instance}`'s parameters ({error}).") from None
 
-    def _plan(self, binary: Binary, launcher: Launcher, fixed_geometry: str | None) -> LaunchPlan:
-        draft, annotations = self._draft, self._annotations
+    def plan(self, compiled: Compiled, fixed_geometry: str | None) -> LaunchPlan:
+        draft, annotations, (binary, launcher, _) = self.draft, self._annotations, compiled
         signature = self._signature.resolved(stored_types(binary.ptx))
         arguments = tuple(self._argument(parameter) for parameter in signature.parameters)
         dimensions = tuple(dict.fromkeys([*draft.inputs.dimensions, *annotations.dimensions]))
@@ -118,6 +129,8 @@ class Planner:
             notes=(*draft.launch.scope.notes, *draft.inputs.notes),
         )
         self._check_runs(plan)
+        if location := annotations.functions.get("setup"):
+            return with_setup_shape(self._with_shapes(with_setup(plan, binary, location)))
         return self._with_shapes(with_extents(plan, binary, draft, annotations))
 
     def _argument(self, parameter: Field) -> Slot | StructSlots:
@@ -128,7 +141,7 @@ class Planner:
         return StructSlots(size=parameter.size, fields=tuple(map(self._slot, parameter.fields)))
 
     def _slot(self, field: Field) -> Slot:
-        value = self._draft.values[field.name]
+        value = self.draft.values[field.name]
         if field.sort == "struct" or (field.element is None and value is not None):
             raise _unsupported(field)
         element = None if field.sort == "pointer" else field.element
@@ -136,8 +149,8 @@ class Planner:
 
     def _scalars(self, signature: Signature) -> Iterator[Scalar]:
         for field in signature.passed:
-            if field.element and field.name in self._draft.scalars:
-                yield Scalar(name=field.name, element=field.element, default=self._draft.scalars[field.name])
+            if field.element and field.name in self.draft.scalars:
+                yield Scalar(name=field.name, element=field.element, default=self.draft.scalars[field.name])
 
     def _check_runs(self, plan: LaunchPlan) -> None:
         errors = []
@@ -148,13 +161,14 @@ class Planner:
             except InputError as error:
                 errors.append(error)
         raise UnplannedError(
-            f"kopt found no shape that the launch at {self._draft.launch.place} accepts. {errors[0]} "
+            f"kopt found no shape that the launch at {self.draft.launch.place} accepts. {errors[0]} "
             "Give a shape with `// kopt: shapes`, or the geometry with `// kopt: launch`.",
             f"shapes {','.join(f'{name}=1024' for name in plan.dimensions)}" if plan.dimensions else guessed_launch([]),
         )
 
     def _with_shapes(self, plan: LaunchPlan) -> LaunchPlan:
-        self._check_used(plan)
+        if not plan.setup:  # It may take any dimension.
+            self._check_used(plan)
         shapes = timed_shapes(self._annotations, plan.dimensions)
         for weighted, line in shapes:
             try:
@@ -165,17 +179,17 @@ class Planner:
 
     def _check_used(self, plan: LaunchPlan) -> None:
         """A latency must never be shown beside a dimension that had no effect on it."""
-        texts = [*self._draft.inputs.variables.values(), *filter(None, self._draft.values.values())]
+        texts = [*self.draft.inputs.variables.values(), *filter(None, self.draft.values.values())]
         texts += [text for each in plan.buffers for text in (each.extent, *(dict(each.values or {}).values()))]
         used = {name for text in texts for name in names_in(text)}
         for text, line in self._annotations.shapes:
             for name in set(self._annotations.dimensions) - used:
                 if re.search(rf"\b{name}\s*=", text):
-                    known = ", ".join(self._draft.inputs.dimensions) or "none"
+                    known = ", ".join(self.draft.inputs.dimensions) or "none"
                     raise AnnotationError(line, f"Nothing depends on `{name}`. The launch's dimensions are: {known}.")
 
 
-def _refuse_handles(signature: Signature) -> None:
+def refuse_handles(signature: Signature) -> None:
     """To the compiler these are integers, but only the host can make a valid one."""
     for field in signature.passed:
         if re.search(r"cuda(Texture|Surface)Object_t|CU(tex|surf)Object|CUtensorMap", field.written):

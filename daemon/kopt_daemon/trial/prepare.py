@@ -17,6 +17,7 @@ from kopt_daemon.source.tokens import line_start
 from kopt_daemon.source.unit import load_unit
 from kopt_daemon.source.workspace_sites import launch_sites_elsewhere
 from kopt_daemon.trial.candidate import prepare_candidate
+from kopt_daemon.trial.captured.builds import Captured, captured_builds
 from kopt_daemon.trial.compiling import KernelError, Target
 from kopt_daemon.trial.planning import Planner
 
@@ -65,8 +66,9 @@ def _learn(target: Target, annotations: Annotations) -> dict[str, Any]:
     fixed = fixed_geometry_reason(source, kernel) or (None if sites else "no launch of it is visible to rewrite")
     if annotations.findings:
         return _without_launch(target, annotations, routes, annotations.findings)
+    captured = captured_builds(target, annotations, routes, fixed, MAX_BUILDS)
     try:
-        builds, skipped = _builds(target, annotations, routes, fixed)
+        builds, skipped = _builds(target, annotations, routes, captured)
     except AnnotationError as error:
         return _without_launch(target, annotations, routes, [annotation_error(error.line, str(error))])
     if not builds:
@@ -80,27 +82,29 @@ def _learn(target: Target, annotations: Annotations) -> dict[str, Any]:
 
 
 def _builds(
-    target: Target, annotations: Annotations, routes: Sequence[Route], fixed: str | None
+    target: Target, annotations: Annotations, routes: Sequence[Route], captured: Captured
 ) -> tuple[list[Build], list[UnplannedError]]:
     planners: dict[str, tuple[int, Planner]] = {}
-    builds, skipped = [], []
+    builds, skipped = list(captured.builds), list(captured.unusable)
     for index, route in enumerate(routes):
         try:
-            planner = Planner(target, route, annotations)
-            planners.setdefault(planner.identity, (index, planner))
+            if index not in captured.routes:
+                planner = Planner(target, route, annotations)
+                planners.setdefault(planner.identity, (index, planner))
         except UnplannedError as error:
             skipped.append(error)
     # Under the cap, each instance comes before any second launch of one.
     instances = [planner.instance for _, planner in planners.values()]
     ranks = [instances[:position].count(instance) for position, instance in enumerate(instances)]
     ranked = [each for _, each in sorted(zip(ranks, planners.values(), strict=True), key=lambda pair: pair[0])]
-    for index, planner in ranked[:MAX_BUILDS]:
+    room = MAX_BUILDS - len(builds)
+    for index, planner in ranked[:room]:
         try:
-            builds.append(planner.build(index, fixed))
+            builds.append(planner.build(index, captured.fixed_geometry))
         except UnplannedError as error:
             skipped.append(error)
-    if len(ranked) > MAX_BUILDS:
-        count = f"{len(ranked) - MAX_BUILDS} of the kernel's {len(ranked)} distinct launches"
+    if len(ranked) > room:
+        count = f"{len(ranked) - room} of the kernel's {len(ranked) + len(captured.builds)} distinct launches"
         skipped.append(UnplannedError(f"{count}, as kopt takes {MAX_BUILDS}. `// kopt: instance` chooses among them."))
     return builds, skipped
 
@@ -113,7 +117,7 @@ def _no_site(target: Target, annotations: Annotations) -> UnplannedError:
     guesses = [guessed_launch(integer_parameters(kernel))]
     if kernel.template_parameters and not annotations.instances:
         guesses.append(f"instance {guessed_instance(kernel)}")
-    return UnplannedError(f"{cause}. Give the geometry with `// kopt: launch`.", *guesses)
+    return UnplannedError(f"{cause}. Give the geometry with `// kopt: launch`, or run `kopt capture`.", *guesses)
 
 
 def _without_launch(

@@ -9,12 +9,15 @@ from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.launch import Launch
 from kopt_daemon.model.shape import Shape, format_shape
 from kopt_daemon.runner.backend import KernelFaultError
+from kopt_daemon.runner.given import read_piece
 from kopt_daemon.runner.messages import Case, Contents, Observation
 from kopt_daemon.runner.workbench import Workbench
 from kopt_daemon.trial.rig import Original, Rig
 from kopt_daemon.trial.shapes import ShapeSpace, volume
 
 ORIGINAL_SECONDS = 60.0
+_SETUP_SECONDS = 1.0
+"""What a `setup` function may take for a shape that kopt chose."""
 ANNOTATE = "Describe its launch with `// kopt: arg`, `shapes` or `assume` annotations."
 
 
@@ -34,8 +37,20 @@ class Scout:
         self.long_budget = Budget(0.15, 256 << 20) if on_gpu else Budget(1.5, 64 << 20)
         self._seconds: dict[str, float | None] = {}
 
+    async def supplied(self, case: Case) -> Case:
+        """The case with the arrays of the plan's `setup` function, if it has one."""
+        if case.launch.setup is None:
+            return case
+        return case.model_copy(
+            update={"launch": (await self.rig.supplier.supply(case.launch, self.build.binary)).launch}
+        )
+
     async def observe(self, case: Case) -> Observation:
+        case = await self.supplied(case)
         self.rig.use_original(self.original)
+        if any(buffer.given for buffer in case.launch.buffers):
+            for piece in await self.rig.call(ORIGINAL_SECONDS, Workbench.lacks, case):
+                await self.rig.call(ORIGINAL_SECONDS, Workbench.hold, piece, await asyncio.to_thread(read_piece, piece))
         return await self.rig.call(ORIGINAL_SECONDS, Workbench.run_original, case)
 
     async def working_case(self, launch: Launch, *, timed: bool) -> tuple[Case, Observation]:
@@ -43,7 +58,7 @@ class Scout:
         name, where = f"`{self.build.instance}`", format_shape(launch.shape)
         found = None
         for contents in (Contents.SIGNED, Contents.POSITIVE, Contents.CONSTANT):
-            case = Case(launch=launch, contents=contents, seed=1, timed=timed)
+            case = await self.supplied(Case(launch=launch, contents=contents, seed=1, timed=timed))
             try:
                 observation = await self.observe(case)
             except KernelFaultError as fault:
@@ -87,20 +102,27 @@ class Scout:
                 self._seconds[key] = None
         return self._seconds[key]
 
+    async def _setup_seconds(self, launch: Launch) -> float | None:
+        """None at a shape that the plan's `setup` function refuses."""
+        try:
+            return (await self.rig.supplier.supply(launch, self.build.binary)).seconds if launch.setup else 0.0
+        except InputError:
+            return None
+
     async def approach(self, target: Shape, budget: Budget) -> Launch | None:
         """The nearest launch to `target` within the budget. It climbs, since the work may grow as any power."""
         rungs = await asyncio.to_thread(self._rungs, target, budget.size)
         reached, previous = None, None
         for rung, higher in pairwise(rungs):
-            seconds = await self._time(rung)
-            if seconds is None:
+            if (making := await self._setup_seconds(rung)) is None or (seconds := await self._time(rung)) is None:
                 return reached
+            seconds = max(seconds, making * budget.seconds / _SETUP_SECONDS)
             reached = rung
             growth = max(volume(higher.shape) / volume(rung.shape), higher.size / max(rung.size, 1))
             if seconds * max(growth, min(seconds / (previous or seconds or 1), 16)) > budget.seconds:
                 return reached
             previous = seconds
-        return rungs[-1] if rungs else None
+        return rungs[-1] if rungs and await self._setup_seconds(rungs[-1]) is not None else reached
 
     async def filling_shape(self) -> Shape:
         """A shape that fills the GPU, fits its free memory, and takes well under a second."""

@@ -61,6 +61,8 @@ class ShapeSpace:
 
     def launch(self, shape: Shape) -> Launch | None:
         launch = self.bound(shape)
+        if self._build.plan.setup:
+            return launch  # Its extents are not known yet.
         return launch if launch and (self._checks_bounds or not misbehaviour(self._build.binary, launch)) else None
 
     @cached_property

@@ -1,6 +1,7 @@
 """All that the gate learns about an original once, and reuses for each candidate."""
 
 import random
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,7 +27,8 @@ from kopt_daemon.trial.scout import ANNOTATE, ORIGINAL_SECONDS, Budget, Scout
 Compiler = Callable[[Program], Awaitable[Binary | None]]
 
 _FLOATS = frozenset({Element.F16, Element.BF16, Element.F32})
-_KINDS: tuple[Contents, ...] = tuple(kind for kind in Contents if kind is not Contents.POISON)
+_SENTINEL = re.compile(r"(?:[=!]=|\b[A-Za-z]\w* =|#define \w+) *\(?(?P<number>-\d+)\b(?!\.)|(?:<|>=) *0\b(?!\.)")
+_KINDS: tuple[Contents, ...] = tuple(kind for kind in Contents if kind not in (Contents.POISON, Contents.PADDED))
 
 
 @dataclass
@@ -157,7 +159,7 @@ async def _cases(study: Study, awkward: Launch, even: Launch) -> AsyncIterator[C
     for launch in (awkward,) if awkward == even else (awkward, even):
         for case in (*_content_cases(study, launch), *_scalar_cases(study, launch)):
             yield case
-    for case in _alignment_cases(study, awkward, even):
+    for case in (*_padding_cases(study, awkward), *_alignment_cases(study, awkward, even)):
         yield case
     for launch in await _launches(scout, scout.space.long(), long):
         yield study.case(launch)
@@ -190,6 +192,18 @@ def _scalar_cases(study: Study, launch: Launch) -> Iterable[Case]:
                 yield study.case(bind(build, launch.shape, {scalar.name: value}), scalars={scalar.name: value})
             except InputError:
                 continue
+
+
+def _padding_cases(study: Study, launch: Launch) -> Iterable[Case]:
+    """Inferred indices are all valid, yet a kernel that tests for a negative number may be skipping padding."""
+    build = study.scout.build
+    sentinels = {int(match["number"] or -1) for match in _SENTINEL.finditer(build.program.text.replace("- ", "-"))}
+    for buffer in launch.buffers if build.plan.origin == "inferred" else ():
+        for sentinel in sorted(sentinels) if buffer.values and buffer.element.startswith("i") else ():
+            padded = buffer.model_copy(update={"values": (sentinel, buffer.values and buffer.values[1])})
+            buffers = tuple(padded if other is buffer else other for other in launch.buffers)
+            case = study.case(launch.model_copy(update={"buffers": buffers}), guard="start")
+            yield case.model_copy(update={"overrides": case.overrides | {buffer.name: Contents.PADDED}})
 
 
 def _alignment_cases(study: Study, awkward: Launch, even: Launch) -> Iterable[Case]:

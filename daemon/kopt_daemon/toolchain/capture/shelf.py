@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from kopt_daemon.model.base import Frozen
 from kopt_daemon.model.capture import CAPTURE_FORMAT, Capture
-from kopt_daemon.model.home import state_folder
+from kopt_daemon.model.home import home_path, state_folder
 
 MAX_CAPTURES = 16
 _MANIFEST = "capture.json"
@@ -85,7 +85,7 @@ def forget_captures(folder: Path) -> int:
 
 
 def _folders() -> list[Path]:
-    return sorted((path for path in state_folder("captures").iterdir() if path.name.isdecimal()), reverse=True)
+    return sorted((home_path() / "captures").glob("[0-9]*"), reverse=True)
 
 
 @lru_cache(maxsize=2 * MAX_CAPTURES)

@@ -1,0 +1,1 @@
+"""From a captured launch to a launch plan."""

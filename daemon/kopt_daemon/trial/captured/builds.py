@@ -1,0 +1,101 @@
+"""The builds that captures give a kernel. Each keeps as much freedom as its launch site allows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from kopt_daemon.model.build import Build
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.expression import evaluate
+from kopt_daemon.model.plan import LaunchPlan
+from kopt_daemon.source.annotations import Annotations
+from kopt_daemon.source.routes import Route, UnplannedError
+from kopt_daemon.source.signature import filled_symbols, read_signature
+from kopt_daemon.source.unit import recent_unit
+from kopt_daemon.trial.captured.any_shape import any_shape
+from kopt_daemon.trial.captured.arguments import Arguments
+from kopt_daemon.trial.captured.following import Followed, Follower
+from kopt_daemon.trial.captured.one_shape import OneShape
+from kopt_daemon.trial.captured.sighting import Sighting, sightings
+from kopt_daemon.trial.compiling import Target
+from kopt_daemon.trial.planning import refuse_handles
+
+_UNFOLLOWED = "kopt cannot follow the captured launch in the source"
+
+
+@dataclass
+class Captured:
+    fixed_geometry: str | None
+    builds: list[Build] = field(default_factory=list)
+    unusable: list[UnplannedError] = field(default_factory=list)
+    routes: set[int] = field(default_factory=set)
+    """Those that the builds stand for, which need no inference."""
+
+
+def captured_builds(
+    target: Target, annotations: Annotations, routes: Sequence[Route], fixed_geometry: str | None, limit: int
+) -> Captured:
+    """None where annotations describe the launch: they come first."""
+    captured = Captured(fixed_geometry)
+    for sighting in () if annotations.shape_the_launch or annotations.shapes else sightings(target, limit):
+        try:
+            build = _build(target, annotations, routes, sighting, captured)
+            captured.builds.append(build)
+        except InputError as error:
+            captured.unusable.append(
+                UnplannedError(f"The launch captured from {sighting.command} is not used. {error}")
+            )
+    held = {"fixed_geometry": captured.fixed_geometry}
+    captured.builds = [each.model_copy(update={"plan": each.plan.model_copy(update=held)}) for each in captured.builds]
+    return captured
+
+
+def _build(
+    target: Target, annotations: Annotations, routes: Sequence[Route], sighting: Sighting, captured: Captured
+) -> Build:
+    _check_replayable(target, sighting)
+    arguments = Arguments(sighting)
+    single, follower = OneShape(sighting, arguments, annotations), Follower(target, sighting, arguments)
+    source = f"Captured from {sighting.command}."
+    if followed := follower.follow(routes, annotations):
+        captured.routes |= followed.routes
+        try:
+            plan = any_shape(followed, single, arguments, captured.fixed_geometry)
+        except InputError as error:
+            return _at_site(target, sighting, followed, _noted(single.plan, source, _one_shape(str(error))))
+        return followed.planner.build_with(followed.compiled, _noted(plan, source))
+    if sighting.predates(target):
+        if follower.own_routes:
+            raise UnplannedError("The file was edited since, and its launch no longer matches. Capture again.")
+        source += " The file was edited since: capture again if the launch changed."
+    captured.fixed_geometry = captured.fixed_geometry or _UNFOLLOWED
+    captured.routes |= follower.own_routes if target.kernel.template_parameters else set(range(len(routes)))
+    plan = _noted(single.plan, source, _one_shape(f"{_UNFOLLOWED}, which also fixes its geometry"))
+    return target.build(sighting.names, sighting.entry, sighting.binary, plan)
+
+
+def _check_replayable(target: Target, sighting: Sighting) -> None:
+    if needs := sighting.launch.needs:
+        raise UnplannedError(f"It is a {needs} launch, which kopt cannot make.")
+    refuse_handles(sighting.signature)
+    unit = recent_unit(target.source, target.project)
+    unset = set(filled_symbols(unit, target.slice(sighting.names[:1]).text, ())) - sighting.variables.keys()
+    if unset and sighting.launch.in_graph:
+        raise UnplannedError(f"In a CUDA graph, `{min(unset)}` could not be read. Capture a run without graphs.")
+
+
+def _at_site(target: Target, sighting: Sighting, followed: Followed, plan: LaunchPlan) -> Build:
+    """The captured arguments under the source's own geometry, which a candidate may therefore change."""
+    names, (_, launcher, entry) = (followed.planner.instance, *sighting.variables), followed.compiled
+    signature = read_signature(recent_unit(target.source, target.project), target.kernel, names[0], names[1:])
+    binary = target.compile(names, signature.probe(), entry)
+    inputs = tuple((key, str(evaluate(value, followed.shape))) for key, value in launcher.inputs)
+    launcher = launcher.model_copy(update={"ptx": binary.ptx, "inputs": inputs})
+    return target.build(names, entry, binary, plan.model_copy(update={"launcher": launcher}))
+
+
+def _one_shape(cause: str) -> str:
+    return f"Not verified: any shape but the captured one, since {cause.split('. ')[0].removesuffix('.')}"
+
+
+def _noted(plan: LaunchPlan, source: str, *notes: str) -> LaunchPlan:
+    return plan.model_copy(update={"notes": (source, *notes, *plan.notes)})
