@@ -108,7 +108,7 @@ test("open, hover, optimize, review, apply and undo; cancel, type, and lose the 
       await code.editor.locator(".view-line", { hasText: "row += 0" }).waitFor();
       response.end(REPLY);
       await code.notification("is held").waitFor();
-      await code.lens("Review").waitFor();
+      await code.lens(/^Optimize$/).waitFor();
       await code.screenshot("held");
       await code.command("Revert File");
       await page.locator(".tab.dirty").waitFor({ state: "detached" });
