@@ -1,13 +1,16 @@
 """Changes to the user's buffers. The server never writes a file."""
 
+import os
 from collections.abc import Sequence
+from functools import cache, partial
 
 from lsprotocol import types
 from pygls.uris import from_fs_path
 
 from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.run import Offer
 from kopt_daemon.model.source import FileChange
-from kopt_daemon.source.edits import minimal_edits, rebase
+from kopt_daemon.source.edits import minimal_edits, rebase, rebase_offer
 from kopt_daemon.source.files import read_source
 from kopt_lsp.requests import take_snapshot
 from kopt_lsp.server import KoptServer
@@ -28,6 +31,15 @@ def rebased(server: KoptServer, changes: Sequence[FileChange], kernel_name: str)
             return None
         rewrites.append((snapshot, text))
     return rewrites
+
+
+def rebased_offer(server: KoptServer, offer: Offer, kernel_name: str) -> list[Rewrite] | None:
+    """The same for an offer, whose other files are read from their buffers where they are open."""
+    snapshot = cache(partial(_current, server))
+    changes = rebase_offer(offer, lambda path: snapshot(path).source.text, kernel_name)
+    if changes is None:
+        return None
+    return [(snapshot(change.path), change.after) for change in changes if change.after != change.before]
 
 
 def workspace_edit(server: KoptServer, rewrites: Sequence[Rewrite]) -> types.WorkspaceEdit:
@@ -61,6 +73,6 @@ def _edits(snapshot: Snapshot, text: str) -> list[types.TextEdit]:
 
 def _current(server: KoptServer, path: str) -> Snapshot:
     for document in server.documents.values():
-        if document.snapshot.source.path == path:
+        if os.path.realpath(document.snapshot.source.path) == os.path.realpath(path):
             return document.snapshot
     return take_snapshot(server, from_fs_path(path) or path, None, read_source(path))

@@ -74,7 +74,7 @@ def _held(view: KernelView, offer: Offer | None) -> tuple[Search, Offer]:
 
 def _rewrites(server: KoptServer, view: KernelView, offer: Offer) -> list[editing.Rewrite]:
     name = view.site.kernel.name
-    rewrites = editing.rebased(server, offer.changes, name)
+    rewrites = editing.rebased_offer(server, offer, name)
     if rewrites is None:
         raise InputError(
             f"The result for {name} is held, because the kernel or its launch was edited after the search began. "

@@ -46,15 +46,18 @@ class ScriptedExecutor:
     async def predict(self, prepared):
         return ()
 
-    async def prepare_candidate(self, original, text):
+    async def prepare_candidate(self, original, text, others=()):
         if "endless" in text:
             raise UnavailableError("The compiler did not finish.")
         if "typo" in text:
             return Outcome(verdict="invalid", reason='kernel.cu:3: identifier "typo" is undefined')
-        source = Source(path=original.source.path, text=text)
+        source = original.source.edited(text, others)
         code, build = code_fingerprint(text), original.builds[0]
         build = build.model_copy(update={"fingerprint": code, "binary": build.binary.model_copy(update={"ptx": code})})
         return original.model_copy(update={"source": source, "kernel": find_kernels(source)[0], "builds": (build,)})
+
+    async def breaks_build(self, original, edited):
+        return "nvcc refuses" if "nvcc_no" in edited.text else None
 
     async def choose_shapes(self, prepared):
         return (WeightedShape(shape=dict.fromkeys(prepared.builds[0].plan.dimensions, 4096)),)

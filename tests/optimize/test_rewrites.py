@@ -70,8 +70,8 @@ async def test_a_rewrite_keeps_the_result(cpu, kernel, config, expected):
     trials, space = await space_of(cpu, kernel)
     variant = await space.render(config)
     assert variant.config == config
-    assert expected in variant.text
-    built = await trials.build(variant.text)
+    assert expected in variant.source.text
+    built = await trials.build(variant.source)
     assert not hasattr(built, "verdict"), built.reason
     outcome = await cpu.judge(trials.original, built, GateOptions())
     assert outcome.verdict == "correct", outcome.reason
@@ -102,12 +102,12 @@ async def test_no_block_is_so_flat_that_a_tall_input_overflows_the_grid(cpu):
 
 async def test_a_variant_that_cuda_would_refuse_is_not_run(cpu):
     trials, space = await space_of(cpu, "mirror")
-    assert await trials.screen((await space.render({"SIDE": "64"})).text, Origin("tuner", "")) is None
+    assert await trials.screen((await space.render({"SIDE": "64"})).source, Origin("tuner", "")) is None
 
 
 async def test_a_files_line_ends_tabs_and_comments_are_kept(cpu):
     _, space = await space_of(cpu, "flip", lambda text: text.replace("    ", "\t").replace("\n", "\r\n"))
-    text = (await space.render({"coarsen-by": "x2"})).text
+    text = (await space.render({"coarsen-by": "x2"})).source.text
     assert "constexpr int kItemsPerThread = 2;\r\n\r\n// Transposes, and halves.\r\n__global__" in text
     assert "\t\tif (x >= w || y >= h) continue;  // µ: outside\r\n" in text
     assert "\n" not in text.replace("\r\n", "")
@@ -144,5 +144,6 @@ __global__ void running_sum(const float* in, float* out, int rows, int length) {
 
 async def test_a_candidate_with_large_shared_memory_gets_its_opt_in(cpu):
     trials, _ = await space_of(cpu, "count")
-    built = await trials.build(trials.original.source.text.replace("128>>>(keys", "128, 65536>>>(keys"))
+    source = trials.original.source
+    built = await trials.build(source.edited(source.text.replace("128>>>(keys", "128, 65536>>>(keys")))
     assert "cudaFuncSetAttribute(count, cudaFuncAttributeMaxDynamicSharedMemorySize, 65536);" in built.source.text

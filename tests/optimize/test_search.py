@@ -9,7 +9,6 @@ from kopt_daemon.llm.folders import Manual
 from kopt_daemon.model.errors import InputError, UnavailableError
 from kopt_daemon.model.finding import Finding
 from kopt_daemon.model.settings import Budget, ModelSettings, Settings
-from kopt_daemon.optimize import trials
 from kopt_daemon.optimize.journal import gain
 from kopt_daemon.optimize.methods import catalogue, rank_methods
 from kopt_daemon.optimize.search import optimize, resume
@@ -51,10 +50,7 @@ def likes_wide_blocks_and_four_items(text, _options):
 
 
 @pytest.fixture
-async def store(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        trials, "breaks_build", lambda change, *_: "nvcc refuses" if "nvcc_no" in change.after else None
-    )
+async def store(tmp_path):
     store = Store(tmp_path / "store.sqlite")
     yield store
     await store.close()

@@ -4,7 +4,7 @@ import pytest
 
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.source import FileChange
-from kopt_daemon.source.files import MAX_SOURCE_BYTES, read_source, write_change
+from kopt_daemon.source.files import MAX_SOURCE_BYTES, read_source, write_changes
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,7 @@ def test_an_edit_keeps_the_encoding(tmp_path, mark, encoding, comment):
     path, text = tmp_path / "核 a.cu", f"// {comment}\r\nint a;\nint b;"
     path.write_bytes(mark + text.encode(encoding))
     assert read_source(path).text == text
-    write_change(FileChange(path=str(path), before=text, after=text + " int c;"))
+    write_changes([FileChange(path=str(path), before=text, after=text + " int c;")])
     assert path.read_bytes() == mark + (text + " int c;").encode(encoding)
 
 
@@ -33,9 +33,9 @@ def test_writing_keeps_the_link_and_the_mode_and_refuses_a_changed_file(tmp_path
     real.chmod(0o640)
     link.symlink_to(real)
     change = FileChange(path=str(link), before="a", after="b")
-    write_change(change)
+    write_changes([change])
     with pytest.raises(InputError, match="changed on disk"):
-        write_change(change)
+        write_changes([change])
     assert (link.is_symlink(), real.read_text(), real.stat().st_mode & 0o777) == (True, "b", 0o640)
     assert sorted(tmp_path.iterdir()) == [link, real]
 

@@ -20,7 +20,7 @@ def edit(tmp_path):
         kernel = find_kernels(source)[0]
         result = function(source, kernel, *arguments)
         assert result is None or rule_violation(source, kernel, result) is None
-        return result
+        return result and result.text
 
     return apply
 
@@ -57,6 +57,9 @@ def test_launches_are_rewritten_in_their_own_terms(edit, before, after):
         "// kopt: launch <<<n, 1>>>\n" + KERNEL,
         KERNEL + "__global__ void parent(float* p) { k<<<1, 1>>>(p, 1); }",
         launcher("k<<<1, 1>>>(p, m++);"),
+        'extern "C" ' + launcher("k<<<1, 1>>>(p, m);"),
+        'extern "C" {\n' + launcher("k<<<1, 1>>>(p, m);") + "}",
+        '#define API extern "C"\nAPI __global__ void k(float*, int);\n' + launcher("k<<<1, 1>>>(p, m);"),
         launcher("k<<<1, 1>>>(p, m);") + "#define GO k<<<1, 1>>>(0, 0)\n",
         launcher("k<<<1, 1>>>(p, m);|cudaLaunchKernel((void*)k, 1, 1, 0);"),
         launcher("k<<<1, 1>>>(p, m);|#ifdef DEBUG|k<<<1, 1>>>(p, 1);|#endif"),
@@ -64,11 +67,6 @@ def test_launches_are_rewritten_in_their_own_terms(edit, before, after):
 )
 def test_geometry_is_held_when_a_launch_is_out_of_reach(edit, text):
     assert edit(rewrite_launches, text, "n / 64", "64") is None
-
-
-def test_a_launch_in_another_file_holds_the_geometry(edit, tmp_path):
-    (tmp_path / "b.cu").write_text("__global__ void k(float*, int);\nvoid f() { k<<<1, 1>>>(0, 1); }\n")
-    assert edit(rewrite_launches, launcher("k<<<1, 1>>>(p, m);"), "n", "64") is None
 
 
 def test_a_launch_annotation_is_rewritten(edit):
@@ -197,5 +195,5 @@ def test_a_proposal_that_cannot_be_merged_says_why(edit, code, reason):
 
 def test_restoring_a_kernel_leaves_later_work_alone(edit):
     later = "\n__global__ void added(int* y) { *y = 1; }\n"
-    restored = edit(restore_kernel, MERGED + later, FILE)
+    restored = edit(lambda source, *rest: source.edited(restore_kernel(source, *rest)), MERGED + later, FILE)
     assert restored == FILE.replace("<cstdio>\n", "<cstdio>\n#include <cuda_fp16.h>\n") + later

@@ -42,7 +42,7 @@ def check(tmp_path):
     def violation(old, new, text=FILE):
         assert old in text
         source = Source(path=str(tmp_path / "a.cu"), text=text)
-        return rule_violation(source, find_kernels(source)[0], text.replace(old, new, 1))
+        return rule_violation(source, find_kernels(source)[0], source.edited(text.replace(old, new, 1)))
 
     return violation
 
@@ -51,7 +51,7 @@ def check(tmp_path):
 def test_recorded_candidates_follow_the_rules(original, candidate):
     source = read_source(ROOT / "examples" / original)
     text = read_source(ROOT / "tests/candidates" / candidate).text
-    assert rule_violation(source, find_kernels(source)[0], text) is None
+    assert rule_violation(source, find_kernels(source)[0], source.edited(text)) is None
 
 
 @pytest.mark.parametrize(
@@ -127,4 +127,4 @@ def test_a_headers_macro_is_held_when_its_includer_uses_it(tmp_path):
     (tmp_path / "main.cu").write_text('#include "k.cuh"\nfloat table[TILE];\n')
     source = Source(path=str(tmp_path / "k.cuh"), text="#define TILE 16\n__global__ void k(int* x) { *x = TILE; }\n")
     (tmp_path / "k.cuh").write_text(source.text)
-    assert "main.cu" in rule_violation(source, find_kernels(source)[0], source.text.replace("16", "32"))
+    assert "main.cu" in rule_violation(source, find_kernels(source)[0], source.edited(source.text.replace("16", "32")))

@@ -19,7 +19,7 @@ from kopt_daemon.model.source import Source
 from kopt_daemon.model.task import FirstDraft, Task
 from kopt_daemon.service.protocol import DraftRequest, OptimizeRequest
 from kopt_daemon.service.settings import load_search_key
-from kopt_daemon.source.slicing import with_resolved_flags
+from kopt_daemon.source.slicing import translation_unit
 
 if TYPE_CHECKING:
     from kopt_daemon.cli.screen import Screen
@@ -65,8 +65,8 @@ def _settings(session: Session, task: Task) -> tuple[Settings, str | None]:
     settings, key = session.settings(Path(task.path).parent)
     if task.seed:
         # The copy is compiled as its source would be, and finds the headers beside that.
-        project = with_resolved_flags(task.seed, settings.project)
-        project = project.model_copy(update={"flags": (*project.flags, f"-I{Path(task.seed.path).parent}")})
+        flags = (*translation_unit(task.seed, settings.project).flags, f"-I{Path(task.seed.path).parent}")
+        project = settings.project.model_copy(update={"flags": flags})
         settings = settings.model_copy(update={"project": project})
     return settings, key
 

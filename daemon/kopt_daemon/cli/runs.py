@@ -12,7 +12,6 @@ from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.experiment import experiments
 from kopt_daemon.model.records import RunRecord
 from kopt_daemon.model.run import Version
-from kopt_daemon.model.source import FileChange
 from kopt_daemon.report.words import format_change
 from kopt_daemon.service.protocol import HistoryRequest, ListRunsRequest, LoadRunRequest
 
@@ -52,7 +51,7 @@ async def diff(session: Session) -> Answer:
 
     record = await session.call(LoadRunRequest(run=session.options.run))
     before, after = _version(record, session.options.before), _version(record, session.options.after)
-    patch = unified_diff(FileChange(path=record.run.file, before=before.text, after=after.text))
+    patch = "".join(map(unified_diff, before.source(record.run.file).changes_to(after.source(record.run.file))))
     data = {"run_id": record.run.run_id, "from": before.number, "to": after.number, "patch": patch or None}
     return Answer(data, lambda screen: screen.diff(patch))
 

@@ -10,11 +10,11 @@ from kopt_daemon.cli.transfer import RUN_FILE, import_run
 from kopt_daemon.cli.views import draw_run
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.records import RunRecord
-from kopt_daemon.model.run import Commission, Run
+from kopt_daemon.model.run import Commission, Offer, Run
 from kopt_daemon.model.settings import Settings
 from kopt_daemon.model.source import FileChange
 from kopt_daemon.service.protocol import LoadRunRequest, OptimizeRequest, ResumeRequest
-from kopt_daemon.source.files import write_change
+from kopt_daemon.source.files import write_changes
 
 if TYPE_CHECKING:
     from kopt_daemon.cli.screen import Screen
@@ -72,14 +72,14 @@ def _resumed_settings(session: Session, record: RunRecord) -> tuple[Settings, st
 
 
 def conclude(run: Run, apply: bool) -> Answer:
-    changes = run.offer.changes if run.offer and apply else ()
-    for change in [_against_disk(change, run) for change in changes]:
-        write_change(change)
+    changes = _against_disk(run.offer, run) if run.offer and apply else []
+    write_changes(changes)
 
     def draw(screen: Screen) -> None:
         draw_run(screen, run)
-        if changes:
-            screen.line((f"Applied to {', '.join(short_path(change.path) for change in changes)}.", "green"))
+        if run.offer and changes:
+            edited = (each.path for each in run.offer.changes if each.before != each.after)
+            screen.line((f"Applied to {', '.join(map(short_path, edited))}.", "green"))
         elif run.offer:
             screen.line(f"Your file is unchanged. `kopt apply {run.run_id}` writes this result into it.")
 
@@ -87,15 +87,14 @@ def conclude(run: Run, apply: bool) -> Answer:
     return Answer(run.model_dump(mode="json", exclude={"offer": {"changes"}}) | {"applied": bool(changes)}, draw)
 
 
-def _against_disk(change: FileChange, run: Run) -> FileChange:
-    """Edits made elsewhere in the file since the run began are kept."""
-    from kopt_daemon.source.edits import rebase
+def _against_disk(offer: Offer, run: Run) -> list[FileChange]:
+    """Edits made elsewhere in the files since the run began are kept."""
+    from kopt_daemon.source.edits import rebase_offer
 
-    current = open_source(change.path).text
-    after = change.after if current in (change.before, change.after) else rebase(change, current, run.kernel)
-    if after is None:
+    changes = rebase_offer(offer, lambda path: open_source(path).text, run.kernel)
+    if changes is None:
         raise InputError(
-            f"{run.kernel} or its launch was edited after the run began, so {short_path(change.path)} was left alone. "
+            f"{run.kernel} or its launch was edited after the run began, so your files were left alone. "
             f"`kopt diff {run.run_id}` shows the result; optimize again to get one for the new text."
         )
-    return FileChange(path=change.path, before=current, after=after)
+    return changes

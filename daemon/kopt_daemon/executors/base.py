@@ -27,8 +27,13 @@ class Executor(Protocol):
     async def predict(self, prepared: Prepared) -> tuple[Finding, ...]:
         """The findings that need no GPU."""
 
-    async def prepare_candidate(self, original: Prepared, text: str) -> Prepared | Outcome:
-        """Builds an edit of the original's file under the original's plan, or returns why it is `invalid`."""
+    async def prepare_candidate(
+        self, original: Prepared, text: str, others: Sequence[Source] = ()
+    ) -> Prepared | Outcome:
+        """Builds an edit of the original's files under the original's plan, or returns why it is `invalid`."""
+
+    async def breaks_build(self, original: Prepared, edited: Source) -> str | None:
+        """nvcc's first error, if a whole file builds before the edit and not after it."""
 
     async def choose_shapes(self, prepared: Prepared) -> tuple[WeightedShape, ...]:
         """The plan's timed shapes, or else one that fills the device and fits its free memory."""

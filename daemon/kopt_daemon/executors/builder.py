@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+from collections.abc import Sequence
 
 from kopt_daemon.executors import jobs
 from kopt_daemon.executors.memo import Memo
@@ -15,6 +16,7 @@ from kopt_daemon.model.finding import Finding
 from kopt_daemon.model.outcome import Outcome
 from kopt_daemon.model.source import Kernel, Project, Source
 from kopt_daemon.source.slicing import dependency_stamp
+from kopt_daemon.source.workspace_sites import with_users
 from kopt_daemon.toolchain.capture.shelf import captures_stamp
 
 
@@ -27,7 +29,8 @@ class Builder:
     async def prepare(self, source: Source, kernel: Kernel, project: Project, arch: str | None = None) -> Prepared:
         arch = arch or self.facts.arch
         stamp = await asyncio.to_thread(lambda: dependency_stamp(source, project) + captures_stamp())
-        key = (digest(source.path, source.text, stamp), kernel.name_span.start, kernel.name, project, arch)
+        source = await asyncio.to_thread(with_users, source, kernel)
+        key = (source, stamp, kernel.name_span.start, kernel.name, project, arch)
         job = functools.partial(self._workers.run, Priority.INTERACTIVE, jobs.prepare, source, kernel, project, arch)
         return await self._prepared.get(key, job)
 
@@ -37,12 +40,14 @@ class Builder:
         job = functools.partial(self._workers.run, Priority.INTERACTIVE, jobs.predict, prepared, self.facts)
         return await self._predicted.get(key, job)
 
-    async def prepare_candidate(self, original: Prepared, text: str) -> Prepared | Outcome:
+    async def prepare_candidate(
+        self, original: Prepared, text: str, others: Sequence[Source] = ()
+    ) -> Prepared | Outcome:
         first_build(original)
-        return await self._workers.run(Priority.SEARCH, jobs.prepare_candidate, original, text)
+        return await self._workers.run(Priority.SEARCH, jobs.prepare_candidate, original, text, tuple(others))
 
-    async def breaks_build(self, original: Prepared, text: str) -> str | None:
-        return await self._workers.run(Priority.VERDICT, jobs.breaks_build, original, text)
+    async def breaks_build(self, original: Prepared, edited: Source) -> str | None:
+        return await self._workers.run(Priority.VERDICT, jobs.breaks_build, original, edited)
 
 
 def first_build(prepared: Prepared) -> Build:

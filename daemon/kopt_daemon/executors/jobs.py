@@ -13,10 +13,18 @@ def prepare(source: Source, kernel: Kernel, project: Project, arch: str) -> Prep
     return prepare.prepare(source, kernel, project, arch)
 
 
-def prepare_candidate(original: Prepared, text: str) -> Prepared | Outcome:
+def prepare_candidate(original: Prepared, text: str, others: tuple[Source, ...]) -> Prepared | Outcome:
     from kopt_daemon.trial import prepare
 
-    return prepare.prepare_candidate(original, text)
+    return prepare.prepare_candidate(original, text, others)
+
+
+def breaks_build(original: Prepared, edited: Source) -> str | None:
+    from kopt_daemon.source.slicing import translation_units
+    from kopt_daemon.toolchain import nvcc
+
+    units = translation_units(edited, original.project)
+    return nvcc.breaks_build(original.source.changes_to(edited), units, original.arch)
 
 
 def predict(prepared: Prepared, facts: DeviceFacts) -> tuple[Finding, ...]:

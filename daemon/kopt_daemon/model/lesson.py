@@ -25,6 +25,8 @@ class Lesson(Frozen):
     diff: str = ""
     change: FileChange | None = None
     """Set for a run's winner, which a later run on the same kernel tries first."""
+    other_changes: tuple[FileChange, ...] = ()
+    """What that winner did to the other files that use the kernel."""
     learned_at: datetime
 
     @property

@@ -100,6 +100,8 @@ class Launcher(Frozen):
     """Host variables that kopt gave a value; an empty one stands for what the caller passes."""
     route: int | None = 0
     """Which of the ways to the kernel's launches this is; None for a captured launch that follows none."""
+    twins: tuple["Launcher", ...] = ()
+    """Other launches, without their PTX, that are just like this one. A candidate must keep them so."""
 
 
 class LaunchPlan(Frozen):

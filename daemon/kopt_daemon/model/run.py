@@ -8,7 +8,7 @@ from kopt_daemon.model.base import Frozen
 from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.finding import Diagnosis
 from kopt_daemon.model.outcome import Outcome, Timing, Verdict
-from kopt_daemon.model.source import FileChange
+from kopt_daemon.model.source import FileChange, Project, Source
 
 Author: TypeAlias = Literal["user", "tuner", "model"]
 
@@ -42,9 +42,14 @@ class Version(Frozen):
     """The tuner's knobs that made this version from its parent."""
     text: str
     """The whole file."""
+    others: tuple[Source, ...] = ()
+    """The other files that use the kernel."""
     fingerprint: str | None = None
     outcome: Outcome | None = None
     diagnosis: Diagnosis | None = None
+
+    def source(self, path: str) -> Source:
+        return Source(path=path, text=self.text, others=self.others)
 
 
 class Offer(Frozen):
@@ -55,7 +60,9 @@ class Offer(Frozen):
     method: str
     reasoning: str
     changes: tuple[FileChange, ...]
+    """The kernel's file, then each file that uses the kernel, changed or not."""
     outcome: Outcome
+    project: Project = Project()
 
 
 class Usage(Frozen):

@@ -1,5 +1,7 @@
 """Source text, the kernels in it, and edits to it."""
 
+from collections.abc import Iterable
+
 from kopt_daemon.model.base import Frozen
 
 
@@ -8,6 +10,26 @@ class Source(Frozen):
 
     path: str
     text: str
+    others: tuple["Source", ...] = ()
+    """Other files of the same version, whose texts stand in for the disk's: those that use the kernel in hand."""
+
+    def edited(self, text: str | None = None, others: Iterable["Source"] = ()) -> "Source":
+        """With a new text for this file, and for any of its others."""
+        texts = {other.path: other.text for other in others}
+        kept = tuple(Source(path=other.path, text=texts.get(other.path, other.text)) for other in self.others)
+        return Source(path=self.path, text=self.text if text is None else text, others=kept)
+
+    def views(self) -> tuple["Source", ...]:
+        """This source, then each of its others as a source whose others are the rest."""
+        files = (Source(path=self.path, text=self.text), *self.others)
+        rests = (tuple(file for file in files if file is not other) for other in self.others)
+        return (self, *(Source(path=o.path, text=o.text, others=r) for o, r in zip(self.others, rests, strict=True)))
+
+    def changes_to(self, edited: "Source") -> tuple["FileChange", ...]:
+        """One for every file, this one first. An unchanged file is still part of what was verified."""
+        texts = {file.path: file.text for file in (edited, *edited.others)}
+        files = (self, *self.others)
+        return tuple(FileChange(path=f.path, before=f.text, after=texts.get(f.path, f.text)) for f in files)
 
 
 class Span(Frozen):
@@ -22,6 +44,16 @@ class Project(Frozen):
 
     root: str | None = None
     flags: tuple[str, ...] = ()
+
+
+class TranslationUnit(Frozen):
+    """A file as nvcc would build it whole."""
+
+    path: str
+    text: str
+    flags: tuple[str, ...]
+    headers: tuple[str, ...]
+    """The project's files that it includes."""
 
 
 class Parameter(Frozen):

@@ -14,7 +14,7 @@ from kopt_daemon.optimize.memory import Memory
 from kopt_daemon.optimize.methods import Method, rank_methods
 from kopt_daemon.optimize.traits import device_code, find_traits
 from kopt_daemon.optimize.trials import Trials
-from kopt_daemon.source.launch_sites import find_launch_sites
+from kopt_daemon.source.workspace_sites import every_launch_site
 from kopt_daemon.trial.binding import geometry_of
 
 _HISTORY = 12
@@ -35,7 +35,7 @@ class Briefing:
 
 async def brief(trials: Trials, memory: Memory, version: Version) -> Briefing | None:
     """None if the version no longer builds, as when a header changed before the run was resumed."""
-    built = await trials.build(version.text)
+    built = await trials.build(trials.source_of(version))
     if not isinstance(built, Prepared):
         return None
     journal, diagnosis, build = trials.journal, version.diagnosis, built.builds[0]
@@ -68,8 +68,9 @@ async def brief(trials: Trials, memory: Memory, version: Version) -> Briefing | 
 
 def _launchers(built: Prepared) -> list[str]:
     """The functions that launch the kernel; of a long one, only the lines around the launch."""
-    lines, excerpts = built.source.text.replace("\r\n", "\n").split("\n"), []
-    for site in find_launch_sites(built.source, built.kernel):
+    excerpts = []
+    for site in every_launch_site(built.source, built.kernel):
+        lines = site.source.text.replace("\r\n", "\n").split("\n")
         above = lines[max(site.line - _LINES_ABOVE_A_LAUNCH, 0) : site.line]
         below = lines[site.line : site.line + _LINES_BELOW_A_LAUNCH]
         head = max((number for number, line in enumerate(above) if re.match(r"[A-Za-z_].*\(", line)), default=None)

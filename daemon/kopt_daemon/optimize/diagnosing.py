@@ -23,7 +23,7 @@ async def diagnose(trials: Trials, number: int, profile: bool = True) -> Version
 
 
 async def _profile(trials: Trials, version: Version) -> Diagnosis | None:
-    built = await trials.build(version.text)
+    built = await trials.build(trials.source_of(version))
     if not isinstance(built, Prepared):
         return None
     (timing,) = await trials.executor.bench(built, [trials.shapes[0]])

@@ -38,9 +38,10 @@ def _offered(trials: Trials, version: Version) -> bool:
 def _simplest_of_the_fastest(trials: Trials, versions: list[Version]) -> Version:
     bar = max(map(gain, versions)) / (1 + trials.journal.settings.epsilon)
     tied = (version for version in versions if gain(version) >= bar)
-    return min(tied, key=lambda version: (_changed_lines(trials.original.source.text, version.text), -gain(version)))
+    return min(tied, key=lambda version: (_changed_lines(trials, version), -gain(version)))
 
 
-def _changed_lines(before: str, after: str) -> int:
-    lines = difflib.unified_diff(before.split("\n"), after.split("\n"), n=0)
-    return sum(line.startswith(("+", "-")) for line in lines)
+def _changed_lines(trials: Trials, version: Version) -> int:
+    changes = trials.original.source.changes_to(trials.source_of(version))
+    diffs = (difflib.unified_diff(each.before.split("\n"), each.after.split("\n"), n=0) for each in changes)
+    return sum(line.startswith(("+", "-")) for lines in diffs for line in lines)

@@ -3,6 +3,7 @@
 from kopt_daemon.model.events import Offered, Report, Tried
 from kopt_daemon.model.records import RunRecord
 from kopt_daemon.model.run import Exchange, Offer, Usage, Version
+from kopt_daemon.model.source import Source
 from kopt_daemon.source.edits import unified_diff
 from kopt_daemon.store.store import Store
 
@@ -34,8 +35,9 @@ class Journal:
         here = self.run.device.name
         return [v for v in self.versions[1:] if v.outcome and (not v.outcome.device or v.outcome.device.name == here)]
 
-    def find(self, text: str) -> Version | None:
-        return next((version for version in reversed([self.versions[0], *self.judged()]) if version.text == text), None)
+    def find(self, source: Source) -> Version | None:
+        latest_first = reversed([self.versions[0], *self.judged()])
+        return next((each for each in latest_first if (each.text, each.others) == (source.text, source.others)), None)
 
     async def update(self, **fields: object) -> None:
         self.run = self.run.model_copy(update={**fields, "trials": len(self.versions) - 1, "usage": self._usage()})

@@ -3,12 +3,13 @@
 import asyncio
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from pathlib import Path
 
 from kopt_daemon.model.build import Prepared
 from kopt_daemon.model.finding import Bound
 from kopt_daemon.model.lesson import Lesson
 from kopt_daemon.model.run import Version
-from kopt_daemon.model.source import FileChange
+from kopt_daemon.model.source import Source
 from kopt_daemon.optimize.journal import Journal, gain
 from kopt_daemon.optimize.traits import device_code, find_traits
 from kopt_daemon.source.edits import rebase, unified_diff
@@ -36,14 +37,25 @@ class Memory:
         lessons = await Knowledge(journal.store).recall(key, traits, bound, journal.run.device.name)
         return cls(original, journal, key, traits, bound, lessons)
 
-    def known_winner(self) -> tuple[Lesson, str] | None:
+    def known_winner(self) -> tuple[Lesson, Source] | None:
         """The best earlier result for this very kernel, as an edit of today's file. It has to pass the gate again."""
         for lesson in self.lessons:
-            if lesson.change and lesson.verdict == "faster":
-                text = rebase(lesson.change, self.original.source.text, self.original.kernel.name)
-                if text is not None:
-                    return lesson, text
+            if lesson.verdict == "faster" and (source := self._replayed(lesson)):
+                return lesson, source
         return None
+
+    def _replayed(self, lesson: Lesson) -> Source | None:
+        """Files are matched by name, since the project may have moved."""
+        source, name = self.original.source, self.original.kernel.name
+        if lesson.change is None or (text := rebase(lesson.change, source.text, name)) is None:
+            return None
+        changes, others = {Path(each.path).name: each for each in lesson.other_changes}, []
+        for other in source.others:
+            change = changes.get(Path(other.path).name)
+            if (edited := rebase(change, other.text, name) if change else other.text) is None:
+                return None
+            others.append(Source(path=other.path, text=edited))
+        return source.edited(text, others)
 
     def tuner_hints(self) -> list[dict[str, str]]:
         won = (lesson for lesson in self.lessons if lesson.author == "tuner" and lesson.verdict == "faster")
@@ -65,7 +77,8 @@ class Memory:
     def _lesson(self, version: Version) -> Lesson:
         assert version.outcome, "only judged versions teach"
         source, offer = self.original.source, self.journal.run.offer
-        change = FileChange(path=source.path, before=source.text, after=version.text)
+        changes = source.changes_to(version.source(source.path))
+        has_won = offer is not None and offer.version == version.number
         return Lesson(
             kernel=self.original.kernel.name,
             kernel_key=self.key,
@@ -78,7 +91,8 @@ class Memory:
             verdict=version.outcome.verdict,
             speedup=version.outcome.speedup,
             reason=version.outcome.reason,
-            diff=unified_diff(change),
-            change=change if offer and offer.version == version.number else None,
+            diff="".join(map(unified_diff, changes)),
+            change=changes[0] if has_won else None,
+            other_changes=changes[1:] if has_won else (),
             learned_at=datetime.now(UTC),
         )

@@ -10,6 +10,7 @@ from kopt_daemon.llm.replies import Proposal, parse_reply
 from kopt_daemon.model.build import Prepared
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.run import Exchange, Version
+from kopt_daemon.model.source import Source
 from kopt_daemon.optimize.asking import Asker
 from kopt_daemon.optimize.budget import Allowance
 from kopt_daemon.optimize.finalists import offer_best
@@ -52,14 +53,14 @@ class Proposer:
     async def _try(self, proposal: Proposal, exchange: Exchange) -> str | None:
         """Returns what the model has to repair, if anything."""
         try:
-            text = await self._splice(proposal.code, exchange.parent)
+            source = await self._splice(proposal.code, exchange.parent)
         except InputError as error:
             return str(error)
         method = f"{exchange.method}: {proposal.method}" if proposal.method else exchange.method
         origin = Origin("model", method, exchange.parent, exchange.round, proposal.reasoning)
-        await self.trials.build(text)
+        await self.trials.build(source)
         async with self.device_turn:
-            version = await self.trials.verify(text, origin)
+            version = await self.trials.verify(source, origin)
             if version.outcome and version.outcome.rejected:
                 return self._explain(version)
             rejected = await offer_best(self.trials, await self._polish(version, proposal, origin))
@@ -72,10 +73,10 @@ class Proposer:
         numbers = dict.fromkeys(int(number) for number in re.findall(rf"{file}[:(](\d+)", reason))
         return reason + "".join(f"\nLine {n} is: {lines[n - 1].strip()}" for n in numbers if 0 < n <= len(lines))
 
-    async def _splice(self, code: str, parent: int) -> str:
+    async def _splice(self, code: str, parent: int) -> Source:
         """A proposal that stands alone goes into the original, so that no helper of an earlier one is left behind."""
         original = self.trials.original
-        base = await self.trials.build(self.trials.journal.versions[parent].text)
+        base = await self.trials.build(self.trials.source_of(self.trials.journal.versions[parent]))
         if parent and "<<<" in code:
             fresh = await asyncio.to_thread(merge_proposal, original.source, original.kernel, code)
             if isinstance(await self.trials.build(fresh), Prepared):
@@ -84,7 +85,7 @@ class Proposer:
         return await asyncio.to_thread(merge_proposal, base.source, base.kernel, code)
 
     async def _polish(self, version: Version, proposal: Proposal, origin: Origin) -> list[Version]:
-        built = await self.trials.build(version.text)
+        built = await self.trials.build(self.trials.source_of(version))
         if not isinstance(built, Prepared) or gain(version) < _WORTH_POLISHING * self.trials.journal.speedup:
             return [version]
         declared = (*self.trials.original.builds[0].plan.tunables, *proposal.tunables)

@@ -15,7 +15,6 @@ from kopt_daemon.model.records import RunRecord
 from kopt_daemon.model.run import Commission, Run, Usage, Version
 from kopt_daemon.model.settings import Settings
 from kopt_daemon.model.shape import WeightedShape
-from kopt_daemon.model.source import Source
 from kopt_daemon.optimize.asking import Asker
 from kopt_daemon.optimize.budget import Allowance
 from kopt_daemon.optimize.diagnosing import diagnose
@@ -62,6 +61,7 @@ async def optimize(
         author="user",
         method="original",
         text=original.source.text,
+        others=original.source.others,
         fingerprint=original.builds[0].fingerprint,
     )
     shapes = shapes or await executor.choose_shapes(original)
@@ -78,7 +78,7 @@ async def resume(
     """Continues from the stored original, whatever its file holds now. No stored reply or trial is paid for again."""
     record = await store.load_run(run_id)
     run, allowance = record.run, Allowance(settings)
-    source = Source(path=run.file, text=record.versions[0].text)
+    source = record.versions[0].source(run.file)
     kernel = select_kernels(source, run.kernel, run.line, settings.project)[0]
     original = await executor.prepare(source, kernel, settings.project)
     _require_launch(original)

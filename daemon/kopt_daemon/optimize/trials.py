@@ -16,11 +16,9 @@ from kopt_daemon.model.launch import Geometry
 from kopt_daemon.model.outcome import GateOptions, Outcome
 from kopt_daemon.model.run import Author, Offer, Version
 from kopt_daemon.model.shape import Shape
-from kopt_daemon.model.source import FileChange
+from kopt_daemon.model.source import Source
 from kopt_daemon.optimize.journal import Journal, gain
 from kopt_daemon.source.rewrite import add_shared_opt_in
-from kopt_daemon.source.slicing import with_resolved_flags
-from kopt_daemon.toolchain.nvcc import breaks_build
 from kopt_daemon.trial.binding import geometry_of
 
 _SHARED_WITHOUT_OPT_IN = 48 * 1024
@@ -47,29 +45,32 @@ class Trials:
         # The CPU device may have no timed shape, yet launches still need one to be told apart.
         any_shape = dict.fromkeys(original.builds[0].plan.dimensions, 64)
         self.shapes = [timed.shape for timed in journal.shapes] or [any_shape]
-        self._builds: dict[str, Prepared | Outcome] = {original.source.text: original}
+        self._builds: dict[Source, Prepared | Outcome] = {original.source: original}
         self._by_binary = {self._identity(original): 0}
         # Compiles run side by side, but each card takes one trial at a time.
         self._device = asyncio.Semaphore(executor.width)
         self._confirming = asyncio.Lock()
 
-    async def build(self, text: str) -> Prepared | Outcome:
-        if text not in self._builds:
-            built = await self._prepare(text)
+    def source_of(self, version: Version) -> Source:
+        return self.original.source.edited(version.text, version.others)
+
+    async def build(self, source: Source) -> Prepared | Outcome:
+        if source not in self._builds:
+            built = await self._prepare(source)
             if isinstance(built, Prepared) and self._needs_opt_in(built):
                 opted_in = await asyncio.to_thread(add_shared_opt_in, built.source, built.kernel)
                 built = await self._prepare(opted_in)
-            self._builds[text] = built
-        return self._builds[text]
+            self._builds[source] = built
+        return self._builds[source]
 
-    async def screen(self, text: str, origin: Origin, deadline: float = math.inf) -> Version | None:
+    async def screen(self, source: Source, origin: Origin, deadline: float = math.inf) -> Version | None:
         """A first look, or the earlier version that is the same program. None if it cannot be launched, or once
         the deadline has passed."""
-        if known := self.journal.find(text):
+        if known := self.journal.find(source):
             return known
         try:
             async with asyncio.timeout(None if math.isinf(deadline) else deadline - time.monotonic()):
-                built = await self.build(text)
+                built = await self.build(source)
         except TimeoutError:
             return None
         async with self._device:
@@ -77,16 +78,16 @@ class Trials:
                 return None
             if isinstance(built, Prepared) and (twin := self._by_binary.get(self._identity(built))) is not None:
                 return self.journal.versions[twin]
-            return await self._add(text, built, origin, screening=True)
+            return await self._add(source, built, origin, screening=True)
 
-    async def verify(self, text: str, origin: Origin) -> Version:
+    async def verify(self, source: Source, origin: Origin) -> Version:
         """The whole gate but the sanitizer, whose seconds only a winner is worth."""
-        built = await self.build(text)
-        known = self.journal.find(built.source.text if isinstance(built, Prepared) else text)
+        built = await self.build(source)
+        known = self.journal.find(built.source if isinstance(built, Prepared) else source)
         if known and known.outcome and not known.outcome.screening:
             return known
         async with self._device:
-            return await self._add(text, built, origin, screening=False)
+            return await self._add(source, built, origin, screening=False)
 
     async def confirm(self, version: Version, margin: float = 0.0) -> Version:
         """Offers a version if it passes the whole gate, builds, and beats the standing offer by `margin` more
@@ -95,13 +96,14 @@ class Trials:
             if not self.beats_offer(version, margin):
                 return version
             self.journal.report(Progress(message=f"Verifying v{version.number} in full: {version.method}"))
-            change = FileChange(path=self.original.source.path, before=self.original.source.text, after=version.text)
-            outcome = await self._final_outcome(change)
+            source = self.source_of(version)
+            outcome = await self._final_outcome(source)
             version = version.model_copy(update={"outcome": outcome})
             await self.journal.record(version)
             if outcome.verdict in ("faster", "correct") and self.beats_offer(version, margin):
                 fields = version.model_dump(include={"author", "method", "reasoning"})
-                await self.journal.offer(Offer(version=version.number, changes=(change,), outcome=outcome, **fields))
+                fields |= {"changes": self.original.source.changes_to(source), "project": self.original.project}
+                await self.journal.offer(Offer(version=version.number, outcome=outcome, **fields))
             return version
 
     def beats_offer(self, version: Version, margin: float = 0.0) -> bool:
@@ -111,37 +113,40 @@ class Trials:
             return offer is None or (offer.author, version.author) == ("tuner", "model")
         return gain(version) > self.journal.speedup * (1 + self.journal.settings.epsilon + margin)
 
-    async def _prepare(self, text: str) -> Prepared | Outcome:
+    async def _prepare(self, source: Source) -> Prepared | Outcome:
         try:
-            return await self.executor.prepare_candidate(self.original, text)
+            return await self.executor.prepare_candidate(self.original, source.text, source.others)
         except KoptError as error:
             # The original built, so a compiler that crashes or hangs now is this candidate's doing.
             return Outcome(verdict="invalid", reason=f"It could not be built: {error}")
 
-    async def _final_outcome(self, change: FileChange) -> Outcome:
-        built = await self.build(change.after)
+    async def _final_outcome(self, source: Source) -> Outcome:
+        built = await self.build(source)
         if isinstance(built, Outcome):
             return built
         async with self._device:
             outcome, broken = await asyncio.gather(
                 self._judge(built, sanitizer=self.journal.settings.sanitizer, screening=False),
-                asyncio.to_thread(self._breaks_build, change),
+                self.executor.breaks_build(self.original, source),
             )
         return Outcome(verdict="invalid", reason=broken) if broken and not outcome.rejected else outcome
 
-    def _breaks_build(self, change: FileChange) -> str | None:
-        original = self.original
-        return breaks_build(change, with_resolved_flags(original.source, original.project), original.arch)
-
-    async def _add(self, text: str, built: Prepared | Outcome, origin: Origin, screening: bool) -> Version:
+    async def _add(self, source: Source, built: Prepared | Outcome, origin: Origin, screening: bool) -> Version:
         if isinstance(built, Outcome):
             outcome, fingerprint = built, None
         else:
             outcome = await self._judge(built, sanitizer=False, screening=screening)
-            text, fingerprint = built.source.text, built.builds[0].fingerprint
+            source, fingerprint = built.source, built.builds[0].fingerprint
             self._by_binary.setdefault(self._identity(built), len(self.journal.versions))
         number = len(self.journal.versions)
-        version = Version(number=number, text=text, fingerprint=fingerprint, outcome=outcome, **asdict(origin))
+        version = Version(
+            number=number,
+            text=source.text,
+            others=source.others,
+            fingerprint=fingerprint,
+            outcome=outcome,
+            **asdict(origin),
+        )
         await self.journal.record(version)
         return version
 

@@ -19,10 +19,10 @@ which is no reason to change a kernel."""
 async def tune(trials: Trials, memory: Memory, seconds: float) -> None:
     journal, original = trials.journal, trials.original
     if winner := memory.known_winner():
-        lesson, text = winner
+        lesson, source = winner
         reasoning = "The best result of an earlier run on this kernel, verified again."
         origin = Origin(lesson.author, lesson.method, reasoning=reasoning, parameters=lesson.parameters)
-        if version := await trials.screen(text, origin):
+        if version := await trials.screen(source, origin):
             await trials.confirm(version)
     space = await asyncio.to_thread(Space, trials, original, original.builds[0].plan.tunables)
     if original.builds[0].plan.fixed_geometry:

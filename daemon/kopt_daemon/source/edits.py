@@ -1,15 +1,18 @@
 """Differences between two versions of a file: as edits, as a patch, and carried over to a third version."""
 
+from collections.abc import Callable
 from difflib import unified_diff as diff_lines
 from pathlib import Path
 
+from kopt_daemon.model.run import Offer
 from kopt_daemon.model.source import FileChange, Kernel, Project, Source, Span, TextEdit
 from kopt_daemon.source.headers import project_root
 from kopt_daemon.source.kernels import find_kernels
 from kopt_daemon.source.lines import changed_lines, common_length, with_line_ends_of
-from kopt_daemon.source.slicing import kernel_key
+from kopt_daemon.source.slicing import kernel_key, launches_key
 from kopt_daemon.source.splice import splice_kernel
 from kopt_daemon.source.tokens import split_lines
+from kopt_daemon.source.workspace_sites import every_launch_site, with_users
 
 
 def minimal_edits(before: str, after: str) -> tuple[TextEdit, ...]:
@@ -32,15 +35,32 @@ def unified_diff(change: FileChange) -> str:
     return "".join(line if line.endswith("\n") else line + "\n\\ No newline at end of file\n" for line in lines)
 
 
-def rebase(change: FileChange, current_text: str, kernel_name: str) -> str | None:
+def rebase_offer(offer: Offer, current_text: Callable[[str], str], kernel_name: str) -> list[FileChange] | None:
+    """The offer as changes of today's texts, or None if any part of what was verified has been edited."""
+    changes = offer.changes
+    current = [current_text(change.path) for change in changes]
+    rebased = []
+    for change, text in zip(changes, current, strict=True):
+        after = text if text == change.after else rebase(change, text, kernel_name, offer.project)
+        if after is None:
+            return None
+        rebased.append(FileChange(path=change.path, before=text, after=after))
+    home, known = Source(path=changes[0].path, text=current[0]), {change.path for change in changes}
+    kernels = _named(home, kernel_name, offer.project)
+    sites = (site for each in kernels for site in every_launch_site(with_users(home, each), each))
+    # A launch in a file that the search never saw would keep the old geometry.
+    return None if any(site.source.path not in known for site in sites) else rebased
+
+
+def rebase(change: FileChange, current_text: str, kernel_name: str, project: Project | None = None) -> str | None:
     """`current_text` with the change applied, or None if the user has since edited what was verified."""
     if current_text == change.before:
         return change.after
 
     def keys(text: str) -> list[str]:
         source = Source(path=change.path, text=text)
-        kernels = find_kernels(source)
-        return [kernel_key(source, each) for each in kernels if kernel_name in (each.name, each.qualified_name)]
+        kernels = _named(source, kernel_name, project)
+        return [kernel_key(source, each) for each in kernels] or [launches_key(source, kernel_name, project)]
 
     merged = _merge(change.before, change.after, current_text)
     if merged is None or keys(current_text) != keys(change.before) or keys(merged) != keys(change.after):
@@ -51,6 +71,10 @@ def rebase(change: FileChange, current_text: str, kernel_name: str) -> str | Non
 def restore_kernel(current: Source, kernel: Kernel, old_text: str) -> str:
     """The current file, with the kernel, its helpers and its launchers as they were in an earlier version."""
     return splice_kernel(current, kernel, old_text, only_related=True)
+
+
+def _named(source: Source, name: str, project: Project | None) -> list[Kernel]:
+    return [each for each in find_kernels(source, project) if name in (each.name, each.qualified_name)]
 
 
 def _trimmed(offset: int, old: str, new: str) -> TextEdit:

@@ -5,6 +5,8 @@ import os
 import re
 import shutil
 import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from kopt_daemon.model.errors import InputError
@@ -31,23 +33,42 @@ def read_text(path: Path, limit: int = MAX_SOURCE_BYTES) -> str:
     return _decode(path, _read_bytes(path, limit))[0]
 
 
-def write_change(change: FileChange) -> None:
-    """Replaces the file atomically, through any symlink, unless it has changed since `change.before`."""
+def write_changes(changes: Sequence[FileChange]) -> None:
+    """Replaces all the files or none, through any symlinks, unless one has changed since its `before`."""
+    with ExitStack() as folders:
+        drafts = [draft for change in changes if (draft := _draft(change, folders))]
+        for done, (folder, path) in enumerate(drafts):
+            try:
+                (folder / "after").replace(path)
+            except OSError as error:
+                for earlier, replaced in drafts[:done]:
+                    (earlier / "before").replace(replaced)
+                raise _unwritable(path, error) from error
+
+
+def _draft(change: FileChange, folders: ExitStack) -> tuple[Path, Path] | None:
+    """A folder beside the file with its contents before and after, and the file; None if they are the same."""
     path = Path(change.path).resolve()
     text, mark, encoding = _decode(path, _read_bytes(path, MAX_SOURCE_BYTES))
     if text != change.before:
-        raise InputError(f"{change.path} changed on disk after kopt read it, so it was left alone. Run kopt again.")
+        raise InputError(f"{change.path} changed on disk after kopt read it, so no file was changed. Run kopt again.")
+    if change.after == text:
+        return None
     if not os.access(path, os.W_OK):
-        raise InputError(f"{change.path} is read-only, so it was left alone. Make it writable and try again.")
+        raise InputError(f"{change.path} is read-only, so no file was changed. Make it writable and try again.")
     try:
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".kopt-") as folder:
-            draft = Path(folder, path.name)
-            # Only a proposal's comments can hold characters that the file's encoding lacks.
-            draft.write_bytes(mark + change.after.encode(encoding, "replace"))
-            shutil.copymode(path, draft)
-            draft.replace(path)
+        folder = Path(folders.enter_context(tempfile.TemporaryDirectory(dir=path.parent, prefix=".kopt-")))
+        shutil.copy2(path, folder / "before")
+        # Only a proposal's comments can hold characters that the file's encoding lacks.
+        (folder / "after").write_bytes(mark + change.after.encode(encoding, "replace"))
+        shutil.copymode(path, folder / "after")
     except OSError as error:
-        raise InputError(f"Cannot write {change.path}: {error.strerror}. Check its folder and try again.") from error
+        raise _unwritable(path, error) from error
+    return folder, path
+
+
+def _unwritable(path: Path, error: OSError) -> InputError:
+    return InputError(f"Cannot write {path}: {error.strerror}. No file was changed. Check its folder and try again.")
 
 
 def _read_bytes(path: Path, limit: int) -> bytes:

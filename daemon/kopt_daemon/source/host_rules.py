@@ -14,12 +14,13 @@ from kopt_daemon.source.preprocess import Range
 from kopt_daemon.source.reach import MUTATIONS
 from kopt_daemon.source.rewrite import OPT_IN_ATTRIBUTE
 from kopt_daemon.source.symbols import Piece, Symbols
-from kopt_daemon.source.tokens import is_identifier, tokens
+from kopt_daemon.source.tokens import is_identifier, join, tokens
 
 _ARITHMETIC = re.compile(
     r"dim3|sizeof|alignof|decltype|static_cast|u?int\d*(_t)?|size_t|make_\w+\d|return|if|for|while|switch|constexpr"
     r"|min|max|clamp|abs|ceil_div|(fmin|fmax|fabs|ceil|floor|round|sqrt|log2?|exp2?|pow)f?|__align__|alignas|noexcept"
 )
+_LONE_LAUNCH = re.compile(r"\{ ([^;{}()]*< ?< ?<[^;{}]*;) \}")
 _NEVER = frozenset({"asm", "__asm__", "new", "delete", "throw", "goto", "operator"})
 
 
@@ -42,14 +43,16 @@ def split_launcher(piece: Piece, kernel_name: str, sites: Sequence[LaunchSite]) 
     call = rf"cudaFuncSetAttribute\s*\(\s*({instance}),\s*{OPT_IN_ATTRIBUTE}\s*,([^;]*)\)\s*;"
     for opt_in in re.compile(rf"(?<=[;{{}}])\s*{call}").finditer(code, *function):
         holes.append(opt_in.span())
-        cuts += _opt_in_cuts(code, opt_in, own)
+        cuts.append((*opt_in.span(), ""))
         arithmetic += [opt_in[1], opt_in[2]]
     private = used_only_in(code, declared_locals(code, function), holes)
     cuts += [(*each, "") for each in ranges_to_delete(private)]
     arithmetic += [local.value for local in private]
     arithmetic += [code[start : end - 1].partition("=")[2] for local in private for start, end in local.assignments]
     shifted = ((start - piece.start, end - piece.start, " ") for start, end, _ in cuts)
-    return Launcher(tokens(apply_replacements(piece.text, shifted)), arithmetic)
+    fixed = join(tokens(apply_replacements(piece.text, shifted)))
+    # Braces around a launch alone mean nothing, and its opt-in call can bring a pair.
+    return Launcher(tokens(_LONE_LAUNCH.sub(r"\1", fixed)), arithmetic)
 
 
 def callees(words: Sequence[str]) -> set[str]:
@@ -98,20 +101,3 @@ def _is_pure(name: str, symbols: Symbols, callers: frozenset[str]) -> bool:
 def _holes(site: LaunchSite) -> list[Range]:
     geometry = (site.grid.span.start, (site.shared or site.block).span.end)
     return [geometry, *((each.span.start, each.span.end) for each in site.template_arguments)]
-
-
-def _opt_in_cuts(code: str, opt_in: re.Match[str], sites: Sequence[LaunchSite]) -> list[Replacement]:
-    """The call, and the braces that were put around it and a launch that had none."""
-    cuts: list[Replacement] = [(*opt_in.span(), "")]
-    site = next(
-        (
-            site
-            for site in sites
-            if not code[opt_in.end() : site.span.start].strip() and site.span.start >= opt_in.end()
-        ),
-        None,
-    )
-    closer = re.compile(r"\s*; (\})").match(code, site.span.end) if site else None
-    if closer and code.startswith("{ cudaFunc", opt_in.start() - 1):
-        cuts += [(opt_in.start() - 1, opt_in.start(), ""), (*closer.span(1), "")]
-    return cuts

@@ -71,8 +71,7 @@ def all_launch_sites(source: Source, project: Project | None = None) -> tuple[La
 
 @lru_cache(maxsize=32)
 def _sites(unit: Unit) -> tuple[LaunchSite, ...]:
-    file = unit.main
-    source = Source(path=file.path, text=file.text)
+    file, source = unit.main, unit.source
     sites = [_read_site(source, file.code, opening, in_macro=False) for opening in _OPEN.finditer(file.code)]
     for definition in file.definitions:
         if _OPEN.search(definition.argument):

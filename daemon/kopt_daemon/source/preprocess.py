@@ -2,6 +2,7 @@
 
 import re
 from bisect import bisect_left, bisect_right
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -119,7 +120,9 @@ class _Group:
 
 
 class Preprocessor:
-    def __init__(self, flags: Flags, search: HeaderSearch) -> None:
+    def __init__(self, flags: Flags, search: HeaderSearch, texts: Mapping[Path, str]) -> None:
+        """`texts` stand in for the headers at those real paths."""
+        self._texts = texts
         self.macros = MacroHistory()
         self.files: list[File] = []
         self.stamps: dict[Path, tuple[int, int]] = {}
@@ -212,6 +215,8 @@ class Preprocessor:
         exhausted = len(self._stack) > _MAX_INCLUDE_DEPTH or len(self.files) > _MAX_FILES
         if real in self._once or self._stack.count(real) > 1 or exhausted:
             return None
+        if real in self._texts:
+            return self.run(str(real), self._texts[real])
         self.stamps[real] = stamp = file_stamp(real)
         return self.run(str(real), _header_text(real, stamp))
 

@@ -1,41 +1,74 @@
 """Whether kopt can reach every launch of a kernel, and what an expression in its parameters means at each."""
 
 import re
+from pathlib import Path
 
 from kopt_daemon.model.source import Kernel, Source
 from kopt_daemon.source.fragments import identifiers, replace_names, wrapped
 from kopt_daemon.source.heads import Kind
+from kopt_daemon.source.host_names import declarations_of
+from kopt_daemon.source.launch_constants import spelled_at
 from kopt_daemon.source.launch_sites import LaunchSite, find_launch_sites
+from kopt_daemon.source.macros import expand
 from kopt_daemon.source.preprocess import File, mask_literals
-from kopt_daemon.source.tokens import line_of, tokens
-from kopt_daemon.source.unit import recent_unit
-from kopt_daemon.source.workspace_sites import launch_sites_elsewhere
+from kopt_daemon.source.symbols import symbols_of
+from kopt_daemon.source.tokens import join, line_of, tokens
+from kopt_daemon.source.unit import Unit, recent_unit
+from kopt_daemon.source.workspace_sites import defines_namesake
 
 MUTATIONS = frozenset({"++", "--", "=", "+=", "-=", "*=", "/=", "%=", "&=", "|=", "^=", "<<="})
 
 _QUERY = re.compile(r"\b(cudaFunc[SG]et\w+|cudaOccupancy\w+|decltype)\s*\([^;]*$")
 _TAKES_ADDRESS = re.compile(r"([=(,{?:]|\breturn|\*\s*\))\s*&?\s*(\w+\s*::\s*)*$")
+_EXPORT = re.compile(r'extern\s*"C"|dllexport|visibility\s*\(\s*"default"')
 _POSTFIX = re.compile(r"[\w.:]+(->\w+|\.\w+|\([^()]*\)|\[[^\[\]]*\])*")
 
 
 def fixed_geometry_reason(source: Source, kernel: Kernel) -> str | None:
-    """Why the kernel's grid and block must stay as they are, or None if kopt can rewrite every launch."""
-    sites = find_launch_sites(source, kernel)
+    """Why the kernel's grid and block must stay as they are, or None if kopt can rewrite every launch.
+
+    `source` comes from `workspace_sites.with_users`.
+    """
+    if _is_exported(recent_unit(source, kernel.project), kernel):
+        return "it is exported, so code that kopt cannot see may launch it by name"
+    views = source.views()
+    if namesake := next((view for view in views[1:] if defines_namesake(view, kernel)), None):
+        return f"{Path(namesake.path).name} has a kernel of the same name, and a launch could mean either"
+    return next(filter(None, (_out_of_reach(view, kernel) for view in views)), None)
+
+
+def place_of(source: Source, line: int, kernel: Kernel) -> str:
+    return f"line {line}" + ("" if source.path == kernel.file else f" of {Path(source.path).name}")
+
+
+def _out_of_reach(source: Source, kernel: Kernel) -> str | None:
+    sites, unit = find_launch_sites(source, kernel), recent_unit(source, kernel.project)
     if hidden := next((site for site in sites if site.in_macro), None):
-        return f"its launch at line {hidden.line} is inside a macro"
-    declarations = recent_unit(source, kernel.project).declarations
-    on_device = [each for each in declarations if each.head.kind is Kind.KERNEL]
+        return f"its launch at {place_of(source, hidden.line, kernel)} is inside a macro"
+    on_device = [each for each in unit.declarations if each.head.kind is Kind.KERNEL]
     if nested := next((site for site in sites for each in on_device if each.start < site.span.start < each.end), None):
-        return f"another kernel launches it, at line {nested.line}"
-    if line := _indirect_use(source, kernel) or _inactive_launch(recent_unit(source, kernel.project).main, kernel):
-        return f"line {line} launches it in a way that kopt cannot rewrite"
-    if elsewhere := launch_sites_elsewhere(source, kernel, kernel.project):
-        return f"it is also launched in {elsewhere[0].source.path}, line {elsewhere[0].line}"
+        return f"another kernel launches it, at {place_of(source, nested.line, kernel)}"
+    if sites and not any(declarations_of(unit, kernel.name)):
+        return f"{place_of(source, sites[0].line, kernel)} launches it without including its declaration"
+    if line := _indirect_use(source, kernel) or _inactive_launch(unit.main, kernel):
+        return f"{place_of(source, line, kernel)} launches it in a way that kopt cannot rewrite"
     return None
+
+
+def _is_exported(unit: Unit, kernel: Kernel) -> bool:
+    """A prototype's linkage carries over to the definition."""
+    scopes = symbols_of(unit).scopes
+    for file, each in declarations_of(unit, kernel.name):
+        around = [scope.opening for scope in scopes[file] if scope.opening[0] < each.start < scope.closing[0]]
+        written = " ".join(file.text[start:end] for start, end in [*around, (each.start, each.body or each.end)])
+        if each.head.kind is Kind.KERNEL and _EXPORT.search(join(expand(tokens(written), file.macros_at(each.start)))):
+            return True
+    return False
 
 
 def at_site(expression: str, kernel: Kernel, site: LaunchSite) -> str | None:
     """An expression in the kernel's parameter names, in terms of the call's own arguments; None if it has none."""
+    expression = spelled_at(expression, kernel, site)
     given = {
         parameter.name: argument.text
         for parameters, arguments in (

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.source import Kernel, Source
@@ -21,9 +21,10 @@ from kopt_daemon.source.launch_sites import LaunchSite, find_launch_sites
 from kopt_daemon.source.lines import Replacement, apply_replacements, indent_at, removal, with_line_ends_of
 from kopt_daemon.source.preprocess import Range
 from kopt_daemon.source.reach import MUTATIONS, at_site, fixed_geometry_reason
-from kopt_daemon.source.splice import splice_kernel, without_orphans
+from kopt_daemon.source.splice import splice_kernel, splice_launchers, without_orphans
 from kopt_daemon.source.tokens import line_start, split_lines, tokens
 from kopt_daemon.source.unit import recent_unit
+from kopt_daemon.source.workspace_sites import every_launch_site
 
 OPT_IN_ATTRIBUTE = "cudaFuncAttributeMaxDynamicSharedMemorySize"
 
@@ -31,54 +32,76 @@ _ANNOTATION_LINE = re.compile(r"^[ \t]*//+[ \t]*kopt[ \t]*:(.*)\n?", re.MULTILIN
 _CONFIGURATION = re.compile(r"<<<(.*)>>>")
 
 
-def rewrite_launches(source: Source, kernel: Kernel, grid: str, block: str, shared: str | None = None) -> str | None:
-    """The text with every launch changed, or None if one cannot be. `shared=None` keeps each launch's own value."""
-    sites, annotations = find_launch_sites(source, kernel), read_annotations(source, kernel)
-    if not sites or fixed_geometry_reason(source, kernel):
-        return None
+def rewrite_launches(source: Source, kernel: Kernel, grid: str, block: str, shared: str | None = None) -> Source | None:
+    """Changes every launch, in `source.others` too; None if one cannot be. `shared=None` keeps each launch's own."""
+    sites, annotations = every_launch_site(source, kernel), read_annotations(source, kernel)
     wanted = [grid, block] if shared is None else [grid, block, shared]
-    by_function: dict[Range, dict[Piece, str]] = defaultdict(dict)
-    replacements = [_rewrite_annotation(source.text, annotations.launch.line, wanted)] if annotations.launch else []
-    unit = recent_unit(source, kernel.project)
     dimensions = set(annotations.dimensions) - {each.name for each in kernel.parameters}
-    for site in sites:
-        values = [value for each in wanted if (value := at_site(each, kernel, site))]
-        if len(values) < len(wanted) or dimensions.intersection(identifiers(" ".join(wanted))):
-            return None
+    if not sites or fixed_geometry_reason(source, kernel) or dimensions.intersection(identifiers(" ".join(wanted))):
+        return None
+    values = {site: [value for each in wanted if (value := at_site(each, kernel, site))] for site in sites}
+    if any(len(each) < len(wanted) for each in values.values()):
+        return None
+
+    def rewritten(view: Source) -> str:
+        own = [(site, each) for site, each in values.items() if site.source.path == view.path]
+        replacements = list(_rewrite_sites(view, kernel, own))
+        if annotations.launch and view is source:
+            replacements.append(_rewrite_annotation(source.text, annotations.launch.line, wanted))
+        return _with_current_opt_in(view.edited(apply_replacements(view.text, replacements)), kernel)
+
+    return edit_each_file(source, rewritten)
+
+
+def merge_proposal(source: Source, kernel: Kernel, code: str) -> Source:
+    """Splices in a kernel with its helpers, and either its launchers or a `// kopt: launch <<<...>>>` line."""
+    code = re.sub(r"\r\n?", "\n", code)
+    launches = [line for line in _ANNOTATION_LINE.findall(code) if line.split()[:1] != ["keep"] and "launch" in line]
+    code = _ANNOTATION_LINE.sub("", code)
+    _check_complete(Source(path=source.path, text=code), kernel, has_launch=bool(launches))
+    code, others = splice_launchers(source, kernel, code)
+    merged = source.edited(splice_kernel(source, kernel, code), others)
+    edited = counterpart(kernel, merged)
+    if edited is None:
+        raise InputError(f"After the merge the file no longer defines {kernel.name}. Send its whole definition.")
+    if not launches:
+        return merged
+    merged = _with_launch(merged, edited, launches[-1])
+    return merged.edited(without_orphans(source, kernel, merged.text))
+
+
+def add_shared_opt_in(source: Source, kernel: Kernel) -> Source:
+    """Puts the call that allows more than 48 KiB of dynamic shared memory before each launch that asks for some."""
+    sites = [site for site in every_launch_site(source, kernel) if not site.in_macro]
+
+    def opted_in(view: Source) -> str:
+        code = recent_unit(view, kernel.project).main.code
+        calls = (each for site in sites if site.source.path == view.path for each in _opt_in(view.text, code, site))
+        return with_line_ends_of(view.text, apply_replacements(view.text, calls))
+
+    return edit_each_file(source, opted_in)
+
+
+def edit_each_file(source: Source, edit: Callable[[Source], str]) -> Source:
+    home, *others = (Source(path=view.path, text=edit(view)) for view in source.views())
+    return source.edited(home.text, others)
+
+
+def _rewrite_sites(
+    source: Source, kernel: Kernel, sites: Sequence[tuple[LaunchSite, list[str]]]
+) -> Iterator[Replacement]:
+    by_function: dict[Range, dict[Piece, str]] = defaultdict(dict)
+    unit = recent_unit(source, kernel.project)
+    for site, values in sites:
         function = next(
             (each.start, each.end) for each in unit.declarations if each.start <= site.span.start < each.end
         )
         changes = zip((site.grid, site.block, site.shared), values, strict=False)
         by_function[function] |= {old: new for old, new in changes if old and tokens(old.text) != tokens(new)}
         if site.shared is None and values[2:] not in ([], ["0"]):
-            replacements.append((site.block.span.end, site.block.span.end, f", {values[2]}"))
+            yield site.block.span.end, site.block.span.end, f", {values[2]}"
     for function, changed in by_function.items():
-        replacements += _rewrite_function(source.text, unit.main.code, function, changed)
-    text = apply_replacements(source.text, replacements)
-    return _with_current_opt_in(Source(path=source.path, text=text), kernel)
-
-
-def merge_proposal(source: Source, kernel: Kernel, code: str) -> str:
-    """Splices in a kernel with its helpers, and either its launcher or a `// kopt: launch <<<...>>>` line."""
-    code = re.sub(r"\r\n?", "\n", code)
-    launches = [line for line in _ANNOTATION_LINE.findall(code) if line.split()[:1] != ["keep"] and "launch" in line]
-    code = _ANNOTATION_LINE.sub("", code)
-    _check_complete(Source(path=source.path, text=code), kernel, has_launch=bool(launches))
-    merged = Source(path=source.path, text=splice_kernel(source, kernel, code))
-    edited = counterpart(kernel, merged)
-    if edited is None:
-        raise InputError(f"After the merge the file no longer defines {kernel.name}. Send its whole definition.")
-    if not launches:
-        return merged.text
-    return without_orphans(source, kernel, _with_launch(merged, edited, launches[-1]))
-
-
-def add_shared_opt_in(source: Source, kernel: Kernel) -> str:
-    """Puts the call that allows more than 48 KiB of dynamic shared memory before each launch that asks for some."""
-    code = recent_unit(source, kernel.project).main.code
-    sites = (site for site in find_launch_sites(source, kernel) if not site.in_macro)
-    text = apply_replacements(source.text, (each for site in sites for each in _opt_in(source.text, code, site)))
-    return with_line_ends_of(source.text, text)
+        yield from _rewrite_function(source.text, unit.main.code, function, changed)
 
 
 def _check_complete(proposal: Source, kernel: Kernel, has_launch: bool) -> None:
@@ -100,17 +123,17 @@ def _check_complete(proposal: Source, kernel: Kernel, has_launch: bool) -> None:
         )
 
 
-def _with_launch(source: Source, kernel: Kernel, line: str) -> str:
+def _with_launch(source: Source, kernel: Kernel, line: str) -> Source:
     configuration = _CONFIGURATION.search(line)
     values = split_list(configuration[1]) if configuration else []
     if not 2 <= len(values) <= 4 or not all(values):
         raise InputError(f"`{line.strip()}` is not a launch. Write `// kopt: launch <<<grid, block, shared>>>`.")
     shared = values[2] if len(values) > 2 else None
-    if text := rewrite_launches(source, kernel, values[0], values[1], shared):
-        return text
+    if rewritten := rewrite_launches(source, kernel, values[0], values[1], shared):
+        return rewritten
     reason = fixed_geometry_reason(source, kernel) or (
         "a launch does not spell out a value that these expressions need"
-        if find_launch_sites(source, kernel)
+        if every_launch_site(source, kernel)
         else "no launch of it is visible"
     )
     raise InputError(f"The geometry of {kernel.name} cannot change: {reason}. Leave out the launch line.")
@@ -161,11 +184,10 @@ def _redeclared(code: str, local: Local, use: Piece, value: str) -> str | None:
 
 def _with_current_opt_in(source: Source, kernel: Kernel) -> str:
     """An opt-in call that stands just before a launch follows that launch's new size."""
-    edited = counterpart(kernel, source) if OPT_IN_ATTRIBUTE in source.text else None
-    if edited is None:
+    if OPT_IN_ATTRIBUTE not in source.text:
         return source.text
     code = recent_unit(source, kernel.project).main.code
-    sites = (site for site in find_launch_sites(source, edited) if _existing_opt_in(code, site))
+    sites = (site for site in find_launch_sites(source, kernel) if _existing_opt_in(code, site))
     return apply_replacements(source.text, (each for site in sites for each in _opt_in(source.text, code, site)))
 
 

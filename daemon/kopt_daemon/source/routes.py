@@ -114,7 +114,7 @@ def _outside_macros(site: LaunchSite, kernel: Kernel) -> Iterator[LaunchSite]:
     for use in uses[:_MAX_MACRO_USES]:
         end = closing(file.code, use.end() - 1) + 1 if use[1] else use.end()
         expansion = joined(expand(tokens(file.code[use.start() : end]), file.macros_at(use.start())))
-        copy = Source(path=file.path, text=file.text[: use.start()] + expansion + file.text[end:])
+        copy = site.source.edited(file.text[: use.start()] + expansion + file.text[end:])
         inside = range(use.start(), use.start() + len(expansion))
         yield from (each for each in find_launch_sites(copy, kernel) if each.span.start in inside)
 

@@ -4,37 +4,38 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from difflib import SequenceMatcher
-from functools import partial
-from itertools import chain
+from functools import cached_property
+from itertools import chain, dropwhile
+from pathlib import Path
 from typing import NamedTuple
 
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.source import Kernel, Source
-from kopt_daemon.source.annotations import read_annotations
+from kopt_daemon.source.annotations import Annotations, read_annotations
 from kopt_daemon.source.context import includers
 from kopt_daemon.source.fragments import split_list
+from kopt_daemon.source.geometry_locals import declared_locals
 from kopt_daemon.source.heads import BUILT_IN_TYPES, QUALIFIERS, Kind
 from kopt_daemon.source.host_rules import callees, side_effect, split_launcher
 from kopt_daemon.source.kernels import counterpart
 from kopt_daemon.source.launch_sites import find_launch_sites
 from kopt_daemon.source.library import is_toolkit_header
 from kopt_daemon.source.macros import expand
+from kopt_daemon.source.preprocess import blank_ranges
 from kopt_daemon.source.reach import at_site, fixed_geometry_reason
 from kopt_daemon.source.symbols import Piece, symbols_of, usage_of
 from kopt_daemon.source.tokens import join, line_of, spell, tokens
 from kopt_daemon.source.unit import load_unit
-from kopt_daemon.source.workspace_sites import launch_sites_elsewhere
 
 _ONLY_GEOMETRY = "On the host, only a launch's geometry and the int or dim3 variables that feed it may change."
 _DEVICE_SPACES = frozenset({"__device__", "__constant__", "__shared__", "__managed__"})
 
 
-def rule_violation(original: Source, kernel: Kernel, text: str, fixed: str | None = None) -> str | None:
-    """Why `text` is not an acceptable new version of the file, and what to do instead; None if it is one.
+def rule_violation(original: Source, kernel: Kernel, candidate: Source, fixed: str | None = None) -> str | None:
+    """Why the candidate is not an acceptable new version of the files, and what to do instead; None if it is one.
 
-    `fixed` is a reason to hold the geometry that the text alone does not show.
+    `fixed` is the plan's reason for holding the geometry, if it has one.
     """
-    candidate = Source(path=original.path, text=text)
     try:
         edited = counterpart(kernel, candidate)
     except InputError as error:
@@ -42,29 +43,20 @@ def rule_violation(original: Source, kernel: Kernel, text: str, fixed: str | Non
     if edited is None:
         return f"The candidate does not define the kernel {kernel.name}. Keep its name and its signature."
     old, new = _Version(original, kernel), _Version(candidate, edited)
-    checks = (
-        _signature,
-        _annotations,
-        _includes,
-        _host_code,
-        _hidden_code,
-        _shared_code,
-        _arithmetic,
-        partial(_geometry, fixed),
-    )
-    return next(chain.from_iterable(check(old, new) for check in checks), None)
+    checks = (_signature, _annotations, _includes, _host_code, _hidden_code, _other_files, _shared_code, _arithmetic)
+    return next(chain(*(check(old, new) for check in checks), _geometry(old, new, fixed)), None)
 
 
 class _Version:
-    """One text of the file, sorted into the kernel's own code, what it may use, and everything else."""
+    """One text of a file, sorted into the kernel's own code, what it may use, and everything else."""
 
     def __init__(self, source: Source, kernel: Kernel) -> None:
         self.source, self.kernel = source, kernel
         self.unit = load_unit(source, kernel.project)
         self.symbols = symbols_of(self.unit)
         self.sites = find_launch_sites(source, kernel)
-        self.annotations = read_annotations(source, kernel)
-        self.own = self.symbols.definition(kernel)
+        self.is_home = source.path == kernel.file
+        self.own = self.symbols.definition(kernel) if self.is_home else []
         self.pieces = [
             piece for piece in self.symbols.pieces if piece.file is self.unit.main and not self._is_own(piece)
         ]
@@ -74,10 +66,19 @@ class _Version:
         }
         self.arithmetic = [(piece, each) for piece, launcher in self.foreign.items() for each in launcher.arithmetic]
 
+    @cached_property
+    def annotations(self) -> Annotations:
+        return read_annotations(self.source, self.kernel)
+
+    @cached_property
+    def files(self) -> list["_Version"]:
+        """The kernel's own file, then the others that use the kernel."""
+        return [self, *(_Version(view, self.kernel) for view in self.source.views()[1:])]
+
     def _is_own(self, piece: Piece) -> bool:
         is_prototype = piece.head.kind is Kind.KERNEL and not piece.head.has_body
         is_instance = is_prototype or piece.head.kind is Kind.INSTANTIATION
-        return piece in self.own or (is_instance and piece.names == (self.kernel.name,))
+        return piece in self.own or (self.is_home and is_instance and piece.names == (self.kernel.name,))
 
     def changed_helpers(self, other: "_Version") -> list[Piece]:
         """Helpers that the other version lacks in this form."""
@@ -201,6 +202,28 @@ def _hidden_code(old: _Version, new: _Version) -> Iterator[str]:
             yield f"The #if branch at line {line} is inactive, so its new code cannot be verified. Remove it."
 
 
+def _other_files(old: _Version, new: _Version) -> Iterator[str]:
+    """Outside the kernel's own file, nothing but its launches may change."""
+    for before, after in zip(old.files[1:], new.files[1:], strict=True):
+        name, kept = Path(after.source.path).name, _around_launchers(before)
+        yield from (f"In {name}: {each}" for each in chain(_host_code(before, after), _hidden_code(before, after)))
+        if (found := _around_launchers(after)) != kept:
+            yield f"In {name}, {_difference(kept, found)}. Only the launches of {old.kernel.name} may change there."
+        given = usage_of(before.unit.main.code).names | _locals(after)
+        for each in usage_of(" ".join(text for _, text in after.arithmetic)).names - given:
+            if new.symbols.named(each) and not after.symbols.named(each):
+                yield f"{name} cannot see `{each}`, which its launch uses. Write the value there instead."
+
+
+def _locals(version: _Version) -> set[str]:
+    launchers = {(piece.start, piece.end) for piece, _ in version.arithmetic}
+    return {each.name for launcher in launchers for each in declared_locals(version.unit.main.code, launcher)}
+
+
+def _around_launchers(version: _Version) -> list[str]:
+    return tokens(blank_ranges(version.source.text, [(piece.start, piece.end) for piece, _ in version.arithmetic]))
+
+
 def _shared_code(old: _Version, new: _Version) -> Iterator[str]:
     """A changed macro, constant or helper must not reach any code but the kernel and its launch."""
     for version, other in ((old, new), (new, old)):
@@ -241,20 +264,34 @@ def _other_users(version: _Version) -> Iterator[_User]:
     for include in version.unit.main.includes:
         if include.file:
             yield _User(include.name, include.file.text, include.directive.start)
+    end, own = len(version.source.text), Path(version.source.path).resolve()
+    known = {Path(other.path) for other in version.source.others}
+    for other in version.files[1:]:
+        from_own = list(dropwhile(lambda file: Path(file.path) != own, other.unit.files))
+        if from_own:
+            headers = (file for file in from_own[1:] if Path(file.path) not in known | {own})
+            yield from (_User(Path(file.path).name, file.code, end) for file in headers)
+            yield from (_User(_label(piece), join(each.fixed), end) for piece, each in other.foreign.items())
+            yield from (_User(_label(piece), piece.text, end) for piece in other.helpers if piece.declaration)
     for includer, _ in includers(version.source.path, version.kernel.project):
-        yield _User(includer.path, includer.text, len(version.source.text))
-    for site in launch_sites_elsewhere(version.source, version.kernel, version.kernel.project):
-        yield _User(site.source.path, f"{site.grid.text} {site.block.text}", len(version.source.text))
+        if Path(includer.path) not in known:
+            yield _User(includer.path, includer.text, end)
 
 
 def _arithmetic(old: _Version, new: _Version) -> Iterator[str]:
-    written = {tuple(tokens(each)) for _, each in old.arithmetic}
-    given = [*old.arithmetic, *((old.own[0], argument.text) for site in old.sites for argument in site.arguments)]
-    trusted = {name for piece, each in given for name in callees(expand(tokens(each), piece.file.macros_at(piece.end)))}
     changed = new.changed_helpers(old)
+    for before, after in zip(old.files, new.files, strict=True):
+        yield from _side_effects(before, after, changed)
+
+
+def _side_effects(old: _Version, new: _Version, changed: list[Piece]) -> Iterator[str]:
+    written = {tuple(tokens(each)) for _, each in old.arithmetic}
+    given = [(piece.end, each) for piece, each in old.arithmetic]
+    given += [(site.span.start, argument.text) for site in old.sites for argument in site.arguments]
+    trusted = {name for at, each in given for name in callees(expand(tokens(each), old.unit.main.macros_at(at)))}
     trusted -= {name for piece in changed for name in piece.names}
     expressions = [(piece, each) for piece, each in new.arithmetic if changed or tuple(tokens(each)) not in written]
-    for piece in changed:
+    for piece in changed if new.is_home else ():
         if piece.head.kind is Kind.VARIABLE and usage_of(piece.text).names.isdisjoint(_DEVICE_SPACES | {"constexpr"}):
             value = re.sub(r"\w+\s*(\[[^]]*\]\s*)*=(?!=)|;\s*$", " ", piece.text)
             expressions.append((piece, re.sub(rf"\b({'|'.join(piece.names)})\b", " ", value)))
@@ -266,25 +303,29 @@ def _arithmetic(old: _Version, new: _Version) -> Iterator[str]:
             )
 
 
-def _geometry(fixed: str | None, old: _Version, new: _Version) -> Iterator[str]:
-    if _launch_form(old) == _launch_form(new):
+def _geometry(old: _Version, new: _Version, fixed: str | None) -> Iterator[str]:
+    before, after = (([*map(_launch_form, each.files)], _noted_launch(each)) for each in (old, new))
+    if before == after:
         return
-    if reason := fixed_geometry_reason(old.source, old.kernel) or fixed:
+    if reason := fixed or fixed_geometry_reason(old.source, old.kernel):
         yield f"The launch geometry must stay as it is, because {reason}. Keep the grid, the block and the shared size."
-    elif new.annotations.launch and not _sites_follow_annotation(new):
+    elif new.annotations.launch and not all(_follows(file, new.annotations.launch.text) for file in new.files):
         yield "The launch differs from `// kopt: launch`, and an annotation fixes what is verified. Keep them alike."
 
 
-def _launch_form(version: _Version) -> tuple[list[list[str]], list[str], list[str]]:
+def _noted_launch(version: _Version) -> list[str]:
+    return tokens(version.annotations.launch.text) if version.annotations.launch else []
+
+
+def _launch_form(version: _Version) -> tuple[list[list[str]], list[str]]:
     arithmetic = [each for _, each in version.arithmetic]
     in_macros = [each.text for site in version.sites if site.in_macro for each in (site.grid, site.block)]
     used = version.symbols.needs((), " ".join(arithmetic + in_macros), host=True) - version.symbols.needs(())
-    noted = tokens(version.annotations.launch.text) if version.annotations.launch else []
-    return [tokens(each) for each in arithmetic], sorted(piece.fingerprint for piece in used), noted
+    return [tokens(each) for each in arithmetic], sorted(piece.fingerprint for piece in used)
 
 
-def _sites_follow_annotation(version: _Version) -> bool:
-    values = split_list(version.annotations.launch.text) if version.annotations.launch else []
+def _follows(version: _Version, launch: str) -> bool:
     written = " ".join(join(tokens(each)) for _, each in version.arithmetic)
-    wanted = (at_site(value, version.kernel, site) for site in version.sites for value in values if value != "0")
+    values = [value for value in split_list(launch) if value != "0"]
+    wanted = (at_site(value, version.kernel, site) for site in version.sites for value in values)
     return all(value and join(tokens(value.removeprefix("dim3"))) in written for value in wanted)

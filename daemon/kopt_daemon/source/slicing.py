@@ -5,11 +5,12 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from itertools import islice
 
 from kopt_daemon.model.base import digest
 from kopt_daemon.model.build import Program
-from kopt_daemon.model.source import Kernel, Project, Source
-from kopt_daemon.source.context import unit_in_context
+from kopt_daemon.model.source import Kernel, Project, Source, TranslationUnit
+from kopt_daemon.source.context import includers, unit_in_context
 from kopt_daemon.source.heads import Kind
 from kopt_daemon.source.rendering import render
 from kopt_daemon.source.symbols import Piece, Symbols, symbols_of, usage_of
@@ -20,6 +21,7 @@ _LINE_DIRECTIVE = re.compile(r"^#line .*", re.MULTILINE)
 _DIRECTIVE_END = re.compile(r"^[ \t]*#(?:\\\r?\n|.)*", re.MULTILINE)
 _LAUNCH = re.compile(r"(?<![\w$])([\w$]+) (?:< [^;{}]*?)?<<< [^;]*;")
 _ANNOTATION = re.compile(r"(?://|/\*)\W*kopt\s*:(.*)")
+_MAX_INCLUDERS = 3
 
 
 def slice_program(
@@ -51,13 +53,24 @@ def dependency_stamp(source: Source, project: Project) -> str:
     return digest(repr(unit.flags), *(part for header in headers.items() for part in header))
 
 
-def with_resolved_flags(source: Source, project: Project) -> Project:
-    """The project with all the flags that the whole file needs, for `toolchain.nvcc.breaks_build`."""
+def translation_units(source: Source, project: Project) -> list[TranslationUnit]:
+    """What an edit of this source could stop building: its files, and the nearest that include it."""
+    files = {view.path: view for view in source.views()}
+    for includer, _ in islice(includers(source.path, project), _MAX_INCLUDERS):
+        files.setdefault(includer.path, includer)
+    return [translation_unit(file, project) for file in files.values()]
+
+
+def translation_unit(source: Source, project: Project) -> TranslationUnit:
     unit = load_unit(source, project)
     flags = [f"-D{define}" for define in unit.flags.defines]
     flags += [f"-I{folder}" for folder in (*unit.flags.include_folders, *unit.search.guessed_folders)]
     flags += [f"-include={name}" for name in unit.flags.forced_includes]
-    return Project(root=project.root, flags=(*flags, *unit.flags.options))
+    included = (each for file in unit.files for each in file.includes if each.found)
+    headers = tuple(dict.fromkeys(each.file.path for each in included if each.file))
+    return TranslationUnit(
+        path=unit.main.path, text=unit.main.text, flags=(*flags, *unit.flags.options), headers=headers
+    )
 
 
 def kernel_key(source: Source, kernel: Kernel) -> str:
@@ -65,15 +78,21 @@ def kernel_key(source: Source, kernel: Kernel) -> str:
     return _keys(recent_unit(source, kernel.project)).key(kernel)
 
 
+def launches_key(source: Source, name: str, project: Project | None) -> str:
+    """A key for what a file that does not define the kernel of this name does with it."""
+    return _Keys(recent_unit(source, project), name).launches_key(name)
+
+
 class _Keys:
     """Shares the work among a file's kernels, so that keying them all takes linear time."""
 
-    def __init__(self, unit: Unit) -> None:
+    def __init__(self, unit: Unit, *defined_elsewhere: str) -> None:
         self._text = unit.main.text
         self._symbols: Symbols = symbols_of(unit, with_headers=False)
         self._ends = [0, *sorted(each.end for each in unit.declarations)]
         self._launches: dict[str, list[str]] = defaultdict(list)
         self._kernels = {piece.names[0] for piece in self._symbols.pieces if piece.head.kind is Kind.KERNEL}
+        self._kernels.update(defined_elsewhere)
         for piece in self._symbols.pieces:
             if piece.head.kind is not Kind.KERNEL and not self._kernels.isdisjoint(usage_of(piece.text).names):
                 self._add_launcher(piece)
@@ -88,6 +107,9 @@ class _Keys:
         needed = self._symbols.needs(self._symbols.definition(kernel), annotations)
         launches = self._launches.get(kernel.name, ())
         return digest(kernel.qualified_name, self._shared, _fingerprint(needed), *launches, *annotations.split())
+
+    def launches_key(self, name: str) -> str:
+        return digest(self._shared, *self._launches.get(name, ()))
 
     def _add_launcher(self, piece: Piece) -> None:
         """A launcher counts for each kernel that it names, less the launches of the others."""

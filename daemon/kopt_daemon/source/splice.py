@@ -48,6 +48,26 @@ def splice_kernel(source: Source, kernel: Kernel, donor_text: str, only_related:
     return with_line_ends_of(source.text, without_orphans(source, kernel, text))
 
 
+def splice_launchers(source: Source, kernel: Kernel, donor_text: str) -> tuple[str, list[Source]]:
+    """Sends the donor's launchers to those of `source.others` that define them. Returns what is left of the donor."""
+    donor = load_unit(Source(path=source.path, text=donor_text), kernel.project)
+    offered = _launchers(symbols_of(donor, with_headers=False), kernel)
+    others, taken = [], []
+    for view in source.views()[1:]:
+        existing = _launchers(symbols_of(load_unit(view, kernel.project), with_headers=False), kernel)
+        pairs = [(old, new) for old in existing for new in offered if _same_name(new, old) and _same_overload(new, old)]
+        taken += [removal(donor_text, new.start, new.end) for _, new in pairs]
+        moved = [(old.start, old.end, _moved(new, old)) for old, new in pairs if old.fingerprint != new.fingerprint]
+        others.append(Source(path=view.path, text=with_line_ends_of(view.text, apply_replacements(view.text, moved))))
+    return apply_replacements(donor_text, taken), others
+
+
+def _moved(new: Piece, old: Piece) -> str:
+    donor, text = new.file.text, old.file.text
+    code = donor[new.start : new.end]
+    return reindent(code, indent_at(donor, new.start), indent_unit(code), indent_at(text, old.start), indent_unit(text))
+
+
 class _Splice:
     def __init__(self, unit: Unit, donor: Unit, kernel: Kernel, chunks: list[_Chunk]) -> None:
         self._unit, self._donor, self._kernel, self._chunks = unit, donor, kernel, chunks
@@ -212,15 +232,18 @@ def _same_overload(new: Piece, old: Piece) -> bool:
     return not new.is_function or new.overload == old.overload
 
 
-def _related(symbols: Symbols, kernel: Kernel) -> set[Piece]:
+def _launchers(symbols: Symbols, kernel: Kernel) -> list[Piece]:
     launch = re.compile(rf"\b{re.escape(kernel.name)}\s*(<[^;]*)?<\s*<\s*<")
-    launchers = (piece for piece in symbols.pieces if piece.head.kind is Kind.FUNCTION and launch.search(piece.text))
-    return symbols.needs([*symbols.definition(kernel), *launchers])
+    return [piece for piece in symbols.pieces if piece.head.kind is Kind.FUNCTION and launch.search(piece.text)]
+
+
+def _related(symbols: Symbols, kernel: Kernel) -> set[Piece]:
+    return symbols.needs([*symbols.definition(kernel), *_launchers(symbols, kernel)])
 
 
 def without_orphans(original: Source, kernel: Kernel, text: str) -> str:
     """Removes the helpers and constants that only the old kernel used. A header's may have users elsewhere."""
-    if not original.path.endswith(".cu"):
+    if not original.path.endswith(".cu") or original.others:
         return text
     old = _related(symbols_of(load_unit(original, kernel.project), with_headers=False), kernel)
     names = {name for piece in old if _is_helper(piece) for name in piece.names}

@@ -14,15 +14,17 @@ from kopt_daemon.source.outline import Declaration, outline
 from kopt_daemon.source.preprocess import Preprocessor, file_stamp
 
 _CACHED_UNITS = 32
-_units: OrderedDict[tuple[str, str, Project, Source | None], "Unit"] = OrderedDict()
+_units: OrderedDict[tuple[Source, Project, Source | None], "Unit"] = OrderedDict()
 _lock = threading.Lock()
 
 
 class Unit:
     def __init__(self, source: Source, project: Project, flags: Flags, context: Source | None) -> None:
-        self.flags = flags
+        self.source, self.flags = source, flags
         self.search = HeaderSearch(source.path, project, flags)
-        preprocessor = Preprocessor(flags, self.search)
+        preprocessor = Preprocessor(
+            flags, self.search, {Path(each.path).resolve(): each.text for each in source.others}
+        )
         forced = "".join(f'#include "{name}"\n' for name in flags.forced_includes)
         self.preludes = [preprocessor.run(source.path, forced)]
         self.preludes += [preprocessor.run(context.path, context.text)] if context else []
@@ -52,7 +54,7 @@ def load_unit(source: Source, project: Project | None = None, context: Source | 
             f"{source.path} is over the limit of {MAX_SOURCE_BYTES // 10**6} MB. Move the kernels into a smaller file."
         )
     project = project or Project()
-    key = (source.path, source.text, project, context)
+    key = (source, project, context)
     flags = flags_for(source.path, project)
     unit = _units.get(key)
     if unit is None or not unit.is_current(flags):
@@ -67,4 +69,4 @@ def load_unit(source: Source, project: Project | None = None, context: Source | 
 
 def recent_unit(source: Source, project: Project | None = None) -> Unit:
     """The unit as it was last loaded, which touches the disk only for a text not seen before."""
-    return _units.get((source.path, source.text, project or Project(), None)) or load_unit(source, project)
+    return _units.get((source, project or Project(), None)) or load_unit(source, project)

@@ -1,4 +1,4 @@
-"""Launches of a kernel that stand in other files of the project."""
+"""The other files of a project that use a kernel, and the launches in them."""
 
 import os
 import re
@@ -8,29 +8,58 @@ from itertools import islice
 from pathlib import Path
 
 from kopt_daemon.model.errors import InputError
-from kopt_daemon.model.source import Kernel, Project, Source
+from kopt_daemon.model.source import Kernel, Source
 from kopt_daemon.source.files import read_source
+from kopt_daemon.source.headers import project_root
 from kopt_daemon.source.heads import Kind
 from kopt_daemon.source.host_names import declarations_of
 from kopt_daemon.source.launch_sites import LaunchSite, find_launch_sites
-from kopt_daemon.source.preprocess import file_stamp
+from kopt_daemon.source.preprocess import file_stamp, mask_literals
 from kopt_daemon.source.tokens import identifiers
-from kopt_daemon.source.unit import load_unit
+from kopt_daemon.source.unit import load_unit, recent_unit
 
-_SUFFIXES = (".cu", ".cuh", ".h", ".hpp", ".inl", ".cpp", ".cc")
+_CUDA_SUFFIXES = (".cu", ".cuh")
+_UNIT_SUFFIXES = (".cu", ".cpp", ".cc")
+_SUFFIXES = (*_CUDA_SUFFIXES, *_UNIT_SUFFIXES, ".h", ".hpp", ".inl")
 _MAX_FOLDERS = 2000
 _MAX_FILE_BYTES = 2_000_000
-_LAUNCH_MARK = re.compile(rb"<\0?[ \0]*<\0?[ \0]*<")
+_LAUNCH_MARK = re.compile(r"< *< *<|Launch\w*Kernel|KernelNodeParams")
 
 
-def launch_sites_elsewhere(source: Source, kernel: Kernel, project: Project) -> tuple[LaunchSite, ...]:
-    """Searches the project's root or, without one, the file's own folder. The nearest files come first."""
+def with_users(source: Source, kernel: Kernel) -> Source:
+    """The source with the other files that use the kernel, nearest first. One that has them already keeps them."""
+    if source.others:
+        return source
     own = Path(source.path).resolve()
-    root = Path(project.root).resolve() if project.root else None
-    files = _files(root, _MAX_FOLDERS) if root and own.is_relative_to(root) else _files(own.parent, 1)
-    launching = [path for path in files if kernel.name in _names(path, file_stamp(path)) and path.resolve() != own]
-    launching.sort(key=lambda path: -len(os.path.commonpath([path, own])))
-    return tuple(site for path in launching for site in _sites_in(path, own, kernel, project))
+    root = project_root(own.parent, kernel.project)
+    files = _files(root, _MAX_FOLDERS) if root else _files(own.parent, 1)
+    naming = {path.resolve() for path in files if kernel.name in _names(path, file_stamp(path))} - {own}
+    found = [each for path in sorted(naming) for each in _with_definers(path, source, kernel)]
+    namesakes = {path for _, definers in found for path in definers} - {own}
+    users: list[Source] = []
+    for other, definers in found:
+        # A file that sees no definition is taken to mean the nearest. A tie brings both, and so holds the geometry.
+        lead = {path: _nearness(path, other.path) - _nearness(own, other.path) for path in namesakes if not definers}
+        if (own in definers or not definers) and max(lead.values(), default=0) <= 0:
+            users += [other, *(read_source(path) for path in sorted(lead) if lead[path] == 0)]
+    ordered = sorted(dict.fromkeys(users), key=lambda other: -_nearness(own, other.path))
+    return Source(path=source.path, text=source.text, others=tuple(ordered))
+
+
+def every_launch_site(source: Source, kernel: Kernel) -> tuple[LaunchSite, ...]:
+    """The launches in the kernel's file, then those in `source.others`."""
+    views = (view for view in source.views() if view is source or not defines_namesake(view, kernel))
+    return tuple(site for view in views for site in find_launch_sites(view, kernel))
+
+
+def defines_namesake(other: Source, kernel: Kernel) -> bool:
+    """Whether a file other than the kernel's has a kernel of its own by that name."""
+    heads = (each.head for each in recent_unit(other, kernel.project).declarations)
+    return any(head.kind is Kind.KERNEL and head.has_body and head.names == (kernel.name,) for head in heads)
+
+
+def _nearness(path: Path, other: str) -> int:
+    return len(os.path.commonpath([path, other]))
 
 
 def _files(root: Path, folders: int) -> Iterator[Path]:
@@ -41,21 +70,25 @@ def _files(root: Path, folders: int) -> Iterator[Path]:
 
 @lru_cache(maxsize=20_000)
 def _names(path: Path, stamp: tuple[int, int]) -> frozenset[str]:
-    """The identifiers of a file that launches anything."""
+    """The identifiers of a file that could launch anything."""
     try:
         content = path.read_bytes() if 0 < stamp[1] <= _MAX_FILE_BYTES else b""
     except OSError:
         return frozenset()
-    return identifiers(content.replace(b"\0", b"").decode("latin-1")) if _LAUNCH_MARK.search(content) else frozenset()
+    text = content.replace(b"\0", b"").decode("latin-1")
+    could_launch = path.suffix in _CUDA_SUFFIXES or _LAUNCH_MARK.search(text)
+    return identifiers(mask_literals(text)) if could_launch else frozenset()
 
 
-def _sites_in(path: Path, own: Path, kernel: Kernel, project: Project) -> tuple[LaunchSite, ...]:
+def _with_definers(path: Path, source: Source, kernel: Kernel) -> Iterator[tuple[Source, set[Path]]]:
+    """The file, if the name means a kernel in it, with the files whose definitions of that name it sees."""
     try:
         other = read_source(path)
-        unit = load_unit(other, project)
+        view = Source(path=other.path, text=other.text, others=(source,))
+        unit = load_unit(view, kernel.project)
     except InputError:
-        return ()
+        return
     declared = [(file, each) for file, each in declarations_of(unit, kernel.name) if each.head.kind is Kind.KERNEL]
-    defining = {Path(file.path).resolve() for file, each in declared if each.head.has_body}
-    # A file that has its own kernel of this name launches that one.
-    return find_launch_sites(other, kernel) if own in defining or (declared and not defining) else ()
+    # A header may leave the declaration to the file that includes it.
+    if declared or (path.suffix not in _UNIT_SUFFIXES and find_launch_sites(view, kernel)):
+        yield other, {Path(file.path).resolve() for file, each in declared if each.head.has_body}

@@ -1,19 +1,22 @@
 """nvcc: the fallback for slices that NVRTC cannot compile, and the check that an edit leaves a file building."""
 
 import json
+import os
 import re
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from kopt_daemon.model.build import Binary, CompileFailure, Program
 from kopt_daemon.model.home import child_environment
-from kopt_daemon.model.source import FileChange, Project
+from kopt_daemon.model.source import FileChange, TranslationUnit
 from kopt_daemon.toolchain.compiler_log import read_failure, read_resources
 from kopt_daemon.toolchain.process import find_tool
 
 _TIMEOUT_S = 300
+_PARALLEL_BUILDS = 4
 _POINTER = "kopt_name_"
 _OPTION = re.compile(
     r"--(use_fast_math|restrict|extra-device-vectorization|(std|maxrregcount|ftz|fmad|prec-\w+)=[\w+]+)"
@@ -45,37 +48,66 @@ def compile_with_nvcc(program: Program, arch: str) -> Binary | CompileFailure | 
     return Binary(arch=arch, image=image, symbols=symbols, ptx=ptx, resources=resources, log=log)
 
 
-def breaks_build(change: FileChange, project: Project, arch: str) -> str | None:
-    """nvcc's first error, if the whole file built before the change and does not after it. Otherwise None.
-
-    `project` comes from `source.slicing.with_resolved_flags`.
-    """
+def breaks_build(changes: Sequence[FileChange], units: Sequence[TranslationUnit], arch: str) -> str | None:
+    """nvcc's first error, if one of the units built before the changes and does not after them. Otherwise None."""
     nvcc = find_tool("nvcc")
     if nvcc is None:
         return None
-    built, log = _build(nvcc, change.path, change.after, project.flags, arch)
-    if built or not _build(nvcc, change.path, change.before, project.flags, arch)[0]:
-        return None
-    return f"the file no longer builds with nvcc: {read_failure(log).message}"
+    before = {Path(change.path).resolve(): change.before for change in changes}
+    after = {Path(change.path).resolve(): change.after for change in changes}
+    changed = {path for path in after if before[path] != after[path]}
+
+    def check(unit: TranslationUnit) -> str | None:
+        if changed.isdisjoint(Path(path).resolve() for path in (unit.path, *unit.headers)):
+            return None
+        built, log = _build(nvcc, unit, after, arch)
+        if built or not _build(nvcc, unit, before, arch)[0]:
+            return None
+        return f"{Path(unit.path).name} no longer builds with nvcc: {read_failure(log).message}"
+
+    with ThreadPoolExecutor(_PARALLEL_BUILDS) as pool:
+        return next(filter(None, pool.map(check, units)), None)
 
 
-def _build(nvcc: str, path: str, text: str, flags: Sequence[str], arch: str) -> tuple[bool, str]:
+def _build(nvcc: str, unit: TranslationUnit, texts: dict[Path, str], arch: str) -> tuple[bool, str]:
     """nvcc hands its arguments to a shell, so macros go into the text and folders behind links with plain names."""
 
     def values(prefix: str) -> list[str]:
-        return [flag.removeprefix(prefix) for flag in flags if flag.startswith(prefix)]
+        return [flag.removeprefix(prefix) for flag in unit.flags if flag.startswith(prefix)]
 
+    path = Path(unit.path)
     lines = [f"#define {each.replace('=', ' ', 1) if '=' in each else each + ' 1'}" for each in values("-D")]
     lines += [f'#include "{name}"' for name in values("-include=")]
-    lines += [f"#line 1 {json.dumps(Path(path).name, ensure_ascii=False)}", text, ""]
-    options = [*_options(flags), *([f"-arch={arch}"] if arch.startswith("sm_") else [])]
+    lines += [f"#line 1 {json.dumps(path.name, ensure_ascii=False)}", texts.get(path.resolve(), unit.text), ""]
+    options = [*_options(unit.flags), *([f"-arch={arch}"] if arch.startswith("sm_") else [])]
+    searched = [each.resolve() for each in (path.parent, path.resolve().parent, *map(Path, values("-I")))]
+    edited = {header: texts[header] for header in map(Path, unit.headers) if header in texts}
     with tempfile.TemporaryDirectory(prefix="kopt-") as temporary:
         folder = Path(temporary)
-        for index, included in enumerate([Path(path).parent, Path(path).resolve().parent, *map(Path, values("-I"))]):
-            (folder / f"include{index}").symlink_to(included.absolute())
+        places = _mirror(folder / "tree", [*searched, *(Path(each).parent for each in unit.headers)], edited)
+        for index, included in enumerate(searched):
+            (folder / f"include{index}").symlink_to(places.get(included, included))
             options.append(f"-Iinclude{index}")
         (folder / "edited.cu").write_text("\n".join(lines), encoding="utf-8", errors="replace")
         return _run([nvcc, *_LANGUAGE, *options, "-c", "edited.cu"], folder)
+
+
+def _mirror(tree: Path, folders: Sequence[Path], texts: dict[Path, str]) -> dict[Path, Path]:
+    """Copies the folders as links, with `texts` in place of those files, so that every `#include` finds the edit."""
+    if not texts:
+        return {}
+    top = Path(os.path.commonpath(folders))
+    copied = {up for folder in folders for up in (folder, *folder.parents) if up.is_relative_to(top) and up.is_dir()}
+    places = {path: tree / path.relative_to(top) for path in (*copied, *texts)}
+    for folder in sorted(copied):
+        places[folder].mkdir()
+        for entry in folder.iterdir() if os.access(folder, os.R_OK) else ():
+            if entry not in places:
+                target = Path(os.path.realpath(entry)) if entry.is_symlink() else entry
+                (places[folder] / entry.name).symlink_to(places.get(target, target))
+    for path, text in texts.items():
+        places[path].write_text(text, encoding="utf-8", errors="replace")
+    return places
 
 
 def _options(flags: Sequence[str]) -> list[str]:

@@ -1,43 +1,44 @@
 """Compiles an edited file under the original's plan: a candidate chooses its geometry, and never its own test."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
 from kopt_daemon.model.build import Build, Prepared
 from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.launch import Geometry
 from kopt_daemon.model.outcome import Outcome
 from kopt_daemon.model.plan import Launcher
 from kopt_daemon.model.source import Kernel, Source
 from kopt_daemon.source.annotations import Annotations, read_annotations
 from kopt_daemon.source.host_values import Variable
 from kopt_daemon.source.kernels import counterpart
-from kopt_daemon.source.launch_sites import LaunchSite, find_launch_sites
 from kopt_daemon.source.launcher import constant_entry, launch_entry
 from kopt_daemon.source.routes import HostLaunch, Route, find_routes
 from kopt_daemon.source.rules import rule_violation
 from kopt_daemon.source.signature import read_signature
 from kopt_daemon.source.tokens import tokens
 from kopt_daemon.source.unit import recent_unit
-from kopt_daemon.source.workspace_sites import launch_sites_elsewhere
+from kopt_daemon.source.workspace_sites import every_launch_site
 from kopt_daemon.trial.binding import geometry_of
 from kopt_daemon.trial.buffers import probe_shapes
 from kopt_daemon.trial.compiling import KernelError, LauncherError, Target, stored_types
+
+_Given = tuple[tuple[str, str], ...]
 
 
 class _InvalidError(Exception):
     pass
 
 
-def prepare_candidate(original: Prepared, text: str) -> Prepared | Outcome:
+def prepare_candidate(original: Prepared, text: str, others: Sequence[Source] = ()) -> Prepared | Outcome:
     """The builds are in the original's order. An `Outcome` is always `invalid`."""
     if not original.builds:
         raise InputError(original.reason or f"`{original.kernel.name}` has no launch.")
-    source = Source(path=original.source.path, text=text)
+    source = original.source.edited(text, others)
     try:
-        plan = original.builds[0].plan
-        fixed = plan.fixed_geometry if plan.origin == "capture" else None
-        if violation := rule_violation(original.source, original.kernel, text, fixed):
+        fixed = original.builds[0].plan.fixed_geometry
+        if violation := rule_violation(original.source, original.kernel, source, fixed):
             raise _InvalidError(violation)
         if (kernel := counterpart(original.kernel, source)) is None:
             raise _InvalidError(f"The kernel `{original.kernel.name}` is gone. Keep its name and signature.")
@@ -54,9 +55,8 @@ def prepare_candidate(original: Prepared, text: str) -> Prepared | Outcome:
 
 def _builds(original: Prepared, target: Target) -> tuple[Build, ...]:
     annotations = read_annotations(original.source, original.kernel)
-    elsewhere, before = _original_routes(original.source, original.kernel, original.builds[0].fingerprint)
-    sites = (*find_launch_sites(target.source, target.kernel), *elsewhere)
-    routes = find_routes(target.source, target.kernel, sites, annotations)
+    before = _original_routes(original.source, original.kernel, original.builds[0].fingerprint)
+    routes = find_routes(target.source, target.kernel, every_launch_site(target.source, target.kernel), annotations)
     if len(routes) != len(before):
         raise _InvalidError(
             "It adds or removes a launch of the kernel. Keep each launch, and change only its geometry."
@@ -71,10 +71,8 @@ def _builds(original: Prepared, target: Target) -> tuple[Build, ...]:
 
 
 @lru_cache(maxsize=8)
-def _original_routes(source: Source, kernel: Kernel, _fingerprint: str) -> tuple[Sequence[LaunchSite], Sequence[Route]]:
-    elsewhere = launch_sites_elsewhere(source, kernel, kernel.project)
-    sites = (*find_launch_sites(source, kernel), *elsewhere)
-    return elsewhere, find_routes(source, kernel, sites, read_annotations(source, kernel))
+def _original_routes(source: Source, kernel: Kernel, _fingerprint: str) -> Sequence[Route]:
+    return find_routes(source, kernel, every_launch_site(source, kernel), read_annotations(source, kernel))
 
 
 def _written_instances(routes: Sequence[Route]) -> list[list[str]]:
@@ -84,23 +82,41 @@ def _written_instances(routes: Sequence[Route]) -> list[list[str]]:
 def _build(target: Target, original: Build, routes: Sequence[Route], annotations: Annotations) -> Build:
     plan, stated = original.plan, original.plan.launcher
     assert stated
-    inputs: list[Variable] = []
     if stated.route is None:
-        instance, entry = original.instance, constant_entry(geometry_of(original, {}))
-    else:
-        launch = routes[stated.route].follow(annotations, target.arch)
-        instance, (inputs, entry) = launch.instance, launch_entry(launch, _inputs(stated, launch), [])
-    names = (instance, *original.program.names[1:])
+        return _compile(target, original, original.instance, (), constant_entry(geometry_of(original, {})))
+    launch = routes[stated.route].follow(annotations, target.arch)
+    given, entry = _entry(stated, launch)
+    build = _compile(target, original, launch.instance, given, entry)
+    # The rules compare text. A constant that the kernel shares with its launch shows only in the values.
+    for before, after in _differences(original, build) if plan.fixed_geometry else ():
+        raise _InvalidError(f"It changes the launch from {before} to {after}, which is fixed: {plan.fixed_geometry}.")
+    for twin in stated.twins:
+        assert twin.route is not None
+        other = routes[twin.route].follow(annotations, target.arch)
+        other_given, other_entry = _entry(twin, other)
+        is_alike = other.instance == launch.instance and (
+            (other_entry, [*dict(other_given).values()]) == (entry, [*dict(given).values()])
+            or not any(_differences(build, _compile(target, original, other.instance, other_given, other_entry)))
+        )
+        if not is_alike:
+            raise _InvalidError(f"The launches at {launch.place} and {other.place} were alike. Change them alike.")
+    return build
+
+
+def _entry(stated: Launcher, launch: HostLaunch) -> tuple[_Given, str]:
+    inputs, entry = launch_entry(launch, _inputs(stated, launch), [])
+    return tuple((each.key, dict(stated.inputs)[each.key]) for each in inputs), entry
+
+
+def _compile(target: Target, original: Build, instance: str, given: _Given, entry: str) -> Build:
+    names, stated = (instance, *original.program.names[1:]), original.plan.launcher
+    assert stated
     signature = read_signature(recent_unit(target.source, target.project), target.kernel, instance, names[1:])
     binary = target.compile(names, signature.probe(), entry)
     if stored_types(binary.ptx) != stored_types(stated.ptx):
         raise _InvalidError("It changes the type of a parameter or of a __constant__ variable. Keep them as they are.")
-    given = tuple((each.key, dict(stated.inputs)[each.key]) for each in inputs)
-    launcher = stated.model_copy(update={"ptx": binary.ptx, "code": entry, "inputs": given, "outputs": ()})
-    build = target.build(names, entry, binary, plan, launcher)
-    if plan.fixed_geometry:
-        _check_same_geometry(original, build)
-    return build
+    launcher = stated.model_copy(update={"ptx": binary.ptx, "code": entry, "inputs": given, "outputs": (), "twins": ()})
+    return target.build(names, entry, binary, original.plan, launcher)
 
 
 def _inputs(stated: Launcher, launch: HostLaunch) -> list[Variable]:
@@ -118,13 +134,11 @@ def _inputs(stated: Launcher, launch: HostLaunch) -> list[Variable]:
     return inputs
 
 
-def _check_same_geometry(original: Build, candidate: Build) -> None:
-    """The rules compare text. A constant that the kernel shares with its launch shows only in the values."""
-    for shape in probe_shapes(original.plan):
+def _differences(first: Build, second: Build) -> Iterator[tuple[Geometry, Geometry]]:
+    for shape in probe_shapes(first.plan):
         try:
-            before = geometry_of(original, shape)
+            before = geometry_of(first, shape)
         except InputError:
             continue
-        if (after := geometry_of(candidate, shape)) != before:
-            reason = original.plan.fixed_geometry
-            raise _InvalidError(f"It changes the launch from {before} to {after}, which is fixed: {reason}.")
+        if (after := geometry_of(second, shape)) != before:
+            yield before, after

@@ -53,7 +53,8 @@ class Target:
     ) -> Build:
         """The build's program leaves the entries out: the CPU device, the truth and the model want the kernel alone."""
         program = self.slice(names)
-        stated = plan.model_dump_json(exclude={"launcher": {"ptx", "route"}, "notes": True, "fixed_geometry": True})
+        incidental = {"ptx", "code", "route", "twins"}
+        stated = plan.model_dump_json(exclude={"launcher": incidental, "notes": True, "fixed_geometry": True})
         with_launch = slice_program(self.source, self.kernel, self.project, names, entry)
         fingerprint = digest(code_fingerprint(with_launch.text), *names, *program.flags, stated)
         return Build(program=program, binary=binary, plan=plan, fingerprint=fingerprint, launcher=launcher)

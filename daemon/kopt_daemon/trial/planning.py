@@ -18,6 +18,7 @@ from kopt_daemon.source.annotation_checks import (
 from kopt_daemon.source.annotations import Annotations
 from kopt_daemon.source.launch_draft import Draft
 from kopt_daemon.source.launch_inputs import guessed_launch
+from kopt_daemon.source.launch_sites import LaunchSite
 from kopt_daemon.source.launcher import LAUNCH_ENTRY
 from kopt_daemon.source.routes import Route, UnplannedError, kernel_scope, parameter_names
 from kopt_daemon.source.signature import Field, Signature, filled_symbols, read_signature
@@ -40,6 +41,8 @@ class Planner:
     def __init__(self, target: Target, route: Route, annotations: Annotations, threads: int | None = None) -> None:
         """`threads` is the block's width in a capture, for where the source leaves it open."""
         self._target, kernel = target, target.kernel
+        self._site = route.site
+        self._twins: dict[LaunchSite | None, Launcher] = {}
         unit = recent_unit(target.source, target.project)
         launch = route.follow(annotations, target.arch)
         sliced = target.slice([launch.instance]).text
@@ -64,6 +67,11 @@ class Planner:
         draft = self.draft
         return repr((self._names, draft.entry()[1], draft.values, draft.assumptions, draft.fills))
 
+    def stand_for(self, alike: "Planner", route: int) -> None:
+        """Notes a route of the same identity, which is then verified through this one."""
+        if alike._site != self._site:
+            self._twins.setdefault(alike._site, alike._launcher(route))
+
     def build(self, route: int, fixed_geometry: str | None) -> Build:
         compiled = self.compile(route)
         return self.build_with(compiled, self.plan(compiled, fixed_geometry))
@@ -73,7 +81,7 @@ class Planner:
 
     def compile(self, route: int) -> Compiled:
         draft = self.draft
-        inputs, entry = draft.entry()
+        entry = draft.entry()[1]
         try:
             binary = self._target.compile(self._names, self._signature.probe(), entry)
         except LauncherError as error:
@@ -85,16 +93,14 @@ class Planner:
                 "Give the geometry with `// kopt: launch`.",
                 guessed_launch(draft.inputs.dimensions),
             ) from None
-        launcher = Launcher(
-            ptx=binary.ptx,
-            entry=LAUNCH_ENTRY,
-            code=entry,
-            inputs=tuple((each.key, draft.inputs.variables[each]) for each in inputs),
-            outputs=tuple(draft.outputs),
-            pins=tuple(draft.inputs.pins.items()),
-            route=route,
-        )
-        return Compiled(binary, launcher, entry)
+        compiled = {"ptx": binary.ptx, "code": entry, "twins": tuple(self._twins.values())}
+        return Compiled(binary, self._launcher(route).model_copy(update=compiled), entry)
+
+    def _launcher(self, route: int) -> Launcher:
+        draft = self.draft
+        inputs = tuple((each.key, draft.inputs.variables[each]) for each in draft.entry()[0])
+        pins = tuple(draft.inputs.pins.items())
+        return Launcher(ptx="", entry=LAUNCH_ENTRY, inputs=inputs, outputs=tuple(draft.outputs), pins=pins, route=route)
 
     def _compiled_signature(self) -> Signature:
         try:

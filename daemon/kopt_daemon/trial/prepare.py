@@ -9,13 +9,12 @@ from kopt_daemon.model.source import Kernel, Project, Source, Span, TextEdit
 from kopt_daemon.source.annotation_checks import AnnotationError
 from kopt_daemon.source.annotations import Annotations, annotation_error, read_annotations
 from kopt_daemon.source.launch_inputs import guessed_launch
-from kopt_daemon.source.launch_sites import find_launch_sites
-from kopt_daemon.source.reach import fixed_geometry_reason
+from kopt_daemon.source.reach import fixed_geometry_reason, place_of
 from kopt_daemon.source.routes import Route, UnplannedError, find_routes, guessed_instance
 from kopt_daemon.source.signature import integer_parameters
 from kopt_daemon.source.tokens import line_start
 from kopt_daemon.source.unit import load_unit
-from kopt_daemon.source.workspace_sites import launch_sites_elsewhere
+from kopt_daemon.source.workspace_sites import every_launch_site, with_users
 from kopt_daemon.trial.candidate import prepare_candidate
 from kopt_daemon.trial.captured.builds import Captured, captured_builds
 from kopt_daemon.trial.compiling import KernelError, Target
@@ -31,7 +30,9 @@ _NAME_EXPRESSION = "__nv_name_map"
 
 def prepare(source: Source, kernel: Kernel, project: Project, arch: str) -> Prepared:
     kernel = kernel.model_copy(update={"project": project})
-    load_unit(source, project)  # Notices a changed header, for all that follows.
+    source = with_users(source, kernel)
+    for view in source.views():
+        load_unit(view, project)  # Notices a changed header, for all that follows.
     target, annotations = Target(source, kernel, project, arch), read_annotations(source, kernel)
     try:
         learned = _learn(target, annotations)
@@ -61,8 +62,9 @@ def _wrong_instance(target: Target, annotations: Annotations) -> dict[str, Any]:
 
 def _learn(target: Target, annotations: Annotations) -> dict[str, Any]:
     source, kernel = target.source, target.kernel
-    sites = (*find_launch_sites(source, kernel), *launch_sites_elsewhere(source, kernel, target.project))
-    routes = find_routes(source, kernel, sites, annotations)[:_MAX_ROUTES]
+    sites = every_launch_site(source, kernel)
+    every_route = find_routes(source, kernel, sites, annotations)
+    routes = every_route[:_MAX_ROUTES]
     fixed = fixed_geometry_reason(source, kernel) or (None if sites else "no launch of it is visible to rewrite")
     if annotations.findings:
         return _without_launch(target, annotations, routes, annotations.findings)
@@ -74,6 +76,9 @@ def _learn(target: Target, annotations: Annotations) -> dict[str, Any]:
     if not builds:
         finding = _missing_launch(target, skipped[0] if skipped else _no_site(target, annotations), "info")
         return _without_launch(target, annotations, routes, [finding])
+    if fixed := captured.fixed_geometry or _unverified_launch(builds, every_route):
+        held = {"fixed_geometry": fixed}
+        builds = [build.model_copy(update={"plan": build.plan.model_copy(update=held)}) for build in builds]
     notes = [f"Not verified: {error}" for error in skipped[:1]]
     findings = tuple(_missing_launch(target, UnplannedError(note), "warning") for note in notes)
     first = builds[0].plan.model_copy(update={"notes": (*builds[0].plan.notes, *notes)})
@@ -90,7 +95,7 @@ def _builds(
         try:
             if index not in captured.routes:
                 planner = Planner(target, route, annotations)
-                planners.setdefault(planner.identity, (index, planner))
+                planners.setdefault(planner.identity, (index, planner))[1].stand_for(planner, index)
         except UnplannedError as error:
             skipped.append(error)
     # Under the cap, each instance comes before any second launch of one.
@@ -107,6 +112,18 @@ def _builds(
         count = f"{len(ranked) - room} of the kernel's {len(ranked) + len(captured.builds)} distinct launches"
         skipped.append(UnplannedError(f"{count}, as kopt takes {MAX_BUILDS}. `// kopt: instance` chooses among them."))
     return builds, skipped
+
+
+def _unverified_launch(builds: Sequence[Build], routes: Sequence[Route]) -> str | None:
+    """Such a launch holds the geometry: nothing would check what a rewrite made of it."""
+    launchers = (launcher for build in builds if (launcher := build.plan.launcher))
+    verified = {
+        routes[each.route].site for first in launchers for each in (first, *first.twins) if each.route is not None
+    }
+    for route in routes:
+        if route.site and route.site not in verified:
+            return f"kopt does not verify its launch at {place_of(route.site.source, route.site.line, route.kernel)}"
+    return None
 
 
 def _no_site(target: Target, annotations: Annotations) -> UnplannedError:

@@ -13,7 +13,7 @@ import { ServerCommand, Target } from "./protocol";
 
 const DOCUMENTS = [
   { scheme: "file", language: "cuda-cpp" },
-  { scheme: "file", language: "cpp", pattern: "**/*.{cu,cuh,h,hpp,inl}" },
+  { scheme: "file", language: "cpp", pattern: "**/*.{cu,cuh,h,hpp,inl,cpp,cc}" },
 ];
 
 function options(): Record<string, unknown> {

@@ -7,26 +7,26 @@ from kopt_daemon.model.source import Kernel, Source
 from kopt_daemon.optimize.tuner.draft import Draft
 from kopt_daemon.optimize.tuner.layout import AXES, Layout
 from kopt_daemon.source.kernels import counterpart
-from kopt_daemon.source.launch_sites import find_launch_sites
 from kopt_daemon.source.rewrite import rewrite_launches
+from kopt_daemon.source.workspace_sites import every_launch_site
 
 
-def assemble(base: Prepared, draft: Draft, before: Layout | None) -> str | None:
-    """The whole file, or None if a launch cannot be rewritten. `before` is the layout that the file has now."""
+def assemble(base: Prepared, draft: Draft, before: Layout | None) -> Source | None:
+    """The edited files, or None if a launch cannot be rewritten. `before` is the layout that the file has now."""
     text, span = base.source.text, base.kernel.span
     line_end = "\r\n" if "\r\n" in text[span.start : span.end] else "\n"
     head = _with_constants(text[: span.start], draft.constants, line_end)
-    source = Source(path=base.source.path, text=head + draft.kernel.replace("\n", line_end) + text[span.end :])
+    source = base.source.edited(head + draft.kernel.replace("\n", line_end) + text[span.end :])
     layout = draft.layout
     if layout is None or before is None or layout == before:
-        return source.text
+        return source
     kernel = counterpart(base.kernel, source)
     if kernel is None:
         return None
     resized = layout.shared_bytes != before.shared_bytes
     shared = _shared_text(draft, layout, str(layout.threads)) if resized else None
     plain = rewrite_launches(source, kernel, layout.grid_text(), layout.block_text(), shared)
-    return plain and (_with_block_variable(Source(path=source.path, text=plain), kernel, draft, resized) or plain)
+    return plain and (_with_block_variable(plain, kernel, draft, resized) or plain)
 
 
 def _with_constants(head: str, constants: tuple[str, ...], line_end: str) -> str:
@@ -39,15 +39,16 @@ def _with_constants(head: str, constants: tuple[str, ...], line_end: str) -> str
     return "\n".join(lines)
 
 
-def _with_block_variable(source: Source, kernel: Kernel, draft: Draft, resized: bool) -> str | None:
+def _with_block_variable(source: Source, kernel: Kernel, draft: Draft, resized: bool) -> Source | None:
     """Where the launch keeps its block in a variable, the grid is written with that variable, as a person would."""
     edited, layout = counterpart(kernel, source), draft.layout
-    sites = find_launch_sites(source, edited) if edited else ()
+    sites = every_launch_site(source, edited) if edited else ()
     if edited is None or layout is None or len(sites) != 1 or not sites[0].block.text.isidentifier():
         return None
     site, block = sites[0], sites[0].block.text
-    declared = _declaration(source.text[: site.span.start], block)
-    users = (_declaration(source.text[: site.span.start], piece.text) for piece in (site.grid, site.shared) if piece)
+    above = site.source.text[: site.span.start]
+    declared = _declaration(above, block)
+    users = (_declaration(above, piece.text) for piece in (site.grid, site.shared) if piece)
     if declared is None or any(user and user.end() < declared.end() for user in users):
         return None
     sizes = [f"{block}.{axis}" for axis in AXES] if declared[1] == "dim3" else [block]

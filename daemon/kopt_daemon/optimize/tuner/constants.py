@@ -1,11 +1,17 @@
 """Finds and sets the macros, constants and template arguments that are worth tuning."""
 
 import re
+from collections.abc import Iterator, Sequence
 
 from kopt_daemon.model.plan import Tunable
 from kopt_daemon.model.source import Kernel, Source
 from kopt_daemon.optimize.tuner.body import apply_edits, mentions
+from kopt_daemon.source.geometry_locals import declared_locals, used_only_in, uses_of
 from kopt_daemon.source.kernels import find_kernels
+from kopt_daemon.source.launch_sites import LaunchSite
+from kopt_daemon.source.rewrite import edit_each_file
+from kopt_daemon.source.unit import recent_unit
+from kopt_daemon.source.workspace_sites import every_launch_site
 
 _MACRO = r"(?m)^[ \t]*#[ \t]*define[ \t]+(?P<name>{name})[ \t]+\(?(?P<value>{value})\)?[ \t]*(?=//|/\*|\r?$)"
 _CONSTANT = r"\b(?:const|constexpr|enum)\b[^;()]*?\b(?P<name>{name})\s*=\s*(?P<value>{value})\s*(?=[;,}}])"
@@ -15,6 +21,7 @@ _SOUNDS_TUNABLE = re.compile(
     re.IGNORECASE,
 )
 _SOUNDS_FIXED = re.compile(r"warp|rad|halo", re.IGNORECASE)
+_LITERAL = re.compile(r"\d+|true|false")
 _LARGEST = 1024
 
 
@@ -34,36 +41,59 @@ def discover_constants(source: Source, kernel: Kernel, device_code: str) -> tupl
         plausible = _SOUNDS_TUNABLE.search(name) or (mentions(shared, name) and not _SOUNDS_FIXED.search(name))
         if not plausible or not mentions(device_code, name) or any(mentions(text, name) for text in others):
             continue
-        current = current_value(source.text, kernel, name) or ""
+        current = current_value(source, kernel, name) or ""
         if current.isdecimal() and (value := int(current)).bit_count() == 1:
             values = (value // 2, value * 2, value // 4, value * 4)
             tunables.append(Tunable(name=name, values=tuple(str(v) for v in values if 1 <= v <= _LARGEST)))
     return tuple(tunables)
 
 
-def current_value(text: str, kernel: Kernel, name: str) -> str | None:
-    spans = _value_spans(text, kernel, name)
-    return text[slice(*spans[0])] if spans else None
+def current_value(source: Source, kernel: Kernel, name: str) -> str | None:
+    texts = {file.path: file.text for file in (source, *source.others)}
+    return next((texts[path][start:end] for path, start, end in _value_spans(source, kernel, name)), None)
 
 
-def set_constants(text: str, kernel: Kernel, values: dict[str, str]) -> str:
-    edits = [(*span, value) for name, value in values.items() for span in _value_spans(text, kernel, name)]
-    return apply_edits(text, edits)
+def set_constants(source: Source, kernel: Kernel, values: dict[str, str]) -> Source:
+    edits = {span: value for name, value in values.items() for span in _value_spans(source, kernel, name)}
+
+    def edited(file: Source) -> str:
+        return apply_edits(file.text, [(*span[1:], value) for span, value in edits.items() if span[0] == file.path])
+
+    return edit_each_file(source, edited)
 
 
-def _value_spans(text: str, kernel: Kernel, name: str) -> list[tuple[int, int]]:
+def _value_spans(source: Source, kernel: Kernel, name: str) -> list[tuple[str, int, int]]:
     """Where the name gets its value: at each launch for a template argument, otherwise at its definition."""
     parameters = [parameter.name for parameter in kernel.template_parameters]
     if name in parameters:
-        earlier = r"[^,<>;]+," * parameters.index(name)
-        launch = rf"\b{kernel.name}\s*<{earlier}\s*(\d+|true|false)\s*(?=[,>])"
-        if arguments := [match.span(1) for match in re.finditer(launch, text)]:
+        sites, index = every_launch_site(source, kernel), parameters.index(name)
+        if arguments := [(site.source.path, *span) for site in sites for span in _argument(site, sites, kernel, index)]:
             return arguments
     patterns = (_DEFAULT,) if name in parameters else (_MACRO, _CONSTANT)
     found = [
         match.span("value")
         for pattern in patterns
-        for match in re.finditer(pattern.format(name=re.escape(name), value=r"\w+"), text)
+        for match in re.finditer(pattern.format(name=re.escape(name), value=r"\w+"), source.text)
     ]
     # A kernel's own constant hides the file's, and its launcher's copy of it is out of reach.
-    return [span for span in found if kernel.span.start <= span[0] < kernel.span.end] or found[:1]
+    own = [span for span in found if kernel.span.start <= span[0] < kernel.span.end]
+    return [(source.path, *span) for span in own or found[:1]]
+
+
+def _argument(site: LaunchSite, sites: Sequence[LaunchSite], kernel: Kernel, index: int) -> Iterator[tuple[int, int]]:
+    """A literal template argument, or the literal that a constant of the launcher holds for these launches alone."""
+    unit = recent_unit(site.source, kernel.project)
+    code = unit.main.code
+    function = next(
+        ((each.start, each.end) for each in unit.declarations if each.start < site.span.start < each.end), None
+    )
+    for argument in site.template_arguments[index : index + 1]:
+        if _LITERAL.fullmatch(argument.text):
+            yield argument.span.start, argument.span.end
+        elif function:
+            holes = [(each.span.start, each.configuration.end) for each in sites if each.source == site.source]
+            private = used_only_in(code, declared_locals(code, function), holes)
+            local = next((each for each in reversed(private) if argument.span.start in uses_of(code, each)), None)
+            if local and local.name == argument.text and _LITERAL.fullmatch(value := local.value.strip()):
+                start = code.rindex(value, *local.declarator)
+                yield start, start + len(value)

@@ -9,6 +9,7 @@ from kopt_daemon.analysis.ledger import block_fits
 from kopt_daemon.model.build import Prepared
 from kopt_daemon.model.plan import Tunable
 from kopt_daemon.model.shape import Shape
+from kopt_daemon.model.source import Source
 from kopt_daemon.optimize.traits import device_code
 from kopt_daemon.optimize.trials import Trials
 from kopt_daemon.optimize.tuner import constants, geometry, hints
@@ -70,7 +71,7 @@ _REWRITES = (
 
 @dataclass(frozen=True)
 class Variant:
-    text: str
+    source: Source
     config: dict[str, str]
     """Only the knobs that had an effect."""
     method: str
@@ -81,7 +82,7 @@ class Space:
         self._trials = trials
         self._base = base
         self._shape = trials.shapes[0]
-        self._drafts = {base.source.text: _draft(base, self._shape)}
+        self._drafts = {base.source: _draft(base, self._shape)}
         code = device_code(base)
         self.knobs = (*self._constant_knobs(declared, code), *self._rewrite_knobs(code))
 
@@ -92,16 +93,17 @@ class Space:
         base = self._base
         if values:
             # A constant may feed the launch, so the rewrites need the layout that it gives.
-            built = await self._trials.build(constants.set_constants(base.source.text, base.kernel, values))
+            edited = await asyncio.to_thread(constants.set_constants, base.source, base.kernel, values)
+            built = await self._trials.build(edited)
             if not isinstance(built, Prepared):
                 return None
             base = built
         return await asyncio.to_thread(self._rewrite, base, turned, config)
 
     def _rewrite(self, base: Prepared, turned: list[Knob], config: Config) -> Variant | None:
-        if base.source.text not in self._drafts:
-            self._drafts[base.source.text] = _draft(base, self._shape)
-        draft = start = self._drafts[base.source.text]
+        if base.source not in self._drafts:
+            self._drafts[base.source] = _draft(base, self._shape)
+        draft = start = self._drafts[base.source]
         applied = []
         for knob in turned:
             if rewritten := knob.rewrite(draft, config[knob.name]) if knob.rewrite else draft:
@@ -109,23 +111,23 @@ class Space:
                 applied.append(knob)
         if draft.layout and not block_fits(base.arch, draft.layout.threads, draft.layout.shared_bytes):
             return None
-        text = assemble(base, draft, start.layout)
+        source = assemble(base, draft, start.layout)
         method = ", ".join(knob.label.format(config[knob.name]) for knob in applied)
-        return Variant(text, {knob.name: config[knob.name] for knob in applied}, method) if text else None
+        return Variant(source, {knob.name: config[knob.name] for knob in applied}, method) if source else None
 
     def _constant_knobs(self, declared: Sequence[Tunable], code: str) -> list[Knob]:
         source, kernel = self._base.source, self._base.kernel
         found = constants.discover_constants(source, kernel, code)
         knobs = []
         for name, tunable in {tunable.name: tunable for tunable in (*found, *declared)}.items():
-            current = constants.current_value(source.text, kernel, name)
+            current = constants.current_value(source, kernel, name)
             values = tuple(value for value in tunable.values if value != current)
             if current is not None and values:
                 knobs.append(Knob(name, values, DIVISION, f"{name} = {{}}", cures=("low-occupancy", "small-grid")))
         return knobs
 
     def _rewrite_knobs(self, code: str) -> list[Knob]:
-        draft = self._drafts[self._base.source.text]
+        draft = self._drafts[self._base.source]
         knobs = []
         for knob in _REWRITES:
             values = tuple(value for value in knob.values if knob.rewrite and knob.rewrite(draft, value))

@@ -85,7 +85,7 @@ class TimedSearch:
         if variant := await self._space.render(dict(key)):
             method = "; ".join(part for part in (self._origin.method, variant.method) if part)
             origin = replace(self._origin, method=method, parameters=variant.config)
-            version = await self._trials.screen(variant.text, origin, self._deadline)
+            version = await self._trials.screen(variant.source, origin, self._deadline)
         if version:
             self._found[version.number] = version
         self._gains[key] = gain(version) if version else 0.0

@@ -30,7 +30,7 @@ async def remove_findings(trials: Trials, space: Space, findings: Sequence[Findi
             continue
         reasoning = f"Removes the predicted {' and '.join(cure.removed)}. Not timed: that takes a GPU."
         origin = Origin("tuner", cure.variant.method, reasoning=reasoning, parameters=cure.variant.config)
-        if version := await trials.screen(cure.variant.text, origin):
+        if version := await trials.screen(cure.variant.source, origin):
             await trials.confirm(version)
         judged += 1
         if trials.journal.run.offer or judged == _MOST_JUDGED:
@@ -40,7 +40,7 @@ async def remove_findings(trials: Trials, space: Space, findings: Sequence[Findi
 async def _first_cure(trials: Trials, space: Space, knob: Knob, before: Counter[str]) -> _Cure | None:
     for value in knob.values[:_VALUES_A_KNOB]:
         variant = await space.render({knob.name: value})
-        built = await trials.build(variant.text) if variant else None
+        built = await trials.build(variant.source) if variant else None
         if variant and isinstance(built, Prepared):
             after = _count(await trials.executor.predict(built))
             if before - after and not after - before:

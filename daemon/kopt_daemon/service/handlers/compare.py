@@ -4,12 +4,14 @@ import asyncio
 import re
 from pathlib import PurePath
 
+from kopt_daemon.model.build import Prepared
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.events import Progress
 from kopt_daemon.model.outcome import GateOptions, Outcome
 from kopt_daemon.model.settings import Settings
 from kopt_daemon.model.source import FileChange, Kernel, Source
 from kopt_daemon.service.handlers.targets import (
+    Device,
     Target,
     only_kernel,
     open_target,
@@ -21,6 +23,7 @@ from kopt_daemon.service.protocol import CompareRequest, EditReview, RestoreRequ
 from kopt_daemon.source.edits import restore_kernel
 from kopt_daemon.source.kernels import counterpart
 from kopt_daemon.source.slicing import kernel_key
+from kopt_daemon.source.workspace_sites import with_users
 
 
 async def compare(request: CompareRequest, job: Job) -> Outcome:
@@ -51,7 +54,8 @@ async def review_edit(request: ReviewEditRequest, job: Job) -> EditReview:
         original = await current.executor.prepare(
             before, counterpart(kernel, before) or kernel, request.settings.project
         )
-        if not original.builds or original.builds[0].plan.dimensions != current.prepared.builds[0].plan.dimensions:
+        dimensions = current.prepared.builds[0].plan.dimensions
+        if not _is_version(original, earlier) or original.builds[0].plan.dimensions != dimensions:
             return EditReview(outcome=None)
         outcome = await _judge(
             Target(original, current.executor, current.shapes), request.source.text, request.settings
@@ -65,7 +69,21 @@ async def review_edit(request: ReviewEditRequest, job: Job) -> EditReview:
 async def restore(request: RestoreRequest, job: Job) -> FileChange:
     kernel = only_kernel(await requested_kernels(request))
     after = await _restored(request.source, kernel, request.fingerprint, job)
+    source = await asyncio.to_thread(with_users, request.source, kernel)
+    if source.others:
+        restored, executor = source.edited(after), (await Device.open(request.settings, job)).executor
+        prepared = await executor.prepare(restored, counterpart(kernel, restored) or kernel, request.settings.project)
+        if not _is_version(prepared, request.fingerprint):
+            raise InputError(
+                f"{PurePath(source.others[0].path).name} or a header has changed since that version of {kernel.name}, "
+                "and the history keeps only the kernel's own file. Undo that change first."
+            )
     return FileChange(path=request.source.path, before=request.source.text, after=after)
+
+
+def _is_version(prepared: Prepared, fingerprint: str) -> bool:
+    """Going back restores the kernel's file alone, which is not enough if a launch elsewhere has changed too."""
+    return bool(prepared.builds) and (not prepared.source.others or prepared.builds[0].fingerprint == fingerprint)
 
 
 def _changed(kernels: tuple[Kernel, ...], original: Source, edited: Source) -> Kernel:

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from kopt_daemon.model.build import Build
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.expression import evaluate
-from kopt_daemon.model.plan import LaunchPlan
+from kopt_daemon.model.plan import Launcher, LaunchPlan
+from kopt_daemon.model.shape import Shape
 from kopt_daemon.source.annotations import Annotations
 from kopt_daemon.source.routes import Route, UnplannedError
 from kopt_daemon.source.signature import filled_symbols, read_signature
@@ -88,9 +89,14 @@ def _at_site(target: Target, sighting: Sighting, followed: Followed, plan: Launc
     names, (_, launcher, entry) = (followed.planner.instance, *sighting.variables), followed.compiled
     signature = read_signature(recent_unit(target.source, target.project), target.kernel, names[0], names[1:])
     binary = target.compile(names, signature.probe(), entry)
-    inputs = tuple((key, str(evaluate(value, followed.shape))) for key, value in launcher.inputs)
-    launcher = launcher.model_copy(update={"ptx": binary.ptx, "inputs": inputs})
+    launcher = _at_shape(launcher, followed.shape).model_copy(update={"ptx": binary.ptx})
     return target.build(names, entry, binary, plan.model_copy(update={"launcher": launcher}))
+
+
+def _at_shape(launcher: Launcher, shape: Shape) -> Launcher:
+    inputs = tuple((key, str(evaluate(value, shape))) for key, value in launcher.inputs)
+    twins = tuple(_at_shape(twin, shape) for twin in launcher.twins)
+    return launcher.model_copy(update={"inputs": inputs, "twins": twins})
 
 
 def _one_shape(cause: str) -> str:

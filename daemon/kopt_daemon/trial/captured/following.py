@@ -64,7 +64,9 @@ class Follower:
                 planner = Planner(self._target, route, annotations, self._sighting.launch.geometry.block[0])
             except (UnplannedError, KernelError):
                 continue
-            found.setdefault(planner.identity, (planner, []))[1].append(index)
+            first, indices = found.setdefault(planner.identity, (planner, []))
+            first.stand_for(planner, index)
+            indices.append(index)
         wanted = _words(self._sighting.names[0])
         return sorted(found.values(), key=lambda each: len(_words(each[0].instance) ^ wanted))
 
