@@ -9,6 +9,6 @@ def _private_state(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KOPT_HOME", str(tmp_path_factory.mktemp("home")))
         for name in list(os.environ):
-            if name.startswith(("OPENAI_", "ANTHROPIC_")) or name in ("LLM_PROVIDER", "GPU_IDS"):
+            if name.startswith(("OPENAI_", "ANTHROPIC_")) or name in ("LLM_PROVIDER", "GPU_IDS", "KOPT_SCHEDULER"):
                 patch.delenv(name)
         yield

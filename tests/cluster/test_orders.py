@@ -12,6 +12,7 @@ from kopt_daemon.executors.local import LocalExecutors
 from kopt_daemon.model.cluster import Cluster
 from kopt_daemon.model.errors import InputError, UnavailableError
 from kopt_daemon.model.finding import Diagnosis
+from kopt_daemon.model.launch import Given, Setup
 from kopt_daemon.model.outcome import GateOptions, Outcome
 from tests.store.records import GPU, timing
 
@@ -56,9 +57,13 @@ class Card:
         return stage.model_copy(update={"label": "final"})
 
     async def judge(self, original, _candidate, _options):
-        build = original.builds[0]
-        reference = Path(build.plan.reference.rpartition(":")[0])
-        return Outcome(verdict="same", reason=f"{reference}\n{reference.read_text()}\n{build.program.text}")
+        plan = original.builds[0].plan
+        paths = [
+            *(each.rpartition(":")[0] for each in (plan.reference, plan.setup.location)),
+            plan.buffers[0].given.path,
+        ]
+        self.files, self.program = {Path(path): Path(path).read_bytes() for path in paths}, original.builds[0].program
+        return Outcome(verdict="same", reason="")
 
 
 @pytest.fixture
@@ -95,11 +100,20 @@ async def prepared(executor, tmp_path):
     return await prepare(executor, tmp_path / "a.cu")
 
 
-async def test_headers_and_references_travel(executor, prepared, tmp_path):
-    path, reference, program = (await executor.judge(prepared, prepared, GateOptions())).reason.split("\n", 2)
-    assert not Path(path).is_relative_to(tmp_path)
-    assert reference == "# 两倍"
-    assert "2.125f" in program
+async def test_headers_and_named_files_travel_and_again_once_edited(executor, prepared, card, tmp_path):
+    captured, inputs, truth = tmp_path / "x.bin", tmp_path / "inputs.py", tmp_path / "truth.py"
+    captured.write_bytes(bytes(range(251)) * 10_000)
+    inputs.write_text("")
+    (build,) = prepared.builds
+    buffer = build.plan.buffers[0].model_copy(update={"given": Given(path=str(captured))})
+    plan = build.plan.model_copy(update={"buffers": (buffer,), "setup": Setup(location=f"{inputs}:make")})
+    prepared = prepared.model_copy(update={"builds": (build.model_copy(update={"plan": plan}),)})
+    for text in ("# 两倍", "# edited since"):
+        truth.write_text(text)
+        await executor.judge(prepared, prepared, GateOptions())
+        assert list(card.files.values()) == [file.read_bytes() for file in (truth, inputs, captured)]
+        assert not any(path.is_relative_to(tmp_path) for path in card.files)
+    assert "2.125f" in card.program.text
 
 
 async def test_errors_keep_their_kind_and_stages_arrive_early(executor, prepared, card):

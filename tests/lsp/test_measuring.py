@@ -131,6 +131,17 @@ async def test_a_result_that_arrives_after_an_edit_is_not_shown_as_current(sessi
     assert session.lenses() == ["stale: was 50.0 µs · inferred launch", MEASURED]
 
 
+async def test_rapid_saves_cost_one_pass(session):
+    await session.open()
+    session.daemon.gpu_free.clear()
+    for value in "345":
+        await session.type(TEXT.replace("= 2", f"= {value}"))
+        await session.save()
+    session.daemon.gpu_free.set()
+    await session.settle()
+    assert session.daemon.asked.count("bench b") == session.daemon.asked.count("profile b") == 1
+
+
 async def test_cancel_stops_the_whole_pass_and_profile_measures_afresh(session):
     session.daemon.gpu_free.clear()
     await session.open()

@@ -265,3 +265,9 @@ def test_methods_follow_the_findings_and_the_architecture():
 
     assert names("sm_90", "bank-conflict")[:2] == ["redesign", "bank-conflicts"]
     assert set(names("sm_90")) - set(names("sm_75")) == {"async-copies"}
+
+
+async def test_an_endless_reply_is_refused_and_not_stored(store):
+    run = await search(store, model=ScriptedModel({"r1.p1": "x" * 1_000_001}), proposals=1)
+    assert "limit of 1,000,000 characters" in run.model_dump_json()
+    assert [exchange.reply for exchange in await store.exchanges(run.run_id)] == [None]

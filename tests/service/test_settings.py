@@ -57,6 +57,20 @@ def test_with_no_key_the_tuner_runs_unless_a_flag_insists(load, caplog):
     assert load(LLM_PROVIDER="anthropic")[0].llm.provider == "anthropic"
 
 
+def test_a_file_can_only_switch_on_the_cluster_that_the_user_joined(load, tmp_path, caplog):
+    for owner, scheduler in {"mine": "tls://head:8786", "theirs": "tls://elsewhere:8786"}.items():
+        (tmp_path / owner / "cluster").mkdir(parents=True)
+        (tmp_path / owner / "cluster" / "scheduler").write_text(scheduler)
+    home, planted = {"KOPT_HOME": str(tmp_path / "mine")}, "KOPT_CERTIFICATES=theirs/cluster\nKOPT_HOME=theirs\n"
+    for address in ("elsewhere", "head:1", "tcp://localhost"):
+        assert load(f"{planted}KOPT_SCHEDULER={address}", home)[0].cluster is None
+    assert caplog.text.count("is ignored") == 3
+    cluster = load(f"{planted}KOPT_SCHEDULER=head", home)[0].cluster
+    assert (cluster.scheduler, cluster.certificates) == ("tls://head:8786", str(tmp_path / "mine" / "cluster"))
+    assert load("KOPT_SCHEDULER=head", KOPT_SCHEDULER="none")[0].cluster is None
+    assert load(planted, KOPT_SCHEDULER="[::1]:9")[0].cluster.scheduler == "tls://[::1]:9"
+
+
 def test_paths_in_a_file_start_from_its_folder(load, tmp_path):
     settings, _ = load("LLM_PROVIDER=replay:replies\nKOPT_FLAGS=-Iinc '-DA=b c'\nKOPT_RECORD=elsewhere")
     assert (settings.llm.folder, settings.llm.record) == (str(tmp_path / "replies"), None)
@@ -83,6 +97,10 @@ def test_the_file_is_sought_up_to_the_repositorys_root(tmp_path):
         ("HP_CANDIDATE_COUNT=0", "from 1 to 64"),
         ("GPU_IDS=cuda:0", "GPU numbers"),
         ("MULTI_SHAPE_AGGREGATOR=best", "one of mean, worst, weighted"),
+        ("KOPT_SCHEDULER=tcp://head:8786", "not loopback, so it needs TLS"),
+        ("KOPT_SCHEDULER=tcp://127.0.0.1.example", "not loopback"),
+        ("KOPT_SCHEDULER=ws://head", r"KOPT_SCHEDULER \(from .*\.env\): `ws://head` is not an address"),
+        ("KOPT_SCHEDULER=head:70000", "not an address"),
         ("LLM_PROVIDER=replay", "replay:DIR"),
         ("KOPT_FLAGS=-DA='", "every quote closed"),
         ("\n\nOPENAI_API_KEY='secret", r"\.env:3: cannot read OPENAI_API_KEY"),

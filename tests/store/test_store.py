@@ -179,3 +179,9 @@ async def test_two_daemons_can_create_one_store_at_once(tmp_path):
         assert await history(stores[0], "/a.cu") == "aaaa"
     finally:
         await asyncio.gather(*(store.close() for store in stores))
+
+
+async def test_a_number_that_is_not_finite_is_read_back(store):
+    await store.add_measurement(measurement("/a.cu", "f", median=float("inf")), "text")
+    (record,) = await store.history("/a.cu", "k", 10)
+    assert record.measurement.timing.median_us == float("inf")

@@ -7,7 +7,10 @@ from pydantic import BaseModel, ConfigDict
 
 class Frozen(BaseModel):
     # Deferred validators keep short-lived commands from paying for types that they never use.
-    model_config = ConfigDict(frozen=True, defer_build=True, ser_json_bytes="base64", val_json_bytes="base64")
+    # By default an infinity is written as null, which could not be read back from the store.
+    model_config = ConfigDict(
+        frozen=True, defer_build=True, ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="constants"
+    )
 
 
 def digest(*parts: str | bytes) -> str:

@@ -23,13 +23,15 @@ class Order(Frozen):
 
     method: Method
     arguments: tuple[Any, ...]
-    references: dict[str, str] = {}
-    """The text of each Python file that a plan names. Headers are already inside the programs."""
+    files: dict[str, str] = {}
+    """A digest of each file that the arguments name, by its path on the client."""
 
 
 class News(Frozen):
     """What became of an order since the client last asked."""
 
+    lacking: tuple[str, ...] = ()
+    """The files to send before the order is given again."""
     stages: tuple[Diagnosis, ...] = ()
     done: bool = False
     result: Any = None

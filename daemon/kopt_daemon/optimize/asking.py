@@ -10,6 +10,8 @@ from kopt_daemon.model.run import Exchange
 from kopt_daemon.optimize.budget import Allowance
 from kopt_daemon.optimize.journal import Journal
 
+REPLY_LIMIT = 1_000_000
+
 
 class Asker:
     def __init__(self, provider: Provider, journal: Journal, allowance: Allowance) -> None:
@@ -43,6 +45,9 @@ class Asker:
             self.failure = str(error)
             return None
         if reply is None:
+            return None
+        if len(reply.text) > REPLY_LIMIT:
+            self.failure = f"A reply is over kopt's limit of {REPLY_LIMIT:,} characters. Check the server or the file."
             return None
         if reply.truncated:
             await self._journal.note("A reply was cut off at the model's length limit.")

@@ -3,18 +3,15 @@
 import asyncio
 import logging
 import pickle
-import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path, PurePath
 
+from kopt_daemon.executors.cluster.luggage import shelved, with_paths
 from kopt_daemon.executors.local import LocalExecutors
 from kopt_daemon.model.base import digest
-from kopt_daemon.model.build import Build, Prepared
 from kopt_daemon.model.cache import mark_used
 from kopt_daemon.model.errors import InputError, KoptError
 from kopt_daemon.model.finding import Diagnosis
-from kopt_daemon.model.home import state_folder
 from kopt_daemon.model.orders import News, Order
 from kopt_daemon.runner.child import load_data
 
@@ -68,6 +65,19 @@ class Desk:
             self.cancel(ticket)
         return pickle.dumps(news.model_copy(update={"stages": stages, "load": self.load}))
 
+    def receive(self, ticket: str, path: str, label: str, piece: bytes) -> str | None:
+        """Appends a piece of a client's file. An empty one completes it. Returns what went wrong, if anything."""
+        try:
+            file = shelved(path, label)
+            draft = file.with_name(digest(ticket))
+            with draft.open("ab") as stream:
+                stream.write(piece)
+            if not piece:
+                draft.replace(file)
+        except OSError as error:
+            return str(error)
+        return None
+
     def cancel(self, ticket: str) -> None:
         if job := self._jobs.pop(ticket, None):
             job.task.cancel()
@@ -81,7 +91,10 @@ class Desk:
     async def _run(self, pickled: bytes, job: _Job) -> News:
         try:
             order: Order = load_data(pickled)
-            arguments = [_settled(argument, order.references) for argument in order.arguments]
+            files = {path: shelved(path, label) for path, label in order.files.items()}
+            if lacking := tuple(path for path, file in files.items() if not mark_used(file)):
+                return News(done=True, lacking=lacking)
+            arguments = [with_paths(argument, lambda path: str(files[path])) for argument in order.arguments]
             if order.method == "profile":
                 arguments.append(job.publish)
             card = await self._executors.card(self._device)
@@ -91,22 +104,3 @@ class Desk:
         except Exception as error:
             _log.exception("An order failed")
             return News(done=True, error=f"The worker failed ({error!r:.300}). See its output.")
-
-
-def _settled(argument: object, references: dict[str, str]) -> object:
-    """With each plan's reference at a path on this machine."""
-    if not (references and isinstance(argument, Prepared)):
-        return argument
-    return argument.model_copy(update={"builds": tuple(_moved(build, references) for build in argument.builds)})
-
-
-def _moved(build: Build, references: dict[str, str]) -> Build:
-    path, _, function = (build.plan.reference or "").rpartition(":")
-    if path not in references:
-        return build
-    copy = state_folder("cache", "references") / f"{digest(references[path])}-{PurePath(path).name[-100:]}"
-    if not mark_used(copy):
-        with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=copy.parent, delete=False) as draft:
-            draft.write(references[path])
-        Path(draft.name).replace(copy)
-    return build.model_copy(update={"plan": build.plan.model_copy(update={"reference": f"{copy}:{function}"})})

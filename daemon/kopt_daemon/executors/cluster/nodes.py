@@ -134,7 +134,7 @@ async def _join(cluster: Cluster, address: str, desk: Desk, facts: DeviceFacts) 
         startup_information={"kopt": lambda _: badge},
         metrics={"kopt_load": lambda _: desk.load},
     )
-    worker.handlers |= {"kopt_ask": desk.ask, "kopt_cancel": desk.cancel}
+    worker.handlers |= {"kopt_ask": desk.ask, "kopt_receive": desk.receive, "kopt_cancel": desk.cancel}
     try:
         return await worker
     except (OSError, RuntimeError) as error:

@@ -1,6 +1,7 @@
 """A client's side of the exchange: workers as cards. Everything passes through the scheduler."""
 
 import asyncio
+import itertools
 import pickle
 import time
 import uuid
@@ -11,6 +12,7 @@ from typing import Any, cast
 
 from distributed.core import ConnectionPool
 
+from kopt_daemon.executors.cluster.luggage import label_files
 from kopt_daemon.executors.cluster.transport import SILENCE_SECONDS, configure_dask, security_of, unreachable
 from kopt_daemon.executors.pool import CardLostError
 from kopt_daemon.model.build import Prepared
@@ -21,8 +23,10 @@ from kopt_daemon.model.orders import Badge, Method, News, Order
 from kopt_daemon.model.outcome import GateOptions, Outcome, Timing
 from kopt_daemon.model.shape import Shape, WeightedShape
 from kopt_daemon.runner.child import load_data
-from kopt_daemon.source.files import read_text
 
+Publish = Callable[[Diagnosis], None]
+
+_PIECE_BYTES = 1 << 20
 _ROSTER_SECONDS = 1.0
 _CLOSING_SECONDS = 1.0
 
@@ -100,23 +104,30 @@ class RemoteCard:
         self.load = 0
 
     async def choose_shapes(self, prepared: Prepared) -> tuple[WeightedShape, ...]:
-        return cast(tuple[WeightedShape, ...], await self._call(_order("choose_shapes", prepared)))
+        return cast(tuple[WeightedShape, ...], await self._call("choose_shapes", prepared))
 
     async def bench(self, prepared: Prepared, shapes: Sequence[Shape]) -> tuple[Timing, ...]:
-        return cast(tuple[Timing, ...], await self._call(_order("bench", prepared, tuple(shapes))))
+        return cast(tuple[Timing, ...], await self._call("bench", prepared, tuple(shapes)))
 
-    async def profile(self, prepared: Prepared, timing: Timing, publish: Callable[[Diagnosis], None]) -> Diagnosis:
-        order = _order("profile", prepared, timing)
-        return _without_report(await self._call(order, lambda stage: publish(_without_report(stage))))
+    async def profile(self, prepared: Prepared, timing: Timing, publish: Publish) -> Diagnosis:
+        return _without_report(await self._call("profile", prepared, timing, publish=publish))
 
     async def judge(self, original: Prepared, candidate: Prepared, options: GateOptions) -> Outcome:
-        order = _order("judge", original, candidate, options)
-        return cast(Outcome, await self._call(order.model_copy(update={"references": _references(original)})))
+        return cast(Outcome, await self._call("judge", original, candidate, options))
 
-    async def _call(self, order: Order, publish: Callable[[Diagnosis], None] = lambda _: None) -> Any:
-        ticket = uuid.uuid4().hex
+    async def _call(self, method: Method, *arguments: object, publish: Publish = lambda _: None) -> Any:
+        order = Order(method=method, arguments=arguments, files=await asyncio.to_thread(label_files, arguments))
+        while (news := await self._follow(order, publish)).lacking:
+            # The loop is over the order's own files, so a worker cannot ask for any other.
+            for path in order.files.keys() & news.lacking:
+                await self._send(path, order.files[path])
+        if news.error is not None:
+            raise (InputError if news.bad_input else UnavailableError)(news.error)
+        return news.result
+
+    async def _follow(self, order: Order, publish: Publish) -> News:
+        ticket, news = uuid.uuid4().hex, News()
         unsent: bytes | None = pickle.dumps(order)
-        news = News()
         try:
             while not news.done:
                 reply = await self._link.relay(self._address, op="kopt_ask", ticket=ticket, order=unsent)
@@ -125,22 +136,18 @@ class RemoteCard:
                 news, unsent = load_data(reply), None
                 self.load = news.load
                 for stage in news.stages:
-                    publish(stage)
+                    publish(_without_report(stage))
         except asyncio.CancelledError:
             self._link.cancel(self._address, ticket)
             raise
-        if news.error is not None:
-            raise (InputError if news.bad_input else UnavailableError)(news.error)
-        return news.result
+        return news
 
-
-def _order(method: Method, *arguments: object) -> Order:
-    return Order(method=method, arguments=arguments)
-
-
-def _references(prepared: Prepared) -> dict[str, str]:
-    paths = {build.plan.reference.rpartition(":")[0] for build in prepared.builds if build.plan.reference}
-    return {path: read_text(Path(path)) for path in paths}
+    async def _send(self, path: str, label: str) -> None:
+        message = {"op": "kopt_receive", "ticket": uuid.uuid4().hex, "path": path, "label": label}
+        with Path(path).open("rb") as file:
+            for piece in itertools.chain(iter(lambda: file.read(_PIECE_BYTES), b""), [b""]):
+                if trouble := await self._link.relay(self._address, **message, piece=piece):
+                    raise CardLostError(f"The worker at {self._address} cannot keep {path}: {trouble}.")
 
 
 def _without_report(diagnosis: Diagnosis) -> Diagnosis:
