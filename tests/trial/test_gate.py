@@ -69,6 +69,8 @@ async def test_reason_names_shape_inputs_buffer_and_element(compare):
         ("y[i] = 2.0f * fabsf(x[i]);", "signed"),
         ("y[i] = x[i] > -900.0f ? 2.0f * x[i] : 0.0f;", "inputs"),
         ("y[i] = x[i] == 0.0f ? 1.0f : 2.0f * x[i];", "inputs"),
+        ("y[i] = x[i] == 2.5f ? 0.0f : 2.0f * x[i];", "coarse"),
+        ("y[i] = 2.0f * fmaxf(x[i], -1e6f);", "huge negative"),
         ("y[i] = 2.0f * x[i] + 1e-9f;", "tiny"),
         ("y[i] = 2.0f * x[i % 1048576];", "n="),
         ("y[i] = 2.0f * x[i] + 0.0f * y[i];", "`y[0]`"),
@@ -107,6 +109,8 @@ async def test_threshold_crossed_in_double_does_not_excuse_errors_elsewhere(comp
 async def test_integers_match_exactly(compare):
     original = elementwise("y[i] = x[i] / 4;", element="int")
     assert_wrong(await compare(original, ("x[i] / 4", "x[i] >> 2")), "`y[")
+    assert_wrong(await compare("// kopt: tolerance rtol=0.5, atol=0" + original, ("x[i] / 4", "x[i] >> 2")))
+    assert_right(await compare("// kopt: tolerance rtol=0, atol=1" + original, ("x[i] / 4", "x[i] >> 2")))
 
 
 async def test_serial_sum_may_replace_a_tree(compare):
@@ -180,6 +184,54 @@ async def test_original_that_proves_nothing_is_refused(compare, body, message):
 async def test_empty_mask_is_tried(compare):
     original = (EXAMPLES / "attention.cu").read_text()
     assert_wrong(await compare(original, ("total > 0.0f ? acc[d] / total : 0.0f", "acc[d] / total")), "nan")
+
+
+OPTIONS = """
+__global__ void act(const float* x, const float* bias, float* y, float floor, int n, int mode, int shift) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i >= n) return;
+    float v = x[((i - shift) % n + n) % n] + (bias ? bias[i] : 0.0f);
+    if (!isfinite(v)) v = 7.0f;
+    if (mode == 0) v = v > floor ? 3.0f * v : -1.0f;
+    if (mode == 11) v = v > 20.0f ? v : log1pf(expf(v));
+    y[i] = v;
+}
+void launch(const float* x, const float* bias, float* y, float floor, int n, int mode, int shift) {
+    act<<<(n + 127) / 128, 128>>>(x, bias, y, floor, n, mode, shift);
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "phrase"),
+    [
+        ("mode == 0", "mode == -5", "mode=0"),
+        ("v > 20.0f ? v : ", "", "mode=11"),
+        ("((i - shift) % n + n) % n", "i >= shift % n ? i - shift % n : i - shift % n + n", "shift=-"),
+        ("(bias ? bias[i] : 0.0f)", "bias[i]", "bias=0"),
+        ("if (!isfinite(v)) v = 7.0f;", "", "non-finite"),
+    ],
+)
+async def test_special_inputs_that_the_original_handles(compare, old, new, phrase):
+    assert_wrong(await compare(OPTIONS, (old, new)), phrase)
+
+
+async def test_special_inputs_do_not_reject_a_right_edit(compare):
+    assert_right(await compare(OPTIONS, ("3.0f * v", "v + v + v")))
+
+
+@pytest.mark.parametrize("test", ["id == -100", "id < 0", "id >= 500000"])
+async def test_padding_indices_are_tried(compare, test):
+    original = f"""
+__global__ void gather(const float* table, const int* ids, float* y, int n) {{
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i >= n) return;
+    int id = ids[i];
+    y[i] = {test} ? 0.0f : table[id];
+}}
+void launch(const float* t, const int* ids, float* y, int n) {{ gather<<<(n + 127) / 128, 128>>>(t, ids, y, n); }}
+"""
+    assert_wrong(await compare(original, (f"{test} ? 0.0f : ", "")), "ids padded")
 
 
 async def test_every_instance_is_verified(compare):

@@ -163,10 +163,10 @@ class Baseline:
 
     def _allowance(self, name: str) -> Allowance:
         output = self.outputs.get(name)
+        if output and (stated := self._subject.standard.tolerance):
+            return stated_allowance(stated)
         if output is None or not output.original.element.is_float:
             return Allowance()
-        if stated := self._subject.standard.tolerance:
-            return stated_allowance(stated)
         longest = max(self.case.launch.shape.values(), default=0) or max(v.count for v in self.stage.views.values())
         element = output.original.element
         return derive_allowance(element, output.spread, output.ceiling, longest, has_truth=self._has_truth)
@@ -201,7 +201,8 @@ class Baseline:
             if bytes_at(output.original) == poison:
                 return f"it writes {got:.9g} to `{name}[{index}]`, which the original leaves alone"
         if not view.element.is_float:
-            return f"`{name}[{index}]` is {got} where the original gives {wanted}"
+            advice = " (integers must match exactly, unless a `tolerance` annotation gives an atol)"
+            return f"`{name}[{index}]` is {got} where the original gives {wanted}{advice * (abs(got - wanted) == 1)}"
         text = f"`{name}[{index}]` is {got:.9g} where the original gives {wanted:.9g}"
         truth = decode(output.truth.element, bytes_at(output.truth))
         if math.isfinite(got - truth):

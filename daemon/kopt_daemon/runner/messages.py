@@ -18,7 +18,15 @@ class Contents(StrEnum):
     HUGE = "huge"
     SHIFTED_UP = "shifted up"
     SHIFTED_DOWN = "shifted down"
+    HUGE_POSITIVE = "huge positive"
+    HUGE_NEGATIVE = "huge negative"
     CONSTANT = "constant"
+    COARSE = "coarse"
+    RISING = "rising"
+    FALLING = "falling"
+    NONFINITE = "non-finite"
+    PADDED = "padded"
+    """Every eighth index is the first number of its range, a sentinel such as -1; the others are valid."""
     SKEWED = "skewed"
     SPARSE = "sparse"
     EMPTY_MASK = "empty-mask"
@@ -48,7 +56,7 @@ class Case(Frozen):
     def __str__(self) -> str:
         parts = [f"{self.contents} inputs"]
         parts += [f"{name} {kind}" for name, kind in self.overrides.items() if kind is not Contents.POISON]
-        parts += [f"{name}={value:g}" for name, value in self.scalars.items()]
+        parts += [f"{name}={value:.9g}" for name, value in self.scalars.items()]
         if self.misaligned:
             parts.append(f"{' and '.join(sorted(self.misaligned))} starting one element off alignment")
         elif self.guard == "exact end":

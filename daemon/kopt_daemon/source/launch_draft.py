@@ -16,7 +16,7 @@ from kopt_daemon.source.signature import Field, Signature
 
 WHOLE_BUFFER = str(2**62)
 """A fill is cut to its buffer's size."""
-_SCALAR_DEFAULTS = (1.5, 0.75, 1.25, 0.5)
+_SCALAR_DEFAULTS = (0.3, 0.7, 0.45, 0.6)  # Valid as a probability or a decay too.
 _EPSILON = 1e-5
 _BYTE = re.compile(r"\b(char|u?int8_t)\b")
 _AGGREGATE = re.compile(r"[\w:<> ]*\{(.*)\}|make_\w+\((.*)\)")

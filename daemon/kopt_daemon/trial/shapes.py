@@ -95,30 +95,47 @@ class ShapeSpace:
         repairs += [self._base | {name: rounded[name]} for name in sorted(shape, key=lambda name: -shape[name])]
         return next((repair for repair in (*repairs, self._base) if self.launch(repair)), None)
 
+    @cached_property
+    def sizes(self) -> tuple[str, ...]:
+        """The dimensions that change a buffer or the geometry. The others are flags, modes, offsets or seeds."""
+        base = self._base or {}
+
+        def extent(shape: Shape) -> object:
+            launch = self.bound(shape)
+            return launch and (launch.buffers, launch.geometry)
+
+        def is_size(name: str) -> bool:
+            return not base or any(extent(base | {name: value}) != extent(base) for value in (3, 1031))
+
+        return tuple(filter(is_size, self._dimensions))
+
+    def _typical(self, length: int, pattern: tuple[int, ...]) -> Shape:
+        return next(self._thin(length, 3)) if len(self.sizes) == 1 else self._deal(pattern)
+
     def awkward(self) -> Shape:
-        return dict.fromkeys(self._dimensions, _ODD_LENGTH) if len(self._dimensions) == 1 else self._deal(_ODD)
+        return self._typical(_ODD_LENGTH, _ODD)
 
     def round(self) -> Shape:
         """A shape that takes a candidate's vectorized, full-tile paths."""
-        return dict.fromkeys(self._dimensions, _EVEN_LENGTH) if len(self._dimensions) == 1 else self._deal(_EVEN)
+        return self._typical(_EVEN_LENGTH, _EVEN)
 
     def _thin(self, length: int, others: int) -> Iterator[Shape]:
-        return (dict.fromkeys(self._dimensions, others) | {name: length} for name in self._dimensions)
+        return (dict.fromkeys(self._dimensions, others) | {name: length} for name in self.sizes)
 
     def small(self) -> list[Shape]:
         shapes = [dict.fromkeys(self._dimensions, 1)]
+        if len(self.sizes) == 1:
+            shapes += [shape for length in _LENGTHS for shape in self._thin(length, 5)]
         if len(self._dimensions) == 1:
-            return shapes + [dict.fromkeys(self._dimensions, length) for length in _LENGTHS]
+            return shapes
         shapes += [self._deal(pattern, turn) for pattern in _PATTERNS for turn in range(len(self._dimensions))]
         return [*shapes, *self._thin(1, 37), *self._thin(1031, 1), *self._thin(4100, 4)]
 
     def long(self) -> list[Shape]:
-        if len(self._dimensions) == 1:
-            return list(self._thin(_VERY_LONG, 1))
-        return list(self._thin(_LONG, 3))
+        return list(self._thin(_VERY_LONG if len(self.sizes) == 1 else _LONG, 3))
 
     def long_and_round(self) -> list[Shape]:
-        return list(self._thin(2**22 if len(self._dimensions) == 1 else 2**16 + 2**12, 8))
+        return list(self._thin(2**22 if len(self.sizes) == 1 else 2**16 + 2**12, 8))
 
     def shrink(self, shape: Shape) -> Shape | None:
         """A shape about a quarter the size, if there is one."""

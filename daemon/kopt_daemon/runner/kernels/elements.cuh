@@ -14,9 +14,14 @@ struct Recipe {
     u64 seed;
     double low, high;  // The valid values, if low < high.
     int element, contents;
+    char* given;  // The contents themselves, where a capture or a function gave them.
 };
 
 __device__ inline bool is_float(int element) { return element >= KOPT_F16; }
+
+__device__ inline bool is_signed(int element) {
+    return element == KOPT_I8 || element == KOPT_I16 || element == KOPT_I32 || element == KOPT_I64;
+}
 
 __device__ inline int size_of(int element) {
     switch (element) {
@@ -78,7 +83,7 @@ __device__ inline u64 mix(u64 seed, u64 i) {
 
 __device__ inline double unit(u64 random) { return (long long)(random >> 11) * 0x1p-53; }
 
-__device__ inline double draw_float(const Recipe& recipe, u64 random) {
+__device__ inline double draw_float(const Recipe& recipe, u64 i, u64 random) {
     bool narrow = recipe.element == KOPT_F16;
     double bell = 2 * (unit(random) + unit(random << 32 | random >> 32) - 1);
     switch (recipe.contents) {
@@ -87,6 +92,13 @@ __device__ inline double draw_float(const Recipe& recipe, u64 random) {
         case KOPT_HUGE: return bell * (narrow ? 100 : 1e5);
         case KOPT_SHIFTED_UP: return bell + 1000;
         case KOPT_SHIFTED_DOWN: return bell - 1000;
+        case KOPT_HUGE_POSITIVE: return (1 + unit(random)) * (narrow ? 1e3 : 1e6);
+        case KOPT_HUGE_NEGATIVE: return (1 + unit(random)) * (narrow ? -1e3 : -1e6);
+        // Ties, both between elements and in rounding.
+        case KOPT_COARSE: return (long long)(bell * 16) * 0.25;
+        // The extremes lie at the very ends, where a random input almost never has them.
+        case KOPT_RISING: return (long long)i * 0x1p-8;
+        case KOPT_FALLING: return (long long)i * -0x1p-8;
         // Few significant bits, so that every summation order stays exact for as long as it can.
         case KOPT_CONSTANT: return 0.75 + 0.25 * (recipe.seed % 2 * 2);
         case KOPT_SKEWED: return bell * 0x1p-9 * (1 << (random >> 3 & 15));
@@ -102,6 +114,7 @@ __device__ inline double draw_position(const Recipe& recipe, u64 random) {
     switch (recipe.contents) {
         case KOPT_TINY: return u / 16;
         case KOPT_SHIFTED_UP: return 0.9375 + u / 16;
+        case KOPT_COARSE: return (long long)(u * 4) * 0.25;
         case KOPT_CONSTANT: return unit(mix(recipe.seed, 0));
         case KOPT_SKEWED: return u * u * u * u * u * u;
         case KOPT_SPARSE: return random % 16 == 0 ? u : 0;
@@ -122,23 +135,35 @@ __device__ inline bool draw_mask(const Recipe& recipe, u64 random) {
 
 __device__ inline long long draw_integer(const Recipe& recipe, u64 random) {
     int element = recipe.element, bytes = size_of(element);
-    bool is_signed = element == KOPT_I8 || element == KOPT_I16 || element == KOPT_I32 || element == KOPT_I64;
     if (recipe.contents == KOPT_HUGE) return (long long)random >> (bytes == 1 ? 0 : 65 - 8 * bytes);
     long long value = (long long)(draw_position(recipe, random) * (bytes == 1 ? 256 : 1000));
-    if (!is_signed || bytes == 1) return value;
+    if (!is_signed(element) || bytes == 1) return value;
     if (recipe.contents == KOPT_SHIFTED_DOWN) return -1 - value;
     return recipe.contents == KOPT_SIGNED ? value - 500 : value;
+}
+
+// An infinity of either sign, or a NaN.
+__device__ inline u64 nonfinite(int element, u64 random) {
+    int sign = 8 * size_of(element) - 1;
+    int fraction = element == KOPT_F16 ? 10 : element == KOPT_BF16 ? 7 : element == KOPT_F32 ? 23 : 52;
+    u64 infinity = (1ull << sign) - (1ull << fraction);
+    return infinity | (random % 3 == 1 ? 1ull << sign : random % 3 == 2 ? 1ull << (fraction - 1) : 0);
 }
 
 __device__ inline u64 generate(const Recipe& recipe, u64 i) {
     int element = recipe.element;
     u64 mask = ~0ull >> (64 - 8 * size_of(element)), random = mix(recipe.seed, i);
     if (recipe.contents == KOPT_POISON) return (is_float(element) ? ~0ull : 0xa5a5a5a5a5a5a5a5ull) & mask;
+    if (recipe.given) return load(View{recipe.given, element}, i);
+    if (recipe.contents == KOPT_PADDED) return (long long)(i % 8 ? unit(random) * recipe.high : recipe.low) & mask;
     if (recipe.low < recipe.high) {
         double offset = draw_position(recipe, random) * (recipe.high - recipe.low);
         if (is_float(element)) return encode(element, recipe.low + offset);
         return (u64)((long long)recipe.low + (long long)offset) & mask;
     }
-    if (is_float(element)) return encode(element, draw_float(recipe, random));
+    if (recipe.contents == KOPT_NONFINITE && is_float(element) && random % 16 == 0) {
+        return nonfinite(element, random >> 4);
+    }
+    if (is_float(element)) return encode(element, draw_float(recipe, i, random));
     return element == KOPT_BOOL ? draw_mask(recipe, random) : (u64)draw_integer(recipe, random) & mask;
 }

@@ -123,6 +123,11 @@ __device__ inline bool acceptable(double got, double original, double truth, All
     return magnitude(got - truth) <= larger(limit, format.smallest);
 }
 
+__device__ inline u64 integer_gap(int element, u64 a, u64 b) {
+    u64 flip = (u64)is_signed(element) << (8 * size_of(element) - 1);
+    return (a ^ flip) > (b ^ flip) ? (a ^ flip) - (b ^ flip) : (b ^ flip) - (a ^ flip);
+}
+
 // With no `original`, the buffer must still hold what the recipe put there.
 __global__ void kopt_compare(View view, u64 count, u64 before, u64 after, Recipe recipe, View original, View truth,
                              Allowance allowance, Format format, Tally* tally) {
@@ -138,6 +143,7 @@ __global__ void kopt_compare(View view, u64 count, u64 before, u64 after, Recipe
             double exact = decode(truth.element, load(truth, i));
             if (!unwritten && acceptable(decode(element, bits), decode(element, wanted), exact, allowance, format)) continue;
         }
+        if (!is_float(element) && integer_gap(element, bits, wanted) <= allowance.below) continue;
         if (mismatches++ == 0) first = i;
     }
     if (mismatches == 0) return;

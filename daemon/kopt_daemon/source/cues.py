@@ -1,0 +1,47 @@
+"""Signs in device code that it handles special inputs. A cue only adds a case; a run decides whether it counts."""
+
+import re
+
+from kopt_daemon.source.tokens import tokens
+
+_MOST = 12
+_INTEGER = r"((?:- )?\d{1,9})(?![\w.])"
+
+
+def _spaced(code: str) -> str:
+    """One space between tokens, and no comments."""
+    return " ".join(tokens(re.sub(r"^#line .*", "", code, flags=re.MULTILINE)))
+
+
+def _integers(pattern: str, code: str) -> list[int]:
+    return sorted({int(number.replace(" ", "")) for number in re.findall(pattern, _spaced(code))}, key=abs)[:_MOST]
+
+
+def tests_for_nonfinite(code: str) -> bool:
+    return bool(re.search(r"is(?:nan|inf|finite)f? \(", _spaced(code)))
+
+
+def tests_pointer(code: str, name: str) -> bool:
+    name = re.escape(name)
+    tests = rf"\b{name} (?:\?|&&|[!=]= (?:nullptr|NULL|0)\b)|(?:if \(|&&|\|\|) {name} \)|! {name}\b(?! \[)"
+    return bool(re.search(tests, _spaced(code)))
+
+
+def divides_by(code: str, name: str) -> bool:
+    return bool(re.search(rf"[/%]=? (?:\( [^;]*?)?\b{re.escape(name)}\b", _spaced(code)))
+
+
+def compared_values(code: str, name: str) -> list[int]:
+    """The integers that a parameter is tested against, and those that a `switch` or an `enum` may give it."""
+    values = _integers(rf"(?:\b{re.escape(name)} (?:[=!<>]=|[<>&])|\bcase) {_INTEGER}", code)
+    return (
+        [*values, *range(8)]
+        if re.search(rf"\b{re.escape(name)} [=!]= [A-Za-z_]|\bcase [A-Za-z_]", _spaced(code))
+        else values
+    )
+
+
+def negative_sentinels(code: str) -> list[int]:
+    """The negative numbers that may mark an index as padding."""
+    named = _integers(rf"(?:[=!]=|\b[A-Za-z]\w* =|define \w+) (?:\( )?(?=-){_INTEGER}", code)
+    return sorted({*named, -1} if re.search(r"(?:<|>=) 0(?![\w.])", _spaced(code)) else named)

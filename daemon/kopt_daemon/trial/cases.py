@@ -1,0 +1,129 @@
+"""The cases that a kernel is tried on."""
+
+import random
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from kopt_daemon.model.element import Element
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.launch import Launch, Pointer
+from kopt_daemon.model.shape import Shape, format_shape
+from kopt_daemon.runner.given import is_given
+from kopt_daemon.runner.messages import Case, Contents
+from kopt_daemon.source import cues
+from kopt_daemon.trial.binding import bind
+from kopt_daemon.trial.scout import Budget, Scout
+
+_ON_CUE = (Contents.POISON, Contents.PADDED, Contents.NONFINITE, Contents.EMPTY_MASK)
+_EXTREMES = (Contents.HUGE, Contents.TINY, Contents.SHIFTED_UP, Contents.SPARSE)
+_FAR_INDEX = 1_000_003
+_SIGNED_NAME = re.compile(r"shift|offset|delta|diag|^d[xyz]$", re.IGNORECASE)
+
+
+@dataclass
+class CaseMaker:
+    scout: Scout
+    contents: Contents = Contents.SIGNED
+    """The kind of inputs that suits the kernel."""
+    outputs: frozenset[str] = frozenset()
+    unread: frozenset[str] = frozenset()
+
+    def case(
+        self, launch: Launch, contents: Contents | None = None, but: dict[str, Contents] | None = None, **fields: object
+    ) -> Case:
+        overrides = dict.fromkeys(sorted(self.unread), Contents.POISON) | (but or {})
+        case = Case(
+            launch=launch, contents=contents or self.contents, seed=1, overrides=overrides, outputs=self.outputs
+        )
+        return case.model_copy(update=fields)
+
+    async def list_cases(self, awkward: Launch, even: Launch) -> list[Case]:
+        """Cheap cases that catch the most come first."""
+        scout, space, on_gpu = self.scout, self.scout.space, self.scout.rig.greeting.facts.is_gpu
+        cases = [self.case(awkward), self.case(even)]
+        for index, launch in enumerate(await self._launches(space.small(), scout.small_budget)):
+            guard = "start" if index % 3 == 2 else "end"
+            cases.append(self.case(launch, Contents.POSITIVE if index % 2 else None, guard=guard))
+        for launch in (awkward,) if awkward == even else (awkward, even):
+            cases += [*self._contents(launch), *self._scalars(launch)]
+            # A reference function is not written for inputs that only the kernel's text hints at.
+            if not scout.build.plan.reference:
+                cases += [*self._special_values(launch), *self._null_pointers(launch), *self._padding(launch)]
+        cases += self._alignments(awkward, even)
+        for launch in await self._launches(space.long(), scout.long_budget):
+            cases.append(self.case(launch))
+            if on_gpu or len(space.sizes) == 1:
+                cases.append(self.case(launch, Contents.CONSTANT))
+        for launch in await self._launches(space.long_and_round() if on_gpu else (), scout.long_budget):
+            cases.append(self.case(launch, Contents.POSITIVE))
+        return cases
+
+    async def _launches(self, shapes: Iterable[Shape], budget: Budget) -> list[Launch]:
+        found = [await self.scout.approach(shape, budget) for shape in shapes]
+        return list({format_shape(launch.shape): launch for launch in found if launch}.values())
+
+    @property
+    def _code(self) -> str:
+        return self.scout.build.program.text
+
+    def _contents(self, launch: Launch) -> Iterator[Case]:
+        inputs = [buffer for buffer in launch.buffers if buffer.name not in self.unread]
+        kinds: list[Contents] = [kind for kind in Contents if kind not in _ON_CUE]
+        kinds += [Contents.EMPTY_MASK] if any(not buffer.element.is_float for buffer in inputs) else []
+        kinds += [Contents.NONFINITE] if cues.tests_for_nonfinite(self._code) else []
+        for kind in kinds:
+            yield self.case(launch, kind, guard="start" if kind is self.contents else "end")
+        # One buffer at a time too: where all are extreme, one term can drown the others.
+        drawn, choice = [buffer.name for buffer in inputs if not is_given(buffer, False)], random.Random(launch.size)
+        for name in drawn if len(drawn) > 1 else ():
+            yield from (self.case(launch, but={name: kind}) for kind in choice.sample(_EXTREMES, 2))
+
+    def _scalars(self, launch: Launch) -> Iterator[Case]:
+        build = self.scout.build
+        for scalar in build.plan.scalars:
+            for value in (0.0, 1.0) if scalar.element is Element.BOOL else (0.0, 1.0, -1.3, 0.013, 37.1):
+                try:
+                    varied = bind(build, launch.shape, {scalar.name: value})
+                except InputError:
+                    continue
+                # Coarse inputs often equal a round threshold exactly.
+                for kind in (None, Contents.COARSE) if value in (0, 1) else (None,):
+                    yield self.case(varied, kind, scalars={scalar.name: value})
+
+    def _special_values(self, launch: Launch) -> Iterator[Case]:
+        """An integer that is no size may be a flag, a mode or an offset; and a radius or a padding may be 0."""
+        space = self.scout.space
+        for name in launch.shape:
+            values = set() if cues.divides_by(self._code, name) else {0}
+            if name not in space.sizes:
+                values |= {1, 2, *cues.compared_values(self._code, name)}
+                values |= {-1, -7} if _SIGNED_NAME.search(name) else set()
+            for value in sorted(values):
+                if varied := space.launch(launch.shape | {name: value}):
+                    yield from (self.case(varied, kind) for kind in (None, Contents.HUGE, Contents.COARSE))
+
+    def _null_pointers(self, launch: Launch) -> Iterator[Case]:
+        for name in (buffer.name for buffer in launch.buffers if cues.tests_pointer(self._code, buffer.name)):
+            arguments = tuple(Pointer(buffer=None) if a == Pointer(buffer=name) else a for a in launch.arguments)
+            yield self.case(launch.model_copy(update={"arguments": arguments}), scalars={name: 0})
+
+    def _padding(self, launch: Launch) -> Iterator[Case]:
+        """Inferred indices are all valid, yet a kernel may skip those that are not. If it does not, it faults."""
+        for buffer in launch.buffers if self.scout.build.plan.origin == "inferred" else ():
+            if buffer.values is None or buffer.element.is_float or buffer.element.size < 4:
+                continue
+            high = buffer.values[1]
+            negative = cues.negative_sentinels(self._code) if buffer.element.startswith("i") else []
+            for sentinel in (*negative, high + _FAR_INDEX):
+                padded = buffer.model_copy(update={"values": (sentinel, high)})
+                buffers = tuple(padded if other is buffer else other for other in launch.buffers)
+                edited, but = launch.model_copy(update={"buffers": buffers}), {buffer.name: Contents.PADDED}
+                yield self.case(edited, but=but, guard="start", scalars={"padding": sentinel})
+
+    def _alignments(self, awkward: Launch, even: Launch) -> Iterator[Case]:
+        names = [buffer.name for buffer in even.buffers if not buffer.symbol]
+        yield self.case(awkward, guard="exact end")
+        yield self.case(even, misaligned=frozenset(names))
+        for name in names if len(names) > 1 else ():
+            yield self.case(even, misaligned=frozenset({name}))
