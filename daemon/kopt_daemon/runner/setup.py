@@ -61,10 +61,7 @@ def _load(location: str) -> Callable[..., object]:
     names: dict[str, Any] = {"__name__": "kopt_setup", "__file__": file}
     try:
         text = Path(file).read_text(encoding="utf-8-sig")
-        if re.search(r"^\s*(import|from) torch\b", text, re.MULTILINE):
-            importlib.import_module("torch").set_num_threads(1)  # It cannot be imported once confined.
-        confine(Path(file).parent)
-        sys.path.insert(0, str(Path(file).parent))
+        _enter(Path(file).parent, bool(re.search(r"^\s*(import|from) torch\b", text, re.MULTILINE)))
         exec(compile(text, file, "exec"), names)
     except (Exception, SystemExit) as error:
         raise InputError(f"The setup file {file} cannot be loaded: {_described(error, location)}. Fix it.") from None
@@ -72,6 +69,14 @@ def _load(location: str) -> Callable[..., object]:
     if not callable(function):
         raise InputError(f"{file} defines no function `{name}`. Fix the `setup` annotation.")
     return function
+
+
+@functools.cache
+def _enter(folder: Path, with_torch: bool) -> None:
+    if with_torch:
+        importlib.import_module("torch").set_num_threads(1)  # It cannot be imported once confined.
+    confine(folder)
+    sys.path.insert(0, str(folder))
 
 
 def _described(error: BaseException, location: str) -> str:

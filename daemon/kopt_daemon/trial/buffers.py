@@ -100,7 +100,7 @@ def with_extents(plan: LaunchPlan, binary: Binary, draft: Draft, annotations: An
     guess = " * ".join(plan.dimensions[:2]) or "gridDim.x * blockDim.x"
     raise UnplannedError(
         f"kopt cannot tell the extent of {', '.join(f'`{each.name}`' for each in missing)}: {traced.reason}. "
-        "Give it with `// kopt: arg`.",
+        "Give it with `// kopt: arg`, or run `kopt capture`.",
         *(f"arg {each.name}[{guess}]" for each in missing if each.name not in annotations.arguments),
     )
 

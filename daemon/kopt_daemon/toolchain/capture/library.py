@@ -16,7 +16,7 @@ _OWN_RUNTIME = ("-static-libstdc++", "-Wl,--exclude-libs,ALL")
 
 
 def injection_library() -> Path:
-    headers, cupti = _find_cupti()
+    headers, cupti = find_cupti()
     compiler = find_compiler("Capture")
     includes = [f"-I{folder}" for folder in (headers, *include_folders())]
     arguments = [*_FLAGS, *includes, str(_SOURCES / "injection.cpp"), str(cupti), f"-Wl,-rpath,{cupti.parent}", "-ldl"]
@@ -35,7 +35,8 @@ def injection_library() -> Path:
     raise UnavailableError(f"kopt cannot build its capture library: {cause}. It needs g++ 11 and CUPTI 13 or later.")
 
 
-def _find_cupti() -> tuple[Path, Path]:
+def find_cupti() -> tuple[Path, Path]:
+    """The folder of its headers, and its library."""
     for root in (each for folder in include_folders() for each in (folder.parent, folder.parent / "extras" / "CUPTI")):
         libraries = sorted(root.glob("lib*/libcupti.so.13"))
         if libraries and (root / "include" / "cupti.h").is_file():
