@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from kopt_daemon.analysis.ptx.entry import evaluate_entry
 from kopt_daemon.model.base import digest
@@ -54,7 +55,9 @@ class Target:
         """The build's program leaves the entries out: the CPU device, the truth and the model want the kernel alone."""
         program = self.slice(names)
         incidental = {"ptx", "code", "route", "twins"}
-        stated = plan.model_dump_json(exclude={"launcher": incidental, "notes": True, "fixed_geometry": True})
+        left_out: dict[str, Any] = {"launcher": incidental, "notes": True, "fixed_geometry": True}
+        # Without defaults, a field that a later release adds leaves stored fingerprints valid.
+        stated = plan.model_dump_json(exclude=left_out, exclude_defaults=True)
         with_launch = slice_program(self.source, self.kernel, self.project, names, entry)
         fingerprint = digest(code_fingerprint(with_launch.text), *names, *program.flags, stated)
         return Build(program=program, binary=binary, plan=plan, fingerprint=fingerprint, launcher=launcher)
