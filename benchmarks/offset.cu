@@ -1,4 +1,5 @@
 // The cheapest kernel to verify, for benchmarks of the daemon that need many real trials.
+// kopt: assume n <= 600
 __global__ void offset(const int* x, int* y, int n) {
     int i = blockIdx.x * blockDim.x + threadIdx.x;
     if (i < n) y[i] = x[i] + 1;
