@@ -89,7 +89,8 @@ class Follower:
         spans = [blocks * threads for blocks, threads in zip(geometry.grid, geometry.block, strict=True)]
         totals = {*geometry.grid, *spans, math.prod(geometry.grid), *self._integers.values()}
         parts = {total // part for total in totals for part in passed.values() if part > 0 and total % part == 0}
-        guesses = [*sorted(totals | parts, reverse=True), *(spans[0] * items for items in (2, 4, 8, 16))]
+        multiples = [total * items for total in (spans[0], *self._integers.values()) for items in (2, 4, 8, 16)]
+        guesses = [*sorted(totals | parts, reverse=True), *multiples]
         unknown = [name for name in inputs.dimensions if name not in passed]
         options = [[each for each in (inputs.seen.get(name, 0), *guesses) if each > 0] for name in unknown]
         for values in product(*options):
