@@ -7,7 +7,7 @@ from kopt_daemon.cli.command import Answer, Session
 from kopt_daemon.cli.documents import read_document, write_document, write_file
 from kopt_daemon.cli.plain import counted
 from kopt_daemon.cli.runs import draw_record
-from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.errors import InputError, KoptError
 from kopt_daemon.model.experiment import experiments
 from kopt_daemon.model.records import Measurements, RunRecord
 from kopt_daemon.service import protocol
@@ -24,10 +24,16 @@ async def export(session: Session) -> Answer:
     record = await session.call(protocol.LoadRunRequest(run=options.run)) if options.run else None
     folder = Path(options.output or f"kopt-{record.run.run_id if record else 'export'}").absolute()
     _require_ours(folder)
-    if record:
-        _write_run(folder, record)
-    counts = {"run": 1} if record else await _export_store(session, folder)
-    return _tally("Exported", counts, f" to {folder}.", folder=str(folder))
+    if record is None:
+        return _tally("Exported", await _export_store(session, folder), f" to {folder}.", folder=str(folder))
+    _write_run(folder, record)
+    try:
+        runner = await session.call(protocol.RunnerRequest(run_id=record.run.run_id))
+    except KoptError as error:
+        ending = f" to {folder}, with no runner: {error}"
+        return _tally("Exported", {"run": 1}, ending, folder=str(folder), runner=None, reason=str(error))
+    write_file(folder / runner.path, runner.text)
+    return _tally("Exported", {"run": 1}, f" to {folder}.", folder=str(folder), runner=str(folder / runner.path))
 
 
 async def import_folder(session: Session) -> Answer:

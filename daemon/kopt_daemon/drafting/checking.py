@@ -12,13 +12,12 @@ from kopt_daemon.model.build import Prepared
 from kopt_daemon.model.errors import InputError, UnavailableError
 from kopt_daemon.model.outcome import GateOptions
 from kopt_daemon.model.plan import LaunchPlan
-from kopt_daemon.model.shape import WeightedShape, format_shape
+from kopt_daemon.model.shape import WeightedShape
 from kopt_daemon.model.source import Kernel, Project, Source
 from kopt_daemon.model.task import DEFAULT_DTYPE, Reference, Task, dtype_name
-from kopt_daemon.source.annotations import read_annotations
+from kopt_daemon.source.annotations import read_annotations, with_comments
 from kopt_daemon.source.kernels import counterpart
-from kopt_daemon.source.shapes import parse_shapes
-from kopt_daemon.source.tokens import line_start
+from kopt_daemon.source.shapes import parse_shapes, spell_shapes
 from kopt_daemon.trial.binding import bind
 
 
@@ -31,11 +30,7 @@ class Drafted:
         return self.commented([f"kopt: {line}" for line in lines])
 
     def commented(self, lines: Sequence[str]) -> "Drafted":
-        text = self.source.text
-        start, line_end = line_start(text, self.kernel.span.start), "\r\n" if "\r\n" in text else "\n"
-        # A final backslash would make the next line part of the comment.
-        comments = "".join("// " + " ".join(line.split()).rstrip("\\ ") + line_end for line in lines)
-        source = Source(path=self.source.path, text=text[:start] + comments + text[start:])
+        source = Source(path=self.source.path, text=with_comments(self.source.text, self.kernel, lines))
         return Drafted(source, counterpart(self.kernel, source) or self.kernel)
 
     def naming(self, reference: Reference) -> str:
@@ -56,14 +51,13 @@ class Checker:
         prepared = await self._prepare(draft)
         build = prepared.builds[0]
         _require_dtypes(self.task, build.plan)
-        shapes = await asyncio.to_thread(lambda: [each for each in self.shapes(build.plan) if bind(build, each.shape)])
+        shapes = task_shapes(self.task, build.plan.dimensions)
+        for timed in shapes:
+            await asyncio.to_thread(bind, build, timed.shape)
         lines = [f"keep {constraint}" for constraint in self.task.constraints]
         if shapes and not read_annotations(draft.source, draft.kernel).shapes:
-            lines.insert(0, f"shapes {'; '.join(map(_spelled, shapes))}")
+            lines.insert(0, f"shapes {spell_shapes(shapes)}")
         return draft.annotated(lines)
-
-    def shapes(self, plan: LaunchPlan) -> tuple[WeightedShape, ...]:
-        return task_shapes(self.task, plan.dimensions)
 
     async def require_confinement(self, draft: Drafted) -> None:
         """Runs the kernel alone, to learn whether this device's runner is confined."""
@@ -109,10 +103,6 @@ def task_shapes(task: Task, dimensions: Sequence[str]) -> tuple[WeightedShape, .
         return () if task.shapes is None else parse_shapes(task.shapes, dimensions)
     except InputError as error:
         raise InputError(f"{task.shapes_field}: {error}") from None
-
-
-def _spelled(timed: WeightedShape) -> str:
-    return format_shape(timed.shape) + (f",_weight={timed.weight:g}" if timed.weight != 1 else "")
 
 
 def _require_dtypes(task: Task, plan: LaunchPlan) -> None:

@@ -18,7 +18,7 @@ class Conversation:
         self._provider, self._allowance = provider, Allowance(settings)
         # Replies that the user keeps in a folder may be edited between two tries.
         self._keeps_replies = settings.llm.folder is None
-        self._folder = state_folder("drafts", digest(task.model_dump_json(), settings.llm.model_dump_json()))
+        self._folder = state_folder("drafts") / digest(task.operator, settings.llm.model_dump_json())
         self.exchanges: list[Exchange] = []
 
     async def ask(self, name: str, prompt: str) -> str | None:

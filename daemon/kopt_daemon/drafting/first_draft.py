@@ -22,6 +22,7 @@ from kopt_daemon.model.task import FirstDraft, Reference, Task, Writers, dtype_n
 from kopt_daemon.source.annotations import read_annotations
 from kopt_daemon.source.files import read_text
 from kopt_daemon.source.kernels import find_kernels, select_kernels
+from kopt_daemon.source.standalone.recognize import without_harness
 
 Devices = Callable[[Settings], Awaitable[Executor]]
 
@@ -88,7 +89,7 @@ class _Drafter:
 
     async def from_seed(self, seed: Source) -> FirstDraft:
         task, project = self._task, self._settings.project
-        kernels = select_kernels(seed, task.kernel, None, project)
+        kernels = without_harness(seed, select_kernels(seed, task.kernel, None, project))
         named = [kernel for kernel in kernels if kernel.name == task.operator] or kernels
         if len(named) > 1:
             listed = ", ".join(kernel.qualified_name for kernel in named[:12])

@@ -19,7 +19,7 @@ from kopt_daemon.source.kernels import find_kernels
 ResultT = TypeVar("ResultT")
 
 REPAIRS = 3
-_ANNOTATION = re.compile(r"//+!?[ \t]*kopt\s*:[ \t]*(\w*)[^\n]*")
+_ANNOTATION = re.compile(r"//+!?[^\S\n]*kopt[^\S\n]*:[^\S\n]*(\w*)[^\n]*")
 _REFERENCE_FAULT = "The reference "
 """How the runner's message begins when the function itself raises, or returns the wrong tensors."""
 

@@ -210,6 +210,14 @@ class LoadRunRequest(Request[RunRecord]):
     """An id or its start, or else a kernel's or file's name for its latest run. None means the latest of all."""
 
 
+class RunnerRequest(Request[Source]):
+    """The run's best version as a program that builds with nvcc alone."""
+
+    method = "runner"
+    result_type = Source
+    run_id: str
+
+
 class ExportMeasurementsRequest(Request[Measurements]):
     method = "export_measurements"
     result_type = Measurements

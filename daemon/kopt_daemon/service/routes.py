@@ -5,7 +5,7 @@ from typing import Any
 
 from kopt_daemon.model.base import Frozen
 from kopt_daemon.service import protocol
-from kopt_daemon.service.handlers import check, compare, draft, measure, records, search
+from kopt_daemon.service.handlers import check, compare, draft, measure, records, search, standalone
 from kopt_daemon.service.job import Job
 
 HANDLERS: dict[type[protocol.Request[Any]], Callable[[Any, Job], Awaitable[Frozen]]] = {
@@ -23,6 +23,7 @@ HANDLERS: dict[type[protocol.Request[Any]], Callable[[Any, Job], Awaitable[Froze
     protocol.HistoryRequest: records.history,
     protocol.ListRunsRequest: records.list_runs,
     protocol.LoadRunRequest: records.load_run,
+    protocol.RunnerRequest: standalone.runner,
     protocol.MeasuredFilesRequest: records.measured_files,
     protocol.ExportMeasurementsRequest: records.export_measurements,
     protocol.ImportRequest: records.import_records,

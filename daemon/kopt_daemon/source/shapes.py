@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.expression import evaluate
-from kopt_daemon.model.shape import Shape, WeightedShape
+from kopt_daemon.model.shape import Shape, WeightedShape, format_shape
 
 PROFILES = {"small": (1024,), "medium": (2048,), "large": (4096,), "sweep": (1024, 2048, 4096)}
 MAX_SHAPES = 64
@@ -27,6 +27,11 @@ def parse_shapes(text: str, dimensions: Sequence[str] | None) -> tuple[WeightedS
     if not shapes:
         raise InputError(f"No shape is given. Write one such as `{_example(dimensions)}`.")
     return tuple(shapes)
+
+
+def spell_shapes(shapes: Sequence[WeightedShape]) -> str:
+    """As `parse_shapes` reads them."""
+    return "; ".join(format_shape(each.shape) + f",{_WEIGHT}={each.weight:g}" * (each.weight != 1) for each in shapes)
 
 
 def check_spelling(text: str) -> None:

@@ -14,12 +14,13 @@ from kopt_daemon.model.settings import ModelSettings
 from kopt_daemon.service.handlers.targets import only_kernel, open_target, requested_kernels
 from kopt_daemon.service.job import Job
 from kopt_daemon.service.protocol import OptimizeRequest, ResumeRequest
+from kopt_daemon.source.standalone.recognize import without_harness
 
 
 async def optimize(request: OptimizeRequest, job: Job) -> Run:
     from kopt_daemon.optimize import search
 
-    kernel, began = only_kernel(await requested_kernels(request)), datetime.now(UTC)
+    kernel, began = only_kernel(without_harness(request.source, await requested_kernels(request))), datetime.now(UTC)
     target = await open_target(request, kernel, job)
     with job.shared.searching(
         lambda run: (run.file, run.kernel) == (request.source.path, kernel.name) and run.started_at >= began

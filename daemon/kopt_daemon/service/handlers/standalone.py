@@ -1,0 +1,25 @@
+"""Writes a run's best version as a standalone runner. Needs no GPU."""
+
+import asyncio
+
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.outcome import Outcome
+from kopt_daemon.model.source import Source
+from kopt_daemon.service.job import Job
+from kopt_daemon.service.protocol import RunnerRequest
+from kopt_daemon.source.kernels import select_kernels
+
+
+async def runner(request: RunnerRequest, job: Job) -> Source:
+    from kopt_daemon.source.standalone.export import standalone_runner
+
+    record = await job.store.load_run(request.run_id)
+    run, project = record.run, record.settings.project
+    source = Source(path=run.file, text=record.versions[0].text)
+    kernels = await asyncio.to_thread(select_kernels, source, run.kernel, run.line, project)
+    builder = await job.shared.executors.get("cpu")
+    original = await builder.prepare(source, kernels[0], project, run.device.arch)
+    best = await builder.prepare_candidate(original, record.versions[run.offer.version if run.offer else 0].text)
+    if isinstance(best, Outcome):
+        raise InputError(f"The best version no longer builds. {best.reason}")
+    return Source(path="runner.cu", text=await asyncio.to_thread(standalone_runner, original, best, record.shapes))

@@ -1,0 +1,1 @@
+"""Standalone runners: `.cu` programs that take --check, --warmup, --rounds and --shape."""
