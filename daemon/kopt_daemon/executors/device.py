@@ -141,7 +141,7 @@ class DeviceExecutor(Builder):
         async def make() -> Study:
             return await make_study(Scout(self._rig, await self._runnable(build)), kernel, self._compile)
 
-        functions = filter(None, (build.plan.reference, build.plan.setup and build.plan.setup.location))
+        functions = filter(None, (build.plan.reference, build.plan.setup.location if build.plan.setup else None))
         edited = tuple(file_stamp(Path(location.rpartition(":")[0])) for location in functions)
         return await self._studies.get((build.fingerprint, edited), make)
 
