@@ -44,6 +44,8 @@ def launcher(body):
          "k<<<m / 64, dim3(8, 8)>>>(p, m);|k<<<9 / 64, dim3(8, 8)>>>(p, 9);"),
         ("dim3 g;|g.x = m;|k<<<g, 4>>>(p, m);", "k<<<m / 64, dim3(8, 8)>>>(p, m);"),
         ("dim3 g(1);|int late = m;|k<<<g, 4>>>(p, late);", "int late = m;|k<<<late / 64, dim3(8, 8)>>>(p, late);"),
+        ("CHECK_SIZE(p, m)|dim3 g(1);|k<<<g, 4>>>(p, m);",
+         "CHECK_SIZE(p, m)|dim3 g(m / 64);|k<<<g, dim3(8, 8)>>>(p, m);"),
         ("k<<<1, 1>>>(p, t.size(0));", "k<<<t.size(0) / 64, dim3(8, 8)>>>(p, t.size(0));"),
     ],
 )  # fmt: skip
@@ -57,6 +59,7 @@ def test_launches_are_rewritten_in_their_own_terms(edit, before, after):
         "// kopt: launch <<<n, 1>>>\n" + KERNEL,
         KERNEL + "__global__ void parent(float* p) { k<<<1, 1>>>(p, 1); }",
         launcher("k<<<1, 1>>>(p, m++);"),
+        "#define GO(a, b) a##b<<<1, 1>>>(p, m)\n" + launcher("k<<<1, 1>>>(p, m);|GO(k, );"),
         'extern "C" ' + launcher("k<<<1, 1>>>(p, m);"),
         'extern "C" {\n' + launcher("k<<<1, 1>>>(p, m);") + "}",
         '#define API extern "C"\nAPI __global__ void k(float*, int);\n' + launcher("k<<<1, 1>>>(p, m);"),

@@ -97,6 +97,8 @@ def test_allowed(check, old, new):
         (TOP, "#ifdef __CUDACC_RTC__\n#endif\n" + TOP, "__CUDACC_RTC__"),
         (TOP, '#include "../outside.h"\n' + TOP, "outside the project's"),
         (TOP, "__global__ void extra() {}\n" + TOP, "adds the kernel extra"),
+        (TOP, "REGISTER_OP(fill, other)\n" + TOP, "adds `REGISTER_OP("),
+        (TOP, "BEGIN_EXPORTS\n__device__ int unused() { return 1; }\n" + TOP, "adds `BEGIN_EXPORTS`"),
         ("TILE 16", "TILE 32", "TILE is also used by other"),
         ("PAD 4", "PAD 8", "PAD is also used by run"),
         ("2 * v", "v + v", "twice is also used by other"),
@@ -109,6 +111,10 @@ def test_allowed(check, old, new):
 )
 def test_refused(check, old, new, reason):
     assert reason in check(old, new)
+
+
+def test_a_call_of_an_unknown_macro_must_stay(check):
+    assert "removes `REGISTER_OP(" in check("REGISTER_OP(other)\n", "", FILE + "REGISTER_OP(other)\n")
 
 
 def test_an_existing_header_outside_the_project_is_refused(check, tmp_path_factory):

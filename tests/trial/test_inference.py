@@ -66,6 +66,26 @@ GEOMETRIES = {
         (1, 256),
     ),
     "macro": ("#define GO(p, m) fill<<<(m) / 2, 32>>>(p, m)" + launcher("GO(x, n);"), {"n": 8}, (4, 32)),
+    "pasted name": (
+        f"{FILL}#define BIND(op, W) void op##_op(float* p, int m) {{ op##ll<<<m / W, W>>>(p, m); }}\nBIND(fi, 32)\n",
+        {"n": 64},
+        (2, 32),
+    ),
+    "nested macros": (
+        "#define GO(k, W) k<<<n / W, W>>>(x, n);\n#define PICK(k) GO(k, 32)\n" + launcher("PICK(fill)"),
+        {"n": 64},
+        (2, 32),
+    ),
+    "macro without a semicolon": (
+        launcher("CHECK_INPUT(x)\nconst int t = 64; fill<<<n, t>>>(x, n);"),
+        {"n": 3},
+        (3, 64),
+    ),
+    "class template": (
+        TYPED + "template <class T> struct Op { void operator()(T* x, int n) { fill<T><<<n, 32>>>(x, n); } };",
+        {"n": 8},
+        (8, 32),
+    ),
     "method": (FILL + "struct A { float* x; int n; void run() { fill<<<n, 32>>>(x, n); } };", {"n": 8}, (8, 32)),
     "host math": (launcher("fill<<<(int)log2(n), (int)std::pow(2.0, 5)>>>(x, n);"), {"n": 8}, (3, 32)),
     "short macro names": (
@@ -243,7 +263,7 @@ def test_a_launch_in_another_file(tmp_path):
         void run(float* x, int n) { fill<<<up(n), BLOCK>>>(x, n); }""")
     (build,) = prepared(FILL, tmp_path, "kernel.cuh").builds
     assert geometry_of(build, {"n": 65}).grid == (2, 1, 1)
-    assert "run.cu, line 4" in build.plan.fixed_geometry
+    assert build.plan.fixed_geometry is None
 
 
 def test_allocations_give_extents_that_no_trace_can():
@@ -273,3 +293,21 @@ def test_the_fingerprint_covers_what_is_run_and_nothing_else():
     changed = [text.replace("32", "64"), text.replace("= 1;", "= 2;"), "// kopt: assume n > 1" + text]
     assert built(same).fingerprint == built(text).fingerprint
     assert len({built(each).fingerprint for each in (text, *changed)}) == 4
+
+
+def test_a_check_inside_a_macro_is_an_assumption():
+    check = '#define NEED(ok) if (!(ok)) { throw std::runtime_error("size"); }\n'
+    build = built(check + launcher("NEED(n % 32 == 0) fill<<<n / 32, 32>>>(x, n);"))
+    with pytest.raises(InputError, match="n % 32"):
+        bind(build, {"n": 33})
+
+
+def test_a_kernel_that_takes_tensor_accessors_compiles_and_says_why_it_has_no_launch():
+    result = prepared("""#include <torch/extension.h>
+        __global__ void twice(torch::PackedTensorAccessor32<float, 2, torch::RestrictPtrTraits> x) {
+            if (threadIdx.x < x.size(1)) x[blockIdx.x][threadIdx.x] *= 2;
+        }
+        void run(torch::Tensor x) { twice<<<x.size(0), 256>>>(x.packed_accessor32<float, 2>()); }
+    """)
+    assert result.resources.registers > 0
+    assert "cannot make a value for `x`" in result.reason

@@ -10,7 +10,10 @@ from kopt_daemon.source.preprocess import Range
 _INTEGER = r"(?:(?:unsigned|signed|short|long|int)\b\s*)++|(?:std::)?(?:size_t|ptrdiff_t|u?int\d+_t)\b|uint\b"
 _QUALIFIERS = r"(?:(?:static|const|constexpr)\s+)*"
 _STATEMENT_START = r"(?<=[;{}])\s*+"
-_DECLARATION = re.compile(rf"{_STATEMENT_START}({_QUALIFIERS})({_INTEGER}|dim3\b|auto\b)\s*(?:const\s+)?([^;]*+);")
+_AFTER_MACRO = r"(?<=\))[ \t\r]*+\n\s*+"
+_DECLARATION = re.compile(
+    rf"(?:{_STATEMENT_START}|{_AFTER_MACRO})({_QUALIFIERS})({_INTEGER}|dim3\b|auto\b)\s*(?:const\s+)?([^;]*+);"
+)
 _DECLARATOR = re.compile(r"(\w+)\s*(?:=\s*(.+)|([({].*[)}]))?", re.DOTALL)
 _BRACE = re.compile(r"[{}]")
 

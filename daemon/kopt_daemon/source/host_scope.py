@@ -14,6 +14,7 @@ from kopt_daemon.source.host_values import Values
 from kopt_daemon.source.host_walk import Walk
 from kopt_daemon.source.launch_sites import LaunchSite
 from kopt_daemon.source.outline import Declaration, outline
+from kopt_daemon.source.preprocess import File
 from kopt_daemon.source.statements import Declared, data_members, read_declaration
 from kopt_daemon.source.tokens import spell, split_commas, tokens
 from kopt_daemon.source.unit import Unit, recent_unit
@@ -66,7 +67,9 @@ def follow(chain: Sequence[Call], unit: Unit, arch: str, presets: Mapping[str, s
         names.globals = caller[1].globals if caller else {}
         walk = Walk(names)
         if (function := call.function) and function.body is not None:
-            _bind_members(function, names)
+            for file, owner in _classes(function, unit):
+                _bind_template(owner, names, None, presets, scope.notes)
+                _bind_members(file.code[(owner.body or 0) + 1 : closing(file.code, owner.body or 0)], names)
             _bind_template(function, names, caller, presets if call is chain[0] else {}, scope.notes)
             _bind_parameters(function, names, caller)
             walk.run_to(function.body + 1, function.end - 1, call.offset)
@@ -138,19 +141,19 @@ def _parameters(function: Declaration) -> list[Declared | None]:
     return [next(iter(read_declaration(spell(part))), None) for part in parts]
 
 
-def _bind_members(function: Declaration, names: Names) -> None:
+def _classes(function: Declaration, unit: Unit) -> list[tuple[File, Declaration]]:
+    """The class of which the function is a method, if it is one."""
+    around = [(unit.main, each) for each in unit.declarations if each.start < function.start < each.end]
+    named = [each for name in function.head.qualifiers[-1:] for each in declarations_of(unit, name)]
+    return [(file, each) for file, each in around + named if each.head.kind is Kind.TYPE and each.body is not None]
+
+
+def _bind_members(body: str, names: Names) -> None:
     """A method's fields are as open as its parameters."""
-    unit = names.unit
-    classes = [(unit.main, each) for each in unit.declarations if each.start < function.start < each.end]
-    for file, owner in [
-        *classes,
-        *(each for name in function.head.qualifiers[-1:] for each in declarations_of(unit, name)),
-    ]:
-        if owner.head.kind is Kind.TYPE and owner.body is not None:
-            for member in data_members(file.code[owner.body + 1 : closing(file.code, owner.body)]):
-                variable = names.add(member.name, names.type(member.type), "parameter", None)
-                variable.hint = member.value and names.translate(member.value)
-                names.locals[member.name] = variable
+    for member in data_members(body):
+        variable = names.add(member.name, names.type(member.type), "parameter", None)
+        variable.hint = member.value and names.translate(member.value)
+        names.locals[member.name] = variable
 
 
 def _bind_parameters(function: Declaration, names: Names, caller: tuple[Call, Names] | None) -> None:

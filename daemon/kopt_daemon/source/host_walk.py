@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from kopt_daemon.model.source import Span
 from kopt_daemon.source.device_queries import query_results
-from kopt_daemon.source.fragments import closing, split_list, strip_casts
+from kopt_daemon.source.fragments import closing, joined, split_list, strip_casts
 from kopt_daemon.source.host_names import Names
 from kopt_daemon.source.host_values import Role, Variable
+from kopt_daemon.source.macros import expand
 from kopt_daemon.source.statements import Declared, Statement, parse_statements, read_declaration
-from kopt_daemon.source.tokens import identifiers
+from kopt_daemon.source.tokens import identifiers, tokens
 
 _TARGET = r"[A-Za-z_]\w*(?:(?:\.|->)\w+)*"
 _ASSIGNMENT = re.compile(rf"({_TARGET})\s*([-+*/%&|^]|<<|>>)?=(?!=)(.*)", re.DOTALL)
@@ -91,13 +92,24 @@ class Walk:
     def _run(self, statement: Statement) -> None:
         self._statement = Span(start=statement.start, end=statement.end)
         if statement.kind == "simple":
-            self._simple(statement.head, "local")
+            if check := self._hidden_check(statement):
+                self._branch(check)
+            else:
+                self._simple(statement.head, "local")
         elif statement.kind == "block":
             self.names.locals.update(self._changes(statement.body, certain=True))
         elif statement.kind == "if":
             self._branch(statement)
         elif statement.kind != "case":
             self._loop(statement)
+
+    def _hidden_check(self, statement: Statement) -> Statement | None:
+        """The `if` that a macro's call stands for, as when it throws unless a size fits."""
+        words, macros = tokens(statement.head), self.names.unit.main.macros_at(statement.start)
+        if not words or not (macro := macros(words[0])) or macro.body[:1] != ("if",):
+            return None
+        code = joined(expand(words, macros)) + ";"
+        return parse_statements(code, 0, len(code))[0]._replace(start=statement.start, end=statement.end)
 
     def _changes(self, statements: tuple[Statement, ...], certain: bool = False) -> dict[str, Variable]:
         """The outer variables that a block assigns. What only may run leaves no guard and adds no memset."""

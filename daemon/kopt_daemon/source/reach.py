@@ -1,6 +1,7 @@
 """Whether kopt can reach every launch of a kernel, and what an expression in its parameters means at each."""
 
 import re
+from itertools import chain
 from pathlib import Path
 
 from kopt_daemon.model.source import Kernel, Source
@@ -9,6 +10,7 @@ from kopt_daemon.source.heads import Kind
 from kopt_daemon.source.host_names import declarations_of
 from kopt_daemon.source.launch_constants import spelled_at
 from kopt_daemon.source.launch_sites import LaunchSite, find_launch_sites
+from kopt_daemon.source.macro_launches import launches_by_macros
 from kopt_daemon.source.macros import expand
 from kopt_daemon.source.preprocess import File, mask_literals
 from kopt_daemon.source.symbols import symbols_of
@@ -43,7 +45,7 @@ def place_of(source: Source, line: int, kernel: Kernel) -> str:
 
 def _out_of_reach(source: Source, kernel: Kernel) -> str | None:
     sites, unit = find_launch_sites(source, kernel), recent_unit(source, kernel.project)
-    if hidden := next((site for site in sites if site.in_macro), None):
+    if hidden := next(chain((site for site in sites if site.in_macro), launches_by_macros(source, kernel)), None):
         return f"its launch at {place_of(source, hidden.line, kernel)} is inside a macro"
     on_device = [each for each in unit.declarations if each.head.kind is Kind.KERNEL]
     if nested := next((site for site in sites for each in on_device if each.start < site.span.start < each.end), None):

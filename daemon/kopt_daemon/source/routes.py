@@ -1,21 +1,20 @@
 """The ways in which a kernel gets launched: each launch site, from each caller, for each instance."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.source import Kernel, Source
 from kopt_daemon.source.annotations import Annotations
-from kopt_daemon.source.fragments import closing, joined, split_list
+from kopt_daemon.source.fragments import split_list
 from kopt_daemon.source.host_scope import Call, HostScope, call_chains, deduce, follow
 from kopt_daemon.source.host_values import Variable
-from kopt_daemon.source.launch_sites import LaunchSite, find_launch_sites
-from kopt_daemon.source.macros import expand
+from kopt_daemon.source.launch_sites import LaunchSite
+from kopt_daemon.source.macro_launches import launches_by_macros
 from kopt_daemon.source.tokens import spell, tokens
 from kopt_daemon.source.unit import Unit, recent_unit
-
-_MAX_MACRO_USES = 16
+from kopt_daemon.source.workspace_sites import using_views
 
 
 class UnplannedError(InputError):
@@ -93,30 +92,15 @@ def kernel_scope(unit: Unit, kernel: Kernel, instance: str, arch: str) -> HostSc
 
 def find_routes(source: Source, kernel: Kernel, sites: Sequence[LaunchSite], annotations: Annotations) -> list[Route]:
     instances = [each.text for each in annotations.instances] or [""]
+    by_macros = (site for view in using_views(source, kernel) for site in launches_by_macros(view, kernel))
     routes = []
-    for site in (expanded for each in sites for expanded in _outside_macros(each, kernel)):
+    for site in [*(each for each in sites if not each.in_macro), *by_macros]:
         unit = recent_unit(site.source, kernel.project)
         routes += [Route(kernel, unit, site, chain, each) for chain in call_chains(site, unit) for each in instances]
     if annotations.launch and not routes:
         unit, chain = recent_unit(source, kernel.project), [Call(None, kernel.span.end, [], [])]
         return [Route(kernel, unit, None, chain, instance) for instance in instances]
     return routes
-
-
-def _outside_macros(site: LaunchSite, kernel: Kernel) -> Iterator[LaunchSite]:
-    """A launch inside a macro counts once for each use, in a copy of the file that has that use expanded."""
-    if not site.in_macro:
-        yield site
-        return
-    file = recent_unit(site.source, kernel.project).main
-    definition = next(each for each in file.definitions if each.start <= site.span.start < each.end)
-    uses = list(re.finditer(rf"\b{re.escape(tokens(definition.argument)[0])}\b(\s*\()?", file.code))
-    for use in uses[:_MAX_MACRO_USES]:
-        end = closing(file.code, use.end() - 1) + 1 if use[1] else use.end()
-        expansion = joined(expand(tokens(file.code[use.start() : end]), file.macros_at(use.start())))
-        copy = site.source.edited(file.text[: use.start()] + expansion + file.text[end:])
-        inside = range(use.start(), use.start() + len(expansion))
-        yield from (each for each in find_launch_sites(copy, kernel) if each.span.start in inside)
 
 
 def guessed_instance(kernel: Kernel) -> str:

@@ -4,31 +4,27 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from difflib import SequenceMatcher
-from functools import cached_property
 from itertools import chain, dropwhile
 from pathlib import Path
 from typing import NamedTuple
 
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.source import Kernel, Source
-from kopt_daemon.source.annotations import Annotations, read_annotations
 from kopt_daemon.source.context import includers
+from kopt_daemon.source.file_parts import DEVICE_SPACES, FileParts
 from kopt_daemon.source.fragments import split_list
 from kopt_daemon.source.geometry_locals import declared_locals
-from kopt_daemon.source.heads import BUILT_IN_TYPES, QUALIFIERS, Kind
-from kopt_daemon.source.host_rules import callees, side_effect, split_launcher
+from kopt_daemon.source.heads import QUALIFIERS, Kind
+from kopt_daemon.source.host_rules import callees, side_effect
 from kopt_daemon.source.kernels import counterpart
-from kopt_daemon.source.launch_sites import find_launch_sites
 from kopt_daemon.source.library import is_toolkit_header
 from kopt_daemon.source.macros import expand
 from kopt_daemon.source.preprocess import blank_ranges
 from kopt_daemon.source.reach import at_site, fixed_geometry_reason
-from kopt_daemon.source.symbols import Piece, symbols_of, usage_of
+from kopt_daemon.source.symbols import Piece, usage_of
 from kopt_daemon.source.tokens import join, line_of, spell, tokens
-from kopt_daemon.source.unit import load_unit
 
 _ONLY_GEOMETRY = "On the host, only a launch's geometry and the int or dim3 variables that feed it may change."
-_DEVICE_SPACES = frozenset({"__device__", "__constant__", "__shared__", "__managed__"})
 
 
 def rule_violation(original: Source, kernel: Kernel, candidate: Source, fixed: str | None = None) -> str | None:
@@ -42,68 +38,22 @@ def rule_violation(original: Source, kernel: Kernel, candidate: Source, fixed: s
         return str(error)
     if edited is None:
         return f"The candidate does not define the kernel {kernel.name}. Keep its name and its signature."
-    old, new = _Version(original, kernel), _Version(candidate, edited)
-    checks = (_signature, _annotations, _includes, _host_code, _hidden_code, _other_files, _shared_code, _arithmetic)
+    old, new = FileParts(original, kernel), FileParts(candidate, edited)
+    checks = (
+        _signature,
+        _annotations,
+        _includes,
+        _host_code,
+        _hidden_code,
+        _unknown_macros,
+        _other_files,
+        _shared_code,
+        _arithmetic,
+    )
     return next(chain(*(check(old, new) for check in checks), _geometry(old, new, fixed)), None)
 
 
-class _Version:
-    """One text of a file, sorted into the kernel's own code, what it may use, and everything else."""
-
-    def __init__(self, source: Source, kernel: Kernel) -> None:
-        self.source, self.kernel = source, kernel
-        self.unit = load_unit(source, kernel.project)
-        self.symbols = symbols_of(self.unit)
-        self.sites = find_launch_sites(source, kernel)
-        self.is_home = source.path == kernel.file
-        self.own = self.symbols.definition(kernel) if self.is_home else []
-        self.pieces = [
-            piece for piece in self.symbols.pieces if piece.file is self.unit.main and not self._is_own(piece)
-        ]
-        self.helpers = [piece for piece in self.pieces if _is_device_code(piece)]
-        self.foreign = {
-            piece: split_launcher(piece, kernel.name, self.sites) for piece in self.pieces if not _is_device_code(piece)
-        }
-        self.arithmetic = [(piece, each) for piece, launcher in self.foreign.items() for each in launcher.arithmetic]
-
-    @cached_property
-    def annotations(self) -> Annotations:
-        return read_annotations(self.source, self.kernel)
-
-    @cached_property
-    def files(self) -> list["_Version"]:
-        """The kernel's own file, then the others that use the kernel."""
-        return [self, *(_Version(view, self.kernel) for view in self.source.views()[1:])]
-
-    def _is_own(self, piece: Piece) -> bool:
-        is_prototype = piece.head.kind is Kind.KERNEL and not piece.head.has_body
-        is_instance = is_prototype or piece.head.kind is Kind.INSTANTIATION
-        return piece in self.own or (self.is_home and is_instance and piece.names == (self.kernel.name,))
-
-    def changed_helpers(self, other: "_Version") -> list[Piece]:
-        """Helpers that the other version lacks in this form."""
-        others = Counter((piece.scope, piece.fingerprint) for piece in other.helpers)
-        extra = Counter((piece.scope, piece.fingerprint) for piece in self.helpers) - others
-        return [piece for piece in self.helpers if (piece.scope, piece.fingerprint) in extra]
-
-
-def _is_device_code(piece: Piece) -> bool:
-    """Whether the piece runs nothing on the host by being there."""
-    head, words = piece.head, usage_of(piece.text).names
-    if piece.declaration is None or head.kind in (Kind.OTHER, Kind.USING_NAMESPACE):
-        return True
-    if not head.on_device or head.kind in (Kind.KERNEL, Kind.INSTANTIATION):
-        return False
-    if head.kind is Kind.TYPE:
-        declares_object = head.has_body and "typedef" not in words and tokens(piece.text)[-2] not in ("}", ")")
-        return piece.device_text == piece.text and not declares_object
-    if head.kind is Kind.VARIABLE and words.isdisjoint(_DEVICE_SPACES | {"constexpr"}):
-        first = next(word for word in tokens(piece.text) if word not in ("static", "inline", "const", "std", "::"))
-        return first in BUILT_IN_TYPES or first.endswith("_t") or first in ("dim3", "uint", "auto")
-    return not ("__attribute__" in words and words & {"constructor", "destructor"})
-
-
-def _signature(old: _Version, new: _Version) -> Iterator[str]:
+def _signature(old: FileParts, new: FileParts) -> Iterator[str]:
     def form(kernel: Kernel) -> list[tuple[str, list[str]]]:
         return [(each.name, _seen_by_caller(each.type)) for each in kernel.template_parameters + kernel.parameters]
 
@@ -125,13 +75,13 @@ def _seen_by_caller(written: str) -> list[str]:
     return [*words, star, *(word for word in tokens(rest) if word not in QUALIFIERS)]
 
 
-def _annotations(old: _Version, new: _Version) -> Iterator[str]:
+def _annotations(old: FileParts, new: FileParts) -> Iterator[str]:
     before, after = ([re.sub("<<<.*>>>", "", line) for line in each.annotations.lines] for each in (old, new))
     if after and before != after:
         yield "The `// kopt:` annotations changed, and a candidate never sets its own test. Leave them as they are."
 
 
-def _includes(old: _Version, new: _Version) -> Iterator[str]:
+def _includes(old: FileParts, new: FileParts) -> Iterator[str]:
     known = {each.name for file in old.unit.files for each in file.includes}
     for include in new.unit.main.includes:
         header = new.unit.search.find(include.spelling, new.source.path) if include.found else None
@@ -143,7 +93,7 @@ def _includes(old: _Version, new: _Version) -> Iterator[str]:
             )
 
 
-def _host_code(old: _Version, new: _Version) -> Iterator[str]:
+def _host_code(old: FileParts, new: FileParts) -> Iterator[str]:
     remaining = dict(old.foreign)
     by_form = {(piece.scope, *launcher.fixed): piece for piece, launcher in old.foreign.items()}
     for piece, launcher in new.foreign.items():
@@ -183,7 +133,7 @@ def _difference(before: list[str], after: list[str]) -> str:
     return f"`{old}` became `{new}`"
 
 
-def _hidden_code(old: _Version, new: _Version) -> Iterator[str]:
+def _hidden_code(old: FileParts, new: FileParts) -> Iterator[str]:
     """Code that kopt would not compile, and so not verify, but that the user's own build might."""
     for name in ("__CUDACC_RTC__", "__CUDACC_RTC_MINIMAL__"):
         if new.source.text.count(name) > old.source.text.count(name):
@@ -202,7 +152,28 @@ def _hidden_code(old: _Version, new: _Version) -> Iterator[str]:
             yield f"The #if branch at line {line} is inactive, so its new code cannot be verified. Remove it."
 
 
-def _other_files(old: _Version, new: _Version) -> Iterator[str]:
+def _unknown_macros(old: FileParts, new: FileParts) -> Iterator[str]:
+    """A macro from a header that kopt did not find could stand for anything, and is in no slice."""
+    before, after = Counter(_unexplained(old)), Counter(_unexplained(new))
+    for verb, calls in (("adds", after - before), ("removes", before - after)):
+        for call in calls:
+            yield f"The candidate {verb} `{call}`, whose meaning kopt cannot see. Leave such macros as they are."
+
+
+def _unexplained(version: FileParts) -> Iterator[str]:
+    main, symbols = version.unit.main, version.symbols
+    known = [(piece.start, piece.end) for piece in symbols.pieces if piece.file is main]
+    known += [part for scope in symbols.scopes[main] for part in (scope.opening, scope.closing)]
+    yield from (
+        spell(words) for line in blank_ranges(main.all_code, known).split("\n") if (words := tokens(line.strip("; \r")))
+    )
+    for piece in version.helpers:
+        leading = re.match(r"([A-Z][A-Z_\d]{3,}|_Pragma)\b[^\n]*\n", piece.text) if piece.declaration else None
+        if leading and not symbols.named(leading[1]) and not main.macros_at(piece.start)(leading[1]):
+            yield leading[1]
+
+
+def _other_files(old: FileParts, new: FileParts) -> Iterator[str]:
     """Outside the kernel's own file, nothing but its launches may change."""
     for before, after in zip(old.files[1:], new.files[1:], strict=True):
         name, kept = Path(after.source.path).name, _around_launchers(before)
@@ -215,16 +186,16 @@ def _other_files(old: _Version, new: _Version) -> Iterator[str]:
                 yield f"{name} cannot see `{each}`, which its launch uses. Write the value there instead."
 
 
-def _locals(version: _Version) -> set[str]:
+def _locals(version: FileParts) -> set[str]:
     launchers = {(piece.start, piece.end) for piece, _ in version.arithmetic}
     return {each.name for launcher in launchers for each in declared_locals(version.unit.main.code, launcher)}
 
 
-def _around_launchers(version: _Version) -> list[str]:
+def _around_launchers(version: FileParts) -> list[str]:
     return tokens(blank_ranges(version.source.text, [(piece.start, piece.end) for piece, _ in version.arithmetic]))
 
 
-def _shared_code(old: _Version, new: _Version) -> Iterator[str]:
+def _shared_code(old: FileParts, new: FileParts) -> Iterator[str]:
     """A changed macro, constant or helper must not reach any code but the kernel and its launch."""
     for version, other in ((old, new), (new, old)):
         changed = [each for each in version.changed_helpers(other) if version is old or _can_rebind(each)]
@@ -257,7 +228,7 @@ class _User(NamedTuple):
     """Only what stands above this offset of the file can affect it."""
 
 
-def _other_users(version: _Version) -> Iterator[_User]:
+def _other_users(version: FileParts) -> Iterator[_User]:
     """Each piece of code that must keep its meaning."""
     for piece, launcher in version.foreign.items():
         yield _User(_label(piece), join(launcher.fixed), piece.end)
@@ -278,13 +249,13 @@ def _other_users(version: _Version) -> Iterator[_User]:
             yield _User(includer.path, includer.text, end)
 
 
-def _arithmetic(old: _Version, new: _Version) -> Iterator[str]:
+def _arithmetic(old: FileParts, new: FileParts) -> Iterator[str]:
     changed = new.changed_helpers(old)
     for before, after in zip(old.files, new.files, strict=True):
         yield from _side_effects(before, after, changed)
 
 
-def _side_effects(old: _Version, new: _Version, changed: list[Piece]) -> Iterator[str]:
+def _side_effects(old: FileParts, new: FileParts, changed: list[Piece]) -> Iterator[str]:
     written = {tuple(tokens(each)) for _, each in old.arithmetic}
     given = [(piece.end, each) for piece, each in old.arithmetic]
     given += [(site.span.start, argument.text) for site in old.sites for argument in site.arguments]
@@ -292,7 +263,7 @@ def _side_effects(old: _Version, new: _Version, changed: list[Piece]) -> Iterato
     trusted -= {name for piece in changed for name in piece.names}
     expressions = [(piece, each) for piece, each in new.arithmetic if changed or tuple(tokens(each)) not in written]
     for piece in changed if new.is_home else ():
-        if piece.head.kind is Kind.VARIABLE and usage_of(piece.text).names.isdisjoint(_DEVICE_SPACES | {"constexpr"}):
+        if piece.head.kind is Kind.VARIABLE and usage_of(piece.text).names.isdisjoint(DEVICE_SPACES | {"constexpr"}):
             value = re.sub(r"\w+\s*(\[[^]]*\]\s*)*=(?!=)|;\s*$", " ", piece.text)
             expressions.append((piece, re.sub(rf"\b({'|'.join(piece.names)})\b", " ", value)))
     for piece, expression in expressions:
@@ -303,7 +274,7 @@ def _side_effects(old: _Version, new: _Version, changed: list[Piece]) -> Iterato
             )
 
 
-def _geometry(old: _Version, new: _Version, fixed: str | None) -> Iterator[str]:
+def _geometry(old: FileParts, new: FileParts, fixed: str | None) -> Iterator[str]:
     before, after = (([*map(_launch_form, each.files)], _noted_launch(each)) for each in (old, new))
     if before == after:
         return
@@ -313,18 +284,18 @@ def _geometry(old: _Version, new: _Version, fixed: str | None) -> Iterator[str]:
         yield "The launch differs from `// kopt: launch`, and an annotation fixes what is verified. Keep them alike."
 
 
-def _noted_launch(version: _Version) -> list[str]:
+def _noted_launch(version: FileParts) -> list[str]:
     return tokens(version.annotations.launch.text) if version.annotations.launch else []
 
 
-def _launch_form(version: _Version) -> tuple[list[list[str]], list[str]]:
+def _launch_form(version: FileParts) -> tuple[list[list[str]], list[str]]:
     arithmetic = [each for _, each in version.arithmetic]
     in_macros = [each.text for site in version.sites if site.in_macro for each in (site.grid, site.block)]
     used = version.symbols.needs((), " ".join(arithmetic + in_macros), host=True) - version.symbols.needs(())
     return [tokens(each) for each in arithmetic], sorted(piece.fingerprint for piece in used)
 
 
-def _follows(version: _Version, launch: str) -> bool:
+def _follows(version: FileParts, launch: str) -> bool:
     written = " ".join(join(tokens(each)) for _, each in version.arithmetic)
     values = [value for value in split_list(launch) if value != "0"]
     wanted = (at_site(value, version.kernel, site) for site in version.sites for value in values)

@@ -14,6 +14,8 @@ _PREFIX = re.compile(r"(?:do|try|else)\b|catch\s*\([^)]*\)")
 _LABEL = re.compile(r"case\b((?:[^:]|::)*+):|default\s*:")
 _ELSE = re.compile(r"\s*else\b")
 _MARK = re.compile(r"[;(\[{]")
+_MACRO_CALL = re.compile(r"[A-Z][A-Z_\d]{3,}\s*\(")
+_NEW_STATEMENT = re.compile(r"\s*(?:[A-Za-z_]|$)")
 _MAX_DEPTH = 80
 _NOT_TYPES = frozenset({"return", "delete", "throw", "goto", "new", "using", "typedef", "break", "continue"})
 _STORAGE = frozenset({"static", "constexpr", "const", "inline", "extern", "volatile", "register", "&", "thread_local"})
@@ -73,7 +75,10 @@ def _statement(code: str, start: int, end: int, depth: int) -> Statement:
 
 
 def _simple(code: str, start: int, end: int) -> Statement:
-    position = start
+    call = _MACRO_CALL.match(code, start, end)
+    position = min(closing(code, call.end() - 1) + 1, end) if call else start
+    if call and _NEW_STATEMENT.match(code, position, end):  # A macro that brings its own `;` or braces.
+        return Statement("simple", start, position, code[start:position])
     while (mark := _MARK.search(code, position, end)) and mark[0] != ";":
         position = closing(code, mark.start()) + 1
     last = mark.start() if mark else max(end, start)

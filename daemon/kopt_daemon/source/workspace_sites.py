@@ -48,8 +48,11 @@ def with_users(source: Source, kernel: Kernel) -> Source:
 
 def every_launch_site(source: Source, kernel: Kernel) -> tuple[LaunchSite, ...]:
     """The launches in the kernel's file, then those in `source.others`."""
-    views = (view for view in source.views() if view is source or not defines_namesake(view, kernel))
-    return tuple(site for view in views for site in find_launch_sites(view, kernel))
+    return tuple(site for view in using_views(source, kernel) for site in find_launch_sites(view, kernel))
+
+
+def using_views(source: Source, kernel: Kernel) -> list[Source]:
+    return [view for view in source.views() if view is source or not defines_namesake(view, kernel)]
 
 
 def defines_namesake(other: Source, kernel: Kernel) -> bool:

@@ -25,6 +25,8 @@ def read_failure(log: str, program: Program | None = None) -> CompileFailure:
     left_out = re.findall(f"^{MISSING_HEADER_NOTE}(.+)", program.text, re.MULTILINE) if program else []
     if program and ("__cudaCDP" in text or ("<<<" in program.text and "<<<" in log)):
         text = "it launches kernels or calls the CUDA runtime from device code, which kopt does not support"
+    elif "curand_kernel.h" in text:
+        text = "curand_kernel.h is not installed. Run: pip install nvidia-curand"
     elif left_out and _UNDEFINED.search(text):
         text += (
             f" (compiled without {', '.join(left_out[:4])}; if a header of yours is missing, add its folder with -I)"

@@ -33,6 +33,9 @@ def probe_shapes(plan: LaunchPlan, annotations: Annotations | None = None) -> It
     for size in _PROBE_SIZES if plan.dimensions else (1,):
         uniform = dict.fromkeys(plan.dimensions, size)
         yield from (uniform | plan.seen, uniform) if plan.seen else (uniform,)
+    # One size must be a multiple of a large tile, while the others multiply into the grid's y or z.
+    for name in plan.dimensions:
+        yield dict.fromkeys(plan.dimensions, 4) | {name: _PROBE_SIZES[0]}
 
 
 def declare_buffers(signature: Signature, draft: Draft, annotations: Annotations) -> tuple[Buffer, ...]:
