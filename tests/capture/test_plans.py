@@ -120,10 +120,11 @@ async def test_structured_indices_run_at_the_captured_shape(executor, write, tmp
     capture_spmv(tmp_path, pool=pool)
     prepared = await prepare(executor, path)
     assert timed_launch(prepared).buffers[1].size == (2048 if pool else 1600)
-    outcome = await compare(executor, prepared, ("(rows + 63) / 64, 64", "(rows + 31) / 32, 32"))
+    outcome = await compare(executor, prepared, ("y[row] = sum", "*(y + row) = sum"))
     assert not outcome.rejected, outcome.reason
     assert any("any shape but the captured one" in check.detail for check in outcome.checks)
-    assert (await compare(executor, prepared, ("(rows + 63) / 64", "rows / 64"))).verdict == "wrong"
+    # It would be right at the captured shape, and nowhere else.
+    assert (await compare(executor, prepared, ("(rows + 63) / 64", "4"))).verdict == "invalid"
     # Every captured float is 1, so only fresh ones show this.
     assert (await compare(executor, prepared, ("x[columns[k]]", "x[row]"))).verdict == "wrong"
 

@@ -59,3 +59,22 @@ async def test_an_edited_function_is_run_again(executor, write):
         await compare(executor, prepared, HARMLESS)
     write(MAKE.replace("5000", "400"), "inputs.py")
     assert not (await compare(executor, prepared, HARMLESS)).rejected
+
+
+async def test_it_may_use_torch_and_files_beside_it_and_needs_no_shapes(executor, write):
+    pytest.importorskip("torch")
+    write("3", "degree.txt")
+    make = """
+import pathlib, torch
+
+def make(rows):
+    assert rows in (64, 65536)
+    degree = int(pathlib.Path(__file__).with_name("degree.txt").read_text())
+    columns = torch.randint(0, rows, (rows * degree,))
+    values = torch.randn(rows * degree).bfloat16()
+    return {"starts": torch.arange(rows + 1) * degree, "columns": columns, "values": values}
+"""
+    write(make, "inputs.py")
+    prepared = await prepare(executor, write("// kopt: setup inputs.py:make\n// kopt: arg x[rows]" + SPMV))
+    assert prepared.builds[0].plan.shapes[0].shape == {"rows": 65536}
+    assert (await compare(executor, prepared, ("x[columns[k]]", "x[row]"))).verdict == "wrong"

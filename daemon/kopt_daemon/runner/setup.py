@@ -61,7 +61,7 @@ def _load(location: str) -> Callable[..., object]:
     names: dict[str, Any] = {"__name__": "kopt_setup", "__file__": file}
     try:
         text = Path(file).read_text(encoding="utf-8-sig")
-        _enter(Path(file).parent, bool(re.search(r"^\s*(import|from) torch\b", text, re.MULTILINE)))
+        _enter(Path(file).parent, bool(re.search(r"^\s*(import .*|from )\btorch\b", text, re.MULTILINE)))
         exec(compile(text, file, "exec"), names)
     except (Exception, SystemExit) as error:
         raise InputError(f"The setup file {file} cannot be loaded: {_described(error, location)}. Fix it.") from None

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from kopt_daemon.analysis.footprint import trace_footprint
 from kopt_daemon.model.base import digest
 from kopt_daemon.model.build import Binary
+from kopt_daemon.model.cache import mark_used
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.home import state_folder
 from kopt_daemon.model.launch import Allocation, Given, Launch, Setup
@@ -29,6 +30,11 @@ class _Made(NamedTuple):
     seconds: float
 
 
+def _is_on_disk(made: _Made | InputError) -> bool:
+    """The cache may have been trimmed."""
+    return isinstance(made, InputError) or all(mark_used(Path(each.given.path)) for each in made.buffers if each.given)
+
+
 class Supplier:
     """Keeps the latest function's process, and the arrays that were made, until it is closed."""
 
@@ -43,7 +49,7 @@ class Supplier:
         assert setup
         version = (setup.location, file_stamp(Path(setup.location.rpartition(":")[0])))
         key = (version, format_shape(launch.shape), repr(launch.buffers), binary.ptx)
-        if key not in self._made:
+        if key not in self._made or not _is_on_disk(self._made[key]):
             try:
                 arrays, seconds = await self._call(version, setup, launch)
                 self._made[key] = _Made(await asyncio.to_thread(self._buffers, setup, launch, arrays, binary), seconds)

@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 from kopt_daemon.model.base import digest
+from kopt_daemon.model.cache import mark_used
 from kopt_daemon.model.errors import UnavailableError
 from kopt_daemon.model.home import state_folder
 from kopt_daemon.toolchain.host_compiler import BuildError, find_compiler, first_error
@@ -22,7 +23,7 @@ def injection_library() -> Path:
     arguments = [*_FLAGS, *includes, str(_SOURCES / "injection.cpp"), str(cupti), f"-Wl,-rpath,{cupti.parent}", "-ldl"]
     key = digest(compiler.version, *arguments, *(path.read_bytes() for path in sorted(_SOURCES.iterdir())))
     target = state_folder("cache") / f"capture-{key}.so"
-    if target.exists():
+    if mark_used(target):
         return target
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         draft = Path(scratch, target.name)

@@ -21,6 +21,7 @@ from kopt_daemon.toolchain.toolkit import has_driver
 _FLOAT_BYTES = 1 << 20
 _TOTAL_BYTES = 2 << 30
 _STDERR = 2
+_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 LIBRARY_PREFIXES = (
     *("at::", "at_cuda_detail::", "c10::", "cub::", "thrust::", "cutlass::", "cudnn::", "cublas", "cusparse::"),
     *("ncclDevKernel", "nvjet_", "triton_", "ampere_", "sm80_", "sm86_", "sm89_", "sm90_", "sm100_", "sm120_"),
@@ -88,12 +89,12 @@ def _run(command: Sequence[str], environment: dict[str, str], keep_stdout: bool)
         raise InputError(f"`{command[0]}` cannot be run: {error.strerror}. Check that it runs by itself.") from None
     # Ctrl-C reaches the program from the terminal. It is the way to end a long run, so kopt stays to keep the record.
     interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    terminate = signal.signal(signal.SIGTERM, lambda *_: process.terminate())
+    ends = {each: signal.signal(each, lambda number, _: process.send_signal(number)) for each in _ENDING_SIGNALS}
     try:
         status = process.wait()
     finally:
-        signal.signal(signal.SIGINT, interrupt)
-        signal.signal(signal.SIGTERM, terminate)
+        for number, handler in {signal.SIGINT: interrupt, **ends}.items():
+            signal.signal(number, handler)
     if status < 0:
         return f"`{command[0]}` was ended by signal {-status} ({signal.strsignal(-status)})"
     return f"`{command[0]}` failed with exit status {status}" if status else None

@@ -21,6 +21,7 @@ from kopt_daemon.trial.compiling import Target
 from kopt_daemon.trial.planning import refuse_handles
 
 _UNFOLLOWED = "kopt cannot follow the captured launch in the source"
+_UNTESTABLE = "only the captured shape can be run, so a new launch could not be verified at others (`setup` lifts this)"
 
 
 @dataclass
@@ -62,6 +63,8 @@ def _build(
         try:
             plan = any_shape(followed, single, arguments, captured.fixed_geometry)
         except InputError as error:
+            if followed.shape:
+                captured.fixed_geometry = captured.fixed_geometry or _UNTESTABLE
             return _at_site(target, sighting, followed, _noted(single.plan, source, _one_shape(str(error))))
         return followed.planner.build_with(followed.compiled, _noted(plan, source))
     if sighting.predates(target):
@@ -70,7 +73,7 @@ def _build(
         source += " The file was edited since: capture again if the launch changed."
     captured.fixed_geometry = captured.fixed_geometry or _UNFOLLOWED
     captured.routes |= follower.own_routes if target.kernel.template_parameters else set(range(len(routes)))
-    plan = _noted(single.plan, source, _one_shape(f"{_UNFOLLOWED}, which also fixes its geometry"))
+    plan = _noted(single.plan, source, _one_shape(_UNFOLLOWED))
     return target.build(sighting.names, sighting.entry, sighting.binary, plan)
 
 
@@ -80,12 +83,13 @@ def _check_replayable(target: Target, sighting: Sighting) -> None:
     refuse_handles(sighting.signature)
     unit = recent_unit(target.source, target.project)
     unset = set(filled_symbols(unit, target.slice(sighting.names[:1]).text, ())) - sighting.variables.keys()
-    if unset and sighting.launch.in_graph:
-        raise UnplannedError(f"In a CUDA graph, `{min(unset)}` could not be read. Capture a run without graphs.")
+    if unset:
+        fix = "Capture a run without CUDA graphs" if sighting.launch.in_graph else "Capture a run that fills it"
+        raise UnplannedError(f"It does not show what `{min(unset)}` holds. {fix}.")
 
 
 def _at_site(target: Target, sighting: Sighting, followed: Followed, plan: LaunchPlan) -> Build:
-    """The captured arguments under the source's own geometry, which a candidate may therefore change."""
+    """The captured arguments under the source's own geometry, which stays right when the user edits the launch."""
     names, (_, launcher, entry) = (followed.planner.instance, *sighting.variables), followed.compiled
     signature = read_signature(recent_unit(target.source, target.project), target.kernel, names[0], names[1:])
     binary = target.compile(names, signature.probe(), entry)

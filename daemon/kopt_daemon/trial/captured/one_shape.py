@@ -18,6 +18,7 @@ from kopt_daemon.trial.captured.arguments import Arguments
 from kopt_daemon.trial.captured.sighting import Sighting
 
 _VECTOR_BYTES = 16
+_GENERAL = "it stays right at every size, though the extents above are those of one captured launch"
 
 
 class OneShape:
@@ -35,7 +36,7 @@ class OneShape:
             shapes=(WeightedShape(shape={}),),
             tolerance=annotations.tolerance,
             tunables=tuple(annotations.tunables),
-            keep=tuple(annotations.keep),
+            keep=(*annotations.keep, _GENERAL),
             reference=annotations.functions.get("reference"),
             launcher=Launcher(ptx=sighting.binary.ptx, entry=LAUNCH_ENTRY, route=None),
             arguments=arguments.slots,
