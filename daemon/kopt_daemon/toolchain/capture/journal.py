@@ -1,5 +1,6 @@
 """Reads what the injection library wrote, in every process of a program."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -64,9 +65,10 @@ def _events(file: Path) -> Iterator[_Event]:
                 continue  # A process that is killed may leave half a line.
 
 
-def _weighed(events: list[_Event]) -> Iterator[tuple[tuple[int, int], _Launch]]:
-    """A launch stands for all those like it. With no time to go by, the later one counts for more."""
+def _weighed(events: list[_Event]) -> Iterator[tuple[tuple[int, ...], _Launch]]:
+    """A launch stands for all those like it. Where the program died before its time was known, its threads count."""
     took = {event.took.id: event.took.count for event in events if event.took}
     repeats = {event.repeats.id: event.repeats.count for event in events if event.repeats}
     for launch in (event.launch for event in events if event.launch):
-        yield (took.get(launch.id, 0) * repeats.get(launch.id, 1), not launch.in_graph), launch
+        count, threads = repeats.get(launch.id, 1), math.prod((*launch.geometry.grid, *launch.geometry.block))
+        yield (not launch.in_graph, took.get(launch.id, 0) * count, threads * count), launch

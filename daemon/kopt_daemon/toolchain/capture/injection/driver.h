@@ -51,6 +51,11 @@ inline CUfunction function_of(CUfunction handle) {
     return function;
 }
 
+inline const char* name_of(CUfunction handle) {
+    const char* name = nullptr;
+    return DRIVER(cuFuncGetName, &name, function_of(handle)) ? name : nullptr;
+}
+
 struct Parameter {
     size_t offset, size;
 };

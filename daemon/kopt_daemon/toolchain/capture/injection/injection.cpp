@@ -52,12 +52,12 @@ Launch launch_of(CUpti_CallbackId call, const void* parameters) {
 }
 
 void on_launch(CUpti_CallbackId call, const CUpti_CallbackData& data) {
-    if (data.callbackSite != CUPTI_API_ENTER || !data.symbolName) return;
+    if (data.callbackSite != CUPTI_API_ENTER) return;
     Launch launch = launch_of(call, data.functionParams);
     if (!launch.stream && strstr(data.functionName, "_ptsz")) launch.stream = CU_STREAM_PER_THREAD;
-    launch.symbol = data.symbolName;
+    launch.symbol = data.symbolName ? data.symbolName : name_of(launch.handle);
     launch.id = data.correlationId;
-    recorder->launching(launch);
+    if (launch.symbol) recorder->launching(launch);
 }
 
 void CUPTIAPI on_event(void*, CUpti_CallbackDomain domain, CUpti_CallbackId id, const void* data) try {
