@@ -16,6 +16,7 @@ class Options(Frozen):
     measure: Literal["profile", "bench", "off"] = "profile"
     """What opening and saving run."""
     device: str = ""
+    scheduler: str = ""
     flags: tuple[str, ...] = ()
     llm: str = ""
     model: str = ""

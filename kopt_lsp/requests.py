@@ -34,6 +34,7 @@ def settings_for(server: KoptServer, source: Source) -> tuple[Settings, str | No
     options, root = server.options, _workspace_folder(server, Path(source.path))
     overrides = {"GPU_IDS": options.device, "KOPT_FLAGS": shlex.join(options.flags), "LLM_PROVIDER": options.llm}
     overrides |= {"KOPT_ROOT": root or "", "OPENAI_MODEL": options.model, "ANTHROPIC_MODEL": options.model}
+    overrides["KOPT_SCHEDULER"] = options.scheduler
     overrides["ANTHROPIC_BASE_URL" if options.llm == "anthropic" else "OPENAI_BASE_URL"] = options.base_url
     return load_settings(Path(source.path).parent, overrides, Path(root) if root else None)
 

@@ -91,7 +91,7 @@ def test_no_matching_worker_is_a_message(loopback, client):
     worker.process.terminate()
     assert worker.process.wait() == 0
     loopback.nodes[1].kill()
-    wait_until(lambda: "did not let this machine in" in client.error(*RENAMED, status=3))
+    wait_until(lambda: "Cannot connect to the scheduler" in client.error(*RENAMED, status=3))
     assert client.json("check", EXAMPLES / "scale.cu")["kernels"][0]["registers"]
 
 
@@ -119,7 +119,7 @@ async def test_only_a_holder_of_the_certificates_gets_in(loopback, client):
     other = {"KOPT_CERTIFICATES": str(client.folder / "other")}
     assert "holds no usable certificates" in client.error(*RENAMED, status=3, env=other)
     client("certificates", loopback.cluster.scheduler, env=other)
-    assert "did not let this machine in" in client.error(*RENAMED, status=3, env=other)
+    assert "Cannot connect to the scheduler" in client.error(*RENAMED, status=3, env=other)
     assert "already holds certificates" in client.error("certificates", "127.0.0.1", env=other)
     (client.folder / "other" / "cluster.key").chmod(0o644)
     assert "chmod 600" in client.error("worker", "--device", "cpu", status=3, env=other)

@@ -131,6 +131,19 @@ async def test_a_result_that_arrives_after_an_edit_is_not_shown_as_current(sessi
     assert session.lenses() == ["stale: was 50.0 µs · inferred launch", MEASURED]
 
 
+async def test_the_scheduler_option_reaches_the_daemon(session, monkeypatch):
+    call, clusters = session.daemon.call, set()
+
+    async def spy(request, *rest):
+        if request.method in ("device", "bench"):
+            clusters.add(request.settings.cluster.scheduler)
+        return await call(request, *rest)
+
+    monkeypatch.setattr(session.daemon, "call", spy)
+    await session.open(scheduler="127.0.0.1")
+    assert clusters == {"tls://127.0.0.1:8786"}
+
+
 async def test_rapid_saves_cost_one_pass(session):
     await session.open()
     session.daemon.gpu_free.clear()

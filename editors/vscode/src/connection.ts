@@ -18,7 +18,7 @@ const DOCUMENTS = [
 
 function options(): Record<string, unknown> {
   const settings = vscode.workspace.getConfiguration("kopt");
-  const names = ["measure", "device", "flags", "llm", "model", "baseUrl"];
+  const names = ["measure", "device", "scheduler", "flags", "llm", "model", "baseUrl"];
   // The language client already holds a change back for 200 ms.
   return { ...Object.fromEntries(names.map((name) => [name, settings.get(name)])), reviewsOffers: true, debounceMs: 0 };
 }

@@ -56,6 +56,6 @@ def unreachable(cluster: Cluster, error: BaseException) -> UnavailableError:
     while error.__cause__:
         error = error.__cause__
     return UnavailableError(
-        f"The scheduler at {cluster.scheduler} did not let this machine in ({str(error)[:200] or 'no answer'}). "
+        f"Cannot connect to the scheduler at {cluster.scheduler} ({str(error)[:200] or 'no answer'}). "
         "Check that `kopt scheduler` runs there, and that both hold the same certificates."
     )
