@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from functools import cache, partial
+from pathlib import Path
 
 from lsprotocol import types
 from pygls.uris import from_fs_path
@@ -57,13 +58,17 @@ def workspace_edit(server: KoptServer, rewrites: Sequence[Rewrite]) -> types.Wor
 
 
 async def apply(server: KoptServer, document: Document, rewrites: Sequence[Rewrite], label: str) -> None:
-    document.measure_after_change = True
+    # Other files are read from disk, so until they are saved a measurement would pair the new kernel with old launches.
+    elsewhere = [Path(snapshot.source.path).name for snapshot, _ in rewrites if snapshot.uri != document.snapshot.uri]
+    document.measure_after_change = not elsewhere
     params = types.ApplyWorkspaceEditParams(workspace_edit(server, rewrites), label=label)
     result = await server.workspace_apply_edit_async(params)
     if not result.applied:
         document.measure_after_change = False
         reason = result.failure_reason or "the text changed at the same moment"
         raise InputError(f"The editor did not take the edit: {reason}. Nothing is lost; try again.")
+    if elsewhere:
+        server.tell(f"The edit also changed the launch in {', '.join(elsewhere)}. Save all files to measure it.")
 
 
 def _edits(snapshot: Snapshot, text: str) -> list[types.TextEdit]:

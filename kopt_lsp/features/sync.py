@@ -61,9 +61,11 @@ def register(server: KoptServer) -> None:
         document = server.documents.get(params.text_document.uri)
         if document is None:
             return
-        is_header = Path(document.snapshot.source.path).suffix != ".cu"
-        for affected in server.documents.values() if is_header else [document]:
-            _start_over(server, affected, review=affected is document)
+        source = document.snapshot.source
+        for other in server.documents.values():
+            may_launch = any(site.kernel.name in source.text for site in other.snapshot.sites.values())
+            if other is document or may_launch or Path(source.path).suffix != ".cu":
+                _start_over(server, other, review=other is document)
 
     @server.feature(types.TEXT_DOCUMENT_DID_CLOSE)
     def closed(params: types.DidCloseTextDocumentParams) -> None:

@@ -181,11 +181,11 @@ class Editor:
         return next((action for action in params.actions if action.title == self.answer), None)
 
     def _apply(self, params):
-        (change,) = params.edit.document_changes
-        buffer = self.buffers[change.text_document.uri]
-        if change.text_document.version != buffer.version:
+        changes = [(self.buffers[change.text_document.uri], change) for change in params.edit.document_changes]
+        if any(change.text_document.version != buffer.version for buffer, change in changes):
             return types.ApplyWorkspaceEditResult(False)
-        buffer.edit(change.edits)
+        for buffer, change in changes:
+            buffer.edit(change.edits)
         self.edits.append(params)
         return types.ApplyWorkspaceEditResult(True)
 

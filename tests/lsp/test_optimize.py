@@ -78,6 +78,16 @@ async def test_a_dismissed_result_waits_in_the_lens_and_a_discarded_one_is_gone(
     assert buffer.text == SCALE
 
 
+async def test_a_launch_in_another_file_is_edited_on_top_of_its_unsaved_text(editor):
+    (kernel, launcher), better = SCALE.split("\n\n"), BETTER.split("\n\n")[0]
+    runner = editor.open("run.cu", f'#include "a.cu"\n{launcher}')
+    buffer = await start(editor, kernel)
+    runner.type(unsaved := f"int unsaved;\n{runner.text}")
+    editor.reply.set_result(f"```cuda\n// kopt: launch <<<(n + 63) / 64, 64>>>\n{better}\n```")
+    await editor.message("also changed the launch in run.cu")
+    assert (buffer.text, runner.text) == (better, unsaved.replace("255) / 256, 256", "63) / 64, 64"))
+
+
 async def test_typing_elsewhere_during_a_run_is_kept(editor):
     buffer = await start(editor)
     buffer.type(f"// above\n{SCALE}int below;\n")

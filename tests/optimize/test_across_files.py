@@ -106,6 +106,7 @@ def test_a_template_argument_is_tuned_where_a_launcher_elsewhere_sets_it(project
     ("files", "reason"),
     [
         ({"b": INCLUDE + "#define GO twice<<<1, 1>>>(0, 0)\n"}, "line 2 of b.cu is inside a macro"),
+        ({"b": INCLUDE + "#define GO(a) a##ce<<<1, 1>>>(0, 0)\nvoid f() { GO(twi); }"}, "line 3 of b.cu is inside"),
         ({"b": INCLUDE + "void f() { launch(twice, 1, 1); }"}, "line 2 of b.cu launches it in a way"),
         ({"b": PROTOTYPE + AGAIN, "legacy/k": KERNEL}, "k.cu has a kernel of the same name"),
     ],

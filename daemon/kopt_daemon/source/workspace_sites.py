@@ -23,6 +23,7 @@ _UNIT_SUFFIXES = (".cu", ".cpp", ".cc")
 _SUFFIXES = (*_CUDA_SUFFIXES, *_UNIT_SUFFIXES, ".h", ".hpp", ".inl")
 _MAX_FOLDERS = 2000
 _MAX_FILE_BYTES = 2_000_000
+_PASTE = "##"
 _LAUNCH_MARK = re.compile(r"< *< *<|Launch\w*Kernel|KernelNodeParams")
 
 
@@ -33,7 +34,7 @@ def with_users(source: Source, kernel: Kernel) -> Source:
     own = Path(source.path).resolve()
     root = project_root(own.parent, kernel.project)
     files = _files(root, _MAX_FOLDERS) if root else _files(own.parent, 1)
-    naming = {path.resolve() for path in files if kernel.name in _names(path, file_stamp(path))} - {own}
+    naming = {path.resolve() for path in files if _may_name(path, kernel.name)} - {own}
     found = [each for path in sorted(naming) for each in _with_definers(path, source, kernel)]
     namesakes = {path for _, definers in found for path in definers} - {own}
     users: list[Source] = []
@@ -71,16 +72,30 @@ def _files(root: Path, folders: int) -> Iterator[Path]:
         yield from (Path(folder, name) for name in sorted(names) if name.endswith(_SUFFIXES))
 
 
+def _may_name(path: Path, name: str) -> bool:
+    """Whether the name is in the file, or a macro there could paste it together from the file's words."""
+    words = _names(path, file_stamp(path))
+    if _PASTE not in words:
+        return name in words
+    ends = {0}
+    for end in range(1, len(name) + 1):
+        if any(name[start:end] in words or name[start:end].isdecimal() for start in ends):
+            ends.add(end)
+    return len(name) in ends
+
+
 @lru_cache(maxsize=20_000)
 def _names(path: Path, stamp: tuple[int, int]) -> frozenset[str]:
-    """The identifiers of a file that could launch anything."""
+    """The identifiers of a file that could launch anything, and `##` if it has one."""
     try:
         content = path.read_bytes() if 0 < stamp[1] <= _MAX_FILE_BYTES else b""
     except OSError:
         return frozenset()
     text = content.replace(b"\0", b"").decode("latin-1")
-    could_launch = path.suffix in _CUDA_SUFFIXES or _LAUNCH_MARK.search(text)
-    return identifiers(mask_literals(text)) if could_launch else frozenset()
+    if path.suffix not in _CUDA_SUFFIXES and not _LAUNCH_MARK.search(text):
+        return frozenset()
+    code = mask_literals(text)
+    return identifiers(code) | ({_PASTE} if _PASTE in code else set())
 
 
 def _with_definers(path: Path, source: Source, kernel: Kernel) -> Iterator[tuple[Source, set[Path]]]:

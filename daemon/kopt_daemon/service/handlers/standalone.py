@@ -15,11 +15,12 @@ async def runner(request: RunnerRequest, job: Job) -> Source:
 
     record = await job.store.load_run(request.run_id)
     run, project = record.run, record.settings.project
-    source = Source(path=run.file, text=record.versions[0].text)
+    source = record.versions[0].source(run.file)
     kernels = await asyncio.to_thread(select_kernels, source, run.kernel, run.line, project)
     builder = await job.shared.executors.get("cpu")
     original = await builder.prepare(source, kernels[0], project, run.device.arch)
-    best = await builder.prepare_candidate(original, record.versions[run.offer.version if run.offer else 0].text)
+    version = record.versions[run.offer.version if run.offer else 0]
+    best = await builder.prepare_candidate(original, version.text, version.others)
     if isinstance(best, Outcome):
         raise InputError(f"The best version no longer builds. {best.reason}")
     return Source(path="runner.cu", text=await asyncio.to_thread(standalone_runner, original, best, record.shapes))

@@ -49,7 +49,7 @@ def standalone_runner(original: Prepared, best: Prepared, shapes: Sequence[Weigh
         given=given,
         versions=versions,
         shape=shapes[0].shape if shapes else dict.fromkeys(plan.dimensions, 1024) | plan.seen,
-        unchanged=best.source.text == original.source.text,
+        unchanged=best.source == original.source,
     )
     source = Source(path="runner.cu", text=text)
     name = best.kernel.name
@@ -75,7 +75,7 @@ def _version(prepared: Prepared, given: Arithmetic) -> dict[str, object]:
         "scope": own.scope,
         "helpers": own.helpers,
         "launch": launch,
-        "opts_in": "MaxDynamicSharedMemorySize" in prepared.source.text,
+        "opts_in": any("MaxDynamicSharedMemorySize" in file.text for file in prepared.source.views()),
     }
 
 
