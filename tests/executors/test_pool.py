@@ -7,7 +7,7 @@ import signal
 import psutil
 import pytest
 
-from benchmarks.harness import ROOT, judge, prepare
+from benchmarks.harness import EXAMPLES, ROOT, judge, prepare
 from kopt_daemon.executors.device import DeviceExecutor
 from kopt_daemon.executors.local import LocalExecutors
 from kopt_daemon.executors.pool import CardLostError, Pool
@@ -97,9 +97,10 @@ async def test_a_search_keeps_every_card_busy(tmp_path):
             self.running -= 1
             return await super().judge(*arguments)
 
+    text = (EXAMPLES / "vector_add.cu").read_text()
     executor, store = Wide(), Store(tmp_path / "store.sqlite")
     try:
-        run = await optimize(prepared(KERNEL.read_text()), (), Settings(), executor, store, None, lambda _: None)
+        run = await optimize(prepared(text), (), Settings(), executor, store, None, lambda _: None)
         assert [version.number for version in await store.versions(run.run_id)] == list(range(run.trials + 1))
     finally:
         await store.close()
