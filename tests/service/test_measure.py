@@ -111,6 +111,19 @@ async def test_one_kernels_trouble_does_not_stop_the_others(card, file):
         await card.ask(protocol.BenchRequest, file, text, kernel="broken")
 
 
+async def test_a_version_is_not_restored_under_a_launch_that_has_changed_elsewhere(card, tmp_path):
+    file, runner = tmp_path / "k.cuh", tmp_path / "run.cu"
+    text = "__global__ void apart(float* x) { x[blockIdx.x * 32 + threadIdx.x] = 1; }\n"
+    file.write_text(text)
+    runner.write_text('#include "k.cuh"\nvoid run(float* x, int n) { apart<<<n, 32>>>(x); }\n')
+    (first,) = (await card.ask(protocol.BenchRequest, file, text)).kernels
+    edited = text.replace("32", "64")
+    assert (await card.ask(protocol.RestoreRequest, file, edited, fingerprint=first.fingerprint)).after == text
+    runner.write_text(runner.read_text().replace("32", "64"))
+    with pytest.raises(InputError, match=r"run\.cu or a header has changed"):
+        await card.ask(protocol.RestoreRequest, file, edited, fingerprint=first.fingerprint)
+
+
 async def test_an_edit_is_reviewed_against_the_last_version_and_can_be_undone(card, file):
     text, neighbour = KERNEL.replace("NAME", "edited"), KERNEL.replace("NAME", "neighbour")
     (first,) = (await card.ask(protocol.BenchRequest, file, text)).kernels

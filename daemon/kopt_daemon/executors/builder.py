@@ -28,8 +28,8 @@ class Builder:
 
     async def prepare(self, source: Source, kernel: Kernel, project: Project, arch: str | None = None) -> Prepared:
         arch = arch or self.facts.arch
-        stamp = await asyncio.to_thread(lambda: dependency_stamp(source, project) + captures_stamp())
         source = await asyncio.to_thread(with_users, source, kernel)
+        stamp = await asyncio.to_thread(lambda: dependency_stamp(source, project) + captures_stamp())
         key = (source, stamp, kernel.name_span.start, kernel.name, project, arch)
         job = functools.partial(self._workers.run, Priority.INTERACTIVE, jobs.prepare, source, kernel, project, arch)
         return await self._prepared.get(key, job)

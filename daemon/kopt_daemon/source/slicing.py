@@ -47,10 +47,10 @@ def code_fingerprint(text: str) -> str:
 
 
 def dependency_stamp(source: Source, project: Project) -> str:
-    """A key for all that a compile reads besides the file itself: its flags and the project's headers."""
-    unit = unit_in_context(source, project)
-    headers = {file.path: file.text for file in unit.files if file is not unit.main}
-    return digest(repr(unit.flags), *(part for header in headers.items() for part in header))
+    """A key for all that a compile reads besides the source itself: its flags and the project's headers."""
+    units = [unit_in_context(source, project), *(load_unit(view, project) for view in source.views()[1:])]
+    headers = {file.path: file.text for unit in units for file in unit.files if file is not unit.main}
+    return digest(*(repr(unit.flags) for unit in units), *(part for header in headers.items() for part in header))
 
 
 def translation_units(source: Source, project: Project) -> list[TranslationUnit]:
