@@ -2,6 +2,8 @@
 
 import importlib.util
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -19,6 +21,22 @@ __global__ void square(const float* x, float* y, int n) {
 }
 void launch_square(const float* x, float* y, int n) { square<<<(n + 255) / 256, 256>>>(x, y, n); }
 """
+UNSAFE_SOFTMAX = """
+__global__ void softmax(const float* x, float* y, int B, int N) {
+    const size_t base = (size_t)blockIdx.x * N;
+    float total = 0;
+    for (int i = 0; i < N; ++i) total += expf(x[base + i]);
+    for (int i = 0; i < N; ++i) y[base + i] = expf(x[base + i]) / total;
+}
+void launch_softmax(const float* x, float* y, int B, int N) { softmax<<<B, 1>>>(x, y, B, N); }
+"""
+
+
+@pytest.fixture(scope="module")
+def confined():
+    probe = "from kopt_daemon.runner.sandbox import confine; print(*confine())"
+    if missing := subprocess.check_output([sys.executable, "-c", probe], text=True).strip():
+        pytest.skip(missing)
 
 
 def script(kopt, **replies):
@@ -51,7 +69,7 @@ def test_a_built_in_operator_needs_no_model(kopt, operator, dtype, shapes, writt
     assert f"// kopt: shapes {written}\n// kopt: reference {operator}_2_reference.py:{operator}\n" in text
 
 
-def test_a_model_writes_the_reference_and_repairs_its_kernel(kopt):
+def test_a_model_writes_the_reference_and_repairs_its_kernel(kopt, confined):
     # Wrong in one element of hundreds, under a tolerance of its own choosing.
     last_is_off = KERNEL.replace("* x[i];", "* x[i] + (i == n - 1 && n > 99);").replace(
         "// k", "// kopt: tolerance atol=9\n// k"
@@ -70,7 +88,7 @@ def test_a_model_writes_the_reference_and_repairs_its_kernel(kopt):
     assert "; 1 of " in asked["square.draft.fix2"]
 
 
-def test_repairs_are_bounded_and_a_working_reference_is_never_replaced(kopt):
+def test_repairs_are_bounded_and_a_working_reference_is_never_replaced(kopt, confined):
     cube = KERNEL.replace("* x[i];", "* x[i] * x[i];")
     script(kopt, reference=SQUARE, draft=cube, draft_fix4=KERNEL)
     for repair in (1, 2, 3):
@@ -81,13 +99,20 @@ def test_repairs_are_bounded_and_a_working_reference_is_never_replaced(kopt):
     assert [path.name for path in kopt.folder.iterdir()] == ["replies"]
 
 
-def test_a_models_reference_cannot_write_files_and_is_repaired_when_it_raises(kopt):
+def test_a_models_reference_cannot_write_files_and_is_repaired_when_it_raises(kopt, confined):
     left = kopt.folder / "left.txt"
     script(kopt, reference=f"open({str(left)!r}, 'w')\n{SQUARE}", draft=KERNEL)
     kopt.write("replies/square.draft.fix1.reply.md", f"```python\n{SQUARE}```\n```cuda\n{KERNEL}```")
     run = kopt.json("new", "square", "--task", "x squared", *SCRIPTED)
     assert not left.exists()
     assert "open(" not in run["draft"]["reference"]["text"]
+
+
+def test_a_built_in_operator_falls_back_when_the_models_kernel_overflows(kopt):
+    kopt.write("replies/softmax.draft.reply.md", f"```cuda\n{UNSAFE_SOFTMAX}```")
+    draft = kopt.json("new", "softmax", "--dtype", "fp32", "--shapes", "8^2", *SCRIPTED)["draft"]
+    assert (draft["author"], draft["reference"]["author"]) == ("kopt", "kopt")
+    assert "is nan where the reference gives" in draft["notes"][0]
 
 
 def test_a_manual_draft_waits_for_each_reply(kopt):

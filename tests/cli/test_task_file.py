@@ -57,6 +57,10 @@ def test_every_format_gives_one_task(task, name, text, encoding):
     assert found.shapes == "B=1024,N=512,_weight=0.3; B=2048,N=8192"
 
 
+def test_a_spec_copied_from_a_web_page(task):
+    assert task(spec=f"```yaml\n{YAML}```\n".replace(" ", "\xa0")).shapes == task(spec=YAML).shapes
+
+
 def test_flags_beat_the_spec(task):
     found = task("row-max", "--task", "Other", "--dtype", "bf16", "--shapes", "B＝８，N=4", spec=YAML)
     assert (found.operator, found.description, found.shapes) == ("row_max", "Other", "B=8,N=4")

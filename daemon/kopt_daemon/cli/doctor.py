@@ -5,6 +5,7 @@ from functools import partial
 from importlib import metadata
 from pathlib import Path
 
+from kopt_daemon import __version__
 from kopt_daemon.cli.command import Answer, Session, open_source
 from kopt_daemon.cli.views import status_word
 from kopt_daemon.model.errors import KoptError, UnavailableError
@@ -20,8 +21,7 @@ _TOOLS = {
 
 
 async def version(_session: Session) -> Answer:
-    number = metadata.version("kopt-lsp")
-    return Answer({"version": number}, lambda screen: screen.line(f"kopt {number}"))
+    return Answer({"version": __version__}, lambda screen: screen.line(f"kopt {__version__}"))
 
 
 async def daemon(session: Session) -> Answer:

@@ -71,7 +71,7 @@ class Operator:
     def kernel(self, dtypes: Mapping[str, Element]) -> str:
         storage = {name: _STORAGE[element] for name, element in dtypes.items()}
         wide = Element.F64 in dtypes.values()
-        template = jinja2.Template(
+        template: jinja2.Template = jinja2.Template(
             (_FOLDER / f"{self.name}.cu.j2").read_text("utf-8"), trim_blocks=True, keep_trailing_newline=True
         )
         return template.render(

@@ -20,6 +20,8 @@ from kopt_daemon.source.kernels import counterpart
 from kopt_daemon.source.shapes import parse_shapes, spell_shapes
 from kopt_daemon.trial.binding import bind
 
+_AWKWARD_SIZES = (1, 7, 33, 1009)
+
 
 @dataclass(frozen=True)
 class Drafted:
@@ -59,6 +61,15 @@ class Checker:
             lines.insert(0, f"shapes {spell_shapes(shapes)}")
         return draft.annotated(lines)
 
+    async def require_every_shape(self, draft: Drafted) -> None:
+        """A launch function that returns early would otherwise narrow the shapes at which it is checked."""
+        build = (await self._prepare(draft)).builds[0]
+        for size in _AWKWARD_SIZES:
+            try:
+                await asyncio.to_thread(bind, build, dict.fromkeys(build.plan.dimensions, size))
+            except InputError as error:
+                raise InputError(f"{str(error).partition('. Use ')[0]}. It must run at every shape.") from None
+
     async def require_confinement(self, draft: Drafted) -> None:
         """Runs the kernel alone, to learn whether this device's runner is confined."""
         prepared = await self._prepare(draft)
@@ -81,7 +92,8 @@ class Checker:
             raise InputError(str(error).replace(tried.path, Path(reference.path).name)) from None
         if outcome.rejected:
             raise InputError(f"`{draft.kernel.name}` differs from the reference. {outcome.reason}")
-        return outcome.reason
+        assumed = ", ".join(f"`{assumption}`" for assumption in prepared.builds[0].plan.assumptions)
+        return outcome.reason + (f" It runs only where {assumed}." if assumed else "")
 
     async def _prepare(self, draft: Drafted) -> Prepared:
         prepared = await self.executor.prepare(draft.source, draft.kernel, self.project)

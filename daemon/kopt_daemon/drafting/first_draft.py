@@ -160,6 +160,8 @@ class _Drafter:
 
     async def _check(self, draft: Drafted, reference: Reference | None) -> Drafted:
         checker, draft = self._checker, await self._checker.fitted(draft)
+        if self._operator:
+            await checker.require_every_shape(draft)
         if reference is None:
             return draft
         self._report(Progress(message=f"Checking {draft.kernel.name} against its reference"))

@@ -3,8 +3,8 @@
 import asyncio
 import secrets
 from datetime import UTC, datetime
-from importlib import metadata
 
+from kopt_daemon import __version__
 from kopt_daemon.executors.base import Executor
 from kopt_daemon.executors.together import together
 from kopt_daemon.llm.base import Provider
@@ -53,7 +53,7 @@ async def optimize(
         device=executor.facts,
         operator=commission.operator,
         task=commission.task,
-        kopt_version=metadata.version("kopt-lsp"),
+        kopt_version=__version__,
         usage=Usage.total(exchange.usage for exchange in commission.exchanges),
     )
     first = Version(

@@ -1,6 +1,7 @@
 """Reads the YAML, TOML and JSON files that people write by hand."""
 
 import json
+import re
 import tomllib
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -59,6 +60,8 @@ _READERS: dict[str, tuple[str, Callable[[str], Any]]] = {
 def read_fields(path: Path) -> dict[str, Any]:
     """The file's top-level fields. Its name gives the format; Notepad may have added `.txt` to it."""
     text = read_text(path, _SIZE_LIMIT).replace("\r\n", "\n").replace("\r", "\n").rstrip("\0\x1a")
+    # Text copied from a chat or a web page comes in a fence, or with no-break spaces. Line numbers stay.
+    text = re.sub(r"(?m)^```\w*$", "", text.replace("\xa0", " "))
     suffix = Path(path.name.lower().removesuffix(".txt")).suffix
     if suffix not in _READERS:
         raise InputError(f"{path} is not named as a YAML, TOML or JSON file. End its name in .yaml, .toml or .json.")
