@@ -38,7 +38,9 @@ def entries(words):
     for route in find_routes(source, kernel, find_launch_sites(source, kernel), annotations):
         with suppress(UnplannedError):
             launch = route.follow(annotations, "sm_90")
-            yield Draft(launch, read_signature(route.unit, kernel, launch.instance, ()), annotations, ()).entry()[1]
+            yield Draft(launch, read_signature(route.unit, kernel, launch.instance, ()), annotations, (), None).entry()[
+                1
+            ]
 
 
 def test_the_intact_code_gives_a_launcher():
