@@ -16,7 +16,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
 CANDIDATES = ROOT / "tests" / "candidates"
-KOPT = str(Path(sys.executable).with_name("kopt"))
+KOPT = shutil.which("kopt", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]))
 
 needs_no_gpu = pytest.mark.skipif(
     any(Path(file).exists() for file in ("/dev/nvidiactl", "/dev/dxg")), reason="this machine has a GPU"
