@@ -97,9 +97,9 @@ def test_a_formula_that_fails_only_at_large_sizes_gets_a_limit():
     check(found, (f"n <= {17 << 15}",), x="n", part="1")
 
 
-def test_a_radius_is_kept_below_the_length():
+def test_a_radius_that_grows_with_the_length_gets_no_limit():
     found = infer("float* x, int n, int r", "for (int j = 0; j < n - r; ++j) x[j] = x[j + r] + x[n - 2 * r];", "1", "1")
-    check(found, ("r <= 48",), x="n")
+    check(found, x="n")
 
 
 @pytest.mark.parametrize(("seen", "limit"), [({}, 256), ({"n": 5000}, 5000)])
@@ -110,7 +110,7 @@ def test_a_limit_never_excludes_the_programs_own_shape(seen, limit):
 def test_a_flat_grid_without_a_bounds_check():
     seen = {"a": 8, "b": 1024, "c": 768}
     found = infer("float* x, int a, int b, int c", FLAT + "x[i] = 0;", "(a * b * c + 255) / 256", seen=seen)
-    check(found, ("b % 256 == 0",), x="a * b * c")
+    check(found, ("a * b * c % 256 == 0",), x="a * b * c")
 
 
 def test_a_stencil_gets_its_whole_image():
@@ -164,10 +164,54 @@ def test_waiting_at_a_barrier_object_ends():
     check(infer("float* x, int n", body, "1"), x="n")
 
 
-def test_an_irregular_dimension_keeps_the_programs_value():
+def test_a_dimension_is_not_pinned_to_ease_a_fit():
     body = FLAT + "if (i < n / heads * heads) x[i] = 0;"
     found = infer("float* x, int n, int heads", body, seen={"n": 768, "heads": 12})
-    check(found, ("heads == 12", "n % 12 == 0"), x="n")
+    check(found, ("n - heads >= 0",), x="heads * (n / heads)")
+
+
+def test_a_pinned_dimension_is_named():
+    found = infer("float* x, int n, int m", FLAT + "if (i < n) x[i + m * m * m] = 0;", seen={"n": 768, "m": 3})
+    check(found, ("m == 3",), x="n + 27")
+    assert found.pinned == ("m",)
+
+
+@pytest.mark.parametrize(
+    ("statement", "assuming", "x", "y"),
+    [
+        ("if (i < n / 2) y[i] = x[2 * i] + x[2 * i + 1]", (), "n", "n // 2"),
+        ("if (i < (n + 1) / 2) y[i] = x[2 * i]", (), "n", "(n + 1) // 2"),
+        ("if (i < (n + 1) / 3) y[i] = x[3 * i] + x[3 * i + 1]", (), "n", "(n + 1) // 3"),
+        ("if (i < n / 4 * 4) atomicAdd(y, x[i])", ("n % 4 == 0",), "n", "1"),
+        ("if (i < (n + 3) / 4 * 4) y[blockIdx.x] = x[i]", ("n % 4 == 0",), "n", "(n + 255) // 256"),
+    ],
+)
+def test_divisibility_is_assumed_only_where_the_kernel_needs_it(statement, assuming, x, y):
+    check(infer("float* x, float* y, int n", f"{FLAT} {statement};"), assuming, x=x, y=y)
+
+
+def test_a_window_with_padding_stride_and_dilation():
+    positions = "(n + 2 * p - d * (k - 1) - 1) / s + 1"
+    body = f"""{FLAT} int m = {positions}; if (i >= m) return; float sum = 0;
+        for (int j = 0; j < k; ++j) {{
+            int at = i * s - p + j * d;
+            if (at >= 0 && at < n) sum += w[j] * x[blockIdx.y * n + at];
+        }}
+        y[blockIdx.y * m + i] = sum;"""
+    found = infer("float* x, float* w, float* y, int c, int n, int k, int s, int p, int d", body, "n / 256 + 2;c")
+    check(found, ("n + 2 * p - d * (k - 1) - 1 >= 0",), x="c * n", w="k", y=f"c * ({positions})")
+
+
+def test_reads_that_a_hash_and_a_threshold_decide():
+    body = FLAT + "if (i < n) y[i] = (i + seed) * 2654435761u / 4294967296.f < p * 0.4f ? 0 : x[i];"
+    check(infer("float* x, float* y, float p, int seed, int n", body), x="n", y="n")
+
+
+def test_lengths_that_a_dimension_clamps():
+    body = FLAT + "if (i < n) for (int j = 0; j < min(len[i], t); ++j) x[i * t + j] = 0;"
+    found = infer("float* x, int* len, int n, int t", body)
+    check(found, x="n * t", len="n")
+    assert found.buffers["len"].values.high == "t + t // 4 + 2"
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from kopt_daemon.analysis.ptx.sites import Site
 from kopt_daemon.analysis.ptx.sliced import SlicedKernel, slice_kernel
 from kopt_daemon.analysis.ptx.tracer import Fill
 from kopt_daemon.model.build import Binary
-from kopt_daemon.model.launch import Dim3, Geometry, Launch, Pointer
+from kopt_daemon.model.launch import Dim3, Geometry, Launch, Pointer, Value
 
 ON_CHIP = "shared or local memory"
 """Stands among `BufferUse.indexes` for any array that is not a buffer."""
@@ -19,6 +19,7 @@ TOO_LONG = "its loops run too long to trace"
 
 _BUDGET = 60_000
 _QUICK_BUDGET = 2_500
+_STRAY_BYTES = 2**14
 _LANES = 4096
 _MOST_LANES = 1 << 20
 
@@ -35,6 +36,8 @@ class BufferUse:
     indexes: frozenset[str] = frozenset()
     """The buffers whose addresses come from this one's values."""
     bounds_loop: bool = False
+    follows_data: bool = field(default=False, compare=False)
+    """Whether the contents of buffers decide what is touched of this one."""
 
 
 @dataclass
@@ -70,6 +73,17 @@ def trace_footprint(binary: Binary, launch: Launch) -> Footprint:
     return footprint
 
 
+def footprints_at_other_thresholds(binary: Binary, launch: Launch) -> Iterator[Footprint]:
+    """A float argument that only steers branches, as a dropout's probability does, hides accesses at most values."""
+    kernel = slice_kernel(binary.ptx, binary.entry)
+    for value in (0.0, 1.0) if kernel and kernel.has_thresholds else ():
+        arguments = tuple(
+            Value(element=each.element, value=value) if isinstance(each, Value) and each.element.is_float else each
+            for each in launch.arguments
+        )
+        yield trace_footprint(binary, launch.model_copy(update={"arguments": arguments}))
+
+
 def misbehaviour(binary: Binary, launch: Launch) -> str | None:
     """How the launch certainly goes wrong, whatever its buffers hold. None promises nothing."""
     kernel = slice_kernel(binary.ptx, binary.entry)
@@ -82,6 +96,19 @@ def misbehaviour(binary: Binary, launch: Launch) -> str | None:
         if buffer and touch.high > buffer.size and kernel.is_certain(site):
             return f"a {site.kind} ends {touch.high - buffer.size:,} bytes past the end of `{buffer.name}`"
     return next(_faults(tracer, only_certain=True), None)
+
+
+def stray_access(binary: Binary, launch: Launch) -> str | None:
+    """An access before a buffer's start, in a trace with each loop cut short. Loaded values are guessed."""
+    kernel = slice_kernel(binary.ptx, binary.entry)
+    if kernel is None:
+        return None
+    tracer = BoundsTracer(kernel, binary, launch, _edges(launch.geometry.grid, 1), "usual")
+    tracer.run(kernel.blocks, _BUDGET, loop_limit=2)
+    for (site, region), touch in tracer.touches.items():
+        if region in tracer.buffers and touch.low < -_STRAY_BYTES and not kernel.address_guesses(site):
+            return f"a {site.kind} {_fault_of(tracer, site, region, touch)}"
+    return None
 
 
 def bytes_moved(binary: Binary, launch: Launch) -> int | None:
@@ -152,6 +179,7 @@ def _record(footprint: Footprint, tracer: BoundsTracer) -> None:
             use.written |= site.kind != "load"
             use.atomic |= site.kind == "atomic"
             use.bounds_loop |= site.index in tracer.kernel.loop_bounds
+            use.follows_data |= not tracer.kernel.is_certain(site)
             loaded.setdefault(site.index, []).append(use)
     for site, region in tracer.touches:
         for guess in tracer.kernel.index_guesses(site):

@@ -98,6 +98,8 @@ class Launcher(Frozen):
     """The names under which the plan's expressions read the results."""
     pins: tuple[tuple[str, str], ...] = ()
     """Host variables that kopt gave a value; an empty one stands for what the caller passes."""
+    block_sizes: tuple[tuple[str, str], ...] = ()
+    """Inputs that callers choose as the block's size, each with the name under which a shape may override it."""
     route: int | None = 0
     """Which of the ways to the kernel's launches this is; None for a captured launch that follows none."""
     twins: tuple["Launcher", ...] = ()
@@ -129,3 +131,9 @@ class LaunchPlan(Frozen):
     """Unlike `assumptions`, which name only dimensions, these need the launcher: `bind` checks both."""
     notes: tuple[str, ...] = ()
     """What kopt had to choose or leave out, for the user to see."""
+
+    @property
+    def narrowing(self) -> str | None:
+        """What every verified shape satisfies, so that a candidate may rely on it."""
+        tested = (condition.text for condition in self.conditions if condition.holds.startswith("condition."))
+        return ", ".join(f"`{each}`" for each in (*self.assumptions, *tested)) or None

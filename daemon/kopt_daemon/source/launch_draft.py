@@ -113,7 +113,7 @@ class Draft:
             return value
         output = f"argument.{field.name}"
         self.outputs[output] = text
-        if root and (dimension := self.inputs.variables.get(root)):
+        if root and root not in self.inputs.block_sizes and (dimension := self.inputs.variables.get(root)):
             fits = f"{dimension} fits its type on the host"
             self.conditions.append(Condition(holds=f"{output} == ({dimension})", text=fits))
             return dimension

@@ -31,6 +31,8 @@ class Inputs:
         self.seen: Shape = {}
         self.pins: dict[str, str] = {}
         self.notes: list[str] = []
+        self.block_sizes: list[Variable] = []
+        """Those of `variables` that kopt gave a number, and that callers may give another."""
 
     def pin_equalities(self, guards: Sequence[str]) -> None:
         """`case 64:` and `if (size == 64)` leave a variable no choice."""
@@ -70,12 +72,19 @@ class Inputs:
         """Leaves no free variable in `texts`. New dimensions avoid the names in `taken`."""
         while free := self._values.free(texts, self.variables):
             if (value := self._setting(free[0])) is not None:
-                self._pin(free[0], value)
+                if free[0] in self.block_sizes:
+                    self.variables[free[0]] = value
+                else:
+                    self._pin(free[0], value)
                 continue
             name = re.sub(r"\W+", "_", self._names_of(free[0])[0], flags=re.ASCII).strip("_") or "size"
             while name in self.dimensions or name in taken:
                 name += "_"
             self._add_dimension(free[0], name)
+
+    def open_block_sizes(self) -> tuple[tuple[str, str], ...]:
+        named = ((each.key, re.sub(r"\W+", "_", self._names_of(each)[0], flags=re.ASCII)) for each in self.block_sizes)
+        return tuple((key, name) for key, name in named if name not in self.dimensions)
 
     def are_enough_for(self, text: str) -> bool:
         return not self._values.free([text], self.variables)
@@ -83,7 +92,7 @@ class Inputs:
     def decide(self, text: str) -> bool:
         """Whether the text depends on the dimensions, and on nothing else that is free."""
         reached = self._values.reach([text], self.variables)
-        return self.are_enough_for(text) and not self.variables.keys().isdisjoint(reached)
+        return self.are_enough_for(text) and not (self.variables.keys() - self.block_sizes).isdisjoint(reached)
 
     def _pin(self, variable: Variable, value: str) -> None:
         self.pins[variable.key] = value
@@ -151,6 +160,8 @@ class Inputs:
             axes = re.match(r"dim3\((.*)\)", (block and block.value) or self._launch.configuration[1])
             if self._threads and not seen and (axes is None or len(SYMBOL.findall(axes[1])) == 1):
                 return str(self._threads)
+            if not seen and not self._is_frozen(variable):
+                self.block_sizes.append(variable)
             return self._choose(variable, seen or _THREADS_BY_AXES.get(len(SYMBOL.findall(axes[1])) if axes else 1, 8))
         return None
 

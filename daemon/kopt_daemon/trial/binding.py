@@ -60,7 +60,8 @@ def bind_plan(plan: LaunchPlan, shape: Shape, scalars: Mapping[str, float] | Non
 
 def run_launcher(launcher: Launcher, shape: Shape) -> tuple[Geometry, dict[str, Number]]:
     """The geometry, unchecked, and the value of every name that the plan's expressions may use."""
-    inputs = tuple(int(evaluate(value, shape)) for _, value in launcher.inputs)
+    chosen = {key: name for key, name in launcher.block_sizes if name in shape}
+    inputs = tuple(int(evaluate(chosen.get(key, value), shape)) for key, value in launcher.inputs)
     geometry, results = _run(launcher.ptx, launcher.entry, inputs)
     sizes = dict(zip(GEOMETRY_NAMES, geometry.grid + geometry.block, strict=True))
     return geometry, {**dict(zip(launcher.outputs, results, strict=True)), **sizes, **shape}
@@ -80,7 +81,8 @@ def _launcher(plan: LaunchPlan) -> Launcher:
 
 
 def _check_dimensions(plan: LaunchPlan, shape: Shape) -> None:
-    if shape.keys() != set(plan.dimensions):
+    optional = dict(plan.launcher.block_sizes).values() if plan.launcher else ()
+    if not set(plan.dimensions) <= shape.keys() <= {*plan.dimensions, *optional}:
         names = ", ".join(plan.dimensions) or "none"
         raise InputError(f"The shape {format_shape(shape)} does not match the kernel's dimensions, which are: {names}.")
 
@@ -104,7 +106,12 @@ def _checked(geometry: Geometry, shape: Shape) -> Geometry:
 
 def _allocation(buffer: Buffer, values: Mapping[str, Number], shape: Shape) -> Allocation:
     items = evaluate(buffer.extent, values)
-    if items != int(items) or not 1 <= items * buffer.lanes * buffer.element.size <= _MAX_BYTES:
+    axes = tuple(int(evaluate(axis, values)) for axis in buffer.axes)
+    if (
+        items != int(items)
+        or min(axes, default=1) < 1
+        or not 1 <= items * buffer.lanes * buffer.element.size <= _MAX_BYTES
+    ):
         raise InputError(
             f"At {format_shape(shape)}, `{buffer.name}` would hold `{buffer.extent}` = {items} items. "
             "Use another shape, or correct the extent with `// kopt: arg`."
@@ -121,7 +128,7 @@ def _allocation(buffer: Buffer, values: Mapping[str, Number], shape: Shape) -> A
         alignment=buffer.alignment,
         values=bounds,
         symbol=buffer.symbol,
-        axes=tuple(int(evaluate(axis, values)) for axis in buffer.axes),
+        axes=axes,
         given=buffer.given if buffer.given and buffer.given.shape == shape else None,
     )
 

@@ -16,6 +16,7 @@ from kopt_daemon.source.routes import UnplannedError
 from kopt_daemon.source.shapes import parse_shapes
 from kopt_daemon.source.signature import Field, Signature
 from kopt_daemon.trial.binding import bind_plan
+from kopt_daemon.trial.constraints import Constraints
 
 _PROBE_SIZES = (256, 1024, 64, 32, 4096, 16, 8, 4, 2, 1, 768, 1000, 3)
 _SETUP_SIZES = {1: 65536, 2: 4096, 3: 256}
@@ -33,6 +34,7 @@ def probe_shapes(plan: LaunchPlan, annotations: Annotations | None = None) -> It
     for size in _PROBE_SIZES if plan.dimensions else (1,):
         uniform = dict.fromkeys(plan.dimensions, size)
         yield from (uniform | plan.seen, uniform) if plan.seen else (uniform,)
+        yield Constraints(plan.assumptions).satisfy(uniform)
     # One size must be a multiple of a large tile, while the others multiply into the grid's y or z.
     for name in plan.dimensions:
         yield dict.fromkeys(plan.dimensions, 4) | {name: _PROBE_SIZES[0]}
@@ -100,6 +102,7 @@ def with_extents(plan: LaunchPlan, binary: Binary, draft: Draft, annotations: An
             return _completed(fixed, once)
     if not missing:
         return _completed(plan, traced)
+    missing = [each for each in missing if each.name in traced.unknown] or missing
     guess = " * ".join(plan.dimensions[:2]) or "gridDim.x * blockDim.x"
     raise UnplannedError(
         f"kopt cannot tell the extent of {', '.join(f'`{each.name}`' for each in missing)}: {traced.reason}. "
@@ -137,7 +140,10 @@ def _may_index(buffer: Buffer) -> bool:
 
 
 def _trace(plan: LaunchPlan, binary: Binary) -> Extents:
-    return infer_extents(binary, lambda shape: bind_plan(plan, shape), plan.dimensions, plan.seen)
+    # Addresses can be traced where rows overlap, and a fit needs to vary one dimension at a time.
+    free = plan.model_copy(update={"assumptions": Constraints(plan.assumptions).without_bounds()})
+    sized = [buffer.name for buffer in plan.buffers if buffer.axes]
+    return infer_extents(binary, lambda shape: bind_plan(free, shape), plan.dimensions, plan.seen, sized)
 
 
 def _missing(plan: LaunchPlan, traced: Extents) -> list[Buffer]:
@@ -156,8 +162,10 @@ def _completed(plan: LaunchPlan, traced: Extents) -> LaunchPlan:
     added = [name for name in traced.dimensions if any(name in names_in(text) for text in texts)]
     dimensions = (*plan.dimensions, *added)
     assumed = [each for each in traced.assumptions if set(names_in(each)) <= set(dimensions)]
-    assumptions = tuple(dict.fromkeys([*plan.assumptions, *assumed]))
-    return plan.model_copy(update={"buffers": buffers, "dimensions": dimensions, "assumptions": assumptions})
+    assumptions = tuple({each.replace(" ", ""): each for each in (*plan.assumptions, *assumed)}.values())
+    held = [f"Not verified: other values of `{name}`, at which no formula gives the extents." for name in traced.pinned]
+    update = {"buffers": buffers, "dimensions": dimensions, "assumptions": assumptions}
+    return plan.model_copy(update={**update, "notes": (*plan.notes, *held)})
 
 
 def _stated_extent(buffer: Buffer, plan: LaunchPlan) -> str | None:

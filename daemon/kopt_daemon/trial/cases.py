@@ -13,6 +13,7 @@ from kopt_daemon.runner.given import is_given
 from kopt_daemon.runner.messages import Case, Contents
 from kopt_daemon.source import cues
 from kopt_daemon.trial.binding import bind
+from kopt_daemon.trial.block_sizes import at_other_block_sizes
 from kopt_daemon.trial.scout import Budget, Scout
 
 _ON_CUE = (Contents.POISON, Contents.PADDED, Contents.NONFINITE, Contents.EMPTY_MASK)
@@ -50,6 +51,8 @@ class CaseMaker:
             # A reference function is not written for inputs that only the kernel's text hints at.
             if not scout.build.plan.reference:
                 cases += [*self._special_values(launch), *self._null_pointers(launch), *self._padding(launch)]
+        for usual in cases[:2]:
+            cases += await at_other_block_sizes(scout, usual)
         cases += self._alignments(awkward, even)
         for launch in await self._launches(space.long(), scout.long_budget):
             cases.append(self.case(launch))

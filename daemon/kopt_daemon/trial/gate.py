@@ -153,6 +153,10 @@ class Trial:
         detail = f"{self._coverage()}, judged against {study.truth}"
         if tolerance := study.scout.build.plan.tolerance:
             detail += f", within the stated rtol={tolerance.rtol:g}, atol={tolerance.atol:g}"
+        if narrowings := dict.fromkeys(
+            filter(None, (each.study.scout.build.plan.narrowing for each in self._verifiers))
+        ):
+            detail += f"; only where {' or '.join(narrowings)}"
         if skipped := sum(verifier.skipped for verifier in self._verifiers):
             detail += f"; {skipped} more left out, where the original itself fails"
         self._checks.append(Check(name="outputs", status="passed", detail=detail))

@@ -100,7 +100,8 @@ class Planner:
         draft = self.draft
         inputs = tuple((each.key, draft.inputs.variables[each]) for each in draft.entry()[0])
         pins = tuple(draft.inputs.pins.items())
-        return Launcher(ptx="", entry=LAUNCH_ENTRY, inputs=inputs, outputs=tuple(draft.outputs), pins=pins, route=route)
+        launcher = Launcher(ptx="", entry=LAUNCH_ENTRY, inputs=inputs, outputs=tuple(draft.outputs), pins=pins)
+        return launcher.model_copy(update={"route": route, "block_sizes": draft.inputs.open_block_sizes()})
 
     def _compiled_signature(self) -> Signature:
         try:

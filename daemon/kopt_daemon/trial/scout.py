@@ -133,6 +133,7 @@ class Scout:
             await self.working_case(smallest[0], timed=False)
         if launch is None:
             raise InputError(
-                f"kopt found no shape at which `{self.build.instance}` stays inside its buffers. {ANNOTATE}"
+                f"kopt found no shape at which `{self.build.instance}` stays inside its buffers. "
+                f"{self.space.failure()} {ANNOTATE}"
             )
         return launch.shape

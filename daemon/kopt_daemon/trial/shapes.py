@@ -9,8 +9,10 @@ from kopt_daemon.model.build import Build
 from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.launch import Launch
-from kopt_daemon.model.shape import Shape
+from kopt_daemon.model.shape import Shape, format_shape
 from kopt_daemon.trial.binding import bind
+from kopt_daemon.trial.constraints import Constraints
+from kopt_daemon.trial.windows import usual_windows
 
 # Each row is dealt to the dimensions in every rotation. Values past the third are small, to bound the volume.
 _ODD = (67, 33, 19, 5, 3)
@@ -20,6 +22,8 @@ _LENGTHS = (2, 3, 7, 31, 32, 33, 255, 256, 257, 1000, 1023, 1025, 4098, 16384, 6
 _ODD_LENGTH, _EVEN_LENGTH = 4099, 8192
 _LONG, _VERY_LONG = 70_001, 3_000_017
 """Past 2^16, where a grid's y and 16-bit counters give out; and past any grid that stays resident."""
+_WINDOWS = (3, 2, 1, 2, 5, 1, 3, 1, 4, 2, 7)
+_WIDE_WINDOWS = (9, 17, 33)
 _POWERS = tuple(2**exponent for exponent in range(11))
 
 _FULL_BYTES = 600 << 20
@@ -37,11 +41,44 @@ class ShapeSpace:
         self._build, self._facts = build, facts
         self._dimensions = build.plan.dimensions
         self._launches: dict[tuple[int, ...], Launch | None] = {}
+        self._constraints = Constraints(build.plan.assumptions)
+        self._windows = usual_windows(build.plan)
 
     def _deal(self, pattern: tuple[int, ...], turn: int = 0) -> Shape:
-        count = len(self._dimensions)
+        count = len(self._dealt)
         values = [*pattern, *[2] * count][:count]
-        return {name: values[(index - turn) % count] for index, name in enumerate(self._dimensions)}
+        return self._shaped({name: values[(index - turn) % count] for index, name in enumerate(self._dealt)})
+
+    @cached_property
+    def _strides(self) -> tuple[str, ...]:
+        """Leading dimensions and pitches: each must cover other dimensions, and bounds none itself."""
+        bounds = [(name, set(below)) for name, below in self._constraints.lower_bounds()]
+        widths = {width for _, below in bounds for width in below}
+        found = {name for name, below in bounds if below.isdisjoint(self._windows)} - widths - self._windows.keys()
+        return tuple(name for name in self._dimensions if name in found)
+
+    @cached_property
+    def _dealt(self) -> tuple[str, ...]:
+        return tuple(name for name in self._dimensions if name not in (*self._windows, *self._strides))
+
+    def _satisfying(self, shape: Shape) -> Shape:
+        return self._constraints.satisfy(shape) if self._constraints.relate_dimensions else shape
+
+    def _shaped(self, sizes: Shape) -> Shape:
+        """The sizes, with the usual windows and with no gap between rows."""
+        values = sizes | self._windows | dict.fromkeys(self._strides, 1)
+        return self._satisfying({name: values[name] for name in self._dimensions})
+
+    def _padded(self, shape: Shape, gap: int) -> Shape:
+        """Each stride gets another gap, so that none can stand in for another."""
+        return shape | {name: shape[name] + gap * (2 * place + 1) for place, name in enumerate(self._strides)}
+
+    def _varied(self, shape: Shape, turn: int) -> Shape:
+        count = len(_WINDOWS)
+        windows = {
+            name: _WINDOWS[(turn + place * (1 + turn // count)) % count] for place, name in enumerate(self._windows)
+        }
+        return self._padded(shape | windows, (0, 1, 8)[turn % 3])
 
     def bound(self, shape: Shape) -> Launch | None:
         key = tuple(shape[name] for name in self._dimensions)
@@ -56,6 +93,8 @@ class ShapeSpace:
     @cached_property
     def _checks_bounds(self) -> bool:
         """A fault costs a process, so a kernel that strays at awkward shapes has every shape traced first."""
+        if self._windows:
+            return False
         launches = [self.bound(self._deal(pattern)) for pattern in _PATTERNS[:2]]
         return all(launch and not misbehaviour(self._build.binary, launch) for launch in launches)
 
@@ -71,7 +110,21 @@ class ShapeSpace:
         plan = self._build.plan
         uniform = [dict.fromkeys(self._dimensions, size) for size in (*_POWERS[5:], *reversed(_POWERS[:5]))]
         guesses = [*uniform, *(shape | plan.seen for shape in uniform), *(timed.shape for timed in plan.shapes)]
+        if self._windows or self._constraints.relate_dimensions:
+            guesses = [*map(self._shaped, uniform), *map(self._satisfying, guesses)]
         return next((shape for shape in guesses if self.launch(shape)), None)
+
+    def failure(self) -> str:
+        """A shape that was tried, and why it does not do."""
+        shape = self.awkward()
+        try:
+            launch = bind(self._build, self._constraints.satisfy(shape))
+        except InputError as error:
+            return str(error).partition(" Use ")[0]
+        why = misbehaviour(self._build.binary, launch) or "it faults or takes too long"
+        if launch.geometry.shared_bytes > self._facts.max_shared_bytes:
+            why = f"it needs {launch.geometry.shared_bytes:,} bytes of shared memory"
+        return f"At {format_shape(launch.shape)}, for one, {why}."
 
     @cached_property
     def _steps(self) -> Shape:
@@ -86,14 +139,16 @@ class ShapeSpace:
 
     def nearest(self, shape: Shape) -> Shape | None:
         """The shape itself if the original can run it, else a close one that it can."""
+        shape = self._satisfying(shape)
         if self.launch(shape):
             return shape
         if self._base is None:
             return None
         rounded = {name: -(-value // self._steps[name]) * self._steps[name] for name, value in shape.items()}
-        repairs = [rounded, *(rounded | {name: value} for name, value in self._base.items())]
+        repairs = [rounded, *([self._shaped(rounded)] if self._windows else ())]
+        repairs += [rounded | {name: value} for name, value in self._base.items()]
         repairs += [self._base | {name: rounded[name]} for name in sorted(shape, key=lambda name: -shape[name])]
-        return next((repair for repair in (*repairs, self._base) if self.launch(repair)), None)
+        return next((repair for repair in map(self._satisfying, (*repairs, self._base)) if self.launch(repair)), None)
 
     @cached_property
     def sizes(self) -> tuple[str, ...]:
@@ -110,17 +165,18 @@ class ShapeSpace:
         return tuple(filter(is_size, self._dimensions))
 
     def _typical(self, length: int, pattern: tuple[int, ...]) -> Shape:
-        return next(self._thin(length, 3)) if len(self.sizes) == 1 else self._deal(pattern)
+        return next(self._thin(length, 3), self._deal(pattern)) if len(self.sizes) == 1 else self._deal(pattern)
 
     def awkward(self) -> Shape:
-        return self._typical(_ODD_LENGTH, _ODD)
+        return self._padded(self._typical(_ODD_LENGTH, _ODD), 3)
 
     def round(self) -> Shape:
         """A shape that takes a candidate's vectorized, full-tile paths."""
         return self._typical(_EVEN_LENGTH, _EVEN)
 
     def _thin(self, length: int, others: int) -> Iterator[Shape]:
-        return (dict.fromkeys(self._dimensions, others) | {name: length} for name in self.sizes)
+        names = (name for name in self.sizes if name in self._dealt)
+        return (self._shaped(dict.fromkeys(self._dimensions, others) | {name: length}) for name in names)
 
     def small(self) -> list[Shape]:
         shapes = [dict.fromkeys(self._dimensions, 1)]
@@ -128,8 +184,14 @@ class ShapeSpace:
             shapes += [shape for length in _LENGTHS for shape in self._thin(length, 5)]
         if len(self._dimensions) == 1:
             return shapes
-        shapes += [self._deal(pattern, turn) for pattern in _PATTERNS for turn in range(len(self._dimensions))]
-        return [*shapes, *self._thin(1, 37), *self._thin(1031, 1), *self._thin(4100, 4)]
+        shapes += [self._deal(pattern, turn) for pattern in _PATTERNS for turn in range(len(self._dealt))]
+        shapes += [*self._thin(1, 37), *self._thin(1031, 1), *self._thin(4100, 4)]
+        if not self._windows and not self._strides:
+            return shapes
+        odd = self._deal(_ODD)
+        alone = [odd | {name: size} for name in self._windows for size in _WIDE_WINDOWS]
+        alone += [odd | {name: odd[name] + 5} for name in self._strides]
+        return [odd, self._padded(self.round(), 16), *(self._varied(*pair[::-1]) for pair in enumerate(shapes)), *alone]
 
     def long(self) -> list[Shape]:
         return list(self._thin(_VERY_LONG if len(self.sizes) == 1 else _LONG, 3))
@@ -139,7 +201,7 @@ class ShapeSpace:
 
     def shrink(self, shape: Shape) -> Shape | None:
         """A shape about a quarter the size, if there is one."""
-        for name in sorted(shape, key=lambda name: -shape[name]):
+        for name in sorted(shape, key=lambda name: (name in self._windows, -shape[name])):
             smaller = self.nearest(shape | {name: max(shape[name] // 4, 1)})
             if smaller and volume(smaller) < volume(shape):
                 return smaller
@@ -148,7 +210,7 @@ class ShapeSpace:
     def full(self, free_bytes: int) -> Shape | None:
         """The program's own shape if it is big enough to time, else one grown to several times a GPU's L2."""
         seen = self._build.plan.seen
-        shape = self.nearest(dict.fromkeys(self._dimensions, 32) | seen)
+        shape = self.nearest(self._shaped(dict.fromkeys(self._dimensions, 32)) | seen)
         if shape is None or (launch := self.bound(shape)) is None:
             return None
         # Verifying holds a second copy of the outputs, and a truth up to four times as wide.
@@ -158,20 +220,20 @@ class ShapeSpace:
         if shape == seen and launch.size >= _REALISTIC_BYTES:
             return shape
         # A small constant in the program is more likely a radius or a count of channels than a size.
-        growing = [name for name in shape if name not in seen or seen[name] >= min(64, max(seen.values()))]
+        growing = [name for name in self._dealt if name not in seen or seen[name] >= min(64, max(seen.values()))]
         while growing:
             name = min(growing, key=shape.__getitem__)
-            larger = shape | {name: shape[name] * 2}
+            larger = self._satisfying(shape | {name: shape[name] * 2})
             grown = self.bound(larger)
-            if grown and launch.size < grown.size <= limit and _moderate(grown) and self.launch(larger):
+            if grown and launch.size < grown.size <= limit and self._is_moderate(grown) and self.launch(larger):
                 shape, launch = larger, grown
             else:
                 growing.remove(name)
         return shape
 
-
-def _moderate(launch: Launch) -> bool:
-    return volume(launch.shape) <= _FULL_VOLUME and all(buffer.count <= _FULL_ELEMENTS for buffer in launch.buffers)
+    def _is_moderate(self, launch: Launch) -> bool:
+        work = volume({name: value for name, value in launch.shape.items() if name not in self._strides})
+        return work <= _FULL_VOLUME and all(buffer.count <= _FULL_ELEMENTS for buffer in launch.buffers)
 
 
 def typical_launch(build: Build, facts: DeviceFacts) -> Launch | None:

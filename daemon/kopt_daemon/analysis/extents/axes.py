@@ -9,6 +9,7 @@ from kopt_daemon.analysis.extents.prober import Counts, Prober
 from kopt_daemon.model.shape import Shape
 
 _POWERS = tuple(2**power for power in range(14))
+_ODD_STEPS = (3, 5, 6, 7)
 _NEAR = 96
 _FAR = 300
 _FARTHEST = 1 << 15
@@ -27,8 +28,10 @@ class Axis:
 
 
 def scan(prober: Prober, base: Shape, name: str, extra_steps: Iterable[int]) -> Axis | None:
-    for step in sorted({*_POWERS, *extra_steps}):
-        if axis := _Line(prober, base, name, step).axis():
+    for step in dict.fromkeys([*sorted({*_POWERS, *extra_steps}), *_ODD_STEPS]):
+        axis = _Line(prober, base, name, step).axis()
+        # Far out only a grid's edges are traced, so one with idle blocks at its end seems to stop growing.
+        if axis and (step <= _FAR or any(axis.degrees.values())):
             return axis
     return None
 

@@ -23,15 +23,16 @@ class Unit(NamedTuple):
     """A dimension counted in groups of `size`."""
 
     size: int = 1
-    rounds_up: bool = False
+    offset: int = 0
+    """Added before rounding down."""
 
     def count(self, value: int) -> int:
-        return (value + (self.size - 1) * self.rounds_up) // self.size
+        return (value + self.offset) // self.size
 
     def spell(self, name: str) -> str:
         if self.size == 1:
             return name
-        return f"({name} + {self.size - 1}) // {self.size}" if self.rounds_up else f"{name} // {self.size}"
+        return f"({name} + {self.offset}) // {self.size}" if self.offset else f"{name} // {self.size}"
 
 
 @dataclass
@@ -60,13 +61,17 @@ class Formula:
     def _denominator(self) -> int:
         return math.lcm(*(factor.denominator for factor in self.polynomial.values()))
 
+    def whole(self) -> "Formula":
+        """The array from which this only takes away, or else the same formula."""
+        largest = max(self.polynomial, key=len)
+        if all(factor < 0 for term, factor in self.polynomial.items() if term != largest):
+            return Formula({largest: self.polynomial[largest]}, self.units)
+        return self
+
     def __str__(self) -> str:
-        polynomial = self.polynomial
-        whole = max(polynomial, key=len)
         # A stencil leaves out a corner or a row of what its caller allocates, and another version of it need not.
-        if len(whole) > 1 and all(factor < 0 for term, factor in polynomial.items() if term != whole):
-            polynomial = {whole: polynomial[whole]}
-        return write(polynomial, self.spellings)
+        formula = self.whole() if max(map(len, self.polynomial)) > 1 else self
+        return write(formula.polynomial, self.spellings)
 
 
 @dataclass
@@ -77,6 +82,7 @@ class Fit:
     limits: dict[str, int] = field(default_factory=dict)
     steps: dict[str, int] = field(default_factory=dict)
     pinned: Shape = field(default_factory=dict)
+    relations: list[str] = field(default_factory=list)
 
     def sizes(self, shape: Shape) -> dict[str, int]:
         return {buffer: math.ceil(formula.value(shape)) for buffer, formula in self.formulas.items()}
@@ -96,6 +102,11 @@ class Fit:
         yield from (f"{name} % {step} == 0" for name, step in self.steps.items())
         yield from (f"{name} <= {limit}" for name, limit in self.limits.items())
         yield from (f"{stride} >= {width}" for stride, width in self.strides)
+        yield from dict.fromkeys(self.relations)
+
+    def holds(self, prober: Prober, shape: Shape) -> bool:
+        counts = prober.counts(shape)
+        return counts is not None and all(counts[name] == size for name, size in self.sizes(shape).items())
 
 
 class IrregularError(NoFitError):
@@ -135,11 +146,20 @@ def fit_formulas(prober: Prober, names: tuple[str, ...], pinned: Shape, known: S
     axes = {name: axes[name] for name in free}
     result = Fit(base, _fit_whole_tiles(prober, base, axes), pinned=pinned)
     for name, axis in axes.items():
-        if limit := axis.limit or _distant_limit(prober, result, name):
+        limit = axis.limit or _distant_limit(prober, result, name)
+        if limit and not (axis.limit and _moves_with_others(prober, result, name, limit)):
             result.limits[name] = limit
-        if axis.step > 1 and not _allow_any(prober, result, name, axis):
+        if axis.step > 1:
             result.steps[name] = axis.step
     return result
+
+
+def _moves_with_others(prober: Prober, result: Fit, name: str, limit: int) -> bool:
+    """A radius ends where the length does, which is no reason to keep it below a number."""
+    others = [other for other in result.base if other != name and other not in result.pinned]
+    groups = dict.fromkeys([*((other,) for other in others), tuple(others)]) if others else {}
+    wider = (result.base | {other: 4 * result.base[other] for other in group} for group in groups)
+    return any(result.holds(prober, shape | {name: 2 * limit}) for shape in wider)
 
 
 def _distant_limit(prober: Prober, result: Fit, name: str) -> int | None:
@@ -187,20 +207,3 @@ def _fit_whole_tiles(prober: Prober, base: Shape, axes: dict[str, Axis]) -> dict
         for name in axes:
             formulas[buffer] = formulas[buffer].in_finest_unit(name)
     return formulas
-
-
-def _allow_any(prober: Prober, result: Fit, name: str, axis: Axis) -> bool:
-    """Finds how each formula rounds `name` between whole tiles. False if one of them does not hold there."""
-    shapes = [result.base | {name: axis.start + extra} for extra in (1, axis.step // 2 + 1, 2 * axis.step - 1)]
-    rounded = {}
-    for buffer, formula in result.formulas.items():
-        finest = formula.units[name].size
-        units = [Unit(size, up) for size in (finest, axis.step) for up in (False, True)] if finest > 1 else [Unit()]
-        for option in (formula.in_unit(name, unit) for unit in units):
-            if all((prober.counts(shape) or {}).get(buffer) == option.value(shape) for shape in shapes):
-                rounded[buffer] = option
-                break
-        else:
-            return False
-    result.formulas = rounded
-    return True

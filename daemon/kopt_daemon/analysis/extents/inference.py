@@ -1,14 +1,17 @@
 """Decides which buffers hold indices and which dimensions must stay as the program has them, then fits the rest."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
 
+from kopt_daemon.analysis.extents.divisibility import relax
 from kopt_daemon.analysis.extents.formulas import Fit, Formula, IrregularError, fit_formulas, starting_shape
 from kopt_daemon.analysis.extents.prober import NoFitError, Prober
+from kopt_daemon.analysis.extents.products import fit_products
 from kopt_daemon.analysis.footprint import ON_CHIP
 from kopt_daemon.model.build import Binary
+from kopt_daemon.model.expression import names_in
 from kopt_daemon.model.launch import Launch
 from kopt_daemon.model.plan import Range
 from kopt_daemon.model.shape import Shape
@@ -50,6 +53,10 @@ class Extents:
     dimensions: tuple[str, ...] = ()
     """New ones, each for the rows of a table that a buffer of indices points into."""
     reason: str | None = None
+    unknown: frozenset[str] = frozenset()
+    """The buffers that the reason is about. Empty if it may be about any."""
+    pinned: tuple[str, ...] = ()
+    """Dimensions that are held at the program's values only because nothing fits otherwise."""
 
 
 def infer_extents(
@@ -57,29 +64,43 @@ def infer_extents(
     launch_at: Callable[[Shape], Launch],
     dimensions: Sequence[str],
     seen: Mapping[str, int] | None = None,
+    sized: Collection[str] = (),
 ) -> Extents:
-    """`launch_at` raises InputError at a shape that it refuses. `seen` holds the values in the user's own program."""
-    prober = Prober(binary, launch_at, tuple(dimensions))
+    """`launch_at` raises InputError at a shape that it refuses. `seen` holds the values in the user's own program.
+
+    The buffers in `sized` have an extent already, so they are left out if they stand in the way.
+    """
     known = {name: value for name, value in (seen or {}).items() if name in dimensions}
-    try:
-        limits = _index_limits(prober, known)
-        result = _fit_with(prober, limits, known)
-        if (settled := _settle(limits, result, prober.dimensions)) != limits:
-            with suppress(NoFitError):
-                result, limits = _fit_with(prober, settled, known), settled
-    except NoFitError as error:
-        return Extents(reason=str(error))
-    buffers = {}
-    for name in prober.buffers:
+    found = Extents()
+    for ignored in dict.fromkeys([frozenset(), frozenset(sized)]):
+        prober = Prober(binary, launch_at, tuple(dimensions))
+        prober.ignored = ignored
+        try:
+            return _infer(prober, known)
+        except NoFitError as error:
+            found = Extents(reason=str(error), unknown=error.buffers)
+        if prober.buffers.keys() <= set(sized):
+            break
+    return found
+
+
+def _infer(prober: Prober, known: Shape) -> Extents:
+    limits = _index_limits(prober, known)
+    result = _fit_with(prober, limits, known)
+    if (settled := _settle(limits, result, prober.dimensions)) != limits:
+        with suppress(NoFitError):
+            result, limits = _fit_with(prober, settled, known), settled
+    buffers, highs = {}, prober.lengths | limits
+    for name in (name for name in prober.buffers if name not in prober.ignored or name in highs):
         uses = prober.uses.get(name, [])
         buffers[name] = Extent(
             result.formulas.get(name),
-            Range(low="0", high=limits[name]) if name in limits else None,
+            Range(low="0", high=highs[name]) if name in highs else None,
             any(use.read for use in uses),
             any(use.written for use in uses),
             max((use.widest for use in uses), default=0),
         )
-    return Extents(buffers, tuple(result.assumptions), _new_dimensions(prober, limits))
+    return Extents(buffers, tuple(result.assumptions), _new_dimensions(prober, limits), pinned=tuple(result.pinned))
 
 
 def _new_dimensions(prober: Prober, limits: Mapping[str, str]) -> tuple[str, ...]:
@@ -87,23 +108,46 @@ def _new_dimensions(prober: Prober, limits: Mapping[str, str]) -> tuple[str, ...
 
 
 def _fit_with(prober: Prober, limits: Mapping[str, str], known: Shape) -> Fit:
-    """Holds dimensions at the program's own values where nothing else fits: small settings first, and all at last."""
     if limits:
         prober.limit_values(limits)
     names = prober.dimensions + _new_dimensions(prober, limits)
+    try:
+        return _fit_polynomials(prober, names, {}, known)
+    except NoFitError as error:
+        failure = error
+    try:
+        prober.renew_budget()
+        return fit_products(prober, names, {})
+    except NoFitError as error:
+        failure = error if error.buffers else failure
+    prober.renew_budget()
+    result = _fit_pinned(prober, names, known, failure)
+    # A size that must be a multiple of a pinned value, as channels are of heads, may be all that was in the way.
+    divisors = {name: by for name, step in result.steps.items() for by, value in result.pinned.items() if step == value}
+    with suppress(NoFitError):
+        return fit_products(prober, names, divisors) if divisors else result
+    return result
+
+
+def _fit_polynomials(prober: Prober, names: tuple[str, ...], pinned: Shape, known: Shape) -> Fit:
+    return _admitting(prober, relax(prober, fit_formulas(prober, names, pinned, known)), known)
+
+
+def _fit_pinned(prober: Prober, names: tuple[str, ...], known: Shape, failure: NoFitError) -> Fit:
+    """Holds dimensions at the program's own values where nothing else fits: small settings first, and all at last."""
     settings = {name: value for name, value in known.items() if value <= _SMALL_SETTING}
     pinned: Shape = {}
-    while True:
+    while pinned != known:
+        name = failure.dimension if isinstance(failure, IrregularError) else None
+        culprit = {key: value for key, value in known.items() if key == name}
+        singly = ({key: settings[key]} for key in reversed(settings))  # a divisor tends to be declared last
+        options = (culprit if name in settings else {}, *singly, culprit, known)
+        pinned = pinned | next(option for option in options if not option.keys() <= pinned.keys())
         try:
-            return _admitting(prober, fit_formulas(prober, names, pinned, known), known)
+            return _fit_polynomials(prober, names, pinned, known)
         except NoFitError as error:
-            if pinned == known:
-                raise
-            name = error.dimension if isinstance(error, IrregularError) else None
-            culprit = {key: value for key, value in known.items() if key == name}
-            singly = ({key: settings[key]} for key in reversed(settings))  # a divisor tends to be declared last
-            options = (culprit if name in settings else {}, *singly, culprit, known)
-            pinned = pinned | next(option for option in options if not option.keys() <= pinned.keys())
+            failure = error
+    raise failure
 
 
 def _admitting(prober: Prober, result: Fit, known: Shape) -> Fit:
@@ -123,36 +167,67 @@ def _index_limits(prober: Prober, known: Shape) -> dict[str, str]:
         base = starting_shape(prober, prober.dimensions, {})
     except NoFitError:
         _refuse_structured_data(prober)
-        base = starting_shape(prober, prober.dimensions, known)
+        base = _windowed_shape(prober) or starting_shape(prober, prober.dimensions, known)
+    _find_lengths(prober, base)
     _refuse_structured_data(prober)
     limits = {}
     for name, buffer in prober.buffers.items():
         is_free = buffer.values is None and not buffer.element.is_float and buffer.element.size > 1
-        if is_free and any(use.indexes for use in prober.uses.get(name, ())):
+        if is_free and name not in prober.lengths and any(use.indexes for use in prober.uses.get(name, ())):
             limits[name] = _guarding_dimension(prober, base, name) or f"{name}_limit"
     return limits
 
 
+def _windowed_shape(prober: Prober) -> Shape | None:
+    """A window of one fits any image."""
+    ones = dict.fromkeys(prober.dimensions, 1)
+    return ones if prober.counts(ones) else None
+
+
+def _find_lengths(prober: Prober, base: Shape) -> None:
+    """Loop lengths may be anything where the kernel clamps them to a dimension, so some are drawn past it."""
+
+    def clamps(buffer: str, name: str, shape: Shape) -> bool:
+        below, at, above = (_reach(prober, shape, buffer, shape[name] + extra) for extra in (0, 1, _HUGE_INDEX))
+        return 0 < below < at == above
+
+    for buffer, uses in list(prober.uses.items()):
+        item = prober.buffers[buffer]
+        if item.values is None and not item.element.is_float and any(use.bounds_loop for use in uses):
+            for name, value in base.items():
+                if clamps(buffer, name, base) and clamps(buffer, name, base | {name: 2 * value}):
+                    prober.lengths[buffer] = f"{name} + {name} // 4 + 2"
+                    break
+            prober.limit_values({})
+
+
+def _reach(prober: Prober, shape: Shape, buffer: str, limit: int) -> int:
+    """All that is touched when `buffer` holds the value below `limit`."""
+    prober.limit_values({buffer: str(limit)})
+    return sum((prober.counts(shape) or {}).values())
+
+
 def _refuse_structured_data(prober: Prober) -> None:
+    plain = {name for name, uses in prober.uses.items() if not any(use.follows_data for use in uses)}
+    steered = prober.buffers.keys() - plain
     for name, uses in prober.uses.items():
         buffer = prober.buffers[name]
-        if buffer.values is None and any(use.bounds_loop and not use.atomic for use in uses):
-            raise NoFitError(f"the values in `{name}` decide how long a loop runs")
+        is_free = buffer.values is None and name not in prober.lengths
+        if is_free and any(use.bounds_loop and not use.atomic for use in uses):
+            raise NoFitError(f"the values in `{name}` decide how long a loop runs", name, *steered)
         tables = sorted({table for use in uses for table in use.indexes} - {ON_CHIP})
         if buffer.values is None and buffer.element.is_float and tables:
-            raise NoFitError(f"the floating-point values in `{name}` decide where it goes in `{tables[0]}`")
+            raise NoFitError(
+                f"the floating-point values in `{name}` decide where it goes in `{tables[0]}`", name, *steered
+            )
 
 
 def _guarding_dimension(prober: Prober, base: Shape, buffer: str) -> str | None:
     """The dimension that the kernel keeps indices below, or the length of a row that it goes through anyway."""
 
-    def reach(shape: Shape, limit: int) -> int:
-        prober.limit_values({buffer: str(limit)})
-        return sum((prober.counts(shape) or {}).values())
-
     def is_edge(shape: Shape, value: int) -> bool:
-        below, at, above = (reach(shape, value + step) for step in (-1, 0, 1))
-        return below == at < above or below < at >= max(above, reach(shape, _HUGE_INDEX))
+        below, at, above = (_reach(prober, shape, buffer, value + step) for step in (-1, 0, 1))
+        return below == at < above or below < at >= max(above, _reach(prober, shape, buffer, _HUGE_INDEX))
 
     for name, value in base.items():
         if is_edge(base, value) and is_edge(base | {name: 2 * value}, 2 * value):
@@ -162,7 +237,7 @@ def _guarding_dimension(prober: Prober, base: Shape, buffer: str) -> str | None:
 
 def _settle(limits: Mapping[str, str], result: Fit, dimensions: Sequence[str]) -> dict[str, str]:
     """Replaces a new dimension by what the fit shows it to be: an array's length, a row's, or an unused parameter."""
-    used = {name for formula in result.formulas.values() for term in formula.polynomial for name in term}
+    used = {name for formula in result.formulas.values() for name in names_in(str(formula))}
     unused = [name for name in dimensions if name not in used and name not in result.pinned]
     meanings = {
         **{limit: str(_PROBED_INDICES) for limit in limits.values() if limit not in used},

@@ -4,9 +4,16 @@ import math
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
-from kopt_daemon.analysis.footprint import TOO_LONG, BufferUse, misbehaviour, trace_footprint
+from kopt_daemon.analysis.footprint import (
+    TOO_LONG,
+    BufferUse,
+    footprints_at_other_thresholds,
+    misbehaviour,
+    trace_footprint,
+)
 from kopt_daemon.model.build import Binary
 from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.expression import evaluate
 from kopt_daemon.model.launch import Allocation, Launch
 from kopt_daemon.model.shape import Shape, format_shape
 
@@ -15,12 +22,18 @@ Counts: TypeAlias = dict[str, int]
 
 REFUSED = "its launch is refused"
 
+_UNBOUNDED = 1 << 40
 _WORK = 1_500_000
 _WORK_PER_TRACE = 500
 
 
 class NoFitError(Exception):
     """Its message is the reason, as a clause about the kernel."""
+
+    def __init__(self, reason: str, *buffers: str) -> None:
+        super().__init__(reason)
+        self.buffers = frozenset(buffers)
+        """Those that it is about; none if it may be about any."""
 
 
 class Prober:
@@ -31,6 +44,10 @@ class Prober:
         self.trouble = ""
         """Why the latest shape gave no counts."""
         self.unfinished: set[tuple[int, ...]] = set()
+        self.ignored: frozenset[str] = frozenset()
+        """Buffers that count as untouched."""
+        self.lengths: dict[str, str] = {}
+        """For each buffer of loop lengths, the expression that its values stay below."""
         self._limits: dict[str, str] = {}
         self._seen: dict[tuple[tuple[str, int], ...], Counts | None] = {}
         self._work = 0.0
@@ -38,6 +55,9 @@ class Prober:
     def limit_values(self, limits: Mapping[str, str]) -> None:
         """From now on, each of these buffers holds values below the named dimension, or number."""
         self._limits, self._seen = dict(limits), {}
+
+    def renew_budget(self) -> None:
+        self._work = 0.0
 
     @property
     def samples(self) -> list[tuple[Shape, Counts]]:
@@ -53,7 +73,7 @@ class Prober:
         if min(*geometry.grid, *geometry.block) < 1 or math.prod(geometry.block) > 1024:
             self.trouble = f"{REFUSED} ({geometry} at {format_shape(shape)})"
             return None
-        ranges = {name: (0, shape[limit] if limit in shape else int(limit)) for name, limit in self._limits.items()}
+        ranges = {name: (0, evaluate(limit, shape)) for name, limit in (self.lengths | self._limits).items()}
         buffers = (item.model_copy(update={"values": ranges.get(item.name, item.values)}) for item in launch.buffers)
         return launch.model_copy(update={"buffers": tuple(buffers)}) if ranges else launch
 
@@ -69,6 +89,7 @@ class Prober:
         launch = self.launch(shape)
         if launch is None:
             return False
+        counts = counts | dict.fromkeys(self.ignored, _UNBOUNDED)
         buffers = tuple(item.model_copy(update={"count": counts.get(item.name, 1)}) for item in launch.buffers)
         return misbehaviour(self.binary, launch.model_copy(update={"buffers": buffers})) is not None
 
@@ -87,5 +108,8 @@ class Prober:
             runs_away = footprint.reason == TOO_LONG and footprint.fault
             self.trouble = fault if runs_away else footprint.reason or fault
             return None
-        highs = {name: use.high for name, use in footprint.buffers.items()}
+        highs: dict[str, int] = {}
+        for each in (footprint, *footprints_at_other_thresholds(self.binary, launch)):
+            highs |= {name: max(use.high, highs.get(name, 0)) for name, use in each.buffers.items()}
+        highs |= dict.fromkeys(self.ignored, 0)
         return {buffer.name: -(-highs.get(buffer.name, 0) // buffer.element.size) for buffer in launch.buffers}

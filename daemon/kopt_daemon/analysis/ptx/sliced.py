@@ -65,6 +65,18 @@ class SlicedKernel:
         return any(not self.is_surely_reached(site.index) for site in self.graph.observed)
 
     @cached_property
+    def has_thresholds(self) -> bool:
+        """Whether float arguments decide if an access happens, with no data, and decide no address or loop."""
+        graph = self.graph
+        loads = (site for index in graph.needed for site in graph.sites.get(index, ()) if site.space == "param")
+        floats = [site.index for site in loads if site.kind == "load" and site.instruction.modifiers[-1][0] == "f"]
+        reached = graph.spread(floats, graph.data_inputs).keys()
+        addresses = [index for site in graph.observed for index in graph.address_inputs(site)]
+        exits = [block.instructions[-1] for block in graph.blocks if block.loop_exit is not None]
+        branches = {index for site in graph.observed for index in graph.controllers(site.index)}
+        return reached.isdisjoint([*addresses, *exits]) and not reached.isdisjoint(branches - self._through_data.keys())
+
+    @cached_property
     def loop_bounds(self) -> frozenset[int]:
         """The guesses that decide when a loop with accesses in it ends."""
         exits = [block.instructions[-1] for block in self.graph.blocks if block.loop_exit is not None]

@@ -64,7 +64,8 @@ async def _with_predictions(prepared: Prepared, executor: Executor, job: Job) ->
 
 def _summarize(plan: LaunchPlan) -> LaunchSummary:
     buffers = {buffer.name: _buffer_type(buffer) for buffer in plan.buffers}
-    return LaunchSummary(origin=plan.origin, dimensions=plan.dimensions, buffers=buffers, notes=plan.notes)
+    notes = (f"It is verified only where {plan.narrowing}.", *plan.notes) if plan.narrowing else plan.notes
+    return LaunchSummary(origin=plan.origin, dimensions=plan.dimensions, buffers=buffers, notes=notes)
 
 
 def _buffer_type(buffer: Buffer) -> str:

@@ -1,0 +1,71 @@
+"""Launches at other block sizes, where the launcher leaves that to its caller and the original works with them."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+
+from kopt_daemon.analysis.footprint import trace_footprint
+from kopt_daemon.model.build import Build
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.launch import Launch
+from kopt_daemon.runner.backend import KernelFaultError
+from kopt_daemon.runner.messages import Case
+from kopt_daemon.runner.workbench import Workbench
+from kopt_daemon.trial.binding import bind
+from kopt_daemon.trial.scout import ORIGINAL_SECONDS, Scout
+
+_SCALES = (0.25, 0.5, 2, 4)
+_SHARED_LIMIT = 48 * 1024
+
+
+async def at_other_block_sizes(scout: Scout, case: Case) -> list[Case]:
+    cases = []
+    for launch in _launches(scout.build, case.launch):
+        varied = case.model_copy(update={"launch": launch})
+        with suppress(KernelFaultError):
+            if await _works(scout, case, varied):
+                cases.append(varied)
+    return cases
+
+
+def _launches(build: Build, usual: Launch) -> Iterator[Launch]:
+    plan = build.plan
+    if plan.launcher is None or plan.setup or plan.origin == "capture":
+        return
+    for key, name in plan.launcher.block_sizes:
+        for scale in _SCALES:
+            with suppress(InputError):
+                launch = bind(build, usual.shape | {name: int(int(dict(plan.launcher.inputs)[key]) * scale)})
+                if launch.geometry.shared_bytes <= _SHARED_LIMIT and (resized := _resized(build, usual, launch)):
+                    yield resized
+
+
+def _resized(build: Build, usual: Launch, launch: Launch) -> Launch | None:
+    """It must touch what the usual launch does, except for buffers with a part for each block."""
+    before, after = (trace_footprint(build.binary, each) for each in (usual, launch))
+    if after.fault:
+        return None
+    if not (before.complete and after.complete):
+        return launch
+    old_blocks, new_blocks = (math.prod(each.geometry.grid) for each in (usual, launch))
+    buffers = []
+    for buffer in launch.buffers:
+        old, new = (each.buffers[buffer.name].high if buffer.name in each.buffers else 0 for each in (before, after))
+        if old != new and old * new_blocks != new * old_blocks:
+            return None
+        buffers.append(buffer if old == new else buffer.model_copy(update={"count": -(-new // buffer.element.size)}))
+    return launch.model_copy(update={"buffers": tuple(buffers)})
+
+
+async def _works(scout: Scout, usual: Case, varied: Case) -> bool:
+    """It must give the usual results. Where those are not comparable, it must at least give finite ones."""
+    if (varied.launch.buffers, varied.launch.arguments) != (usual.launch.buffers, usual.launch.arguments):
+        return not (await scout.observe(varied)).nonfinite
+    rig = scout.rig
+    await scout.observe(usual)
+    await rig.call(ORIGINAL_SECONDS, Workbench.run_truth)
+    rig.use_candidate(scout.build.runnable)
+    try:
+        return not (await rig.call(ORIGINAL_SECONDS, Workbench.run_candidate, varied.launch.geometry, 0)).difference
+    finally:
+        rig.use_candidate(None)
