@@ -125,8 +125,13 @@ async def test_rows_on_the_grids_y_axis_run_out(compare):
 
 async def test_index_overflow_is_traced_where_the_original_has_none(compare):
     narrow = ("(size_t)r * cols", "r * cols")
-    assert_wrong(await compare(NORMALIZE, narrow, shapes=SMALL), "overflows 32 bits")
+    assert_wrong(await compare(NORMALIZE, narrow, shapes=SMALL), "overflows its type")
     assert_right(await compare(NORMALIZE.replace(*narrow), ("r * cols", "cols * r"), shapes=SMALL))
+
+
+@pytest.mark.parametrize("edit", [("size_t head", "int head"), ("int query", "short query")])
+async def test_index_overflow_is_traced_past_long_loops(compare, edit):
+    assert_wrong(await compare((EXAMPLES / "attention.cu").read_text(), edit), "traced, not run")
 
 
 @pytest.mark.gpu

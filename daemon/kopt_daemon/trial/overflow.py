@@ -3,46 +3,66 @@
 import re
 from collections.abc import Iterator
 
-from kopt_daemon.analysis.footprint import misbehaviour, trace_footprint
+from kopt_daemon.analysis.footprint import misbehaviour, stray_access, trace_footprint
 from kopt_daemon.model.build import Build
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.launch import Launch
-from kopt_daemon.model.shape import format_shape
+from kopt_daemon.model.shape import Shape, format_shape
 from kopt_daemon.trial.binding import geometry_of
 from kopt_daemon.trial.shapes import ShapeSpace
 
-_ELEMENTS = 3 * 2**30
-"""Past the reach of an `int`, and not so far that it wraps back into range."""
-_WIDE_INTEGER = re.compile(r"\b(?:size_t|ptrdiff_t|long|u?int64_t|\d+[uU]?[lL]+)\b")
+# Sizes are these factors times a power of two, so that the last index wraps to a negative `int`.
+_PAST_INT, _PAST_UNSIGNED = (3, 2**31 + 2**28), (7, 2**32 + 2**28)
+_WIDE = re.compile(r"\b(?:size_t|ptrdiff_t|long|u?int64_t|\d+[uU]?[lL]+)\b")
+_NARROW = re.compile(r"\b(?:short|u?int16_t)\s+\w+\s*=")
 
 
 def narrows_integers(original: Build, candidate: Build) -> bool:
-    """A cue that running the huge launches is worth their time and memory."""
-    before, after = (len(_WIDE_INTEGER.findall(build.program.text)) for build in (original, candidate))
-    return after < before
+    """A cue that a closer look is worth its time and memory."""
+    before, after = original.program.text, candidate.program.text
+    return len(_WIDE.findall(after)) < len(_WIDE.findall(before)) or (
+        len(_NARROW.findall(after)) > len(_NARROW.findall(before))
+    )
 
 
-def huge_launches(space: ShapeSpace) -> Iterator[Launch]:
-    """One dimension is vast at a time, so that loops over the others stay short enough to trace."""
-    base = space.nearest(space.round()) or {}
-    for name in base:
-        for size in (3 << exponent for exponent in range(10, 31)):
-            launch = space.bound(base | {name: size})
-            if launch and max(buffer.count for buffer in launch.buffers) >= _ELEMENTS:
-                yield launch
-                break
+def _vast(space: ShapeSpace, base: Shape, factor: int, elements: int) -> Iterator[Launch]:
+    """One dimension is vast at a time, so that loops over the others stay short."""
+    for name in space.sizes if base else ():
+        launches = (space.bound(base | {name: factor << exponent}) for exponent in range(12, 31))
+        large = (launch for launch in launches if launch and max(b.count for b in launch.buffers) >= elements)
+        if launch := next(large, None):
+            yield launch
 
 
-def overflow(original: Build, candidate: Build, launches: list[Launch]) -> str | None:
-    """Only a certain fault counts, and only where the original's whole trace stays inside its buffers."""
+def vast_launches(space: ShapeSpace, *, thorough: bool) -> list[Launch]:
+    bases, reaches = [space.round()], [_PAST_INT]
+    if thorough:
+        bases = [space.round() | dict.fromkeys(space.sizes, size) for size in (1, 1024)] + bases
+        reaches.append(_PAST_UNSIGNED)
+    found = (each for reach in reaches for base in bases for each in _vast(space, space.nearest(base) or {}, *reach))
+    return list({format_shape(launch.shape): launch for launch in found}.values())
+
+
+def with_geometry_of(candidate: Build, launch: Launch) -> Launch | None:
+    """None where the candidate's grid runs out first, which at such sizes is not held against it."""
+    try:
+        return launch.model_copy(update={"geometry": geometry_of(candidate, launch.shape)})
+    except InputError:
+        return None
+
+
+def overflow(original: Build, candidate: Build, launches: list[Launch], *, thorough: bool) -> str | None:
     for launch in launches:
-        try:
-            edited = launch.model_copy(update={"geometry": geometry_of(candidate, launch.shape)})
-        except InputError:
+        if (edited := with_geometry_of(candidate, launch)) is None:
             continue
-        if (fault := misbehaviour(candidate.binary, edited)) and _stays_inside(original, launch):
+        fault = misbehaviour(candidate.binary, edited)
+        fault = fault if fault and _stays_inside(original, launch) else None
+        # With loops cut short, a trace is weaker evidence, so it counts only beside the cue.
+        if not fault and thorough and not stray_access(original.binary, launch):
+            fault = stray_access(candidate.binary, edited)
+        if fault:
             where = f"At {format_shape(launch.shape)} (traced, not run)"
-            return f"{where}: {fault}, where the original stays in bounds. An index overflows 32 bits."
+            return f"{where}: {fault}, where the original stays in bounds. An index overflows its type."
     return None
 
 

@@ -18,7 +18,7 @@ from kopt_daemon.source.promotion import promotions
 from kopt_daemon.trial.audit import first_difference
 from kopt_daemon.trial.binding import bind
 from kopt_daemon.trial.cases import CaseMaker
-from kopt_daemon.trial.overflow import huge_launches
+from kopt_daemon.trial.overflow import vast_launches
 from kopt_daemon.trial.rig import Original
 from kopt_daemon.trial.scout import ANNOTATE, ORIGINAL_SECONDS, Scout
 
@@ -33,7 +33,7 @@ class Study(CaseMaker):
     """What outputs are compared with, for the report."""
     cases: list[Case] = field(default_factory=list)
     """The first two are at an awkward and at a round shape."""
-    huge: list[Launch] = field(default_factory=list)
+    vast: list[Launch] = field(default_factory=list)
     excluded: set[str] = field(default_factory=set)
     """Cases at which the original itself fails."""
     screened: dict[str, Timing] = field(default_factory=dict)
@@ -53,7 +53,8 @@ async def make_study(scout: Scout, kernel: Kernel, compiler: Compiler) -> Study:
         own = bind(scout.build, plan.shapes[0].shape)
         awkward, even = awkward or even or own, even or awkward or own
     if awkward is None or even is None:
-        raise InputError(f"kopt found no small shape at which `{scout.build.instance}` itself runs. {ANNOTATE}")
+        tried = scout.space.failure()
+        raise InputError(f"kopt found no small shape at which `{scout.build.instance}` itself runs. {tried} {ANNOTATE}")
     study = Study(scout)
     case, observation = await scout.working_case(even, timed=False)
     study.contents, study.outputs = case.contents, observation.written
@@ -66,7 +67,7 @@ async def make_study(scout: Scout, kernel: Kernel, compiler: Compiler) -> Study:
             f"doing nothing, so no comparison with it can be trusted. {ANNOTATE} Check any `tolerance` too."
         )
     study.cases = await study.list_cases(awkward, even)
-    study.huge = list(huge_launches(scout.space))
+    study.vast = vast_launches(scout.space, thorough=False)
     return study
 
 

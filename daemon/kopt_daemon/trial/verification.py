@@ -3,6 +3,7 @@
 import asyncio
 import math
 import secrets
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -14,9 +15,11 @@ from kopt_daemon.runner.backend import KernelFaultError
 from kopt_daemon.runner.messages import Case, Comparison
 from kopt_daemon.runner.workbench import Workbench
 from kopt_daemon.trial.binding import geometry_of
-from kopt_daemon.trial.overflow import narrows_integers, overflow
+from kopt_daemon.trial.overflow import narrows_integers, overflow, vast_launches, with_geometry_of
 from kopt_daemon.trial.scout import ORIGINAL_SECONDS, Budget
 from kopt_daemon.trial.study import Study
+
+_VAST_SECONDS = 6.0
 
 
 class WrongError(Exception):
@@ -66,20 +69,22 @@ class Verifier:
                 self.skipped += 1
 
     async def check_overflow(self) -> None:
-        """Traces the huge launches, and runs those that fit if the candidate has dropped a 64-bit integer."""
-        study, original = self.study, self.study.scout.build
-        if fault := await asyncio.to_thread(overflow, original, self.candidate, study.huge):
+        """Traces vast launches. If the candidate has narrowed an integer, traces more, and runs those that fit."""
+        scout = self.study.scout
+        thorough = narrows_integers(scout.build, self.candidate)
+        launches = await asyncio.to_thread(vast_launches, scout.space, thorough=True) if thorough else self.study.vast
+        if fault := await asyncio.to_thread(overflow, scout.build, self.candidate, launches, thorough=thorough):
             raise WrongError(fault)
-        if not self.rig.greeting.facts.is_gpu or not narrows_integers(original, self.candidate):
+        if not thorough or not self.rig.greeting.facts.is_gpu:
             return
-        for launch in study.huge:
+        until = time.monotonic() + _VAST_SECONDS
+        for launch in sorted(launches, key=lambda launch: launch.size):
             free = await self.rig.call(ORIGINAL_SECONDS, Workbench.free_bytes)
-            try:
-                geometry_of(self.candidate, launch.shape)
-            except InputError:
-                continue
-            if 2 * launch.size < free and await study.scout.approach(launch.shape, Budget(5.0, free)) == launch:
-                await self.check(reseeded(study.case(launch, timed=True, with_truth=False)))
+            fits = 2 * launch.size < free and with_geometry_of(self.candidate, launch)
+            budget = Budget(until - time.monotonic(), free)
+            if fits and budget.seconds > 0 and await scout.approach(launch.shape, budget) == launch:
+                await self.check(reseeded(self.study.case(launch, timed=True, with_truth=False)))
+        await self.rig.call(ORIGINAL_SECONDS, Workbench.free_bytes)
 
     async def check(self, case: Case) -> Verified | None:
         """Raises `WrongError`; returns None where the original itself does not behave."""
