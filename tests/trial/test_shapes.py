@@ -38,6 +38,11 @@ COPY = kernel(
     "dim3((n + 63) / 64, rows)",
 )
 UNGUARDED = kernel("const float* x, float* y, int a, int b", "y[i] = x[i];", "(a * b + 63) / 64")
+SEEDED = kernel(
+    "const float* x, float* y, unsigned long long seed, int n",
+    "if (i < n) y[i] = x[i] * ((seed + i) * 0x9E3779B97F4A7C15ull >> 56);",
+    "(n + 63) / 64",
+)
 OPEN_BLOCK = """
 __global__ void op(const float* x, float* y, int n) {{ {} }}
 void run(const float* x, float* y, int n, int threads) {{ op<<<(n + threads - 1) / threads, threads>>>(x, y, n); }}
@@ -116,10 +121,11 @@ def test_an_annotated_extent_lets_the_others_be_inferred():
         (POOL, "j < k", "j < min(k, 3)"),
         (COPY, "y * ldx", "y * n"),
         (COPY, "y * ldx", "y * ldy"),
+        (SEEDED, "(seed + i)", "((unsigned)seed + i)"),
         (DOUBLING, "blockDim.x", "256"),
         (PARTIALS, "j < blockDim.x", "j < 256"),
     ],
-    ids=["odd size", "window", "stride for width", "one stride for another", "block size", "partials"],
+    ids=["odd size", "window", "stride for width", "one stride for another", "seed", "block size", "partials"],
 )
 async def test_a_mistake_at_other_shapes_is_found(compare, original, old, new):
     assert (await compare(original, (old, new))).verdict == "wrong"

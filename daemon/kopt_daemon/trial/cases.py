@@ -19,6 +19,7 @@ from kopt_daemon.trial.scout import Budget, Scout
 _ON_CUE = (Contents.POISON, Contents.PADDED, Contents.NONFINITE, Contents.EMPTY_MASK)
 _EXTREMES = (Contents.HUGE, Contents.TINY, Contents.SHIFTED_UP, Contents.SPARSE)
 _FAR_INDEX = 1_000_003
+_WIDE_SEEDS = {0x3C6EF372, 0x3C6EF372FE94F82B}
 _SIGNED_NAME = re.compile(r"shift|offset|delta|diag|^d[xyz]$", re.IGNORECASE)
 
 
@@ -102,6 +103,7 @@ class CaseMaker:
             if name not in space.sizes:
                 values |= {1, 2, *cues.compared_values(self._code, name)}
                 values |= {-1, -7} if _SIGNED_NAME.search(name) else set()
+                values |= _WIDE_SEEDS if "seed" in name.lower() else set()
             for value in sorted(values):
                 if varied := space.launch(launch.shape | {name: value}):
                     yield from (self.case(varied, kind) for kind in (None, Contents.HUGE, Contents.COARSE))
