@@ -152,6 +152,13 @@ async def test_reciprocal_passes_where_the_problem_amplifies_rounding(compare):
     assert_right(await compare(NORMALIZE, ("mean /= cols", "mean *= 1.0f / cols"), shapes=SMALL))
 
 
+async def test_edge_of_the_domain_does_not_reject_a_right_edit(compare):
+    original = elementwise("y[i] = 1.0f / (sqrtf(0.45f * x[i] + 0.55f * x[n - 1 - i]) + 1e-5f);")
+    edit = ("0.45f * x[i] + 0.55f * x[n - 1 - i]", "fmaf(0.55f, x[n - 1 - i], 0.45f * x[i])")
+    assert_right(await compare(original, edit, shapes="n=8192"))
+    assert_wrong(await compare(original, ("sqrtf(", "sqrtf(0.001f + "), shapes="n=8192"))
+
+
 async def test_one_pass_variance_fails_far_from_zero(compare):
     edit = ("(row[c] - mean) * (row[c] - mean)", "row[c] * row[c] - mean * mean")
     assert_wrong(await compare(NORMALIZE, edit, shapes=SMALL))

@@ -63,6 +63,7 @@ class Baseline:
         self.outputs: dict[str, Output] = {}
         self.near_truth = True
         self._has_truth = False
+        self._mismatches = self._fragile = 0
         self.stage.fill()
         subject.backend.synchronize()
         started = subject.clock()
@@ -147,12 +148,20 @@ class Baseline:
         for draw in range(1, draws + 1):
             nudged = self._run_truth(scratch, jitter, draw) if self._has_truth else self._nudge(scratch, jitter, draw)
             if nudged:
-                self._learn_from(nudged.views)
+                jumps = sum(tally.jumps for tally in self._learn_from(nudged.views).values())
+                self._fragile = max(self._fragile, jumps)
             if few:
                 other = Baseline(self._subject, scratch, self.case.model_copy(update={"seed": self.case.seed + draw}))
                 other.keep_outputs()
                 for name in other.outputs.keys() & self.outputs.keys():
                     self.outputs[name].spread |= other.outputs[name].spread
+
+    def is_singular(self) -> bool:
+        """Whether the last difference may lie wholly on the edge of the kernel's domain, as at the root of nearly 0.
+
+        Only where the original also leaves its domain: elsewhere, a fragile element is a tie that must be kept.
+        """
+        return self.observation.nonfinite and 0 < self._mismatches <= self._fragile
 
     def _nudge(self, scratch: Workspace, jitter: float, draw: int) -> Stage:
         stage = Stage(self._subject.backend, self._probes, scratch.work, self.case)
@@ -177,7 +186,9 @@ class Baseline:
             output = self.outputs.get(name)
             expected = (output.original, output.truth) if output else None
             self._probes.compare(view, self.stage.recipes[name], expected, self._allowance(name))
-        for name, tally in self._probes.collect(self.stage.views).items():
+        tallies = self._probes.collect(self.stage.views)
+        self._mismatches = sum(tally.mismatches for tally in tallies.values())
+        for name, tally in tallies.items():
             if tally.band_broken:
                 return f"it writes outside `{name}`"
             if tally.mismatches:

@@ -141,7 +141,8 @@ class Workbench:
         finally:
             if self._baseline.case.timed:
                 self._scratch.release()
-        return self.compare()
+        comparison = self.compare()
+        return Comparison(unstable=True) if self._baseline.is_singular() else comparison
 
     def rejects_blanks(self) -> bool:
         """Whether the current case tells the original from a kernel that does nothing, and from one that zeroes."""

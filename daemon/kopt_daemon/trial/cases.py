@@ -87,6 +87,8 @@ class CaseMaker:
         build = self.scout.build
         for scalar in build.plan.scalars:
             for value in (0.0, 1.0) if scalar.element is Element.BOOL else (0.0, 1.0, -1.3, 0.013, 37.1):
+                if value == 0 and scalar.element.is_float and cues.divides_by(self._code, scalar.name):
+                    continue
                 try:
                     varied = bind(build, launch.shape, {scalar.name: value})
                 except InputError:
