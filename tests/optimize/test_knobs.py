@@ -75,6 +75,7 @@ def test_only_constants_that_divide_this_kernels_work_are_discovered():
     [("TILE", "TILE (7)  //"), ("kRadius", "kRadius = 7,"), ("BLOCK", "k<float, 7><<<1, 128"), ("UNROLL", "= 7>")],
 )
 def test_a_constant_is_set_where_it_gets_its_value(name, expected):
-    text = set_constants(FILE, find_kernels(Source(path="/project/k.cu", text=FILE))[0], {name: "7"})
+    source = Source(path="/project/k.cu", text=FILE)
+    text = set_constants(source, find_kernels(source)[0], {name: "7"}).text
     assert expected in text
     assert text.count("7") == 1

@@ -48,7 +48,9 @@ def read_journal(folder: Path) -> Journal:
     ranked = sorted((each for events in processes for each in _weighed(events)), key=lambda each: each[0])
     heaviest = {launch.symbol: CapturedLaunch.model_validate(dict(launch)) for _, launch in ranked}
     kernels = [
-        CapturedKernel(symbol=symbol, launch=heaviest.get(symbol), **totals.get(symbol, {}))
+        CapturedKernel.model_validate(
+            {"symbol": symbol, "launch": heaviest.get(symbol), **totals.get(symbol, Counter())}
+        )
         for symbol in sorted({*totals, *heaviest})
     ]
     errors = dict.fromkeys(event.error.message for events in processes for event in events if event.error)
