@@ -1,7 +1,6 @@
 import pytest
 
 from kopt_daemon.model.source import Source
-from kopt_daemon.source.host_scope import feeding_statements
 from kopt_daemon.source.kernels import find_kernels
 from kopt_daemon.source.launch_sites import find_launch_sites
 
@@ -33,13 +32,6 @@ def test_sites(host, expected):
     assert ["|".join(piece.text for piece in each if piece) for each in pieces] == expected
     for site, each in zip(found, pieces, strict=True):
         assert all(site.source.text[piece.span.start : piece.span.end] == piece.text for piece in each if piece)
-
-
-def test_only_what_feeds_the_geometry_is_listed():
-    (site,) = sites(
-        "void f(int n) { int t = 64; int other = 3; { int t = 1; } dim3 g; g.x = n / t; k<<<g, t>>>(n, other); }"
-    )
-    assert [each.text for each in feeding_statements(site)] == ["int t = 64;", "dim3 g;", "g.x = n / t;"]
 
 
 def test_overloads_are_told_apart_by_their_arguments():

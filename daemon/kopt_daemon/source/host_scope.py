@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
-from kopt_daemon.model.source import Project
-from kopt_daemon.source.fragments import Piece, closing, closing_angle, piece, split_list
+from kopt_daemon.source.fragments import closing, closing_angle, split_list
 from kopt_daemon.source.heads import QUALIFIERS, Kind
 from kopt_daemon.source.host_names import Names, declarations_of
 from kopt_daemon.source.host_values import Values
@@ -17,7 +16,7 @@ from kopt_daemon.source.outline import Declaration, outline
 from kopt_daemon.source.preprocess import File
 from kopt_daemon.source.statements import Declared, data_members, read_declaration
 from kopt_daemon.source.tokens import spell, split_commas, tokens
-from kopt_daemon.source.unit import Unit, recent_unit
+from kopt_daemon.source.unit import Unit
 
 MAX_CALLERS = 8
 _MAX_CALL_DEPTH = 3
@@ -76,15 +75,6 @@ def follow(chain: Sequence[Call], unit: Unit, arch: str, presets: Mapping[str, s
         scope.walks.insert(0, walk)
         caller = (call, names)
     return scope
-
-
-def feeding_statements(site: LaunchSite, project: Project | None = None) -> tuple[Piece, ...]:
-    """The statements of the launching function that its grid, block and shared bytes depend on, in order."""
-    unit = recent_unit(site.source, project)
-    scope = follow(call_chains(site, unit)[0][:1], unit, "")
-    configuration = [scope.names.translate(each.text) for each in (site.grid, site.block, site.shared) if each]
-    spans = {(span.start, span.end) for each in scope.values.reach(configuration) if (span := each.statement)}
-    return tuple(piece(site.source.text, start, end) for start, end in sorted(spans))
 
 
 def deduce(name: str, parameter_types: Sequence[str], argument_types: Sequence[str | None]) -> str | None:
