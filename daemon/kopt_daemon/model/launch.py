@@ -8,6 +8,10 @@ from kopt_daemon.model.shape import Shape
 
 Dim3: TypeAlias = tuple[int, int, int]
 
+MAX_BLOCK_THREADS = 1024
+DEFAULT_SHARED_BYTES = 48 * 1024
+"""The most shared memory that a block gets unless its kernel opts in to more."""
+
 
 class Geometry(Frozen):
     grid: Dim3

@@ -12,7 +12,7 @@ from kopt_daemon.model.base import digest
 from kopt_daemon.model.build import Build, Prepared
 from kopt_daemon.model.errors import InputError, KoptError, UnavailableError
 from kopt_daemon.model.events import Progress
-from kopt_daemon.model.launch import Geometry
+from kopt_daemon.model.launch import DEFAULT_SHARED_BYTES, Geometry
 from kopt_daemon.model.outcome import GateOptions, Outcome
 from kopt_daemon.model.run import Author, Offer, Version
 from kopt_daemon.model.shape import Shape
@@ -21,7 +21,6 @@ from kopt_daemon.optimize.journal import Journal, gain
 from kopt_daemon.source.rewrite import add_shared_opt_in
 from kopt_daemon.trial.binding import geometry_of
 
-_SHARED_WITHOUT_OPT_IN = 48 * 1024
 _LINE_INFORMATION = re.compile(r"(?m)^\s*(\.loc|\.file|//).*\n|\.section\s+\.debug[\s\S]*")
 
 
@@ -176,7 +175,7 @@ class Trials:
 
     def _needs_opt_in(self, built: Prepared) -> bool:
         dynamic = max((geometry.shared_bytes for geometry in self._geometries(built) if geometry), default=0)
-        return dynamic > 0 and dynamic + built.builds[0].binary.resources.shared_bytes > _SHARED_WITHOUT_OPT_IN
+        return dynamic > 0 and dynamic + built.builds[0].binary.resources.shared_bytes > DEFAULT_SHARED_BYTES
 
     def _identity(self, built: Prepared) -> str:
         """The same for two texts that compile to the same instructions and launch them alike."""

@@ -10,14 +10,23 @@ from kopt_daemon.model.build import Build
 from kopt_daemon.model.element import Element
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.expression import Number, evaluate
-from kopt_daemon.model.launch import Allocation, Argument, Geometry, Launch, Memset, Pointer, Struct, Value
+from kopt_daemon.model.launch import (
+    MAX_BLOCK_THREADS,
+    Allocation,
+    Argument,
+    Geometry,
+    Launch,
+    Memset,
+    Pointer,
+    Struct,
+    Value,
+)
 from kopt_daemon.model.plan import Buffer, Launcher, LaunchPlan, Slot, StructSlots
 from kopt_daemon.model.shape import Shape, format_shape
 
 GEOMETRY_NAMES = tuple(f"{part}.{axis}" for part in ("gridDim", "blockDim") for axis in "xyz")
 _GEOMETRY_WORDS = len(GEOMETRY_NAMES) + 1
 _LIMITS = (2**31 - 1, 65535, 65535, 1024, 1024, 64)
-_MAX_THREADS = 1024
 _MAX_BYTES = 2**48
 
 
@@ -95,8 +104,8 @@ def _require(holds: Number, text: str, shape: Shape) -> None:
 def _checked(geometry: Geometry, shape: Shape) -> Geometry:
     sizes = zip(GEOMETRY_NAMES, geometry.grid + geometry.block, _LIMITS, strict=True)
     faults = [f"{name} must be from 1 to {limit}" for name, size, limit in sizes if not 1 <= size <= limit]
-    if math.prod(geometry.block) > _MAX_THREADS:
-        faults.append(f"a block holds at most {_MAX_THREADS} threads")
+    if math.prod(geometry.block) > MAX_BLOCK_THREADS:
+        faults.append(f"a block holds at most {MAX_BLOCK_THREADS} threads")
     if geometry.shared_bytes < 0:
         faults.append("shared bytes cannot be negative")
     if faults:

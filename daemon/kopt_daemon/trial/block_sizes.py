@@ -7,7 +7,7 @@ from contextlib import suppress
 from kopt_daemon.analysis.footprint import trace_footprint
 from kopt_daemon.model.build import Build
 from kopt_daemon.model.errors import InputError
-from kopt_daemon.model.launch import Launch
+from kopt_daemon.model.launch import DEFAULT_SHARED_BYTES, Launch
 from kopt_daemon.runner.backend import KernelFaultError
 from kopt_daemon.runner.messages import Case
 from kopt_daemon.runner.workbench import Workbench
@@ -15,7 +15,6 @@ from kopt_daemon.trial.binding import bind
 from kopt_daemon.trial.scout import ORIGINAL_SECONDS, Scout
 
 _SCALES = (0.25, 0.5, 2, 4)
-_SHARED_LIMIT = 48 * 1024
 
 
 async def at_other_block_sizes(scout: Scout, case: Case) -> list[Case]:
@@ -36,7 +35,7 @@ def _launches(build: Build, usual: Launch) -> Iterator[Launch]:
         for scale in _SCALES:
             with suppress(InputError):
                 launch = bind(build, usual.shape | {name: int(int(dict(plan.launcher.inputs)[key]) * scale)})
-                if launch.geometry.shared_bytes <= _SHARED_LIMIT and (resized := _resized(build, usual, launch)):
+                if launch.geometry.shared_bytes <= DEFAULT_SHARED_BYTES and (resized := _resized(build, usual, launch)):
                     yield resized
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from kopt_daemon.analysis.sampling import Estimate, aggregate, decide
 from kopt_daemon.model.build import Prepared
 from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.launch import DEFAULT_SHARED_BYTES
 from kopt_daemon.model.outcome import Check, GateOptions, Outcome, ShapeComparison, Verdict
 from kopt_daemon.model.shape import format_shape
 from kopt_daemon.runner.messages import Case, Contents
@@ -16,7 +17,6 @@ from kopt_daemon.trial.study import Study
 from kopt_daemon.trial.timing import Timer
 from kopt_daemon.trial.verification import Verified, Verifier, WrongError, reseeded
 
-_DEFAULT_SHARED_LIMIT = 48 * 1024
 _SCREENING_CASES = 2
 _SANITIZED_SHAPES = 8
 _SANITIZED_BYTES = 256 << 10
@@ -34,7 +34,7 @@ class Trial:
         self._checks: list[Check] = []
         # The runner always opts in to large shared memory. The user's own launch will only if the text says so.
         opts_in = options.screening or "MaxDynamicSharedMemorySize" in candidate.source.text
-        limit = self._facts.max_shared_bytes if opts_in else _DEFAULT_SHARED_LIMIT
+        limit = self._facts.max_shared_bytes if opts_in else DEFAULT_SHARED_BYTES
         self._verifiers = [
             Verifier(study, build, limit - build.binary.resources.shared_bytes)
             for study, build in zip(studies, candidate.builds, strict=True)

@@ -4,11 +4,11 @@ import math
 import re
 from dataclasses import replace
 
+from kopt_daemon.model.launch import MAX_BLOCK_THREADS
 from kopt_daemon.optimize.tuner.body import BUILTIN
 from kopt_daemon.optimize.tuner.draft import Draft
 from kopt_daemon.optimize.tuner.layout import Layout
 
-MOST_THREADS = 1024
 LINE_BLOCKS = ("256", "128", "512", "64", "32", "1024")
 PLANE_BLOCKS = ("32x8", "32x4", "16x16", "8x32", "64x4", "32x16", "16x8", "8x16", "128x2", "16x32", "4x64", "2x64")
 
@@ -19,7 +19,7 @@ def resize_block(draft: Draft, value: str) -> Draft | None:
     old = draft.layout.block
     sizes = [int(size) for size in value.split("x")]
     block = (*sizes, *old[len(sizes) :])
-    if block == old or math.prod(block) > MOST_THREADS or (len(sizes) > 1) != (old[1] > 1):
+    if block == old or math.prod(block) > MAX_BLOCK_THREADS or (len(sizes) > 1) != (old[1] > 1):
         return None
     # Static shared arrays are sized for today's block; overrunning one faults, which costs a new runner.
     if re.search(r"(?<!extern )__shared__", draft.kernel) and any(map(int.__gt__, block, old)):
