@@ -5,6 +5,7 @@ import math
 from kopt_daemon.analysis.occupancy import Occupancy
 from kopt_daemon.model.build import Resources
 from kopt_daemon.model.launch import Geometry
+from kopt_daemon.model.wording import counted
 
 FIXES = {
     "uncoalesced-access": "Make neighbouring threads (threadIdx.x) touch neighbouring addresses: swap the "
@@ -38,7 +39,7 @@ def bank_conflict_message(kind: str, ways: float, stride: str | None) -> str:
 
 def occupancy_cause(allowed: Occupancy, resources: Resources, geometry: Geometry) -> tuple[str, str]:
     """What limits occupancy, as a clause, and the fix."""
-    fit = f"let only {allowed.blocks} block{'s' * (allowed.blocks > 1)} fit"
+    fit = f"let only {counted(allowed.blocks, 'block')} fit"
     if allowed.limiter == "registers":
         fix = "Keep fewer values live, or cap registers with __launch_bounds__."
         return f"{resources.registers} registers a thread {fit}", fix

@@ -9,7 +9,3 @@ SCHEMA_VERSION = 1
 def printable(text: str) -> str:
     """Without the control characters by which a source file or a model could drive the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 from kopt_daemon.analysis.ledger import Entry, Profile, Workload, derive, sweep
 from kopt_daemon.cli.command import Answer, Session
-from kopt_daemon.cli.plain import counted
 from kopt_daemon.cli.profiles import GEMM_DIMENSIONS, load_profile
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.experiment import Experiment
 from kopt_daemon.model.shape import format_shape
 from kopt_daemon.model.task import parse_dtype
+from kopt_daemon.model.wording import counted
 from kopt_daemon.source.shapes import parse_shapes
 
 if TYPE_CHECKING:

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from kopt_daemon.cli.command import Answer, Session
 from kopt_daemon.cli.documents import read_document, write_document, write_file
-from kopt_daemon.cli.plain import counted
 from kopt_daemon.cli.runs import draw_record
 from kopt_daemon.model.errors import InputError, KoptError
 from kopt_daemon.model.experiment import experiments
 from kopt_daemon.model.records import Measurements, RunRecord
+from kopt_daemon.model.wording import counted
 from kopt_daemon.service import protocol
 
 RUN_FILE = "run.json"

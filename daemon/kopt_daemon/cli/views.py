@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 from kopt_daemon.analysis.diagnosis.text import describe_headroom
 from kopt_daemon.cli.command import short_path
-from kopt_daemon.cli.plain import counted
 from kopt_daemon.model.finding import Diagnosis, Finding
 from kopt_daemon.model.outcome import Outcome
 from kopt_daemon.model.run import Run
 from kopt_daemon.model.shape import format_shape
+from kopt_daemon.model.wording import counted
 from kopt_daemon.report.words import format_change, format_latency, format_speedup
 from kopt_daemon.service.protocol import FileReport, KernelReport
 

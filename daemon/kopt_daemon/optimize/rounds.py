@@ -7,6 +7,7 @@ from kopt_daemon.executors.together import together
 from kopt_daemon.llm.prompts import render
 from kopt_daemon.model.events import Progress
 from kopt_daemon.model.run import Exchange, Version
+from kopt_daemon.model.wording import counted
 from kopt_daemon.optimize.briefing import Briefing, brief
 from kopt_daemon.optimize.diagnosing import diagnose, is_at_limit
 from kopt_daemon.optimize.journal import gain
@@ -42,7 +43,7 @@ class Rounds:
             idle = 0 if gained else idle + 1
             if idle == _PLATEAU and number < budget.rounds:
                 return f"{_PLATEAU} rounds in a row brought no gain"
-        return f"the budget of {budget.rounds} round{'' if budget.rounds == 1 else 's'} is spent"
+        return f"the budget of {counted(budget.rounds, 'round')} is spent"
 
     async def _round(self, number: int) -> str | None:
         """Plays one round, or returns why it could not be finished."""

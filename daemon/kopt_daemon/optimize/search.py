@@ -15,6 +15,7 @@ from kopt_daemon.model.records import RunRecord
 from kopt_daemon.model.run import Commission, Run, Usage, Version
 from kopt_daemon.model.settings import Settings
 from kopt_daemon.model.shape import WeightedShape
+from kopt_daemon.model.wording import counted
 from kopt_daemon.optimize.asking import Asker
 from kopt_daemon.optimize.budget import Allowance
 from kopt_daemon.optimize.diagnosing import diagnose
@@ -143,8 +144,7 @@ async def _search(trials: Trials, asker: Asker | None, allowance: Allowance) -> 
 
 
 def _result(journal: Journal) -> str:
-    offer, count = journal.run.offer, len(journal.versions) - 1
-    trials = f"{count} trial{'' if count == 1 else 's'}"
+    offer, trials = journal.run.offer, counted(len(journal.versions) - 1, "trial")
     if offer and offer.outcome.speedup:
         return f"{offer.outcome.speedup:.2f}x faster after {trials} ({offer.method})."
     if offer:

@@ -7,6 +7,7 @@ from kopt_daemon.analysis.diagnosis import metrics
 from kopt_daemon.analysis.diagnosis.evidence import Evidence, measured
 from kopt_daemon.analysis.wording import FIXES, occupancy_cause
 from kopt_daemon.model.finding import Finding
+from kopt_daemon.model.wording import counted
 
 _LOW = 0.5
 _MOST_SMS = 0.75
@@ -40,7 +41,7 @@ def underfilled(evidence: Evidence) -> Iterator[Finding]:
             "small-grid",
             evidence.kernel_line,
             (1 - blocks / capacity) * idle,
-            f"The grid is too small for this card: it has {blocks:,} block{'s' * (blocks > 1)}, and {spread}.",
+            f"The grid is too small for this card: it has {counted(blocks, 'block')}, and {spread}.",
             f"occupancy {achieved:.0%} on the SMs in use; the busiest unit is at {evidence.busiest:.0%}",
             FIXES["small-grid"],
         )

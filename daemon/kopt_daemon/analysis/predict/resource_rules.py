@@ -14,6 +14,7 @@ from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.element import Element
 from kopt_daemon.model.finding import Finding
 from kopt_daemon.model.shape import format_shape
+from kopt_daemon.model.wording import counted
 
 _MANY_SPILLED_BYTES = 64
 _WORTH_FILLING_BYTES = 1 << 20
@@ -50,8 +51,8 @@ def underfilled(context: Context, facts: DeviceFacts) -> Iterator[Finding]:
                 code="small-grid",
                 line=context.prepared.kernel.line,
                 severity="warning",
-                message=f"The grid is too small: at {format_shape(context.launch.shape)} it has {blocks:,} "
-                f"block{'s' * (blocks > 1)}, where {card} room for {room:,}.",
+                message=f"The grid is too small: at {format_shape(context.launch.shape)} it has "
+                f"{counted(blocks, 'block')}, where {card} room for {room:,}.",
                 basis="predicted",
                 evidence=f"it fills {filled:.0%} of the warp slots of {sms} SMs",
                 fix=FIXES["small-grid"],

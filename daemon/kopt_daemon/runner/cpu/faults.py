@@ -4,6 +4,7 @@ import signal
 from collections.abc import Sequence
 
 from kopt_daemon.model.launch import Dim3, Geometry
+from kopt_daemon.model.wording import counted
 from kopt_daemon.runner.cpu.abi import Fault, Kind
 from kopt_daemon.runner.cpu.memory import Span
 
@@ -16,7 +17,7 @@ def describe_fault(fault: Fault, geometry: Geometry, spans: Sequence[Span], plac
     other = f"thread {_coordinates(fault.other_thread, geometry.block)}"
     verb = "write" if fault.is_write else "read"
     target = _locate(fault.address, spans)
-    access = f"{thread} {verb}s {fault.size} byte{'s' * (fault.size != 1)} at {target}"
+    access = f"{thread} {verb}s {counted(fault.size, 'byte')} at {target}"
     barrier = "__syncthreads()" + " or __syncwarp()" * (fault.thread // _WARP_SIZE == fault.other_thread // _WARP_SIZE)
     mask = f"{thread} calls a warp operation with mask {fault.detail:#010x}"
     problem, detail = {

@@ -1,0 +1,5 @@
+"""Wording that every layer's messages share."""
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
