@@ -1,6 +1,10 @@
 import os
 
 import pytest
+import pytest_asyncio
+
+from benchmarks.harness import open_device
+from kopt_daemon.store.store import Store
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -12,3 +16,16 @@ def _private_state(tmp_path_factory):
             if name.startswith(("OPENAI_", "ANTHROPIC_")) or name in ("LLM_PROVIDER", "GPU_IDS", "KOPT_SCHEDULER"):
                 patch.delenv(name)
         yield
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module", params=["cpu", pytest.param("0", marks=pytest.mark.gpu)])
+async def executor(request):
+    async with open_device(request.param) as opened:
+        yield opened
+
+
+@pytest.fixture
+async def store(tmp_path):
+    store = Store(tmp_path / "store.sqlite")
+    yield store
+    await store.close()

@@ -11,7 +11,7 @@ from distributed.comm import connect
 from benchmarks.harness import CANDIDATES, EXAMPLES, judge, open_device, prepare, shapes_of, table
 from benchmarks.loopback import loopback_cluster
 from kopt_daemon.model.outcome import GateOptions
-from tests.support import is_running, private_kopt, wait_until
+from tests.support import is_running, private_kopt, runners, wait_until
 
 TRIED = ("transpose.tiled.cu", "transpose.square_only.cu", "transpose.typo.cu")
 TRIED_ON_A_GPU = (*TRIED, "scale.tiny_blocks.cu", "vector_add.no_tail.cu")
@@ -30,16 +30,6 @@ def client(loopback, tmp_path):
         cluster = loopback.cluster
         kopt.extra = {"KOPT_SCHEDULER": cluster.scheduler, "KOPT_CERTIFICATES": cluster.certificates}
         yield kopt
-
-
-def runners(pid):
-    found = []
-    for child in psutil.Process(pid).children():
-        try:
-            found += [child.pid] if "kopt_daemon.runner.main" in child.cmdline() else []
-        except psutil.NoSuchProcess:
-            continue
-    return found
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("0", marks=pytest.mark.gpu)])

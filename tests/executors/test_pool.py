@@ -21,6 +21,7 @@ from kopt_daemon.trial.rig import Rig
 from kopt_daemon.trial.verification import Verifier
 from tests.optimize.scripted import ScriptedExecutor, prepared
 from tests.store.records import timing
+from tests.support import runners
 
 KERNEL = ROOT / "benchmarks" / "offset.cu"
 
@@ -113,10 +114,6 @@ async def cpus():
     cards = [DeviceExecutor(CPU, Rig("cpu"), local.workers) for _ in range(2)]
     yield pool_of(*cards, workers=local.workers)
     await asyncio.gather(local.close(), *(card.rest() for card in cards))
-
-
-def runners():
-    return [child.pid for child in psutil.Process().children() if "kopt_daemon.runner.main" in child.cmdline()]
 
 
 async def test_two_real_devices_give_their_own_verdicts(cpus):

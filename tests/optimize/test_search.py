@@ -14,7 +14,6 @@ from kopt_daemon.optimize.methods import catalogue, rank_methods
 from kopt_daemon.optimize.search import optimize, resume
 from kopt_daemon.optimize.traits import TRAITS
 from kopt_daemon.store.knowledge import Knowledge
-from kopt_daemon.store.store import Store
 from tests.optimize.scripted import GPU, ScriptedExecutor, ScriptedModel, prepared
 
 TUNABLE = """\
@@ -47,13 +46,6 @@ def proposal(mark, above=""):
 
 def likes_wide_blocks_and_four_items(text, _options):
     return (2.0 if re.search(r", 256>>>|= 256;", text) else 1.0) * (1.5 if "kItemsPerThread = 4" in text else 1.0)
-
-
-@pytest.fixture
-async def store(tmp_path):
-    store = Store(tmp_path / "store.sqlite")
-    yield store
-    await store.close()
 
 
 async def search(store, text=FIXED, executor=None, model=None, report=lambda _: None, llm=None, **budget):

@@ -14,13 +14,6 @@ from kopt_daemon.store.store import Store
 from tests.store.records import GPU, measurement, run_record
 
 
-@pytest.fixture
-async def store(tmp_path):
-    store = Store(tmp_path / "store.sqlite")
-    yield store
-    await store.close()
-
-
 async def measure(store, file, *fingerprints):
     for fingerprint in fingerprints:
         await store.add_measurement(measurement(file, fingerprint), f"text {fingerprint}")

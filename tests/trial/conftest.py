@@ -1,15 +1,8 @@
 import pytest
-import pytest_asyncio
 
-from benchmarks.harness import judge, open_device, prepare
+from benchmarks.harness import judge, prepare
 from kopt_daemon.model.outcome import GateOptions
 from kopt_daemon.source.shapes import parse_shapes
-
-
-@pytest_asyncio.fixture(scope="module", loop_scope="module", params=["cpu", pytest.param("0", marks=pytest.mark.gpu)])
-async def executor(request):
-    async with open_device(request.param) as opened:
-        yield opened
 
 
 @pytest.fixture
