@@ -57,6 +57,11 @@ def test_examples_agree_with_nsight_compute(row):
     assert {item for item in row["must_find"].split() if item.startswith(PATTERNS)} <= found <= measured
 
 
+@pytest.mark.parametrize("path", ["/home/José/k.cu", "/项目/转置.cu", '/a "b"/c\\n\t😀.cu'])
+def test_findings_keep_their_line_under_any_path(path):
+    assert [(each.code, each.line) for each in findings_in(kernel("y[i * 8] = x[i];"), path)] == [(PATTERNS[0], 5)]
+
+
 @pytest.mark.parametrize("name", ["transpose.tiled", "softmax.block_per_row", "sgemm.tiled"])
 def test_repaired_kernels_are_left_alone(name):
     assert findings_in((ROOT / f"tests/candidates/{name}.cu").read_text()) == ()

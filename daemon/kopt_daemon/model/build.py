@@ -9,6 +9,11 @@ MISSING_HEADER_NOTE = "// left out: "
 """Starts a line of `Program.text` that names a header which was not found, or is for the host alone."""
 
 
+def compiled_path(path: str) -> str:
+    """What `#line` calls a file in `Program.text`. ptxas cannot read a name that holds a double quote."""
+    return path.replace('"', "'")
+
+
 class Program(Frozen):
     """Device code that stands alone: project headers are inlined, with `#line` kept; only toolkit includes remain."""
 

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
-from kopt_daemon.model.build import MISSING_HEADER_NOTE
+from kopt_daemon.model.build import MISSING_HEADER_NOTE, compiled_path
 from kopt_daemon.source.heads import Kind
 from kopt_daemon.source.library import (
     Provider,
@@ -120,7 +120,7 @@ def _verbatim(file: File, start: int, end: int) -> _Part:
 
 
 def _located(file: File, offset: int, text: str) -> str:
-    path = file.path.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+    path = compiled_path(file.path).replace("\\", "\\\\").replace("\n", "\\n")
     indent = " " * min(offset - line_start(file.text, offset), 200)
     return f'#line {line_of(file.text, offset)} "{path}"\n{indent}{text}\n'
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from kopt_daemon.model.build import Build, CompileFailure, Prepared
+from kopt_daemon.model.build import Build, CompileFailure, Prepared, compiled_path
 from kopt_daemon.model.finding import Finding, QuickFix, Severity
 from kopt_daemon.model.source import Kernel, Project, Source, Span, TextEdit
 from kopt_daemon.source.annotation_checks import AnnotationError
@@ -43,7 +43,7 @@ def prepare(source: Source, kernel: Kernel, project: Project, arch: str) -> Prep
 
 
 def _not_compiled(target: Target, annotations: Annotations, failure: CompileFailure) -> dict[str, Any]:
-    line = failure.line if failure.line and failure.file == target.source.path else target.kernel.line
+    line = failure.line if failure.line and failure.file == compiled_path(target.source.path) else target.kernel.line
     finding = Finding(code="compile-error", line=line, severity="error", message=failure.message, basis="predicted")
     reason = f"`{target.kernel.name}` does not compile: {failure.message}"
     return {"reason": reason, "failure": failure, "findings": (finding, *annotations.findings)}

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from kopt_daemon.analysis.ptx.sliced import SlicedKernel
 from kopt_daemon.analysis.ptx.syntax import Instruction
-from kopt_daemon.model.build import Binary, Prepared
+from kopt_daemon.model.build import Binary, Prepared, compiled_path
 from kopt_daemon.model.launch import Launch
 from kopt_daemon.model.source import Span
 
@@ -40,5 +40,5 @@ class Context:
 
     @cached_property
     def _own_files(self) -> set[int]:
-        own = os.path.realpath(self.prepared.source.path)
+        own = os.path.realpath(compiled_path(self.prepared.source.path))
         return {number for number, path in self.kernel.files.items() if os.path.realpath(path) == own}

@@ -88,7 +88,7 @@ _POSITION = re.compile(r"(?:^|inlined_at)\s*(\d+)\s+(\d+)\s+(\d+)")
 
 @lru_cache(maxsize=32)
 def parse_module(ptx: str) -> Module:
-    files = {int(number): path for number, path in _FILE.findall(ptx)}
+    files = {int(number): _unescaped(path) for number, path in _FILE.findall(ptx)}
     text = _COMMENT.sub("", _FILE.sub("", ptx))
     module = Module({}, {}, files)
     position = 0
@@ -198,3 +198,8 @@ class _BodyParser:
             opcode, *modifiers = match[2].lstrip(".").split(".")
             operands = tuple(map(_operand, _OPERAND.finditer(match[3])))
             self.body.statements.append(Instruction(opcode, tuple(modifiers), operands, match[1], self.origin))
+
+
+def _unescaped(path: str) -> str:
+    """`.file` writes a name as a C string, with each byte beyond ASCII in octal."""
+    return path.encode().decode("unicode_escape").encode("latin-1", "replace").decode(errors="replace")
