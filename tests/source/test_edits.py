@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kopt_daemon.model.source import FileChange
-from kopt_daemon.source.edits import minimal_edits, rebase, unified_diff
+from kopt_daemon.source.edits import encoded_diff, minimal_edits, rebase, unified_diff
 from kopt_daemon.source.lines import with_line_ends_of
 
 TEXTS = st.text("ab😀\f \r\n", max_size=40)
@@ -39,6 +39,24 @@ def test_git_applies_the_patch(tmp_path):
     patch = unified_diff(FileChange(path=str(path), before=before, after=after))
     subprocess.run(["git", "apply", "--whitespace=nowarn"], input=patch.encode(), cwd=tmp_path, check=True)
     assert path.read_bytes() == after.encode()
+
+
+@pytest.mark.parametrize("tool", [["git", "apply"], ["patch", "-p1", "--batch"]])
+@pytest.mark.parametrize(
+    ("name", "word", "encoding"),
+    [
+        ("a.cu", "a", "utf-8-sig"),
+        ("转置.cu", "矩阵转置", "gbk"),
+        ("a.cu", "café", "latin-1"),
+        ('a\t "é\\.cu', "é", "utf-8"),
+    ],
+)
+def test_the_patch_fits_any_name_and_encoding(tmp_path, tool, name, word, encoding):
+    path, before, after = tmp_path / name, f"// {word}\nb\n", f"// {word}\nB\n"
+    path.write_bytes(before.encode(encoding))
+    patch = encoded_diff(FileChange(path=str(path), before=before, after=after))
+    subprocess.run(tool, input=patch, cwd=tmp_path, check=True)
+    assert path.read_bytes() == after.encode(encoding)
 
 
 @pytest.mark.parametrize(("old", "new"), [("= 5", "= 6"), ("#define", "// Note.\n#define"), ("\n", "\r\n")])

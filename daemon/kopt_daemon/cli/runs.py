@@ -47,13 +47,14 @@ async def show(session: Session) -> Answer:
 
 
 async def diff(session: Session) -> Answer:
-    from kopt_daemon.source.edits import unified_diff
+    from kopt_daemon.source.edits import encoded_diff, unified_diff
 
     record = await session.call(LoadRunRequest(run=session.options.run))
     before, after = _version(record, session.options.before), _version(record, session.options.after)
-    patch = "".join(map(unified_diff, before.source(record.run.file).changes_to(after.source(record.run.file))))
+    changes = before.source(record.run.file).changes_to(after.source(record.run.file))
+    patch = "".join(map(unified_diff, changes))
     data = {"run_id": record.run.run_id, "from": before.number, "to": after.number, "patch": patch or None}
-    return Answer(data, lambda screen: screen.diff(patch))
+    return Answer(data, lambda screen: screen.diff(patch, b"".join(map(encoded_diff, changes))))
 
 
 def draw_record(screen: Screen, record: RunRecord) -> None:

@@ -39,13 +39,16 @@ class Screen:
             self._console.print(table)
         self._file.writelines(f"{line.rstrip()}\n" for line in drawn.get().splitlines())
 
-    def diff(self, patch: str) -> None:
-        if not self._console.is_terminal:
-            # Exactly as it is, so that `patch` can read it.
+    def diff(self, patch: str, encoded: bytes | None = None) -> None:
+        """A pipe gets it exactly as it is, or as `encoded`, so that `patch` can read it."""
+        if self._console.is_terminal:
+            for line in patch.removesuffix("\n").split("\n"):
+                self.line((line, next((style for start, style in _DIFF_STYLES if line.startswith(start)), "")))
+        elif encoded is None:
             self._file.write(patch)
-            return
-        for line in patch.removesuffix("\n").split("\n"):
-            self.line((line, next((style for start, style in _DIFF_STYLES if line.startswith(start)), "")))
+        else:
+            self._file.flush()
+            self._file.buffer.write(encoded)
 
 
 def _text(piece: Piece) -> Text:

@@ -1,11 +1,13 @@
 """Differences between two versions of a file: as edits, as a patch, and carried over to a third version."""
 
+from codecs import BOM_UTF8
 from collections.abc import Callable
 from difflib import unified_diff as diff_lines
 from pathlib import Path
 
 from kopt_daemon.model.run import Offer
 from kopt_daemon.model.source import FileChange, Kernel, Project, Source, Span, TextEdit
+from kopt_daemon.source.files import saved_encoding
 from kopt_daemon.source.headers import project_root
 from kopt_daemon.source.kernels import find_kernels
 from kopt_daemon.source.lines import changed_lines, common_length, with_line_ends_of
@@ -30,9 +32,18 @@ def unified_diff(change: FileChange) -> str:
     """A patch for `git apply` or `patch -p1` at the project's root."""
     path = Path(change.path).resolve()
     name = path.relative_to(project_root(path.parent, Project()) or path.parent).as_posix()
-    name += "\t" if " " in name else ""
-    lines = diff_lines(_patch_lines(change.before), _patch_lines(change.after), f"a/{name}", f"b/{name}")
+    # To both tools, the mark is part of the first line.
+    mark = "\ufeff" if saved_encoding(path)[0] == BOM_UTF8 else ""
+    before, after = _patch_lines(mark + change.before), _patch_lines(mark + change.after)
+    lines = diff_lines(before, after, _patch_name(f"a/{name}"), _patch_name(f"b/{name}"))
     return "".join(line if line.endswith("\n") else line + "\n\\ No newline at end of file\n" for line in lines)
+
+
+def encoded_diff(change: FileChange) -> bytes:
+    """The patch with its lines in the file's own bytes, which the tools compare. They cannot patch UTF-16 at all."""
+    encoding = saved_encoding(Path(change.path))[1]
+    names, start, hunks = unified_diff(change).partition("\n@@")
+    return names.encode() + (start + hunks).encode("utf-8" if encoding.startswith("utf") else encoding, "replace")
 
 
 def rebase_offer(offer: Offer, current_text: Callable[[str], str], kernel_name: str) -> list[FileChange] | None:
@@ -85,6 +96,12 @@ def _trimmed(offset: int, old: str, new: str) -> TextEdit:
         tail -= 1
     start = offset + len(head)
     return TextEdit(span=Span(start=start, end=start + len(old) - tail), text=new[: len(new) - tail])
+
+
+def _patch_name(name: str) -> str:
+    """As git writes it: quoted if it holds a special character, and ended by a tab if it holds a space."""
+    escaped = "".join(f"\\{ord(each):03o}" if each < " " or each in '"\\' else each for each in name)
+    return (name if escaped == name else f'"{escaped}"') + ("\t" if " " in name else "")
 
 
 def _patch_lines(text: str) -> list[str]:

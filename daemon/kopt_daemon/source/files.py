@@ -33,6 +33,14 @@ def read_text(path: Path, limit: int = MAX_SOURCE_BYTES) -> str:
     return _decode(path, _read_bytes(path, limit))[0]
 
 
+def saved_encoding(path: Path) -> tuple[bytes, str]:
+    """The file's byte order mark and encoding; plain UTF-8 if it can no longer be read."""
+    try:
+        return _decode(path, _read_bytes(path, MAX_SOURCE_BYTES))[1:]
+    except InputError:
+        return b"", "utf-8"
+
+
 def write_changes(changes: Sequence[FileChange]) -> None:
     """Replaces all the files or none, through any symlinks, unless one has changed since its `before`."""
     with ExitStack() as folders:
