@@ -35,6 +35,10 @@ def test_a_result_is_stored_shown_and_applied_only_on_request(kopt):
     assert kopt.json("knowledge", "search", "transpose_tiled")["lessons"] == []
 
 
+def test_a_missing_replay_folder_is_told_before_a_missing_device(kopt):
+    assert "no replies" in kopt.error("optimize", kopt.example("scale.cu"), "--llm", "replay:none", "--device", "63")
+
+
 def test_a_manual_run_moves_to_another_machine(kopt, tmp_path):
     file = kopt.example("scale.cu")
     run = kopt.json("optimize", file, *ON_CPU, *ONE_PROPOSAL, "--llm", "manual:prompts", "--record", "recorded")

@@ -2,13 +2,13 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
 
 from kopt_daemon.llm.base import Provider, Question, Reply
 from kopt_daemon.llm.folders import Recorder
 from kopt_daemon.llm.providers import open_provider
-from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.errors import InputError, UnavailableError
 from kopt_daemon.model.run import Run
 from kopt_daemon.model.settings import ModelSettings
 from kopt_daemon.service.handlers.targets import only_kernel, open_target, requested_kernels
@@ -21,7 +21,14 @@ async def optimize(request: OptimizeRequest, job: Job) -> Run:
     from kopt_daemon.optimize import search
 
     kernel, began = only_kernel(without_harness(request.source, await requested_kernels(request))), datetime.now(UTC)
-    target = await open_target(request, kernel, job)
+    try:
+        target = await open_target(request, kernel, job)
+    except UnavailableError:
+        # A mistake in the model's settings is bad input, which is told before a missing device.
+        with suppress(UnavailableError):
+            async with model_provider(request.settings.llm, request.api_key, job):
+                pass
+        raise
     with job.shared.searching(
         lambda run: (run.file, run.kernel) == (request.source.path, kernel.name) and run.started_at >= began
     ):
