@@ -3,7 +3,8 @@
 from kopt_daemon.model.finding import Diagnosis
 from kopt_daemon.model.outcome import Timing
 from kopt_daemon.model.shape import format_shape
-from kopt_daemon.report.words import format_latency, format_verdict
+from kopt_daemon.model.wording import format_latency
+from kopt_daemon.report.words import format_verdict
 from kopt_lsp.state import Timed
 from kopt_lsp.view import KernelView
 

@@ -7,8 +7,9 @@ from lsprotocol import types
 from kopt_daemon.analysis.diagnosis.text import describe_headroom
 from kopt_daemon.model.finding import Finding
 from kopt_daemon.model.shape import format_shape
+from kopt_daemon.model.wording import format_latency
 from kopt_daemon.report.history import Point, Series, series_of
-from kopt_daemon.report.words import format_latency, format_speedup, format_spread
+from kopt_daemon.report.words import format_speedup, format_spread
 from kopt_daemon.service.protocol import KernelReport
 from kopt_lsp.features.annotations import describe_annotation
 from kopt_lsp.markup import literal, prose

@@ -13,9 +13,10 @@ from kopt_daemon.model.events import Tried
 from kopt_daemon.model.finding import Ceilings, Diagnosis, Headroom
 from kopt_daemon.model.outcome import Check, Outcome, ShapeComparison, Timing
 from kopt_daemon.model.run import Measurement, Offer
+from kopt_daemon.model.wording import format_latency
 from kopt_daemon.report import charts
 from kopt_daemon.report.page import Page, render_page
-from kopt_daemon.report.words import format_change, format_latency
+from kopt_daemon.report.words import format_change
 
 CEILINGS = Ceilings(bytes_per_second=4e12, fp32_per_second=5e13, launch_floor_us=2)
 

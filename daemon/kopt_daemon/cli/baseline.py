@@ -14,7 +14,8 @@ from kopt_daemon.cli.documents import read_document, write_document
 from kopt_daemon.cli.views import draw_timings
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.shape import Shape, format_shape
-from kopt_daemon.report.words import format_change, format_latency
+from kopt_daemon.model.wording import format_latency
+from kopt_daemon.report.words import format_change
 from kopt_daemon.service.protocol import FileReport, KernelReport
 
 if TYPE_CHECKING:

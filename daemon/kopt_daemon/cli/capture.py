@@ -9,7 +9,7 @@ from kopt_daemon.cli.listing import kernels_in_folder
 from kopt_daemon.cli.screen import Screen
 from kopt_daemon.model.capture import Capture, CapturedKernel
 from kopt_daemon.model.errors import InputError
-from kopt_daemon.report.words import format_latency
+from kopt_daemon.model.wording import format_latency
 from kopt_daemon.toolchain.capture.names import declaration_of
 from kopt_daemon.toolchain.capture.recording import Recording, record
 from kopt_daemon.toolchain.capture.shelf import forget_captures, project_of

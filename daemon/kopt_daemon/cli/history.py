@@ -9,9 +9,9 @@ from kopt_daemon.cli.command import Answer, Session, open_source, plain_path, sh
 from kopt_daemon.cli.views import status_word
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.run import Measurement
-from kopt_daemon.model.wording import counted
+from kopt_daemon.model.wording import counted, format_latency
 from kopt_daemon.report.history import series_of
-from kopt_daemon.report.words import format_change, format_latency
+from kopt_daemon.report.words import format_change
 from kopt_daemon.service.protocol import CheckRequest, ForgetRequest, History, HistoryRequest, KnowledgeRequest
 
 if TYPE_CHECKING:

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from kopt_daemon.cli.plain import printable
 from kopt_daemon.model.events import Event, Measured, Offered, Progress, Report, Tried
 from kopt_daemon.model.shape import format_shape
-from kopt_daemon.report.words import format_change, format_latency, format_speedup
+from kopt_daemon.model.wording import format_latency
+from kopt_daemon.report.words import format_change, format_speedup
 
 
 def describe_event(event: Event) -> str:

@@ -11,8 +11,8 @@ from kopt_daemon.model.finding import Diagnosis, Finding
 from kopt_daemon.model.outcome import Outcome
 from kopt_daemon.model.run import Run
 from kopt_daemon.model.shape import format_shape
-from kopt_daemon.model.wording import counted
-from kopt_daemon.report.words import format_change, format_latency, format_speedup
+from kopt_daemon.model.wording import counted, format_latency
+from kopt_daemon.report.words import format_change, format_speedup
 from kopt_daemon.service.protocol import FileReport, KernelReport
 
 if TYPE_CHECKING:

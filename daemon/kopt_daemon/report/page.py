@@ -16,6 +16,7 @@ from kopt_daemon.model.finding import Diagnosis
 from kopt_daemon.model.outcome import Timing
 from kopt_daemon.model.run import Measurement, Offer
 from kopt_daemon.model.shape import format_shape
+from kopt_daemon.model.wording import format_latency
 from kopt_daemon.report import charts, words
 from kopt_daemon.report.history import series_of
 
@@ -67,7 +68,7 @@ def _templates() -> Environment:
     )
     templates.globals["charts"] = charts
     templates.filters.update(
-        latency=words.format_latency,
+        latency=format_latency,
         spread=words.format_spread,
         change=words.format_change,
         verdict=words.format_verdict,

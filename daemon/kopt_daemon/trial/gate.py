@@ -8,6 +8,7 @@ from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.launch import DEFAULT_SHARED_BYTES
 from kopt_daemon.model.outcome import Check, GateOptions, Outcome, ShapeComparison, Verdict
 from kopt_daemon.model.shape import format_shape
+from kopt_daemon.model.wording import format_latency
 from kopt_daemon.runner.messages import Case, Contents
 from kopt_daemon.trial.audit import first_difference
 from kopt_daemon.trial.binding import bind
@@ -174,7 +175,8 @@ class Trial:
     def _timed_outcome(self, results: Sequence[ShapeComparison], verdict: Verdict) -> Outcome:
         ratio, epsilon = self._ratio(results), self._options.epsilon
         first = results[0]
-        where = f"{first.original.median_us:.1f} to {first.candidate.median_us:.1f} µs at {format_shape(first.shape)}"
+        before, after = format_latency(first.original.median_us), format_latency(first.candidate.median_us)
+        where = f"{before} to {after} at {format_shape(first.shape)}"
         if len(results) > 1:
             where = f"{self._options.aggregator} of {len(results)} shapes"
         sentences = [

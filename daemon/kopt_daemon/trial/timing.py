@@ -6,6 +6,7 @@ from kopt_daemon.analysis.sampling import MIN_ROUNDS, estimate, more_rounds, spe
 from kopt_daemon.model.launch import Geometry, Launch
 from kopt_daemon.model.outcome import ShapeComparison, Timing
 from kopt_daemon.model.shape import format_shape
+from kopt_daemon.model.wording import format_latency
 from kopt_daemon.runner.backend import KernelFaultError
 from kopt_daemon.runner.workbench import Workbench
 from kopt_daemon.trial.rig import Rig
@@ -42,7 +43,7 @@ class Timer:
     def _timing(self, launch: Launch, samples: Sequence[float], notes: tuple[str, ...]) -> Timing:
         median, low, high = estimate(samples)
         if median < 1.5 * self._floor:
-            notes += (f"this is at the launch floor: an empty kernel takes {self._floor:.1f} µs",)
+            notes += (f"this is at the launch floor: an empty kernel takes {format_latency(self._floor)}",)
         return Timing(shape=launch.shape, median_us=median, interval_us=(low, high), samples=len(samples), notes=notes)
 
     async def original(self, launch: Launch) -> Timing:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from kopt_daemon.analysis.diagnosis import metrics
 from kopt_daemon.analysis.diagnosis.evidence import Evidence
 from kopt_daemon.model.finding import Bound, Headroom
+from kopt_daemon.model.wording import format_latency
 
 _BUSY = 0.55
 """A unit this busy limits the kernel; with none, warps are waiting."""
@@ -38,7 +39,8 @@ class Bottleneck:
 def classify(evidence: Evidence, headroom: Headroom | None) -> Bottleneck:
     if evidence.is_launch_bound:
         floor = evidence.ceilings.launch_floor_us
-        return Bottleneck("launch", "launch-bound", f"An empty launch takes {floor:.1f} µs, half or more of the time.")
+        summary = f"An empty launch takes {format_latency(floor)}, half or more of the time."
+        return Bottleneck("launch", "launch-bound", summary)
     levels = {
         level: busy
         for level, metric in (("DRAM", metrics.DRAM), ("L2", metrics.L2), ("L1", metrics.L1))

@@ -8,6 +8,7 @@ from kopt_daemon.analysis.diagnosis.evidence import Evidence
 from kopt_daemon.analysis.diagnosis.math_rules import count_operations, suits_tensor_cores
 from kopt_daemon.analysis.diagnosis.text import describe_headroom, describe_work
 from kopt_daemon.model.finding import Finding, Headroom
+from kopt_daemon.model.wording import format_latency
 
 _SECTOR = 32
 _AT_LIMIT = 0.88
@@ -77,7 +78,7 @@ def at_limit(evidence: Evidence, headroom: Headroom | None) -> Finding | None:
         severity="info",
         message=f"This kernel is at the card's limit: {describe_headroom(headroom)}.",
         basis="measured",
-        evidence=f"{describe_work(headroom)}; measured {evidence.median_us:,.1f} µs",
+        evidence=f"{describe_work(headroom)}; measured {format_latency(evidence.median_us)}",
         fix=f"Tuning will hardly help. To go faster, {fixes[headroom.limit]}.",
     )
 

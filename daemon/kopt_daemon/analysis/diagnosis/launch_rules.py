@@ -7,7 +7,7 @@ from kopt_daemon.analysis.diagnosis import metrics
 from kopt_daemon.analysis.diagnosis.evidence import Evidence, measured
 from kopt_daemon.analysis.wording import FIXES, occupancy_cause
 from kopt_daemon.model.finding import Finding
-from kopt_daemon.model.wording import counted
+from kopt_daemon.model.wording import counted, format_latency
 
 _LOW = 0.5
 _MOST_SMS = 0.75
@@ -20,7 +20,7 @@ def launch_overhead(evidence: Evidence) -> Finding:
         evidence.kernel_line,
         floor / evidence.median_us,
         "At this shape the launch itself is most of the time, so changes to the kernel's code will hardly show.",
-        f"{evidence.median_us:.1f} µs, where an empty kernel takes {floor:.1f} µs",
+        f"{format_latency(evidence.median_us)}, where an empty kernel takes {format_latency(floor)}",
         "Give each launch more work, fuse it with a neighbour, or replay launches from a CUDA graph.",
     )
 

@@ -2,6 +2,7 @@
 
 from kopt_daemon.model.finding import Diagnosis, Finding, Headroom
 from kopt_daemon.model.shape import format_shape
+from kopt_daemon.model.wording import format_latency
 
 
 def describe(diagnosis: Diagnosis) -> str:
@@ -23,8 +24,8 @@ def describe(diagnosis: Diagnosis) -> str:
 def describe_headroom(headroom: Headroom) -> str:
     """Such as `38% of the memory limit; at best 125 µs`."""
     percent = f"{headroom.fraction:.0%}" if headroom.fraction >= 0.01 else "under 1%"
-    best = f"{headroom.best_us:.3g}" if headroom.best_us < 100 else f"{headroom.best_us:.0f}"
-    return f"{percent} of the {headroom.limit} limit; at best {best} µs {headroom.condition}".rstrip()
+    best = format_latency(headroom.best_us)
+    return f"{percent} of the {headroom.limit} limit; at best {best} {headroom.condition}".rstrip()
 
 
 def describe_work(headroom: Headroom) -> str:
