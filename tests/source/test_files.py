@@ -1,4 +1,5 @@
 import codecs
+import os
 
 import pytest
 
@@ -46,6 +47,7 @@ def test_writing_keeps_the_link_and_the_mode_and_refuses_a_changed_file(tmp_path
         (lambda path: None, "No such file"),
         (lambda path: path.mkdir(), "not a regular file"),
         (lambda path: path.write_bytes(b"\x7fELF\0\0\0\0\0\0\0\0\x01\x02\x03"), "not a text file"),
+        (lambda path: path.write_bytes(bytes(range(1, 256)) * 8), "not a text file"),
         (lambda path: path.write_bytes(b" " * (MAX_SOURCE_BYTES + 1)), "over the limit of 16 MB"),
     ],
 )
@@ -53,3 +55,10 @@ def test_unreadable_input_says_why(tmp_path, make, reason):
     make(tmp_path / "a.cu")
     with pytest.raises(InputError, match=reason):
         read_source(tmp_path / "a.cu")
+
+
+def test_a_name_that_is_not_utf8_is_bad_input(tmp_path):
+    path = tmp_path / os.fsdecode(b"caf\xe9.cu")
+    path.write_text("int a;")
+    with pytest.raises(InputError, match="Rename"):
+        read_source(path)

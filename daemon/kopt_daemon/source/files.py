@@ -25,6 +25,8 @@ _BYTE_ORDER_MARKS = (
 
 def read_source(path: str | Path) -> Source:
     file = Path(path).expanduser().absolute()
+    if (shown := os.fsencode(file).decode(errors="replace")) != str(file):
+        raise InputError(f"The path {shown} is not valid UTF-8. Rename the file or its folder.")
     return Source(path=str(file), text=read_text(file))
 
 
@@ -103,10 +105,15 @@ def _decode(path: Path, data: bytes) -> tuple[str, bytes, str]:
             text = body.decode(encoding)
         except UnicodeDecodeError:
             continue
-        # Compilers skip a stray NUL; many of them mean a binary file.
-        if text.rstrip("\0").count("\0") <= len(text) // 200 and text.encode(encoding) == body:
+        if not _looks_binary(text) and text.encode(encoding) == body:
             return text, mark, encoding
     raise InputError(f"{path} is not a text file, or is cut short. Name a source file, or save it again as UTF-8.")
+
+
+def _looks_binary(text: str) -> bool:
+    """Compilers skip a stray NUL. Compressed data has few of those, but many other control characters."""
+    controls = len(re.findall(r"[\x01-\x08\x0e-\x1a]", text[:4096]))
+    return text.rstrip("\0").count("\0") > len(text) // 200 or controls > 8 + min(len(text), 4096) // 25
 
 
 def _likely_encodings(data: bytes) -> list[str]:
