@@ -44,8 +44,10 @@ def rebased_offer(server: KoptServer, offer: Offer, kernel_name: str) -> list[Re
 
 
 def workspace_edit(server: KoptServer, rewrites: Sequence[Rewrite]) -> types.WorkspaceEdit:
-    """One edit, so one undo step. It names each version, so a client refuses it if the text has moved on."""
-    if server.capability("workspace.workspace_edit.document_changes") is False:
+    """One edit, so one undo step. Where it can, it names each version, so a client refuses it on newer text."""
+    declared = server.capability("workspace.workspace_edit")
+    # The protocol promises only plain `changes` of a client that declares neither.
+    if not (declared and (declared.document_changes or declared.resource_operations)):
         return types.WorkspaceEdit(changes={snapshot.uri: _edits(snapshot, text) for snapshot, text in rewrites})
     return types.WorkspaceEdit(
         document_changes=[

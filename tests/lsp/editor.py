@@ -191,13 +191,13 @@ class Editor:
 
 
 @asynccontextmanager
-async def running_editor(folder, home, *, encoding="utf-16", can_ask=True, env=None, **options):
+async def running_editor(folder, home, *, encoding="utf-16", can_ask=True, versioned=True, env=None, **options):
     editor = Editor(folder, encoding)
     await editor.client.start_io(sys.executable, "-m", "kopt_lsp.main", env=environment(home) | (env or {}))
     capabilities = types.ClientCapabilities(
         general=types.GeneralClientCapabilities(position_encodings=[encoding]),
         workspace=types.WorkspaceClientCapabilities(
-            apply_edit=True, workspace_edit=types.WorkspaceEditClientCapabilities(document_changes=True)
+            apply_edit=True, workspace_edit=types.WorkspaceEditClientCapabilities(document_changes=versioned or None)
         ),
         window=types.WindowClientCapabilities(
             work_done_progress=True, show_message=types.ShowMessageRequestClientCapabilities() if can_ask else None

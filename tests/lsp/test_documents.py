@@ -87,6 +87,14 @@ async def test_saving_a_header_checks_its_users_again(editor):
     await buffer.diagnostic(containing='"STEP"')
 
 
+async def test_a_client_that_declares_no_versioned_edits_gets_plain_ones(tmp_path, home):
+    async with running_editor(tmp_path, home, versioned=False) as editor:
+        buffer = editor.open("a.cu", example("transpose_tiled.cu"))
+        line = buffer.under((await buffer.diagnostic("bank-conflict")).range)
+        fix = next(action for action in await buffer.actions(line) if action.kind == "quickfix")
+        assert (fix.edit.document_changes, list(fix.edit.changes)) == (None, [buffer.uri])
+
+
 async def test_a_quick_fix_applies_after_the_kernel_has_moved(editor):
     buffer = editor.open("a.cu", example("transpose_tiled.cu"))
     await buffer.diagnostic("bank-conflict")
