@@ -2,7 +2,13 @@ import json
 import signal
 import socket
 import subprocess
+from unittest.mock import patch
 
+import pytest
+
+from kopt_daemon.cli.search import conclude
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.run import Run
 from tests.support import CANDIDATES, private_kopt, wait_until
 
 ON_CPU = ("--device", "cpu")
@@ -33,6 +39,14 @@ def test_a_result_is_stored_shown_and_applied_only_on_request(kopt):
     lessons = [each["lesson_id"] for each in kopt.json("knowledge", "search", "transpose_tiled")["lessons"]]
     assert len(kopt.json("knowledge", "forget", *lessons)["forgotten"]) == len(lessons) > 0
     assert kopt.json("knowledge", "search", "transpose_tiled")["lessons"] == []
+
+
+def test_a_result_that_cannot_be_written_is_kept(kopt):
+    file = kopt.example("transpose_tiled.cu")
+    shown = kopt.json("show", kopt.json("tune", file, *ON_CPU)["run_id"])
+    run = Run.model_validate({name: shown[name] for name in Run.model_fields})
+    with patch("os.access", return_value=False), pytest.raises(InputError, match=f"read-only.*kopt apply {run.run_id}"):
+        conclude(run, apply=True)
 
 
 def test_a_missing_replay_folder_is_told_before_a_missing_device(kopt):

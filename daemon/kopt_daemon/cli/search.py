@@ -73,7 +73,10 @@ def _resumed_settings(session: Session, record: RunRecord) -> tuple[Settings, st
 
 def conclude(run: Run, apply: bool) -> Answer:
     changes = _against_disk(run.offer, run) if run.offer and apply else []
-    write_changes(changes)
+    try:
+        write_changes(changes)
+    except InputError as error:
+        raise InputError(f"{error} The result is kept: `kopt apply {run.run_id}` writes it.") from error
 
     def draw(screen: Screen) -> None:
         draw_run(screen, run)
