@@ -57,6 +57,12 @@ def test_examples_agree_with_nsight_compute(row):
     assert {item for item in row["must_find"].split() if item.startswith(PATTERNS)} <= found <= measured
 
 
+@pytest.mark.parametrize(("stride", "words"), [(4, "a 4-way"), (8, "an 8-way")])
+def test_a_bank_conflict_says_how_many_ways(stride, words):
+    (finding,) = findings_in(kernel(f"__shared__ float s[2048]; s[t * {stride}] = x[i]; __syncthreads(); y[i] = s[t];"))
+    assert f"has {words} bank conflict" in finding.message
+
+
 @pytest.mark.parametrize("path", ["/home/José/k.cu", "/项目/转置.cu", '/a "b"/c\\n\t😀.cu'])
 def test_findings_keep_their_line_under_any_path(path):
     assert [(each.code, each.line) for each in findings_in(kernel("y[i * 8] = x[i];"), path)] == [(PATTERNS[0], 5)]

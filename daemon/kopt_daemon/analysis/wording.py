@@ -34,7 +34,9 @@ def uncoalesced_message(kind: str, sectors: float, ideal: float, stride: str | N
 
 
 def bank_conflict_message(kind: str, ways: float, stride: str | None) -> str:
-    return f"This shared-memory {kind} has a {_count(ways)}-way bank conflict{_because(stride)}"
+    count = _count(ways)
+    article = "an" if count.startswith(("8", "11", "18")) else "a"
+    return f"This shared-memory {kind} has {article} {count}-way bank conflict{_because(stride)}"
 
 
 def occupancy_cause(allowed: Occupancy, resources: Resources, geometry: Geometry) -> tuple[str, str]:

@@ -202,4 +202,4 @@ class _BodyParser:
 
 def _unescaped(path: str) -> str:
     """`.file` writes a name as a C string, with each byte beyond ASCII in octal."""
-    return path.encode().decode("unicode_escape").encode("latin-1", "replace").decode(errors="replace")
+    return path.encode().decode("unicode_escape", "replace").encode("latin-1", "replace").decode(errors="replace")
