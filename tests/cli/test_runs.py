@@ -49,6 +49,12 @@ def test_a_result_that_cannot_be_written_is_kept(kopt):
         conclude(run, apply=True)
 
 
+def test_a_fault_is_placed_in_the_candidates_file(kopt):
+    candidate = CANDIDATES / "reduce_sum.reads_past_end.cu"
+    outcome = kopt.json("compare", kopt.example("reduce_sum.cu"), candidate, *ON_CPU, status=1)
+    assert f" at {candidate.name}:" in outcome["reason"]
+
+
 def test_a_missing_replay_folder_is_told_before_a_missing_device(kopt):
     assert "no replies" in kopt.error("optimize", kopt.example("scale.cu"), "--llm", "replay:none", "--device", "63")
 

@@ -33,7 +33,7 @@ async def compare(request: CompareRequest, job: Job) -> Outcome:
     kernel = kernels[0] if len(kernels) == 1 else await asyncio.to_thread(_changed, kernels, request.source, edited)
     job.report(Progress(message=f"Verifying {kernel.name}"))
     outcome = await _judge(await open_target(request, kernel, job), edited.text, request.settings)
-    if outcome.verdict == "invalid":
+    if outcome.rejected:
         place = rf"(?:{re.escape(edited.path)}|(?<![\w./-]){re.escape(PurePath(edited.path).name)})(?=:\d)"
         reason = re.sub(place, lambda _: PurePath(request.candidate.path).name, outcome.reason)
         return outcome.model_copy(update={"reason": reason})
