@@ -25,8 +25,8 @@ _BYTE_ORDER_MARKS = (
 
 def read_source(path: str | Path) -> Source:
     file = Path(path).expanduser().absolute()
-    if (shown := os.fsencode(file).decode(errors="replace")) != str(file):
-        raise InputError(f"The path {shown} is not valid UTF-8. Rename the file or its folder.")
+    if (shown := str(file).encode(errors="replace").decode()) != str(file):
+        raise InputError(f"The path {shown} is not text in this locale. Rename the file or its folder, or set LANG.")
     return Source(path=str(file), text=read_text(file))
 
 
