@@ -260,6 +260,7 @@ void two(const float* x, float* y, int n) { add<2><<<(n + 127) / 128, 128>>>(x, 
 
 
 async def test_reference_is_the_truth(compare, tmp_path):
+    pytest.importorskip("torch")
     (tmp_path / "truth.py").write_text("def total(x, rows, cols):\n    return x.reshape(rows, cols).sum(1)\n")
     original = "// kopt: reference truth.py:total" + ROW_SUM
     outcome = await compare(original, ("= sum;\n}", "= sum + 0.0f;\n}"), shapes=SMALL)
