@@ -10,7 +10,6 @@ from lsprotocol import types
 from pygls.capabilities import get_capability  # type: ignore[attr-defined]
 from pygls.exceptions import JsonRpcException
 from pygls.lsp.server import LanguageServer
-from pygls.protocol import default_converter
 
 from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.errors import InputError, KoptError
@@ -20,6 +19,7 @@ from kopt_lsp.options import Options
 from kopt_lsp.state import Document
 from kopt_lsp.version import installed_version
 from kopt_lsp.view import KernelView, view_of
+from kopt_lsp.wire import Wire
 
 logger = logging.getLogger(__name__)
 
@@ -27,19 +27,9 @@ REDRAW_DUTY = 0.1
 """The most of its time that the server spends on redrawing, however large a file is."""
 
 
-class Serialized(list[Any]):
-    """An answer whose items are JSON values already, so that pygls does not walk them again."""
-
-
-CONVERTER = default_converter()  # type: ignore[no-untyped-call]
-CONVERTER.register_unstructure_hook(Serialized, lambda items: items)
-
-
 class KoptServer(LanguageServer):
     def __init__(self) -> None:
-        super().__init__(
-            "kopt", installed_version(), types.TextDocumentSyncKind.Full, converter_factory=lambda: CONVERTER
-        )
+        super().__init__("kopt", installed_version(), types.TextDocumentSyncKind.Full, protocol_cls=Wire)
         self.options = Options()
         self.daemon = DaemonClient()
         self.documents: dict[str, Document] = {}

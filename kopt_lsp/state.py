@@ -3,7 +3,6 @@
 import asyncio
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
 
 from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.events import Tried
@@ -59,7 +58,7 @@ class KernelState:
     history: tuple[Measurement, ...] = ()
     search: Search | None = None
     job: Job | None = None
-    lenses: tuple[Site, list[tuple[str, str]], list[Any]] | None = None
+    lenses: tuple[Site, list[tuple[str, str]], bytes] | None = None
     """The last ones sent: for which version, their titles and commands, and their JSON."""
 
 

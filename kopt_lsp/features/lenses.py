@@ -1,21 +1,20 @@
 """The line above each kernel."""
 
-from typing import Any
-
 from lsprotocol import types
 
 from kopt_daemon.report.words import format_verdict
 from kopt_lsp import commands
-from kopt_lsp.server import CONVERTER, KoptServer, Serialized
+from kopt_lsp.server import KoptServer
 from kopt_lsp.summary import figures, headline, launch_origin
 from kopt_lsp.view import KernelView, views
+from kopt_lsp.wire import EncodedList, encode_items
 
 
 def register(server: KoptServer) -> None:
     @server.feature(types.TEXT_DOCUMENT_CODE_LENS)
-    def code_lens(params: types.CodeLensParams) -> Serialized:
+    def code_lens(params: types.CodeLensParams) -> EncodedList:
         document = server.documents.get(params.text_document.uri)
-        return Serialized(lens for view in (views(document) if document else ()) for lens in _lenses(view))
+        return EncodedList([_lenses(view) for view in (views(document) if document else ())])
 
     server.painters.append(
         lambda _document: server.ask_to_refresh(
@@ -24,7 +23,7 @@ def register(server: KoptServer) -> None:
     )
 
 
-def _lenses(view: KernelView) -> list[Any]:
+def _lenses(view: KernelView) -> bytes:
     """A large file has over a thousand lenses and is asked for them at every change, so each kernel keeps its last."""
     site, wanted = view.site, entries(view)
     if view.state.lenses is None or view.state.lenses[:2] != (site, wanted):
@@ -32,7 +31,7 @@ def _lenses(view: KernelView) -> list[Any]:
         made = [
             types.CodeLens(types.Range(start, start), commands.command(title, name, site)) for title, name in wanted
         ]
-        view.state.lenses = (site, wanted, CONVERTER.unstructure(made))
+        view.state.lenses = (site, wanted, encode_items(made))
     return view.state.lenses[2]
 
 
