@@ -1,3 +1,5 @@
+from typing import get_args
+
 import pytest
 
 from kopt_daemon.model.errors import InputError
@@ -113,3 +115,12 @@ def test_a_bad_setting_is_named_and_no_key_is_shown(load, file, message):
     with pytest.raises(InputError, match=message) as caught:
         load(file)
     assert "secret" not in str(caught.value).replace("the secret", "")
+
+
+@pytest.mark.parametrize("provider", ["openai", "anthropic"])
+def test_the_default_model_is_one_that_its_sdk_lists(load, provider):
+    from anthropic.types import Model
+    from openai.types import ChatModel
+
+    listed = get_args(ChatModel if provider == "openai" else get_args(Model)[0])
+    assert load(f"{provider.upper()}_API_KEY=k")[0].llm.model in listed

@@ -19,7 +19,7 @@ from kopt_daemon.model.source import Project
 from kopt_daemon.service.env_file import read_env_file
 
 Hosted = Literal["openai", "anthropic"]
-_DEFAULT_MODELS: dict[Hosted, str] = {"openai": "gpt-5", "anthropic": "claude-sonnet-4-5"}
+_DEFAULT_MODELS: dict[Hosted, str] = {"openai": "gpt-6.2-sol", "anthropic": "claude-sonnet-5-6"}
 _OURS = re.compile(
     r"(OPENAI|ANTHROPIC)_(API_KEY|MODEL|BASE_URL)|KOPT_\w+|LLM_PROVIDER|GPU_IDS|ACCEPT_EPSILON|MAX_ITERATIONS"
     r"|HP_CANDIDATE_COUNT|MULTI_SHAPE_AGGREGATOR|(EXA|TAVILY|SERPAPI)_API_KEY"
