@@ -12,6 +12,7 @@ from kopt_daemon.model.errors import KoptError, UnavailableError
 from kopt_daemon.model.settings import Settings
 from kopt_daemon.service.client import daemon_status, stop_daemons
 from kopt_daemon.service.protocol import CheckRequest, DeviceRequest, StatusRequest, StoreStatusRequest
+from kopt_daemon.toolchain.toolkit import cuda_major
 
 _TOOLS = {
     "ncu": "Not found, so bottlenecks come from timing and prediction alone. Install Nsight Compute.",
@@ -67,7 +68,7 @@ async def _compiler(session: Session) -> str:
     (kernel,) = (await session.call(request)).kernels
     if not kernel.compiles:
         raise UnavailableError(f"It cannot compile a trivial kernel. Reinstall kopt-lsp. {kernel.reason}")
-    return metadata.version("nvidia-cuda-nvrtc")
+    return metadata.version("nvidia-cuda-nvrtc" if cuda_major() == 13 else "nvidia-cuda-nvrtc-cu12")
 
 
 async def _gpu(session: Session) -> str:

@@ -11,7 +11,7 @@ from kopt_daemon.model.errors import InputError, UnavailableError
 from kopt_daemon.toolchain import precompiled
 from kopt_daemon.toolchain.compiler_log import read_failure, read_resources
 from kopt_daemon.toolchain.nvcc import compile_with_nvcc
-from kopt_daemon.toolchain.toolkit import include_folders
+from kopt_daemon.toolchain.toolkit import choose_nvrtc, include_folders
 
 _SHIMS = Path(__file__).with_name("shims")
 # --minimal saves a fifth of a small compile by leaving out textures, surfaces and the device runtime.
@@ -38,6 +38,7 @@ def _nvrtc() -> Any:
     try:
         from cuda.bindings import nvrtc
 
+        choose_nvrtc()
         nvrtc.nvrtcVersion()
     except Exception as error:  # The bindings raise their own types, which differ between versions.
         raise UnavailableError(

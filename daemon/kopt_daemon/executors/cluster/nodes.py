@@ -19,6 +19,7 @@ from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.errors import InputError, KoptError, UnavailableError
 from kopt_daemon.model.home import state_folder
 from kopt_daemon.model.orders import Badge, code_version
+from kopt_daemon.toolchain.toolkit import cuda_major
 
 Say = Callable[[str], None]
 
@@ -91,6 +92,8 @@ def _nth_port(address: str, number: int) -> str:
 
 
 async def _open_cards(executors: LocalExecutors, device: str) -> dict[str, DeviceFacts]:
+    if device != "cpu" and cuda_major() < 13:
+        raise UnavailableError("Clients build for CUDA 13, which this driver cannot load. Install driver 580 or newer.")
     if device != "auto":
         return {name: (await executors.card(name)).facts for name in device.split(",")}
     try:

@@ -17,6 +17,7 @@ from kopt_daemon.runner.backend import KernelFaultError, Region
 from kopt_daemon.runner.cuda.calls import checked
 from kopt_daemon.runner.cuda.memory import ExactRegion, GuardedRegion
 from kopt_daemon.runner.support import gpu_support
+from kopt_daemon.toolchain.toolkit import check_driver
 
 # NaN alone would slip through fmaxf and comparisons, so huge values of both signs take turns with it.
 _SHARED_POISONS = (0xFFFFFFFF, 0x7B7B7B7B, 0xFBFBFBFB)
@@ -57,11 +58,7 @@ def _open_device(index: int) -> Any:
         checked(driver.cuInit(0))
     except (RuntimeError, KernelFaultError) as error:
         raise UnavailableError(f"No NVIDIA GPU or driver was found. {advice}") from error
-    if (version := checked(driver.cuDriverGetVersion())) < 13000:
-        raise UnavailableError(
-            f"The NVIDIA driver supports CUDA {version // 1000}, and kopt builds for CUDA 13. "
-            "Install driver 580 or newer."
-        )
+    check_driver(checked(driver.cuDriverGetVersion()))
     if index >= (count := checked(driver.cuDeviceGetCount())):
         raise InputError(f"There is no GPU {index}: this machine has {count}, numbered from 0. Change --device.")
     return checked(driver.cuDeviceGet(index))

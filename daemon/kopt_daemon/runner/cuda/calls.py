@@ -1,5 +1,6 @@
 """Turns the driver's status codes into exceptions."""
 
+import ctypes
 from typing import Any
 
 from cuda.bindings import driver
@@ -29,3 +30,12 @@ def checked(result: tuple[Any, ...]) -> Any:
     if status.name in _REFUSALS:
         raise KernelFaultError(f"{_REFUSALS[status.name]} ({status.name})", fatal=False)
     raise KernelFaultError(f"{_FAULTS.get(status.name, 'the GPU reports an error')} ({status.name})", fatal=True)
+
+
+def elapsed_milliseconds(start: Any, end: Any) -> float:
+    """The bindings know only the version of this call that came with CUDA 12.8."""
+    if checked(driver.cuDriverGetVersion()) >= 12080:
+        return float(checked(driver.cuEventElapsedTime(start, end)))
+    elapsed, events = ctypes.c_float(), (ctypes.c_void_p(int(event)) for event in (start, end))
+    checked((driver.CUresult(ctypes.CDLL("libcuda.so.1").cuEventElapsedTime(ctypes.byref(elapsed), *events)),))
+    return elapsed.value

@@ -12,7 +12,7 @@ from cuda.bindings import driver
 from kopt_daemon.model.finding import Ceilings
 from kopt_daemon.model.launch import Geometry
 from kopt_daemon.runner.cuda.backend import CudaBackend
-from kopt_daemon.runner.cuda.calls import checked
+from kopt_daemon.runner.cuda.calls import checked, elapsed_milliseconds
 
 Step = Callable[[], None]
 
@@ -75,7 +75,7 @@ class Stopwatch:
             finally:
                 self._released.value = 1
             self._backend.synchronize()
-            microseconds += [1000 * checked(driver.cuEventElapsedTime(*events)) for _, events in batch]
+            microseconds += [1000 * elapsed_milliseconds(*events) for _, events in batch]
         self._last_busy = time.monotonic()
         return microseconds
 
