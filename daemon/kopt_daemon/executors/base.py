@@ -7,6 +7,7 @@ from kopt_daemon.model.build import Prepared
 from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.finding import Diagnosis, Finding
 from kopt_daemon.model.outcome import GateOptions, Outcome, Timing
+from kopt_daemon.model.python import PythonEntry, PythonOptions, PythonProblem, PythonTimings
 from kopt_daemon.model.shape import Shape, WeightedShape
 from kopt_daemon.model.source import Kernel, Project, Source
 
@@ -46,3 +47,13 @@ class Executor(Protocol):
 
     async def judge(self, original: Prepared, candidate: Prepared, options: GateOptions) -> Outcome:
         """The gate: verifies the candidate, then times it against the original."""
+
+    async def bench_python(
+        self, problem: PythonProblem, entry: PythonEntry | None, options: PythonOptions
+    ) -> PythonTimings:
+        """Times a problem's reference, and an entry if one is given. An entry that is rejected is an `InputError`."""
+
+    async def judge_python(
+        self, problem: PythonProblem, candidate: PythonEntry, options: PythonOptions, old: PythonEntry | None = None
+    ) -> Outcome:
+        """The gate for Python: verifies the candidate, then times it against `old`, or else the eager reference."""

@@ -17,6 +17,13 @@ class Timing(Frozen):
     samples: int
     notes: tuple[str, ...] = ()
     """Such as the launch floor, throttling, or another process on the card."""
+    clock: Literal["gpu", "wall"] = "gpu"
+    """`wall` is for Python code on the CPU device. The fields below are filled for Python targets only."""
+    mean_us: float | None = None
+    label: str | None = None
+    """The whole case, of which `shape` holds the integers."""
+    parameters: dict[str, str] = {}
+    """The tile parameters that the code chose."""
 
 
 class ShapeComparison(Frozen):
@@ -25,6 +32,8 @@ class ShapeComparison(Frozen):
     candidate: Timing
     speedup: float
     interval: tuple[float, float]
+    compiled: Timing | None = None
+    """A Python target's reference under torch.compile."""
 
 
 class Check(Frozen):
@@ -55,6 +64,9 @@ class Outcome(Frozen):
     device: DeviceFacts | None = None
     flags: tuple[str, ...] = ()
     screening: bool = False
+    task_verdict: Literal["passed", "failed"] | None = None
+    """What a Python target's own check says of the candidate."""
+    speedup_over_compiled: float | None = None
 
     @property
     def rejected(self) -> bool:

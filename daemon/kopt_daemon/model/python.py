@@ -1,0 +1,89 @@
+"""Python targets: a KernelBench problem, a GPU MODE task or a function, and the code that is entered for one."""
+
+from typing import Any, Literal, TypeAlias
+
+from kopt_daemon.model.base import Frozen
+from kopt_daemon.model.outcome import Aggregator, Timing
+from kopt_daemon.model.shape import Shape
+from kopt_daemon.model.source import Source
+
+ProblemKind: TypeAlias = Literal["kernelbench", "gpumode", "function"]
+
+ENTRY_NAMES = {"kernelbench": "ModelNew", "gpumode": "custom_kernel"}
+
+
+class PythonCase(Frozen):
+    """The keyword arguments of an input function, or new values for a KernelBench problem's constants."""
+
+    arguments: dict[str, Any] = {}
+
+    @property
+    def shape(self) -> Shape:
+        return {name: value for name, value in self.arguments.items() if type(value) is int and name != "seed"}
+
+    @property
+    def label(self) -> str:
+        parts = (f"{name}={value}" for name, value in self.arguments.items() if name != "seed")
+        return ",".join(parts) or "its fixed size"
+
+
+class PythonProblem(Frozen):
+    """The test. It holds the texts of its files, and no candidate has a say in it."""
+
+    kind: ProblemKind
+    name: str
+    path: str
+    """The file, or a task's folder."""
+    reference: Source
+    function: str
+    """What in `reference` gives the right answer: `Model`, `ref_kernel`, or a function's name."""
+    modules: dict[str, Source] = {}
+    """What else can be imported, by name, such as a task's `task` and `utils`."""
+    tests: tuple[PythonCase, ...] = ()
+    """Verified, and not timed."""
+    benchmarks: tuple[PythonCase, ...] = (PythonCase(),)
+    """Verified and timed."""
+    ranking: Literal["last", "mean", "geom"] | None = None
+    """How a task combines its benchmarks. None leaves it to the aggregator."""
+    description: str = ""
+    inputs: str | None = None
+    """A function's arguments as the user described them, such as `f16[M,K], f16[K,N]`."""
+
+
+class PythonEntry(Frozen):
+    """A class or function to be judged. Its text need not be on disk."""
+
+    source: Source
+    name: str
+    modules: dict[str, Source] = {}
+    """The modules beside it that it imports, by name."""
+
+
+class PythonOptions(Frozen):
+    epsilon: float = 0.02
+    aggregator: Aggregator = "mean"
+    screening: bool = False
+    """A search's first look: fewer cases and samples. Nothing may be offered on such an outcome."""
+    compiled: bool = False
+    """Also time the reference under torch.compile."""
+    tolerance: float | None = None
+    """Replaces KernelBench's own, and widens kopt's to this share of the output's size."""
+    tf32: bool = False
+    """Allows TF32 matrix products, for the reference and the candidate alike."""
+    warmup: int = 3
+    repeat: int | None = None
+    """Timed calls at each shape. None stops when the result is clear."""
+    seconds: float = 300.0
+    """The limit for loading a file, and for its first call at a shape: both may compile."""
+    unconfined: bool = False
+    """The user agrees that code may run where this system cannot isolate it."""
+
+
+class PythonTimings(Frozen):
+    """One row for each benchmark."""
+
+    results: tuple[Timing, ...]
+    """The entry's, or with none the reference's. Empty if it ran in an interpreter."""
+    eager: tuple[Timing, ...] = ()
+    compiled: tuple[Timing, ...] = ()
+    notes: tuple[str, ...] = ()
