@@ -96,6 +96,18 @@ def _add_search(add: _AddCommand) -> None:
     _search_flags(optimize)
     _task_flags(optimize)
 
+    sweep = add("sweep", "sweep:sweep", "check and time every combination of the constants that you name")
+    _kernel_flags(sweep)
+    _shape_flags(sweep)
+    for flag, name, value, summary in (
+        ("--set", "values", "TILE=16,32", "values for a constant, beside those of `// kopt: tune`"),
+        ("--where", "where", "'BX*BY>=64'", "only the combinations that satisfy this"),
+    ):
+        sweep.add_argument(flag, dest=name, action="append", default=[], metavar=value, help=summary)
+    sweep.add_argument("--apply", action="store_true", help="write the best into the file")
+    sweep.add_argument("--max-seconds", dest="KOPT_MAX_SECONDS", metavar="N", help="stop after this long")
+    _gate_flags(sweep)
+
     resume = add("resume", "search:resume", "continue a run")
     resume.add_argument("run", nargs="?", metavar="RUN", help=f"an exported folder, {_RUN_HELP}")
     resume.add_argument("--extra-iters", type=whole_number, default=0, metavar="N", help="allow N more rounds")

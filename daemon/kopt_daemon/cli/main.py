@@ -35,7 +35,7 @@ def _run(arguments: Sequence[str], as_json: bool) -> int:
 
         return run_in_terminal(options)
     except KeyboardInterrupt:
-        searching = {"optimize", "tune", "resume", "new", "run"} & set(arguments[:2])
+        searching = {"optimize", "tune", "sweep", "resume", "new", "run"} & set(arguments[:2])
         hint = " `kopt resume` continues the search." if searching else ""
         return _fail(f"Cancelled.{hint}", 128 + signal.SIGINT, as_json)
     except KoptError as error:

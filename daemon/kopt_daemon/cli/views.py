@@ -11,6 +11,7 @@ from kopt_daemon.model.finding import Diagnosis, Finding
 from kopt_daemon.model.outcome import Outcome
 from kopt_daemon.model.run import Run
 from kopt_daemon.model.shape import format_shape
+from kopt_daemon.model.sweep import Sweep
 from kopt_daemon.model.wording import counted, format_latency
 from kopt_daemon.report.words import format_change, format_speedup
 from kopt_daemon.service.protocol import FileReport, KernelReport
@@ -101,6 +102,8 @@ def draw_outcome(screen: Screen, outcome: Outcome) -> None:
 
 def draw_run(screen: Screen, run: Run) -> None:
     screen.line((run.kernel, "bold"), f" in {short_path(run.file)}, on {run.device.name}")
+    if run.sweep and run.sweep.combinations:
+        _draw_sweep(screen, run.sweep)
     screen.line(run.reason or f"It has not finished. If it was interrupted, `kopt resume {run.run_id}` continues it.")
     for note in run.notes:
         screen.line((note, "yellow"))
@@ -119,6 +122,26 @@ def draw_run(screen: Screen, run: Run) -> None:
         spent.append(f"cost {run.usage.cost:.4f}")
     screen.line()
     screen.line((" · ".join(spent), "dim"))
+
+
+def _draw_sweep(screen: Screen, sweep: Sweep) -> None:
+    screen.line()
+    screen.table(
+        [*(f">{name}" for name in sweep.space), "Verdict", ">Latency", ">Change", "Version", "Reason"],
+        (
+            [
+                *row.params.values(),
+                status_word(row.verdict or "not run"),
+                ", ".join(map(format_latency, row.median_us)),
+                format_change(row.speedup) if row.speedup else "",
+                "" if row.version is None else f"v{row.version}",
+                row.reason if row.verdict in (None, "wrong", "invalid") or row.version == 0 else "",
+            ]
+            for row in sweep.combinations
+        ),
+    )
+    screen.line(("Each was checked on a few cases. Only a result that is offered has passed the whole gate.", "dim"))
+    screen.line()
 
 
 def _resources(kernel: KernelReport) -> list[str]:

@@ -9,6 +9,7 @@ from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.finding import Diagnosis
 from kopt_daemon.model.outcome import Outcome, Timing, Verdict
 from kopt_daemon.model.source import FileChange, Project, Source
+from kopt_daemon.model.sweep import Sweep
 
 Author: TypeAlias = Literal["user", "tuner", "model"]
 
@@ -108,6 +109,8 @@ class Run(Frozen):
     task: str = ""
     """The user's own words, which every prompt carries."""
     kopt_version: str | None = None
+    sweep: Sweep | None = None
+    """The declared space that this run covers, in place of a search."""
 
 
 class Exchange(Frozen):
@@ -131,3 +134,4 @@ class Commission(Frozen):
     task: str = ""
     exchanges: tuple[Exchange, ...] = ()
     """Those that wrote the kernel. They count towards the run's tokens and cost."""
+    sweep: Sweep | None = None
