@@ -1,6 +1,7 @@
 import asyncio
 import os
 import pathlib
+import signal
 import sys
 import time
 
@@ -8,7 +9,7 @@ import pytest
 
 from kopt_daemon.executors.turns import Priority
 from kopt_daemon.executors.workers import Workers
-from kopt_daemon.model.errors import InputError, KoptError, UnavailableError
+from kopt_daemon.model.errors import InputError, KilledError, KoptError, UnavailableError
 from kopt_daemon.source.files import read_source
 
 
@@ -73,3 +74,9 @@ async def test_a_busy_child_dies_with_its_parent():
     parent.kill()
     await parent.communicate()
     assert await gone(child)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+async def test_a_worker_that_keeps_being_killed_is_not_a_crash(run, number):
+    with pytest.raises(KilledError, match="3 times"):
+        await run(signal.raise_signal, number)

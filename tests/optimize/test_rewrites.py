@@ -14,8 +14,9 @@ from kopt_daemon.model.settings import Settings
 from kopt_daemon.model.shape import WeightedShape
 from kopt_daemon.model.source import Project, Source
 from kopt_daemon.optimize.journal import Journal
+from kopt_daemon.optimize.kernel_trials import KernelTrials
 from kopt_daemon.optimize.search import optimize
-from kopt_daemon.optimize.trials import Origin, Trials
+from kopt_daemon.optimize.trials import Origin
 from kopt_daemon.optimize.tuner.space import Space
 from kopt_daemon.source.kernels import select_kernels
 from kopt_daemon.store.store import Store
@@ -44,7 +45,7 @@ async def space_of(cpu, name, edit=str):
     shapes = (WeightedShape(shape=dict.fromkeys(plan.dimensions, 512)),)
     first = Version(number=0, author="user", text=original.source.text)
     record = RunRecord(run=Run.model_construct(device=cpu.facts), settings=Settings(), shapes=shapes, versions=(first,))
-    trials = Trials(original, cpu, Journal(record, store=None, report=None))
+    trials = KernelTrials(original, cpu, Journal(record, store=None, report=None))
     return trials, Space(trials, original, plan.tunables)
 
 

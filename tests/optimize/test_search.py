@@ -6,7 +6,7 @@ import re
 import pytest
 
 from kopt_daemon.llm.folders import Manual
-from kopt_daemon.model.errors import InputError, UnavailableError
+from kopt_daemon.model.errors import InputError, KilledError, UnavailableError
 from kopt_daemon.model.finding import Finding
 from kopt_daemon.model.settings import Budget, ModelSettings, Settings
 from kopt_daemon.optimize.journal import gain
@@ -263,3 +263,43 @@ async def test_an_endless_reply_is_refused_and_not_stored(store):
     run = await search(store, model=ScriptedModel({"r1.p1": "x" * 1_000_001}), proposals=1)
     assert "limit of 1,000,000 characters" in run.model_dump_json()
     assert [exchange.reply for exchange in await store.exchanges(run.run_id)] == [None]
+
+
+def killing(executor, step, times, victim):
+    """Has one step of the executor lose its process so many times, whenever it works on `victim`."""
+    job, left = getattr(executor, step), iter(range(times))
+
+    async def killed(original, candidate, *rest):
+        if victim in str(candidate) and next(left, None) is not None:
+            raise KilledError("A process of kopt's was killed.")
+        return await job(original, candidate, *rest)
+
+    setattr(executor, step, killed)
+    return executor
+
+
+@pytest.mark.parametrize("step", ["prepare_candidate", "judge", "breaks_build"])
+async def test_a_trial_whose_process_was_killed_is_tried_again(store, step):
+    model = ScriptedModel({"r1.p1": proposal("speed_2")})
+    run = await search(store, executor=killing(ScriptedExecutor(), step, 1, "speed_2"), model=model, rounds=1)
+    assert (run.speedup, run.trials, run.notes) == (2.0, 1, ())
+
+
+async def test_endless_kills_blame_neither_proposal_nor_method_and_resume_tries_again(store):
+    model = ScriptedModel({"r1.p1": proposal("speed_5"), "r1.p2": proposal("speed_2")})
+    run = await search(store, executor=killing(ScriptedExecutor(), "judge", 99, "speed_5"), model=model, rounds=1)
+    assert (run.speedup, run.trials) == (2.0, 1)
+    assert "kopt resume" in run.notes[0]
+    assert "r1.p1.fix1" not in model.asked
+    assert [lesson.verdict for lesson in await Knowledge(store).search()] == ["faster"]
+    settings = Settings(budget=Budget(rounds=1))
+    run = await resume(run.run_id, settings, ScriptedExecutor(), store, ScriptedModel({}), lambda _: None)
+    assert (run.speedup, run.notes) == (5.0, ())
+
+
+async def test_a_tuner_that_lost_a_trial_to_kills_runs_again_on_resume(store):
+    executor = ScriptedExecutor(likes_wide_blocks_and_four_items)
+    run = await search(store, TUNABLE, killing(executor, "prepare_candidate", 99, "kItemsPerThread"))
+    assert not any(version.outcome.rejected for version in (await store.versions(run.run_id))[1:])
+    run = await resume(run.run_id, Settings(), ScriptedExecutor(executor.script), store, None, lambda _: None)
+    assert run.speedup == 3.0

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from kopt_daemon.toolchain.process import find_tool, run_tool
+from kopt_daemon.model.errors import KilledError
+from kopt_daemon.toolchain.process import find_tool, raise_if_killed, run_tool
 
 
 def with_grandchild(folder):
@@ -74,3 +75,10 @@ def test_the_named_toolkit_comes_before_path(monkeypatch, tmp_path):
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
     assert find_tool("some-tool") == str(tmp_path / "bin" / "some-tool")
     assert find_tool("no-such-tool") is None
+
+
+def test_a_killed_compiler_is_told_from_one_that_refuses():
+    raise_if_killed("g++", 1, "kernel.cpp:3:5: error: 'Killed' was not declared")
+    for status, log in ((-9, ""), (1, "g++: fatal error: Killed signal terminated program cc1plus\n"), (137, "Killed")):
+        with pytest.raises(KilledError, match="out of memory"):
+            raise_if_killed("g++", status, log)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar
 
-from kopt_daemon.model.errors import UnavailableError
+from kopt_daemon.model.errors import KilledError
 from kopt_daemon.runner.child import ChildKilledError
 
 P = ParamSpec("P")
@@ -20,7 +20,7 @@ def again_if_killed(job: Callable[P, Coroutine[Any, Any, R]]) -> Callable[P, Cor
         for _ in range(_ATTEMPTS):
             with suppress(ChildKilledError):
                 return await job(*arguments, **keywords)
-        raise UnavailableError(
+        raise KilledError(
             f"A process of kopt's was killed {_ATTEMPTS} times in a row, as happens when the machine is out of memory. "
             "Free some, or choose smaller --shapes."
         )

@@ -14,8 +14,3 @@ def _templates() -> jinja2.Environment:
 
 def render(name: str, /, **values: object) -> str:
     return _templates().get_template(f"{name}.md.j2").render(values).strip() + "\n"
-
-
-def system_prompt() -> str:
-    """The gate's rules and the form of a reply. It is the same for every question, so servers can cache it."""
-    return render("system")

@@ -37,6 +37,7 @@ class News(Frozen):
     result: Any = None
     error: str | None = None
     bad_input: bool = False
+    killed: bool = False
     load: int = 0
 
 

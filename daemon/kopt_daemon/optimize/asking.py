@@ -4,7 +4,6 @@ import asyncio
 import math
 
 from kopt_daemon.llm.base import Provider, Question, ReplyPendingError
-from kopt_daemon.llm.prompts import system_prompt
 from kopt_daemon.model.errors import UnavailableError
 from kopt_daemon.model.run import Exchange
 from kopt_daemon.optimize.budget import Allowance
@@ -14,7 +13,8 @@ REPLY_LIMIT = 1_000_000
 
 
 class Asker:
-    def __init__(self, provider: Provider, journal: Journal, allowance: Allowance) -> None:
+    def __init__(self, provider: Provider, journal: Journal, allowance: Allowance, system: str) -> None:
+        self._system = system
         self._provider = provider
         self._journal = journal
         self._allowance = allowance
@@ -34,7 +34,7 @@ class Asker:
         try:
             async with asyncio.timeout(None if math.isinf(seconds) else seconds):
                 reply = await self._provider.complete(
-                    Question(name=exchange.name, system=system_prompt(), prompt=exchange.prompt)
+                    Question(name=exchange.name, system=self._system, prompt=exchange.prompt)
                 )
         except TimeoutError:
             return None

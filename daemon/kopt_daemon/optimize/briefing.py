@@ -2,38 +2,27 @@
 
 import asyncio
 import re
-from dataclasses import dataclass
 
 from kopt_daemon.analysis.diagnosis.text import describe
 from kopt_daemon.model.build import Prepared
 from kopt_daemon.model.finding import Finding
 from kopt_daemon.model.run import Version
 from kopt_daemon.model.shape import format_shape
-from kopt_daemon.optimize.journal import Journal, gain
+from kopt_daemon.optimize.journal import gain
+from kopt_daemon.optimize.kernel_trials import KernelTrials
 from kopt_daemon.optimize.memory import Memory
-from kopt_daemon.optimize.methods import Method, rank_methods
+from kopt_daemon.optimize.methods import rank_methods
+from kopt_daemon.optimize.subject import Briefing
 from kopt_daemon.optimize.traits import device_code, find_traits
-from kopt_daemon.optimize.trials import Trials
 from kopt_daemon.source.workspace_sites import every_launch_site
 from kopt_daemon.trial.binding import geometry_of
 
-_HISTORY = 12
-_LESSONS = 6
-_LONGEST_DIFF = 6000
 _LINES_ABOVE_A_LAUNCH = 30
 _LINES_BELOW_A_LAUNCH = 6
 _ELIDED = "    // ..."
 
 
-@dataclass(frozen=True)
-class Briefing:
-    version: Version
-    methods: list[Method]
-    values: dict[str, object]
-    """What the prompt's template reads."""
-
-
-async def brief(trials: Trials, memory: Memory, version: Version) -> Briefing | None:
+async def brief(trials: KernelTrials, memory: Memory, version: Version) -> Briefing | None:
     """None if the version no longer builds, as when a header changed before the run was resumed."""
     built = await trials.build(trials.source_of(version))
     if not isinstance(built, Prepared):
@@ -43,7 +32,6 @@ async def brief(trials: Trials, memory: Memory, version: Version) -> Briefing | 
     code = await asyncio.to_thread(device_code, built)
     traits = {*memory.traits, *find_traits(code)}
     methods = rank_methods(traits, built.arch, diagnosis.bound if diagnosis else None, findings, memory.lessons)
-    example = next((lesson for lesson in memory.lessons if (lesson.speedup or 0) > max(journal.speedup, 1.2)), None)
     values = {
         "kernel": built.kernel.name,
         "instances": list(dict.fromkeys(each.instance for each in built.builds)),
@@ -59,9 +47,7 @@ async def brief(trials: Trials, memory: Memory, version: Version) -> Briefing | 
         "diagnosis": describe(diagnosis) if diagnosis else None,
         "findings": findings,
         "lines": _cited_lines(version, findings),
-        "history": _history(journal),
-        "lessons": memory.lessons[:_LESSONS],
-        "example": example if example and len(example.diff) <= _LONGEST_DIFF else None,
+        **memory.for_prompt(),
     }
     return Briefing(version, methods, values)
 
@@ -81,7 +67,7 @@ def _launchers(built: Prepared) -> list[str]:
     return list(dict.fromkeys(excerpts))
 
 
-async def _timed_shapes(trials: Trials, built: Prepared) -> list[str]:
+async def _timed_shapes(trials: KernelTrials, built: Prepared) -> list[str]:
     shapes = [timed.shape for timed in trials.journal.shapes]
     lines = [f"{format_shape(shape)}: launched {geometry_of(built.builds[0], shape)}" for shape in shapes]
     if not trials.executor.facts.is_gpu:
@@ -94,8 +80,3 @@ def _cited_lines(version: Version, findings: tuple[Finding, ...]) -> dict[int, s
     lines = version.text.split("\n")
     cited = {finding.line for finding in findings} | set(version.diagnosis.line_shares if version.diagnosis else ())
     return {number: lines[number - 1].strip() for number in sorted(cited) if 0 < number <= len(lines)}
-
-
-def _history(journal: Journal) -> list[Version]:
-    """The tuner's hundred screenings would drown what the model itself tried."""
-    return [version for version in journal.judged() if version.outcome and not version.outcome.screening][-_HISTORY:]

@@ -5,10 +5,10 @@ from kopt_daemon.model.errors import KoptError
 from kopt_daemon.model.events import Progress
 from kopt_daemon.model.finding import Diagnosis
 from kopt_daemon.model.run import Version
-from kopt_daemon.optimize.trials import Trials
+from kopt_daemon.optimize.kernel_trials import KernelTrials
 
 
-async def diagnose(trials: Trials, number: int, profile: bool = True) -> Version:
+async def diagnose(trials: KernelTrials, number: int, profile: bool = True) -> Version:
     """The version with its diagnosis, where the store has one for its text or `profile` allows making it."""
     journal, executor = trials.journal, trials.executor
     version = journal.versions[number]
@@ -22,7 +22,7 @@ async def diagnose(trials: Trials, number: int, profile: bool = True) -> Version
     return journal.versions[number]
 
 
-async def _profile(trials: Trials, version: Version) -> Diagnosis | None:
+async def _profile(trials: KernelTrials, version: Version) -> Diagnosis | None:
     built = await trials.build(trials.source_of(version))
     if not isinstance(built, Prepared):
         return None
@@ -33,7 +33,3 @@ async def _profile(trials: Trials, version: Version) -> Diagnosis | None:
     except KoptError as error:
         await trials.journal.note(f"The model saw predicted findings only: {error}")
         return None
-
-
-def is_at_limit(version: Version) -> bool:
-    return version.diagnosis is not None and any(found.code == "at-limit" for found in version.diagnosis.findings)

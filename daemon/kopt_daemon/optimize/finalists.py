@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 from kopt_daemon.model.run import Version
 from kopt_daemon.optimize.journal import gain
@@ -10,7 +11,7 @@ from kopt_daemon.optimize.trials import Trials
 _MOST_FINALISTS = 4
 
 
-async def offer_best(trials: Trials, versions: Iterable[Version], margin: float = 0.0) -> list[Version]:
+async def offer_best(trials: Trials[Any], versions: Iterable[Version], margin: float = 0.0) -> list[Version]:
     """Confirms the best until one is offered, and returns those that the gate rejected."""
     waiting = list(versions)
     rejected: list[Version] = []
@@ -30,18 +31,18 @@ async def offer_best(trials: Trials, versions: Iterable[Version], margin: float 
     return rejected
 
 
-def _offered(trials: Trials, version: Version) -> bool:
+def _offered(trials: Trials[Any], version: Version) -> bool:
     offer = trials.journal.run.offer
     return offer is not None and offer.version == version.number
 
 
-def _simplest_of_the_fastest(trials: Trials, versions: list[Version]) -> Version:
+def _simplest_of_the_fastest(trials: Trials[Any], versions: list[Version]) -> Version:
     bar = max(map(gain, versions)) / (1 + trials.journal.settings.epsilon)
     tied = (version for version in versions if gain(version) >= bar)
     return min(tied, key=lambda version: (_changed_lines(trials, version), -gain(version)))
 
 
-def _changed_lines(trials: Trials, version: Version) -> int:
-    changes = trials.original.source.changes_to(trials.source_of(version))
+def _changed_lines(trials: Trials[Any], version: Version) -> int:
+    changes = trials.changes(version)
     diffs = (difflib.unified_diff(each.before.split("\n"), each.after.split("\n"), n=0) for each in changes)
     return sum(line.startswith(("+", "-")) for lines in diffs for line in lines)

@@ -1,5 +1,6 @@
 """A run's state. Each change is stored before it is reported, so a run survives being killed at any point."""
 
+from kopt_daemon.model.errors import KilledError
 from kopt_daemon.model.events import Offered, Report, Tried
 from kopt_daemon.model.records import RunRecord
 from kopt_daemon.model.run import Exchange, Offer, Usage, Version
@@ -24,6 +25,8 @@ class Journal:
         self.exchanges = {exchange.name: exchange for exchange in record.exchanges}
         self.store = store
         self.report = report
+        self.interrupted = False
+        """A trial was lost to a killed process, so no step counts as finished any more: a resumed run repeats it."""
 
     @property
     def speedup(self) -> float:
@@ -46,6 +49,10 @@ class Journal:
     async def note(self, text: str) -> None:
         if text not in self.run.notes:
             await self.update(notes=(*self.run.notes, text))
+
+    async def interrupt(self, cause: KilledError) -> None:
+        self.interrupted = True
+        await self.note(f"A trial has no verdict yet. {cause} `kopt resume {self.run.run_id}` tries it again.")
 
     async def keep(self, version: Version) -> None:
         """Adds the next version, or replaces an earlier one."""

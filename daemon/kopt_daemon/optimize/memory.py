@@ -1,41 +1,54 @@
 """What a run takes from the store's knowledge, and what it leaves there."""
 
-import asyncio
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
-from kopt_daemon.model.build import Prepared
 from kopt_daemon.model.finding import Bound
 from kopt_daemon.model.lesson import Lesson
 from kopt_daemon.model.run import Version
 from kopt_daemon.model.source import Source
 from kopt_daemon.optimize.journal import Journal, gain
-from kopt_daemon.optimize.traits import device_code, find_traits
+from kopt_daemon.optimize.trials import Trials
 from kopt_daemon.source.edits import rebase, unified_diff
-from kopt_daemon.source.slicing import kernel_key
 from kopt_daemon.store.knowledge import Knowledge
 
 _TUNER_HINTS = 4
+_HISTORY = 12
+_LESSONS = 6
+_LONGEST_DIFF = 6000
 
 
 @dataclass(frozen=True)
 class Memory:
-    original: Prepared
-    journal: Journal
+    trials: Trials[Any]
     key: str
     traits: tuple[str, ...]
     bound: Bound | None
     lessons: tuple[Lesson, ...]
 
     @classmethod
-    async def recall(cls, original: Prepared, journal: Journal) -> "Memory":
-        key = kernel_key(original.source, original.kernel)
-        traits = find_traits(await asyncio.to_thread(device_code, original))
+    async def recall(cls, trials: Trials[Any], key: str, traits: tuple[str, ...]) -> "Memory":
+        journal = trials.journal
         diagnosis = journal.versions[0].diagnosis
         bound = diagnosis.bound if diagnosis else None
         lessons = await Knowledge(journal.store).recall(key, traits, bound, journal.run.device.name)
-        return cls(original, journal, key, traits, bound, lessons)
+        return cls(trials, key, traits, bound, lessons)
+
+    @property
+    def journal(self) -> Journal:
+        return self.trials.journal
+
+    def for_prompt(self) -> dict[str, object]:
+        """The tuner's hundred screenings are left out: they would drown what the model itself tried."""
+        history = [version for version in self.journal.judged() if version.outcome and not version.outcome.screening]
+        example = next((each for each in self.lessons if (each.speedup or 0) > max(self.journal.speedup, 1.2)), None)
+        return {
+            "history": history[-_HISTORY:],
+            "lessons": self.lessons[:_LESSONS],
+            "example": example if example and len(example.diff) <= _LONGEST_DIFF else None,
+        }
 
     def known_winner(self) -> tuple[Lesson, Source] | None:
         """The best earlier result for this very kernel, as an edit of today's file. It has to pass the gate again."""
@@ -46,7 +59,7 @@ class Memory:
 
     def _replayed(self, lesson: Lesson) -> Source | None:
         """Files are matched by name, since the project may have moved."""
-        source, name = self.original.source, self.original.kernel.name
+        source, name = self.trials.source, self.journal.run.kernel
         if lesson.change is None or (text := rebase(lesson.change, source.text, name)) is None:
             return None
         changes, others = {Path(each.path).name: each for each in lesson.other_changes}, []
@@ -76,11 +89,10 @@ class Memory:
 
     def _lesson(self, version: Version) -> Lesson:
         assert version.outcome, "only judged versions teach"
-        source, offer = self.original.source, self.journal.run.offer
-        changes = source.changes_to(version.source(source.path))
+        offer, changes = self.journal.run.offer, self.trials.changes(version)
         has_won = offer is not None and offer.version == version.number
         return Lesson(
-            kernel=self.original.kernel.name,
+            kernel=self.journal.run.kernel,
             kernel_key=self.key,
             traits=self.traits,
             bound=self.bound,

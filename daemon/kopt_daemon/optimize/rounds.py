@@ -8,11 +8,10 @@ from kopt_daemon.llm.prompts import render
 from kopt_daemon.model.events import Progress
 from kopt_daemon.model.run import Exchange, Version
 from kopt_daemon.model.wording import counted
-from kopt_daemon.optimize.briefing import Briefing, brief
-from kopt_daemon.optimize.diagnosing import diagnose, is_at_limit
 from kopt_daemon.optimize.journal import gain
 from kopt_daemon.optimize.memory import Memory
 from kopt_daemon.optimize.proposals import Proposer
+from kopt_daemon.optimize.subject import Briefing
 
 _PLATEAU = 2
 _RUNNER_UP = 0.7
@@ -23,7 +22,7 @@ class Rounds:
     def __init__(self, proposer: Proposer, memory: Memory) -> None:
         self._proposer = proposer
         self._memory = memory
-        self._trials = proposer.trials
+        self._subject = proposer.subject
         self._journal = proposer.trials.journal
 
     async def run(self) -> str:
@@ -34,11 +33,12 @@ class Rounds:
             before = journal.run.offer
             if stop := await self._round(number):
                 return stop
-            await journal.update(rounds=number)
+            if not journal.interrupted:
+                await journal.update(rounds=number)
             await self._memory.learn()
             offer = journal.run.offer
             gained = offer is not None and offer != before and offer.author == "model"
-            if gained and not journal.run.device.is_gpu:
+            if gained and journal.run.speedup is None:
                 return "a proposal passed, and only a GPU can tell a better one"
             idle = 0 if gained else idle + 1
             if idle == _PLATEAU and number < budget.rounds:
@@ -65,10 +65,10 @@ class Rounds:
     async def _plan(self, number: int) -> list[Exchange] | str:
         # The first round starts from the original: it runs beside the tuner, and replays the same on any GPU.
         beam = self._beam() if number > 1 else [self._journal.versions[0]]
-        beam[0] = await diagnose(self._trials, beam[0].number)
-        if is_at_limit(beam[0]):
+        beam[0] = await self._subject.diagnose(beam[0].number)
+        if _is_at_limit(beam[0]):
             return "the kernel is at the hardware's limit"
-        briefings = [briefing for version in beam if (briefing := await brief(self._trials, self._memory, version))]
+        briefings = [briefing for version in beam if (briefing := await self._subject.brief(self._memory, version))]
         if not briefings:
             return "the best version no longer builds"
         count = self._journal.settings.budget.proposals
@@ -78,7 +78,7 @@ class Rounds:
             for briefing, share in zip(briefings, shares, strict=False)
             for _, draft in zip(range(share), self._untried(briefing), strict=False)
         ]
-        kernel = re.sub(r"\W", "_", self._trials.original.kernel.name)
+        kernel = re.sub(r"\W", "_", self._journal.run.kernel)
         return [
             Exchange(name=f"{kernel}.r{number}.p{index}", round=number, parent=parent, method=method, prompt=prompt)
             for index, (parent, method, prompt) in enumerate(drafts, start=1)
@@ -89,7 +89,7 @@ class Rounds:
         tried = {exchange.method for exchange in self._journal.exchanges.values() if exchange.parent == parent}
         for method in briefing.methods:
             if method.name not in tried:
-                yield parent, method.name, render("propose", method=method, **briefing.values)
+                yield parent, method.name, render(self._subject.templates.propose, method=method, **briefing.values)
 
     def _beam(self) -> list[Version]:
         journal = self._journal
@@ -107,3 +107,7 @@ class Rounds:
         yield version.number
         if version.parent is not None:
             yield from self._ancestry(self._journal.versions[version.parent])
+
+
+def _is_at_limit(version: Version) -> bool:
+    return version.diagnosis is not None and any(found.code == "at-limit" for found in version.diagnosis.findings)

@@ -101,7 +101,7 @@ class Child:
             raise TimeoutError
         if (reply := exchange.result()) is None:
             status = await self._process.wait()
-            if status == -signal.SIGKILL:
+            if -status in (signal.SIGKILL, signal.SIGTERM):
                 raise ChildKilledError
             raise ChildDiedError(signal.strsignal(-status) if status < 0 else f"exit status {status}")
         result, error = reply

@@ -13,6 +13,7 @@ from kopt_daemon.model.base import digest
 from kopt_daemon.model.cache import mark_used
 from kopt_daemon.model.errors import UnavailableError
 from kopt_daemon.model.home import child_environment, state_folder
+from kopt_daemon.toolchain.process import raise_if_killed
 
 EMULATION = Path(__file__).with_name("emulation")
 _TIME_LIMIT_S = 120
@@ -44,6 +45,7 @@ class HostCompiler:
 
     def run(self, *arguments: str | Path) -> None:
         result = _capture([*self.command, *map(str, arguments)])
+        raise_if_killed(self.command[0], result.returncode, result.stderr)
         if result.returncode:
             raise BuildError(result.stderr)
 

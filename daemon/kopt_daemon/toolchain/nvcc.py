@@ -13,7 +13,7 @@ from kopt_daemon.model.build import Binary, CompileFailure, Program
 from kopt_daemon.model.home import child_environment
 from kopt_daemon.model.source import FileChange, TranslationUnit
 from kopt_daemon.toolchain.compiler_log import read_failure, read_resources
-from kopt_daemon.toolchain.process import find_tool
+from kopt_daemon.toolchain.process import find_tool, raise_if_killed
 
 _TIMEOUT_S = 300
 _PARALLEL_BUILDS = 4
@@ -127,4 +127,6 @@ def _run(command: list[str], folder: Path) -> tuple[bool, str]:
         )
     except subprocess.TimeoutExpired:
         return False, f"nvcc fatal: it did not finish in {_TIMEOUT_S} s"
-    return done.returncode == 0, done.stdout.decode(errors="replace")
+    log = done.stdout.decode(errors="replace")
+    raise_if_killed("nvcc", done.returncode, log)
+    return done.returncode == 0, log

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import shutil
 import signal
 import sys
@@ -11,11 +12,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, STDOUT
 
+from kopt_daemon.model.errors import KilledError
 from kopt_daemon.model.home import child_environment
 
 # Leads the tool's process group, and kills it when its stdin closes, as it does when kopt dies. A parent-death
 # signal would not do: it reaches one process, and ncu is a shell script that starts a launcher that starts the target.
 _WATCHDOG = ("/bin/sh", "-c", "read _; kill -s KILL 0")
+# How g++, clang, nvcc and the shell under nvcc say that one of their own children was killed.
+_CHILD_KILLED = re.compile(
+    r"^(Killed|\S+: (fatal )?error: (Killed signal|unable to execute command: Killed).*|nvcc error.* signal 9\b.*)$",
+    re.M,
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,12 @@ def find_tool(name: str) -> str | None:
     """The path of a CUDA program: in the toolkit that the environment names, on PATH, or in a usual place."""
     found = shutil.which(name, path=os.pathsep.join(map(str, _tool_folders())))
     return str(Path(found).absolute()) if found else None
+
+
+def raise_if_killed(compiler: str, status: int, log: str) -> None:
+    """Keeps a compiler that was killed from reading as one that refused the code."""
+    if -status in (signal.SIGKILL, signal.SIGTERM) or (status and _CHILD_KILLED.search(log)):
+        raise KilledError(f"{compiler} was killed, as happens when the machine is out of memory. Free some.")
 
 
 def _tool_folders() -> Iterator[Path]:

@@ -10,7 +10,7 @@ from kopt_daemon.executors.cluster.luggage import shelved, with_paths
 from kopt_daemon.executors.local import LocalExecutors
 from kopt_daemon.model.base import digest
 from kopt_daemon.model.cache import mark_used
-from kopt_daemon.model.errors import InputError, KoptError
+from kopt_daemon.model.errors import InputError, KilledError, KoptError
 from kopt_daemon.model.finding import Diagnosis
 from kopt_daemon.model.orders import News, Order
 from kopt_daemon.runner.child import load_data
@@ -100,7 +100,8 @@ class Desk:
             card = await self._executors.card(self._device)
             return News(done=True, result=await getattr(card, order.method)(*arguments))
         except KoptError as error:
-            return News(done=True, error=str(error), bad_input=isinstance(error, InputError))
+            bad_input, killed = isinstance(error, InputError), isinstance(error, KilledError)
+            return News(done=True, error=str(error), bad_input=bad_input, killed=killed)
         except Exception as error:
             _log.exception("An order failed")
             return News(done=True, error=f"The worker failed ({error!r:.300}). See its output.")

@@ -17,7 +17,7 @@ from kopt_daemon.executors.cluster.transport import SILENCE_SECONDS, configure_d
 from kopt_daemon.executors.pool import CardLostError
 from kopt_daemon.model.build import Prepared
 from kopt_daemon.model.cluster import Cluster
-from kopt_daemon.model.errors import InputError, UnavailableError
+from kopt_daemon.model.errors import InputError, KilledError, UnavailableError
 from kopt_daemon.model.finding import Diagnosis
 from kopt_daemon.model.orders import Badge, Method, News, Order
 from kopt_daemon.model.outcome import GateOptions, Outcome, Timing
@@ -122,7 +122,7 @@ class RemoteCard:
             for path in order.files.keys() & news.lacking:
                 await self._send(path, order.files[path])
         if news.error is not None:
-            raise (InputError if news.bad_input else UnavailableError)(news.error)
+            raise (InputError if news.bad_input else KilledError if news.killed else UnavailableError)(news.error)
         return news.result
 
     async def _follow(self, order: Order, publish: Publish) -> News:

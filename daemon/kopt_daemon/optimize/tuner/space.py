@@ -10,8 +10,8 @@ from kopt_daemon.model.build import Prepared
 from kopt_daemon.model.plan import Tunable
 from kopt_daemon.model.shape import Shape
 from kopt_daemon.model.source import Source
+from kopt_daemon.optimize.kernel_trials import KernelTrials
 from kopt_daemon.optimize.traits import device_code
-from kopt_daemon.optimize.trials import Trials
 from kopt_daemon.optimize.tuner import constants, geometry, hints
 from kopt_daemon.optimize.tuner.assemble import assemble
 from kopt_daemon.optimize.tuner.coarsen import FACTORS, coarsen
@@ -78,7 +78,7 @@ class Variant:
 
 
 class Space:
-    def __init__(self, trials: Trials, base: Prepared, declared: Sequence[Tunable] = ()) -> None:
+    def __init__(self, trials: KernelTrials, base: Prepared, declared: Sequence[Tunable] = ()) -> None:
         self._trials = trials
         self._base = base
         self._shape = trials.shapes[0]

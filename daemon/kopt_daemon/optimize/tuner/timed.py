@@ -10,9 +10,13 @@ from dataclasses import replace
 from kopt_daemon.executors.together import together
 from kopt_daemon.model.run import Version
 from kopt_daemon.optimize.journal import gain
-from kopt_daemon.optimize.trials import Origin, Trials
+from kopt_daemon.optimize.kernel_trials import KernelTrials
+from kopt_daemon.optimize.trials import Origin
 from kopt_daemon.optimize.tuner.space import STAGES, Config, Space
 
+MARGIN = 0.03
+"""What a winner must gain beyond the user's epsilon. The best of a hundred variants may be a few percent ahead at one
+shape on one card, which is no reason to change a kernel."""
 _SMALL_SPACE = 32
 _PASSES = 3
 _BATCH = 12
@@ -22,7 +26,7 @@ _AS_WRITTEN = ""
 
 
 class TimedSearch:
-    def __init__(self, trials: Trials, space: Space, base: Version, origin: Origin, seconds: float) -> None:
+    def __init__(self, trials: KernelTrials, space: Space, base: Version, origin: Origin, seconds: float) -> None:
         self._trials = trials
         self._space = space
         self._origin = origin

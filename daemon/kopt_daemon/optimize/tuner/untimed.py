@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from kopt_daemon.model.build import Prepared
 from kopt_daemon.model.finding import Finding
-from kopt_daemon.optimize.trials import Origin, Trials
+from kopt_daemon.optimize.kernel_trials import KernelTrials
+from kopt_daemon.optimize.trials import Origin
 from kopt_daemon.optimize.tuner.space import Knob, Space, Variant
 
 _VALUES_A_KNOB = 3
@@ -19,7 +20,7 @@ class _Cure:
     removed: Counter[str]
 
 
-async def remove_findings(trials: Trials, space: Space, findings: Sequence[Finding]) -> None:
+async def remove_findings(trials: KernelTrials, space: Space, findings: Sequence[Finding]) -> None:
     """Knobs are tried in order of how much they change, since compiling and predicting cost little but not nothing."""
     before = _count(findings)
     knobs = sorted((knob for knob in space.knobs if before.keys() & knob.cures), key=lambda knob: knob.stage)
@@ -37,7 +38,7 @@ async def remove_findings(trials: Trials, space: Space, findings: Sequence[Findi
             return
 
 
-async def _first_cure(trials: Trials, space: Space, knob: Knob, before: Counter[str]) -> _Cure | None:
+async def _first_cure(trials: KernelTrials, space: Space, knob: Knob, before: Counter[str]) -> _Cure | None:
     for value in knob.values[:_VALUES_A_KNOB]:
         variant = await space.render({knob.name: value})
         built = await trials.build(variant.source) if variant else None

@@ -1,0 +1,79 @@
+"""A CUDA kernel as the subject of a search."""
+
+import asyncio
+from dataclasses import replace
+
+from kopt_daemon.llm.replies import Proposal, parse_reply
+from kopt_daemon.model.build import Prepared
+from kopt_daemon.model.run import Version
+from kopt_daemon.model.source import Source
+from kopt_daemon.optimize.briefing import brief
+from kopt_daemon.optimize.diagnosing import diagnose
+from kopt_daemon.optimize.kernel_trials import KernelTrials
+from kopt_daemon.optimize.memory import Memory
+from kopt_daemon.optimize.subject import Briefing, Templates
+from kopt_daemon.optimize.traits import device_code, find_traits
+from kopt_daemon.optimize.trials import Origin
+from kopt_daemon.optimize.tuner.space import Space
+from kopt_daemon.optimize.tuner.sweep import run_sweep
+from kopt_daemon.optimize.tuner.timed import TimedSearch
+from kopt_daemon.optimize.tuning import TUNER_SECONDS, tune
+from kopt_daemon.source.rewrite import merge_proposal
+from kopt_daemon.source.slicing import kernel_key
+
+_POLISH_SECONDS = 8.0
+
+
+class KernelSubject:
+    templates = Templates("system", "propose", "repair")
+
+    def __init__(self, trials: KernelTrials) -> None:
+        self.trials = trials
+
+    async def identify(self) -> tuple[str, tuple[str, ...]]:
+        original = self.trials.original
+        traits = find_traits(await asyncio.to_thread(device_code, original))
+        return kernel_key(original.source, original.kernel), traits
+
+    async def diagnose(self, number: int, profile: bool = True) -> Version:
+        return await diagnose(self.trials, number, profile)
+
+    async def brief(self, memory: Memory, version: Version) -> Briefing | None:
+        return await brief(self.trials, memory, version)
+
+    def parse(self, reply: str) -> Proposal | str:
+        return parse_reply(reply)
+
+    async def splice(self, code: str, parent: int) -> Source:
+        """A proposal that stands alone goes into the original, so that no helper of an earlier one is left behind."""
+        original = self.trials.original
+        base = await self.trials.build(self.trials.source_of(self.trials.journal.versions[parent]))
+        if parent and "<<<" in code:
+            fresh = await asyncio.to_thread(merge_proposal, original.source, original.kernel, code)
+            if isinstance(await self.trials.build(fresh), Prepared):
+                return fresh
+        base = base if isinstance(base, Prepared) else original
+        return await asyncio.to_thread(merge_proposal, base.source, base.kernel, code)
+
+    async def polish(self, version: Version, proposal: Proposal, origin: Origin, seconds: float) -> list[Version]:
+        built = await self.trials.build(self.trials.source_of(version))
+        if not isinstance(built, Prepared):
+            return [version]
+        declared = (*self.trials.original.builds[0].plan.tunables, *proposal.tunables)
+        space = await asyncio.to_thread(Space, self.trials, built, declared)
+        origin = replace(origin, parent=version.number)
+        return await TimedSearch(self.trials, space, version, origin, min(seconds, _POLISH_SECONDS)).run()
+
+    async def tune(self, memory: Memory, seconds: float) -> None:
+        await tune(self.trials, memory, min(seconds, TUNER_SECONDS))
+
+    async def sweep(self, seconds: float) -> str | None:
+        declared = self.trials.journal.run.sweep
+        return await run_sweep(self.trials, declared, seconds) if declared else None
+
+    def nothing_found(self, trials: str) -> str:
+        if self.trials.executor.facts.is_gpu:
+            return f"Nothing faster found in {trials}."
+        if self.trials.journal.run.sweep:
+            return f"Checked in {trials}, but not timed, which takes a GPU."
+        return f"Nothing to offer after {trials}: with no GPU to time on, the tuner only removes predicted findings."

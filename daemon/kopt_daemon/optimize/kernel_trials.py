@@ -1,0 +1,133 @@
+"""The trials of a CUDA kernel."""
+
+import asyncio
+import math
+import re
+import time
+
+from kopt_daemon.analysis.ledger import block_fits
+from kopt_daemon.executors.base import Executor
+from kopt_daemon.executors.together import together
+from kopt_daemon.model.base import digest
+from kopt_daemon.model.build import Build, Prepared
+from kopt_daemon.model.errors import InputError, KilledError, KoptError, UnavailableError
+from kopt_daemon.model.launch import DEFAULT_SHARED_BYTES, Geometry
+from kopt_daemon.model.outcome import GateOptions, Outcome
+from kopt_daemon.model.run import Version
+from kopt_daemon.model.shape import Shape
+from kopt_daemon.model.source import Source
+from kopt_daemon.optimize.journal import Journal
+from kopt_daemon.optimize.trials import Origin, Trials
+from kopt_daemon.source.rewrite import add_shared_opt_in
+from kopt_daemon.trial.binding import geometry_of
+
+_LINE_INFORMATION = re.compile(r"(?m)^\s*(\.loc|\.file|//).*\n|\.section\s+\.debug[\s\S]*")
+
+
+class KernelTrials(Trials[Prepared]):
+    def __init__(self, original: Prepared, executor: Executor, journal: Journal) -> None:
+        super().__init__(original.source, original.project, journal, executor.width)
+        self.original = original
+        self.executor = executor
+        # The CPU device may have no timed shape, yet launches still need one to be told apart.
+        any_shape = dict.fromkeys(original.builds[0].plan.dimensions, 64)
+        self.shapes = [timed.shape for timed in journal.shapes] or [any_shape]
+        self._builds[original.source] = original
+        self._by_binary = {self._identity(original): 0}
+
+    async def screen(self, source: Source, origin: Origin, deadline: float = math.inf) -> Version | None:
+        """A first look, or the earlier version that is the same program. None if it cannot be launched, or once
+        the deadline has passed."""
+        if known := self.journal.find(source):
+            return known
+        try:
+            async with asyncio.timeout(None if math.isinf(deadline) else deadline - time.monotonic()):
+                built = await self.build(source)
+        except TimeoutError:
+            return None
+        async with self._device:
+            if time.monotonic() > deadline or (isinstance(built, Prepared) and not self._fits(built)):
+                return None
+            if isinstance(built, Prepared) and (twin := self._by_binary.get(self._identity(built))) is not None:
+                return self.journal.versions[twin]
+            return await self._add(source, built, origin, screening=True)
+
+    async def _build(self, source: Source) -> Prepared | Outcome:
+        built = await self._prepare(source)
+        if isinstance(built, Prepared) and self._needs_opt_in(built):
+            return await self._prepare(await asyncio.to_thread(add_shared_opt_in, built.source, built.kernel))
+        return built
+
+    async def _prepare(self, source: Source) -> Prepared | Outcome:
+        try:
+            return await self.executor.prepare_candidate(self.original, source.text, source.others)
+        except KilledError:
+            raise
+        except KoptError as error:
+            # The original built, so a compiler that crashes or hangs now is this candidate's doing.
+            return Outcome(verdict="invalid", reason=f"It could not be built: {error}")
+
+    def _identify(self, built: Prepared) -> tuple[Source, str]:
+        return built.source, built.builds[0].fingerprint
+
+    async def _add(self, source: Source, built: Prepared | Outcome, origin: Origin, screening: bool) -> Version:
+        version = await super()._add(source, built, origin, screening)
+        if isinstance(built, Prepared):
+            self._by_binary.setdefault(self._identity(built), version.number)
+        return version
+
+    async def _judge_winner(self, built: Prepared, version: Version) -> Outcome:
+        async def whole_build() -> Outcome | None:
+            broken = await self.executor.breaks_build(self.original, self.source_of(version))
+            return Outcome(verdict="invalid", reason=broken) if broken else None
+
+        gate = self._judge(built, screening=False, sanitizer=self.journal.settings.sanitizer)
+        outcome, broken = await together([gate, whole_build()])
+        assert outcome
+        return broken if broken and not outcome.rejected else outcome
+
+    async def _judge(self, built: Prepared, screening: bool, sanitizer: bool = False) -> Outcome:
+        settings = self.journal.settings
+        options = GateOptions(
+            shapes=self.journal.shapes,
+            epsilon=settings.epsilon,
+            aggregator=settings.aggregator,
+            sanitizer=sanitizer,
+            screening=screening,
+        )
+        try:
+            return await self.executor.judge(self.original, built, options)
+        except KilledError:
+            raise
+        except (InputError, UnavailableError) as error:
+            # Raises again if the trouble is the device's or the original's, which ends the run.
+            plain = options.model_copy(update={"sanitizer": False, "screening": True})
+            await self.executor.judge(self.original, self.original, plain)
+            return Outcome(verdict="invalid", reason=f"It could not be run here: {error}")
+
+    def _fits(self, built: Prepared) -> bool:
+        geometry, used = self._geometries(built)[0], built.builds[0].binary.resources
+        if geometry is None:
+            return self._geometries(self.original)[0] is None
+        shared = geometry.shared_bytes + used.shared_bytes
+        return block_fits(built.arch, math.prod(geometry.block), shared, used.registers)
+
+    def _needs_opt_in(self, built: Prepared) -> bool:
+        dynamic = max((geometry.shared_bytes for geometry in self._geometries(built) if geometry), default=0)
+        return dynamic > 0 and dynamic + built.builds[0].binary.resources.shared_bytes > DEFAULT_SHARED_BYTES
+
+    def _identity(self, built: Prepared) -> str:
+        """The same for two texts that compile to the same instructions and launch them alike."""
+        code = (_LINE_INFORMATION.sub("", build.binary.ptx) or build.binary.image for build in built.builds)
+        return digest(*code, *map(str, self._geometries(built)))
+
+    def _geometries(self, built: Prepared) -> list[Geometry | None]:
+        return [_geometry(build, shape) for build in built.builds for shape in self.shapes]
+
+
+def _geometry(build: Build, shape: Shape) -> Geometry | None:
+    """None where CUDA would refuse the launch."""
+    try:
+        return geometry_of(build, shape)
+    except InputError:
+        return None
