@@ -111,6 +111,19 @@ def stray_access(binary: Binary, launch: Launch) -> str | None:
     return None
 
 
+def filled_to_the_end(binary: Binary, launch: Launch) -> set[str]:
+    """The buffers whose last byte a corner block writes, in a trace with each loop cut short."""
+    kernel = slice_kernel(binary.ptx, binary.entry)
+    if kernel is None:
+        return set()
+    tracer = BoundsTracer(kernel, binary, launch, _edges(launch.geometry.grid, 1), "usual")
+    tracer.run(kernel.blocks, _QUICK_BUDGET, loop_limit=2)
+    writes = (
+        (tracer.buffers.get(region), touch) for (site, region), touch in tracer.touches.items() if site.kind != "load"
+    )
+    return {buffer.name for buffer, touch in writes if buffer and touch.high == buffer.size}
+
+
 def bytes_moved(binary: Binary, launch: Launch) -> int | None:
     """The least traffic: each buffer once if it is read and once if it is written. None if data decides how much."""
     kernel = slice_kernel(binary.ptx, binary.entry)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from kopt_daemon.analysis.footprint import misbehaviour, stray_access, trace_footprint
+from kopt_daemon.analysis.footprint import filled_to_the_end, misbehaviour, stray_access, trace_footprint
 from kopt_daemon.model.build import Build
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.launch import Launch
@@ -13,6 +13,7 @@ from kopt_daemon.trial.shapes import ShapeSpace
 
 # Sizes are these factors times a power of two, so that the last index wraps to a negative `int`.
 _PAST_INT, _PAST_UNSIGNED = (3, 2**31 + 2**28), (7, 2**32 + 2**28)
+_ODD = 1023
 _WIDE = re.compile(r"\b(?:size_t|ptrdiff_t|long|u?int64_t|\d+[uU]?[lL]+)\b")
 _NARROW = re.compile(r"\b(?:short|u?int16_t)\s+\w+\s*=")
 
@@ -26,9 +27,11 @@ def narrows_integers(original: Build, candidate: Build) -> bool:
 
 
 def _vast(space: ShapeSpace, base: Shape, factor: int, elements: int) -> Iterator[Launch]:
-    """One dimension is vast at a time, so that loops over the others stay short."""
+    """One dimension is vast at a time, so that loops over the others stay short. Beside odd sizes it is odd too:
+    a bound that overflows shows only where the last block has threads to spare."""
+    spare = int(_ODD in base.values())
     for name in space.sizes if base else ():
-        launches = (space.bound(base | {name: factor << exponent}) for exponent in range(12, 31))
+        launches = (space.bound(base | {name: (factor << exponent) + spare}) for exponent in range(12, 31))
         large = (launch for launch in launches if launch and max(b.count for b in launch.buffers) >= elements)
         if launch := next(large, None):
             yield launch
@@ -37,7 +40,7 @@ def _vast(space: ShapeSpace, base: Shape, factor: int, elements: int) -> Iterato
 def vast_launches(space: ShapeSpace, *, thorough: bool) -> list[Launch]:
     bases, reaches = [space.round()], [_PAST_INT]
     if thorough:
-        bases = [space.round() | dict.fromkeys(space.sizes, size) for size in (1, 1024)] + bases
+        bases = [space.round() | dict.fromkeys(space.sizes, size) for size in (1, _ODD, 1024)] + bases
         reaches.append(_PAST_UNSIGNED)
     found = (each for reach in reaches for base in bases for each in _vast(space, space.nearest(base) or {}, *reach))
     return list({format_shape(launch.shape): launch for launch in found}.values())
@@ -64,6 +67,16 @@ def overflow(original: Build, candidate: Build, launches: list[Launch], *, thoro
             where = f"At {format_shape(launch.shape)} (traced, not run)"
             return f"{where}: {fault}, where the original stays in bounds. An index overflows its type."
     return None
+
+
+def likeliest_first(original: Build, candidate: Build, launches: list[Launch]) -> list[Launch]:
+    """An index that wraps inside its buffer leaves the end unwritten. So may another order of blocks: a run decides."""
+
+    def rank(launch: Launch) -> tuple[bool, int]:
+        edited = with_geometry_of(candidate, launch) or launch
+        return filled_to_the_end(original.binary, launch) <= filled_to_the_end(candidate.binary, edited), launch.size
+
+    return sorted(launches, key=rank)
 
 
 def _stays_inside(build: Build, launch: Launch) -> bool:
