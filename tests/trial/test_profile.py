@@ -148,6 +148,15 @@ async def test_a_failed_second_stage_keeps_the_first_and_is_tried_again(tool):
     assert len(collections(tool)) == 4
 
 
+async def test_counters_with_gaps_are_explained_and_not_kept(tool):
+    whole = (tool / "raw").read_text()
+    (tool / "raw").write_text(whole.replace(metrics.SM, "lost"))
+    assert "shares the GPU" in (await run())[-1].note
+    (tool / "raw").write_text(whole)
+    assert (await run())[-1].note is None
+    assert len(collections(tool)) == 4
+
+
 async def test_without_nvdisasm_findings_stand_on_the_kernel(tool, monkeypatch):
     monkeypatch.setattr(sass, "find_tool", lambda name: None)
     final = (await run())[-1]

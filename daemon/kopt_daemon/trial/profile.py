@@ -23,6 +23,10 @@ _NO_LINES = (
     "Findings stand on the kernel's first line, because nvdisasm is missing or found no line table. "
     "Run `pip install nvidia-cuda-nvdisasm`."
 )
+_GAPS = (
+    "ncu gave no value for some counters, as happens when another process shares the GPU. "
+    "Profile again when the card is idle."
+)
 
 
 async def profile(
@@ -59,7 +63,7 @@ async def profile(
         if counters is None:
             counters, note = await _collect(command, cache, known, _time_limit(timing), publish)
         if counters.instructions:
-            counters, note = with_places(counters, await places), None if await places else _NO_LINES
+            counters, note = with_places(counters, await places), note if await places else _NO_LINES
         evidence = replace(await known, counters=counters)
     finally:
         known.cancel()
@@ -87,6 +91,8 @@ async def _collect(
     except UnavailableError as error:
         return counters, str(error)
     counters = deeper.model_copy(update={"metrics": deeper.metrics | counters.metrics})
+    if not counters.metrics.keys() >= {metrics.SM, metrics.L1, metrics.L2}:
+        return counters, _GAPS
     cache.save(counters)
     return counters, None
 
