@@ -45,7 +45,7 @@ def test_it_ranks_kernels_and_keeps_the_launch_that_takes_the_most_time(kopt, pr
     assert status == 0
     assert "the program's own output" in err
     ranked = [(each["name"], each["share"], each["launches"], each["line"]) for each in json.loads(out)["kernels"]]
-    assert ranked == [("at::native::fill", 2208 / 2976, 1, None), ("scale", 768 / 2976, 7, 3)]
+    assert ranked == [("fill<at::native::Zero>", 2208 / 2976, 1, None), ("scale", 768 / 2976, 7, 3)]
     [(path, capture)] = captures_for(str(tmp_path / "scale.cu"), None)
     library, launch = (kernel.launch for kernel in capture.kernels)
     assert library is None

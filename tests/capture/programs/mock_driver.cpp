@@ -67,7 +67,7 @@ int main(int, char** argv) {
     callback(nullptr, CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CBID_RESOURCE_MODULE_LOADED, &resource);
     for (int i = 0; i < 1024; ++i) pool[i] = i % 4;
     for (int n : {32, 256, 96, 96, 96, 96, 96}) launch(SCALE, n);
-    launch("_ZN2at6native4fillEPKiPfi", 2208);
+    launch("_ZN12_GLOBAL__N_14fillIN2at6native4ZeroEEEvPKiPfi", 2208);
     puts("the program's own output");
     return atoi(argv[2]);
 }

@@ -23,10 +23,12 @@ _TOTAL_BYTES = 2 << 30
 _STDERR = 2
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 LIBRARY_PREFIXES = (
+    "*at::native::",
     *("at::", "at_cuda_detail::", "c10::", "cub::", "thrust::", "cutlass::", "cudnn::", "cublas", "cusparse::"),
     *("ncclDevKernel", "nvjet_", "triton_", "ampere_", "sm80_", "sm86_", "sm89_", "sm90_", "sm100_", "sm120_"),
 )
-"""Kernels that are ranked but not recorded unless named: their buffers would crowd out the user's."""
+"""Kernels that are ranked but not recorded unless named: their buffers would crowd out the user's.
+One that starts with `*` may stand anywhere in the name: PyTorch has kernels outside its own namespaces."""
 
 
 @dataclass(frozen=True)

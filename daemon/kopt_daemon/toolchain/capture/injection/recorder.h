@@ -102,8 +102,10 @@ private:
         if (!is_new) return kernel;
         kernel.declaration = demangled(launch.symbol);
         std::string name = kernel.declaration.substr(kernel.declaration.rfind("void ", 0) ? 0 : 5);
-        auto starts = [&](const std::string& prefix) { return name.rfind(prefix, 0) == 0; };
         auto holds = [&](const std::string& part) { return name.find(part) != name.npos; };
+        auto starts = [&](const std::string& prefix) {
+            return prefix[0] == '*' ? holds(prefix.substr(1)) : name.rfind(prefix, 0) == 0;
+        };
         kernel.is_wanted = limits_.only.empty() ? std::none_of(limits_.skipped.begin(), limits_.skipped.end(), starts)
                                                 : std::any_of(limits_.only.begin(), limits_.only.end(), holds);
         if (kernel.is_wanted) kernel.parameters = parameters_of(launch.handle);
