@@ -14,7 +14,6 @@ from benchmarks.harness import EXAMPLES, open_device, prepare, shapes_of, table
 from kopt_daemon.executors.base import Executor
 from kopt_daemon.llm.providers import open_provider
 from kopt_daemon.model.events import Event
-from kopt_daemon.model.outcome import Outcome
 from kopt_daemon.model.run import Run
 from kopt_daemon.model.settings import Budget, ModelSettings, Settings
 from kopt_daemon.optimize.journal import gain
@@ -47,15 +46,18 @@ async def measure(row: dict[str, str], settings: Settings, executor: Executor, s
     return run
 
 
-def standing(name: str, row: dict[str, str], outcome: Outcome, card: str) -> float:
-    """The best known time over kopt's. The table's times are from an H200, and count only on one."""
+async def standing(row: dict[str, str], run: Run, executor: Executor) -> tuple[float, float]:
+    """The library call's time over kopt's, and the same for the better of that call and the table's best on an H200."""
     from benchmarks.library_calls import library_us
 
-    timing = outcome.shapes[0].candidate
-    library = library_us(name, timing.shape)
-    best = min(library, float(row["best_us"])) if "H200" in card else library
-    print(f"  kopt {timing.median_us:.1f} µs, library {library:.1f} µs, best known {best:.1f} µs", flush=True)
-    return best / timing.median_us
+    if run.offer:
+        timing = run.offer.outcome.shapes[0].candidate
+    else:
+        original = await prepare(executor, EXAMPLES / row["kernel"])
+        (timing,) = await executor.bench(original, [shapes_of(original, row["shapes"])[0].shape])
+    library = library_us(Path(row["kernel"]).stem, timing.shape)
+    print(f"  kopt {timing.median_us:.1f} µs, library {library:.1f} µs, table {row['best_us']} µs", flush=True)
+    return library / timing.median_us, min(library, float(row["best_us"])) / timing.median_us
 
 
 async def main(options: argparse.Namespace) -> None:
@@ -76,14 +78,11 @@ async def main(options: argparse.Namespace) -> None:
                     await store.close()
                 if row["best_us"] != row["draft_us"]:
                     speedups.append(run.speedup or 1.0)
-                if options.library and run.offer:
-                    standings.append(standing(name, row, run.offer.outcome, executor.facts.name))
-                elif options.library:
-                    print("  nothing was offered, so it is left out of the standings")
+                    standings += [await standing(row, run, executor)] if options.library else []
     if speedups:
         print(f"geometric mean of {len(speedups)} improvable kernels: {statistics.geometric_mean(speedups):.2f}x")
-    if standings:
-        print(f"best known time over kopt's, {len(standings)} kernels: {statistics.geometric_mean(standings):.2f}")
+    for rival, ratios in zip(("library", "best known"), zip(*standings, strict=True), strict=False):
+        print(f"{rival} time over kopt's: {statistics.geometric_mean(ratios):.2f}")
 
 
 if __name__ == "__main__":
