@@ -59,6 +59,11 @@ def arithmetic_epsilon(element: Element) -> float:
     return min(FORMATS[element].epsilon, FORMATS[Element.F32].epsilon)
 
 
+def is_short(value: float) -> bool:
+    """Whether it has so few digits, as 0.5 and 255 have, that it is meant exactly. 0.299 is itself a rounding."""
+    return not math.isfinite(value) or value % 1 == 0 or (math.frexp(value)[0] * 2**12).is_integer()
+
+
 def ordinary_ceiling(exponents: Sequence[int]) -> float:
     """The magnitude above which an element is an outlier, from a histogram of fp32 exponent fields.
 

@@ -63,7 +63,7 @@ class Baseline:
         self.outputs: dict[str, Output] = {}
         self.near_truth = True
         self._has_truth = False
-        self._mismatches = self._fragile = 0
+        self.mismatches = self._fragile = 0
         self.stage.fill()
         subject.backend.synchronize()
         started = subject.clock()
@@ -161,7 +161,15 @@ class Baseline:
 
         Only where the original also leaves its domain: elsewhere, a fragile element is a tie that must be kept.
         """
-        return self.observation.nonfinite and 0 < self._mismatches <= self._fragile
+        is_on_edge = self.observation.nonfinite and self.mismatches <= self._fragile
+        return self.mismatches > 0 and (is_on_edge or self._is_lost())
+
+    def _is_lost(self) -> bool:
+        """Whether the original is itself nowhere near the truth in most elements, as with the sine of 1e15."""
+        outputs = self._float_outputs()
+        distances = self._distances({name: output.original for name, output in self.outputs.items()})
+        lost = any(distances[name].jumps > self.outputs[name].original.count / 2 for name in outputs)
+        return lost and self.mismatches <= sum(distances[name].jumps for name in outputs)
 
     def _nudge(self, scratch: Workspace, jitter: float, draw: int) -> Stage:
         stage = Stage(self._subject.backend, self._probes, scratch.work, self.case)
@@ -170,7 +178,7 @@ class Baseline:
         stage.run(self._subject.original, self.case.launch.geometry, 0)
         return stage
 
-    def _allowance(self, name: str) -> Allowance:
+    def allowance(self, name: str) -> Allowance:
         output = self.outputs.get(name)
         if output and (stated := self._subject.standard.tolerance):
             return stated_allowance(stated)
@@ -185,9 +193,9 @@ class Baseline:
         for name, view in self.stage.views.items():
             output = self.outputs.get(name)
             expected = (output.original, output.truth) if output else None
-            self._probes.compare(view, self.stage.recipes[name], expected, self._allowance(name))
+            self._probes.compare(view, self.stage.recipes[name], expected, self.allowance(name))
         tallies = self._probes.collect(self.stage.views)
-        self._mismatches = sum(tally.mismatches for tally in tallies.values())
+        self.mismatches = sum(tally.mismatches for tally in tallies.values())
         for name, tally in tallies.items():
             if tally.band_broken:
                 return f"it writes outside `{name}`"
@@ -217,5 +225,5 @@ class Baseline:
         text = f"`{name}[{index}]` is {got:.9g} where the original gives {wanted:.9g}"
         truth = decode(output.truth.element, bytes_at(output.truth))
         if math.isfinite(got - truth):
-            text += f" (off by {abs(got - truth):.2g}, allowed {self._allowance(name).at(truth):.2g})"
+            text += f" (off by {abs(got - truth):.2g}, allowed {self.allowance(name).at(truth):.2g})"
         return text

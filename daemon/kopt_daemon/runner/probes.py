@@ -55,7 +55,7 @@ class Recipe(NamedTuple):
 
 
 class Tally(NamedTuple):
-    changed: bool
+    changed: int
     nonfinite: bool
     band_broken: bool
     jumps: int
@@ -84,21 +84,21 @@ class Probes:
         backend.memset(self._tallies.address, 0, _TALLY.size * _MAX_TALLIES)
 
     def fill(self, view: View, recipe: Recipe, jitter: float = 0.0, jitter_seed: int = 0) -> None:
-        self._launch("kopt_fill", view, [*view.with_bands(), recipe.packed(), _real(jitter), _word(jitter_seed)])
+        self.launch("kopt_fill", view, [*view.with_bands(), recipe.packed(), _real(jitter), _word(jitter_seed)])
 
     def observe(self, view: View, recipe: Recipe) -> None:
-        self._tally("kopt_observe", view, [*view.with_bands(), recipe.packed()])
+        self.tally("kopt_observe", view, [*view.with_bands(), recipe.packed()])
 
     def distance(self, other: View, truth: View, ceiling: float, scale: float) -> None:
         rounding = sum(FORMATS[view.element].epsilon / 2 for view in (other, truth) if view.element.is_float)
         limits = map(_real, (rounding, ceiling, scale, JUMP))
-        self._tally("kopt_distance", other, [other.packed(), truth.packed(), _word(other.count), *limits])
+        self.tally("kopt_distance", other, [other.packed(), truth.packed(), _word(other.count), *limits])
 
     def compare(self, view: View, recipe: Recipe, expected: tuple[View, View] | None, allowance: Allowance) -> None:
         """`expected` is the original's output and the truth; without it, the buffer must be untouched."""
         views = [side.packed() for side in expected] if expected else [bytes(16)] * 2
         limits = [struct.pack("<5d", *allowance), struct.pack("<3d", *FORMATS.get(view.element, Format(0, 0, 0)))]
-        self._tally("kopt_compare", view, [*view.with_bands(), recipe.packed(), *views, *limits])
+        self.tally("kopt_compare", view, [*view.with_bands(), recipe.packed(), *views, *limits])
 
     def collect(self, names: Iterable[str]) -> dict[str, Tally]:
         size, self._queued = self._queued * _TALLY.size, 0
@@ -108,17 +108,17 @@ class Probes:
         self._backend.memset(self._tallies.address, 0, size)
         tallies = (
             Tally(
-                bool(row[0]), bool(row[1]), bool(row[2]), row[3], row[4], ~row[5] % 2**64,
+                row[0], bool(row[1]), bool(row[2]), row[3], row[4], ~row[5] % 2**64,
                 Spread(row[6:8], row[8:10]), row[10],
             )
             for row in _TALLY.iter_unpack(data)
         )  # fmt: skip
         return dict(zip(names, tallies, strict=True))
 
-    def _tally(self, kernel: str, view: View, arguments: list[bytes]) -> None:
+    def tally(self, kernel: str, view: View, arguments: list[bytes]) -> None:
         assert self._queued < _MAX_TALLIES, "a kernel's parameters cannot name this many buffers"
-        self._launch(kernel, view, [*arguments, _word(self._tallies.address + self._queued * _TALLY.size)])
+        self.launch(kernel, view, [*arguments, _word(self._tallies.address + self._queued * _TALLY.size)])
         self._queued += 1
 
-    def _launch(self, kernel: str, view: View, arguments: list[bytes]) -> None:
+    def launch(self, kernel: str, view: View, arguments: list[bytes]) -> None:
         self._support.launch(kernel, self._geometries[view.count > 16384], arguments)

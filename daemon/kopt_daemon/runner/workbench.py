@@ -14,6 +14,7 @@ from kopt_daemon.runner.baseline import Baseline, Subject, Workspace
 from kopt_daemon.runner.given import Piece
 from kopt_daemon.runner.messages import Case, Comparison, Contents, Greeting, Observation, Samples, Standard
 from kopt_daemon.runner.probes import Probes
+from kopt_daemon.runner.rounding import Boundaries, truncation
 from kopt_daemon.runner.stage import Loaded, Stage
 from kopt_daemon.runner.support import cpu_support
 
@@ -143,6 +144,16 @@ class Workbench:
                 self._scratch.release()
         comparison = self.compare()
         return Comparison(unstable=True) if self._baseline.is_singular() else comparison
+
+    def truncation(self) -> Comparison:
+        return Comparison(difference=truncation(self._subject, self._baseline))
+
+    def excuse_boundaries(self, variants: tuple[Binary, ...]) -> Comparison:
+        loaded = [self._load(f"variant {index}", binary) for index, binary in enumerate(variants)]
+        try:
+            return Comparison(difference=Boundaries(self._subject, self._baseline, self._scratch, loaded).difference())
+        finally:
+            self._scratch.release()
 
     def rejects_blanks(self) -> bool:
         """Whether the current case tells the original from a kernel that does nothing, and from one that zeroes."""

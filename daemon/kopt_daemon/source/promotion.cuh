@@ -20,3 +20,19 @@ KOPT_WIDE double kopt_wide_divide(double a, double b) { return a / b; }
 KOPT_WIDE double kopt_wide_negate(double a) { return -a; }
 KOPT_WIDE double kopt_wide_reciprocal(double a) { return 1 / a; }
 KOPT_WIDE double kopt_wide_saturate(double a) { return a > 0 ? (a < 1 ? a : 1) : 0; }
+
+// A pair of 16-bit floats becomes a kopt_wide_float2.
+KOPT_WIDE double kopt_wide_low(kopt_wide_float2 a) { return a.x; }
+KOPT_WIDE double kopt_wide_high(kopt_wide_float2 a) { return a.y; }
+KOPT_WIDE kopt_wide_float2 kopt_wide_pair(kopt_wide_float2 a) { return a; }
+KOPT_WIDE kopt_wide_float2 kopt_wide_twice(double a) { return {a, a}; }
+#define KOPT_PAIRWISE(name, result) \
+    KOPT_WIDE kopt_wide_float2 kopt_wide_##name(kopt_wide_float2 p, kopt_wide_float2 q, kopt_wide_float2 r = {}) { \
+        auto one = [](double a, double b, double c) { return result; };                                            \
+        return {one(p.x, q.x, r.x), one(p.y, q.y, r.y)};                                                           \
+    }
+KOPT_PAIRWISE(add2, a + b)
+KOPT_PAIRWISE(subtract2, a - b)
+KOPT_PAIRWISE(multiply2, a * b)
+KOPT_PAIRWISE(fma2, a * b + c)
+KOPT_PAIRWISE(max2, a > b ? a : b)

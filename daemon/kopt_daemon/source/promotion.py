@@ -1,7 +1,7 @@
 """Rewrites a program to compute in double precision, so that it can stand in for the truth."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.resources import files
 
 from kopt_daemon.model.build import Program
@@ -33,7 +33,16 @@ _HALF = (
     | _aliases(same="__half2float __float2half __float2half_rn __bfloat162float __float2bfloat16 __float2bfloat16_rn")
     | _aliases(add="__hadd", subtract="__hsub", multiply="__hmul", divide="__hdiv", negate="__hneg", reciprocal="hrcp")
 )
-_PAIRS = re.compile(r"\b(?:__)?(?:half2|nv_bfloat162)\b")
+_PAIRS = (
+    _aliases(float2="half2 __half2 nv_bfloat162 __nv_bfloat162", low="__low2float __low2half __low2bfloat16")
+    | _aliases(high="__high2float __high2half __high2bfloat16")
+    | _aliases(pair="__half22float2 __float22half2_rn __bfloat1622float2 __float22bfloat162_rn")
+    | _aliases(twice="__float2half2_rn __half2half2 __float2bfloat162_rn __bfloat162bfloat162")
+    | _aliases(make_float2="__floats2half2_rn __halves2half2 make_half2 __floats2bfloat162_rn __halves2bfloat162")
+    | _aliases(add2="__hadd2", subtract2="__hsub2", multiply2="__hmul2", fma2="__hfma2", max2="__hmax2")
+)
+_NAMED_HALF = re.compile(r"\bhalf\s*=")
+"""A variable, as in `int half = dim / 2`."""
 _TOKEN = re.compile(
     r'(?P<kept>^[ \t]*#[ \t]*(?:include|line)\b.*|"(?:\\.|[^"\\\n])*")'
     r"|(?P<literal>(?<![\w.])(?:(?:\d+\.\d*|\.\d+)(?:[eE][-+]?\d+)?|\d+[eE][-+]?\d+)[fF]\b|\b(?:FLT_\w{3}|INFINITY)\b)"
@@ -52,13 +61,25 @@ def _rename(text: str, names: dict[str, str]) -> str:
     return _TOKEN.sub(replace, text)
 
 
+def with_constants_moved(program: Program, share: float, is_exact: Callable[[float], bool]) -> Program:
+    """The program with each inexact `float` literal larger by that share of itself."""
+
+    def move(match: re.Match[str]) -> str:
+        if not match["literal"] or not match[0].endswith(("f", "F")) or is_exact(value := float(match[0][:-1])):
+            return match[0]
+        return f"{value * (1 + share):.9e}f"
+
+    return program.model_copy(update={"text": _TOKEN.sub(move, program.text)})
+
+
 def promotions(program: Program) -> Iterator[tuple[Program, frozenset[Element]]]:
     """Programs to try in turn, the widest first, each with the types that it holds as doubles."""
     prelude = (files("kopt_daemon.source") / "promotion.cuh").read_text()
     choices = [(_SINGLE, frozenset({Element.F32}))]
     code = " ".join((program.text, *program.names, *program.flags))
-    if _rename(code, _HALF) != _rename(code, {}) and not _PAIRS.search(code):
-        choices.insert(0, (_SINGLE | _HALF, frozenset({Element.F32, Element.F16, Element.BF16})))
+    narrow = {name: wide for name, wide in (_HALF | _PAIRS).items() if name != "half" or not _NAMED_HALF.search(code)}
+    if _rename(code, narrow) != _rename(code, {}):
+        choices.insert(0, (_SINGLE | narrow, frozenset({Element.F32, Element.F16, Element.BF16})))
     for names, widened in choices:
         promoted = Program(
             text=prelude + _rename(program.text, names),

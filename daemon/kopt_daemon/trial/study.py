@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from kopt_daemon.analysis.tolerance import is_short
 from kopt_daemon.model.build import Binary, Program
 from kopt_daemon.model.element import Element
 from kopt_daemon.model.errors import InputError, UnavailableError
@@ -14,7 +15,7 @@ from kopt_daemon.model.source import Kernel
 from kopt_daemon.runner.backend import KernelFaultError
 from kopt_daemon.runner.messages import Case, Reference, Standard
 from kopt_daemon.runner.workbench import Workbench
-from kopt_daemon.source.promotion import promotions
+from kopt_daemon.source.promotion import promotions, with_constants_moved
 from kopt_daemon.trial.audit import first_difference
 from kopt_daemon.trial.binding import bind
 from kopt_daemon.trial.cases import CaseMaker
@@ -25,6 +26,8 @@ from kopt_daemon.trial.scout import ANNOTATE, ORIGINAL_SECONDS, Scout
 Compiler = Callable[[Program], Awaitable[Binary | None]]
 
 _FLOATS = frozenset({Element.F16, Element.BF16, Element.F32})
+_CONSTANT_NUDGE = 2.0**-20
+_EXACTLY = "the original, exactly but for elements that lie on a rounding boundary"
 
 
 @dataclass
@@ -37,6 +40,17 @@ class Study(CaseMaker):
     excluded: set[str] = field(default_factory=set)
     """Cases at which the original itself fails."""
     screened: dict[str, Timing] = field(default_factory=dict)
+    compiler: Compiler | None = None
+    _variants: tuple[Binary, ...] | None = None
+
+    async def variants(self) -> tuple[Binary, ...]:
+        """The original with its inexact constants a little larger, and a little smaller. Few trials need them."""
+        if self._variants is None:
+            program = self.scout.build.program
+            moved = (with_constants_moved(program, sign * _CONSTANT_NUDGE, is_short) for sign in (1, -1))
+            built = [await self.compiler(each) for each in moved if self.compiler and each != program]
+            self._variants = tuple(filter(None, built))
+        return self._variants
 
     def drop_truth(self) -> None:
         build = self.scout.build
@@ -55,7 +69,7 @@ async def make_study(scout: Scout, kernel: Kernel, compiler: Compiler) -> Study:
     if awkward is None or even is None:
         tried = scout.space.failure()
         raise InputError(f"kopt found no small shape at which `{scout.build.instance}` itself runs. {tried} {ANNOTATE}")
-    study = Study(scout)
+    study = Study(scout, compiler=compiler)
     case, observation = await scout.working_case(even, timed=False)
     study.contents, study.outputs = case.contents, observation.written
     await _choose_truth(study, kernel, compiler, [study.case(awkward), study.case(even)])
@@ -105,19 +119,21 @@ async def _choose_truth(study: Study, kernel: Kernel, compiler: Compiler, cases:
         study.truth = f"the reference {reference.function}"
         return
     has_floats = any(buffer.element.is_float for buffer in launch.buffers if buffer.name in study.outputs)
+    # Integers have no truth, but 16-bit inputs can be nudged across a rounding boundary only once they are wide.
+    is_narrow = any(buffer.element in (Element.F16, Element.BF16) for buffer in launch.buffers)
     # Promotion would move a struct's fields.
-    if has_floats and not any(isinstance(argument, Struct) for argument in launch.arguments):
+    if (has_floats or is_narrow) and not any(isinstance(argument, Struct) for argument in launch.arguments):
         for program, widened in promotions(build.program):
             try:
                 promoted = await compiler(program)
             except UnavailableError:
                 continue
             if promoted and await agrees(plain.model_copy(update={"widened": widened}), promoted):
-                study.truth = "the original built in double precision"
+                study.truth = "the original built in double precision" if has_floats else _EXACTLY
                 return
     study.drop_truth()
     if not has_floats:
-        study.truth = "the original, exactly"
+        study.truth = _EXACTLY
 
 
 async def _find_unread(study: Study, launch: Launch) -> None:

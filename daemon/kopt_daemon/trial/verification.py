@@ -8,14 +8,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kopt_daemon.model.build import Build
+from kopt_daemon.model.element import Element
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.launch import Geometry
 from kopt_daemon.model.shape import format_shape
 from kopt_daemon.runner.backend import KernelFaultError
-from kopt_daemon.runner.messages import Case, Comparison
+from kopt_daemon.runner.messages import Case, Comparison, Contents
 from kopt_daemon.runner.workbench import Workbench
 from kopt_daemon.trial.binding import geometry_of
-from kopt_daemon.trial.overflow import narrows_integers, overflow, vast_launches, with_geometry_of
+from kopt_daemon.trial.boundaries import computes_from_integers, may_be_tipped
+from kopt_daemon.trial.overflow import likeliest_first, narrows_integers, overflow, vast_launches, with_geometry_of
 from kopt_daemon.trial.scout import ORIGINAL_SECONDS, Budget
 from kopt_daemon.trial.study import Study
 
@@ -77,8 +79,9 @@ class Verifier:
             raise WrongError(fault)
         if not thorough or not self.rig.greeting.facts.is_gpu:
             return
+        launches = await asyncio.to_thread(likeliest_first, scout.build, self.candidate, launches)
         until = time.monotonic() + _VAST_SECONDS
-        for launch in sorted(launches, key=lambda launch: launch.size):
+        for launch in launches:
             free = await self.rig.call(ORIGINAL_SECONDS, Workbench.free_bytes)
             fits = 2 * launch.size < free and with_geometry_of(self.candidate, launch)
             budget = Budget(until - time.monotonic(), free)
@@ -100,6 +103,7 @@ class Verifier:
             raise WrongError.at(case, fault) from fault
         if not await self.settle(case, comparison):
             return None
+        await self._check_rounding(case)
         self.passed.append(case)
         return Verified(case, geometry, deadline)
 
@@ -108,11 +112,25 @@ class Verifier:
         if difference := comparison.difference:
             try:
                 comparison = await self.rig.call(4 * ORIGINAL_SECONDS, Workbench.reconsider)
+                if comparison.difference and may_be_tipped(case, self.study.scout.build, self.candidate):
+                    needs_variants = computes_from_integers(case, self.study.scout.build)
+                    variants = await self.study.variants() if needs_variants else ()
+                    comparison = await self.rig.call(4 * ORIGINAL_SECONDS, Workbench.excuse_boundaries, variants)
             except (KernelFaultError, MemoryError) as error:
                 raise WrongError.at(case, when + difference) from error
         if comparison.difference:
             raise WrongError.at(case, when + comparison.difference)
         return not comparison.unstable
+
+    async def _check_rounding(self, case: Case) -> None:
+        """Only where the values are spread out, so that about half of them should be rounded up."""
+        outputs = (each for each in case.launch.buffers if each.name in case.outputs)
+        is_narrow = any(each.element in (Element.F16, Element.BF16) and each.count >= 1024 for each in outputs)
+        is_plain = case.contents in (Contents.SIGNED, Contents.POSITIVE) and not (case.scalars or case.timed)
+        if is_narrow and is_plain and not self.study.scout.build.plan.tolerance:
+            comparison = await self.rig.call(ORIGINAL_SECONDS, Workbench.truncation)
+            if comparison.difference:
+                raise WrongError.at(case, comparison.difference)
 
     async def _expect(self, case: Case) -> float | None:
         study, key = self.study, f"{case} {case.guard}"

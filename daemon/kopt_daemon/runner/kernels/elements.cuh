@@ -135,7 +135,9 @@ __device__ inline bool draw_mask(const Recipe& recipe, u64 random) {
 
 __device__ inline long long draw_integer(const Recipe& recipe, u64 random) {
     int element = recipe.element, bytes = size_of(element);
-    if (recipe.contents == KOPT_HUGE) return (long long)random >> (bytes == 1 ? 0 : 65 - 8 * bytes);
+    bool fills = bytes == 1 || !is_signed(element);  // An unsigned word may pack smaller numbers into all its bits.
+    if (recipe.contents == KOPT_HUGE) return (long long)random >> (fills ? 0 : 65 - 8 * bytes);
+    if (recipe.contents == KOPT_HUGE_POSITIVE && bytes >= 4) return (long long)(unit(random) * 100000);
     long long value = (long long)(draw_position(recipe, random) * (bytes == 1 ? 256 : 1000));
     if (!is_signed(element) || bytes == 1) return value;
     if (recipe.contents == KOPT_SHIFTED_DOWN) return -1 - value;
