@@ -11,7 +11,6 @@ from typing import Literal, TypeAlias
 
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.expression import MAX_LENGTH, Number, evaluate
-from kopt_daemon.model.source import Span
 from kopt_daemon.source.fragments import strip_casts, without_casts, wrapped
 
 SYMBOL = re.compile(r"\bkopt_v\d+\b")
@@ -33,7 +32,6 @@ class Variable:
     """None where the function does not compute it: the variable is free."""
     hint: str | None = None
     """What one caller passes for a parameter."""
-    statement: Span | None = None
     owner: "Variable | None" = None
     """The object that an opaque value, such as `x.size(0)`, is read from."""
 

@@ -3,7 +3,6 @@
 import re
 from typing import NamedTuple
 
-from kopt_daemon.model.source import Span
 from kopt_daemon.source.device_queries import query_results
 from kopt_daemon.source.fragments import closing, joined, split_list, strip_casts
 from kopt_daemon.source.host_names import Names
@@ -41,7 +40,6 @@ class Walk:
         """The values copied to `__constant__` scalars."""
         self._code = names.unit.main.code
         self._declared: set[str] = set()
-        self._statement: Span | None = None
 
     def run_to(self, start: int, end: int, target: int) -> None:
         self._descend(parse_statements(self._code, start, end), target)
@@ -90,7 +88,6 @@ class Walk:
         self.run_to(opening + 1, end, target)
 
     def _run(self, statement: Statement) -> None:
-        self._statement = Span(start=statement.start, end=statement.end)
         if statement.kind == "simple":
             if check := self._hidden_check(statement):
                 self._branch(check)
@@ -137,7 +134,6 @@ class Walk:
             names.locals.update(self._changes(statement.otherwise, certain=True))
             return
         taken, other = self._changes(statement.body), self._changes(statement.otherwise)
-        self._statement = Span(start=statement.start, end=statement.end)
         for name in taken | other:
             old = names.lookup(name)
             first, second = taken.get(name, old), other.get(name, old)
@@ -153,7 +149,6 @@ class Walk:
     def _loop(self, statement: Statement) -> None:
         names = self.names
         changed = self._changes(statement.body + _loop_step(statement))
-        self._statement = Span(start=statement.start, end=statement.end)
         is_plain = all(_ASSIGNMENT.fullmatch(each.head) or _STEP.fullmatch(each.head) for each in statement.leaves())
         for name, variable in changed.items():
             old = names.lookup(name) if is_plain and len(changed) == 1 and statement.kind != "switch" else None
@@ -216,7 +211,6 @@ class Walk:
 
     def _store(self, name: str, type: str, role: Role, value: str | None) -> Variable:
         variable = self.names.locals[name] = self.names.add(name, type, role, value)
-        variable.statement = self._statement
         return variable
 
     def _overwrite(self, argument: str, value: str | None) -> Variable | None:
