@@ -3,6 +3,7 @@
 import re
 
 from kopt_daemon.model.build import Prepared
+from kopt_daemon.model.lexicon import without_comments
 from kopt_daemon.source.slicing import slice_program
 
 _INDEX = r"\[(?:[^\[\]]|\[[^\[\]]*\])*\]"
@@ -36,5 +37,5 @@ def device_code(prepared: Prepared) -> str:
 
 
 def find_traits(code: str) -> tuple[str, ...]:
-    bare = re.sub(r"//[^\n]*|/\*[\s\S]*?\*/", "", code)
+    bare = without_comments(code)
     return tuple(trait for trait, pattern in _PATTERNS.items() if re.search(pattern, bare))

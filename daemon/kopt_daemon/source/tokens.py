@@ -5,12 +5,9 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from functools import lru_cache
 
-COMMENT = r"//(?:\\\r?\n|[^\r\n])*+|/\*[\s\S]*?(?:\*/|\Z)"
-LITERAL = (
-    r'R"(?P<fence>[^\s()\\]{0,16})\([\s\S]*?(?:\)(?P=fence)"|\Z)'
-    r'|"(?:\\\r?\n|\\.|[^"\\\r\n])*+"?'
-    r"|'(?:(?<![0-9A-Fa-f]')|(?<=u8'))(?:\\.|[^'\\\r\n]){1,8}'"
-)
+from kopt_daemon.model.lexicon import COMMENT as COMMENT
+from kopt_daemon.model.lexicon import LITERAL as LITERAL
+
 _TOKEN = re.compile(
     rf"{COMMENT}|\\\r?\n|(?P<token>{LITERAL}|\.?\d(?:[eEpP][+-]|'\w|[\w.])*|[\w$]+"
     r"|\.\.\.|::|->|##|&&|\|\||\+\+|--|<<[<=]?|[-+*/%&|^!=<>]=|\S)"

@@ -9,9 +9,8 @@ from kopt_daemon.analysis.ptx.sliced import SlicedKernel
 from kopt_daemon.analysis.ptx.syntax import Instruction
 from kopt_daemon.model.build import Binary, Prepared, compiled_path
 from kopt_daemon.model.launch import Launch
+from kopt_daemon.model.lexicon import only_code
 from kopt_daemon.model.source import Span
-
-_NOT_CODE = re.compile(r"//[^\r\n]*|/\*.*?\*/|\"(?:\\.|[^\"\\\n])*\"|'(?:\\.|[^'\\\n])'", re.DOTALL)
 
 
 @dataclass
@@ -30,8 +29,7 @@ class Context:
         return Span(start=self._line_starts[min(line - 1, last)], end=self._line_starts[min(line, last)])
 
     def code_in(self, span: Span) -> str:
-        """With comments and strings blanked out, and offsets kept."""
-        return _NOT_CODE.sub(lambda match: " " * len(match[0]), self.prepared.source.text[span.start : span.end])
+        return only_code(self.prepared.source.text[span.start : span.end])
 
     @cached_property
     def _line_starts(self) -> list[int]:
