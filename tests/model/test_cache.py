@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from kopt_daemon.model.cache import cache_limit, mark_used, trim_cache
+from kopt_daemon.model.cache import cache_limit, drafted, mark_used, trim_cache
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.home import state_folder
 
@@ -28,3 +28,13 @@ def test_a_bad_limit_is_named(monkeypatch):
     monkeypatch.setenv("KOPT_CACHE_MB", "2GB")
     with pytest.raises(InputError, match="KOPT_CACHE_MB"):
         cache_limit()
+
+
+def test_a_file_is_replaced_whole_or_not_at_all(tmp_path):
+    target = tmp_path / "kept"
+    with drafted(target) as draft:
+        draft.write_text("whole")
+    with pytest.raises(OSError, match="full"), drafted(target) as draft:
+        draft.write_text("ha")
+        raise OSError("full")
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["whole"]

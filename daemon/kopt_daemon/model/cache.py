@@ -2,9 +2,10 @@
 
 import os
 import re
+import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kopt_daemon.model.errors import InputError
@@ -30,6 +31,20 @@ def mark_used(file: Path) -> bool:
     except OSError:
         return False
     return True
+
+
+@contextmanager
+def drafted(target: Path) -> Iterator[Path]:
+    """A path in a scratch folder of its own. What is there when the block ends becomes `target`, whole."""
+    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+        yield (draft := Path(folder, target.name))
+        draft.replace(target)
+
+
+def keep_text(target: Path, text: str) -> None:
+    """A full disk costs the cache, and not the work."""
+    with suppress(OSError), drafted(target) as draft:
+        draft.write_text(text, encoding="utf-8")
 
 
 def trim_cache() -> None:

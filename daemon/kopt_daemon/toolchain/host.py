@@ -2,12 +2,11 @@
 
 import re
 import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from kopt_daemon.model.build import Binary, Program
-from kopt_daemon.model.cache import mark_used
+from kopt_daemon.model.cache import drafted, mark_used
 from kopt_daemon.model.errors import UnavailableError
 from kopt_daemon.model.home import state_folder
 from kopt_daemon.toolchain.host_compiler import (
@@ -65,8 +64,8 @@ def _build(compiler: HostCompiler, flags: list[str], source: str, target: Path) 
     with ThreadPoolExecutor() as pool:
         building = pool.submit(compiler.runtime)
         prelude, runtime = compiler.prelude(flags), building.result()
-    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-        text, code, library = (Path(folder, name) for name in ("kernel.cpp", "kernel.o", "kernel.so"))
+    with drafted(target) as library:
+        text, code = library.with_name("kernel.cpp"), library.with_name("kernel.o")
         text.write_text(source, encoding="utf-8", errors="replace")
         try:
             compiler.run(*flags, "-include", prelude, "-I", EMULATION / "toolkit", "-pipe", "-c", text, "-o", code)
@@ -74,9 +73,7 @@ def _build(compiler: HostCompiler, flags: list[str], source: str, target: Path) 
             compiler.run(code, runtime, *aliases, *_LINK, "-o", library)
         except BuildError as error:
             raise UnavailableError(_explain(str(error))) from None
-        image = library.read_bytes()
-        library.replace(target)
-    return image
+        return library.read_bytes()
 
 
 def _dynamic_shared_arrays(source: str, code: Path) -> list[str]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kopt_daemon.model.base import digest
-from kopt_daemon.model.cache import mark_used
+from kopt_daemon.model.cache import drafted, mark_used
 from kopt_daemon.model.errors import UnavailableError
 from kopt_daemon.model.home import child_environment, state_folder
 from kopt_daemon.toolchain.process import raise_if_killed
@@ -68,13 +68,12 @@ class HostCompiler:
         with target.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not target.exists():
-                partial = target.with_suffix(".partial")
                 try:
-                    self.run(*arguments, "-o", partial)
+                    with drafted(target) as draft:
+                        self.run(*arguments, "-o", draft)
                 except BuildError as error:
                     cause = f"{self.command[0]} cannot build the CPU device's runtime: {first_error(str(error))}"
                     raise UnavailableError(f"{cause}. {_INSTALL}") from None
-                partial.replace(target)
         return target
 
 

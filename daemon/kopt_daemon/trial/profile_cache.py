@@ -1,13 +1,12 @@
 """Keeps each profile's counters and report, by binary, launch and GPU."""
 
 import re
-from contextlib import suppress
 
 from pydantic import ValidationError
 
 from kopt_daemon.model.base import digest
 from kopt_daemon.model.build import Build
-from kopt_daemon.model.cache import mark_used
+from kopt_daemon.model.cache import keep_text, mark_used
 from kopt_daemon.model.counters import Counters
 from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.home import state_folder
@@ -37,6 +36,4 @@ class CachedProfile:
         return counters.model_copy(update={"report_path": str(self.report) if mark_used(self.report) else None})
 
     def save(self, counters: Counters) -> None:
-        """A full disk costs the cache, not the diagnosis; `load` takes a torn file for a miss."""
-        with suppress(OSError):
-            self._file.write_text(counters.model_dump_json(exclude_defaults=True), encoding="utf-8")
+        keep_text(self._file, counters.model_dump_json(exclude_defaults=True))

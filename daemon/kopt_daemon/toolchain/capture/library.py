@@ -1,10 +1,9 @@
 """Builds the injection library, once for each compiler and CUPTI."""
 
-import tempfile
 from pathlib import Path
 
 from kopt_daemon.model.base import digest
-from kopt_daemon.model.cache import mark_used
+from kopt_daemon.model.cache import drafted, mark_used
 from kopt_daemon.model.errors import UnavailableError
 from kopt_daemon.model.home import state_folder
 from kopt_daemon.toolchain.host_compiler import BuildError, find_compiler, first_error
@@ -25,14 +24,13 @@ def injection_library() -> Path:
     target = state_folder("cache") / f"capture-{key}.so"
     if mark_used(target):
         return target
-    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-        draft = Path(scratch, target.name)
-        for runtime in (_OWN_RUNTIME, ()):
-            try:
+    for runtime in (_OWN_RUNTIME, ()):
+        try:
+            with drafted(target) as draft:
                 compiler.run(*arguments, *runtime, "-o", draft)
-                return draft.replace(target)
-            except BuildError as error:
-                cause = first_error(str(error))
+            return target
+        except BuildError as error:
+            cause = first_error(str(error))
     raise UnavailableError(f"kopt cannot build its capture library: {cause}. It needs g++ 11 and CUPTI 13 or later.")
 
 
