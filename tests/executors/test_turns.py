@@ -1,5 +1,6 @@
 import asyncio
 import uuid
+from pathlib import Path
 
 from kopt_daemon.executors.turns import Priority, Turns, card_lock
 
@@ -27,11 +28,11 @@ async def test_urgent_waiters_go_first_and_cancelled_ones_lose_no_place():
     assert order == ["editor", "search", "later"]
 
 
-async def test_a_card_has_one_holder(tmp_path, monkeypatch):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+async def test_a_card_has_one_holder_whatever_their_temporary_folders(tmp_path, monkeypatch):
     card, entered = f"GPU-{uuid.uuid4()}", asyncio.Event()
 
     async def second():
+        monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
         async with card_lock(card):
             entered.set()
 
@@ -40,4 +41,5 @@ async def test_a_card_has_one_holder(tmp_path, monkeypatch):
         await settle()
         assert not entered.is_set()
     await waiting
+    Path(f"/tmp/kopt-{card}.lock").unlink()
     assert entered.is_set()
