@@ -19,6 +19,14 @@ def state_folder(*parts: str) -> Path:
     return folder
 
 
+def network_environment() -> dict[str, str]:
+    """How the daemon reaches a hosted model. It leaves out what would stop the SDKs even for a local server."""
+    names = [name for name in ("SSL_CERT_FILE", "SSL_CERT_DIR") if os.access(os.environ.get(name, ""), os.R_OK)]
+    if (os.environ.get("https_proxy") or os.environ.get("HTTPS_PROXY", "")).startswith("http"):
+        names += ["https_proxy", "HTTPS_PROXY", "no_proxy", "NO_PROXY"]
+    return {name: value for name in names if (value := os.environ.get(name))}
+
+
 def child_environment() -> dict[str, str]:
     """The environment for any child process. An allow-list, so that no key ever reaches one."""
     names = {"PATH", "HOME", "TMPDIR", "PYTHONPATH", "LD_LIBRARY_PATH", "KOPT_HOME", "XDG_STATE_HOME", "CXX"}

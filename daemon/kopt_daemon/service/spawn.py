@@ -7,7 +7,7 @@ import sys
 
 from kopt_daemon.model.cache import cache_limit
 from kopt_daemon.model.errors import InputError, UnavailableError
-from kopt_daemon.model.home import child_environment
+from kopt_daemon.model.home import child_environment, network_environment
 from kopt_daemon.service.address import Address
 
 DEFAULT_IDLE_SECONDS = 900.0
@@ -52,7 +52,7 @@ def _launch(address: Address, lock: int, listener: int, idle_seconds: float) -> 
             stdout=log,
             stderr=log,
             cwd=home,
-            env=child_environment() | {"KOPT_HOME": str(home)},
+            env=child_environment() | network_environment() | {"KOPT_HOME": str(home)},
             pass_fds=(lock, listener),
             start_new_session=True,
             check=False,
