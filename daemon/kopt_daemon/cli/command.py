@@ -5,14 +5,15 @@ from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from kopt_daemon.model.events import Report
 from kopt_daemon.model.settings import Settings
 from kopt_daemon.model.source import Source
 from kopt_daemon.service.client import DaemonClient
-from kopt_daemon.service.protocol import Request, ResultT
+from kopt_daemon.service.protocol import KernelRequest, Request, ResultT
 from kopt_daemon.service.settings import load_settings
+from kopt_daemon.source.embedded.heading import is_python, is_view
 from kopt_daemon.source.files import read_source
 
 if TYPE_CHECKING:
@@ -39,6 +40,10 @@ class Session:
         return answer
 
     async def call(self, request: Request[ResultT]) -> ResultT:
+        if isinstance(request, KernelRequest) and is_python(request.source.path) and not is_view(request.source.text):
+            from kopt_daemon.cli.embedded import call_on_strings
+
+            return cast(ResultT, await call_on_strings(request, self.call))
         return await self.client.call(request, self.report)
 
     def flags(self) -> dict[str, object]:

@@ -2,13 +2,14 @@
 
 import logging
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
 from kopt_daemon.cli.command import Answer, Session, open_source, plain_path, short_path
 from kopt_daemon.model.errors import InputError
-from kopt_daemon.model.source import Kernel, Project
+from kopt_daemon.model.source import Kernel, Project, Source
+from kopt_daemon.source.embedded.heading import is_python
 from kopt_daemon.source.kernels import find_kernels
 
 _CUDA_SUFFIXES = {".cu", ".cuh"}
@@ -21,7 +22,7 @@ async def kernels(session: Session) -> Answer:
     found: list[Kernel] = []
     for path in map(plain_path, session.options.paths):
         project = session.settings(path if path.is_dir() else path.parent)[0].project
-        found += kernels_in_folder(path, project) if path.is_dir() else find_kernels(open_source(path), project)
+        found += kernels_in_folder(path, project) if path.is_dir() else _kernels_in(open_source(path), project)
     found = list(dict.fromkeys(found))
     rows = [[f"{short_path(kernel.file)}:{kernel.line}", _declaration(kernel)] for kernel in found]
     entries = [
@@ -37,18 +38,30 @@ async def kernels(session: Session) -> Answer:
 def kernels_in_folder(folder: Path, project: Project, wanted: Collection[str] = ()) -> Iterator[Kernel]:
     """With `wanted`, a quick search: of the first folders only, and of the files that hold one of those names."""
     for parent, children, names in islice(os.walk(folder), _SEARCHED_FOLDERS if wanted else None):
-        children[:] = sorted(name for name in children if not name.startswith("."))
+        children[:] = sorted(name for name in children if not name.startswith(".") and name != "site-packages")
         for path in (Path(parent, name) for name in sorted(names)):
-            if path.suffix not in _CUDA_SUFFIXES | _OTHER_SUFFIXES:
+            if path.suffix not in _CUDA_SUFFIXES | _OTHER_SUFFIXES and (wanted or not is_python(path.name)):
                 continue
             try:
                 source = open_source(path)
                 if wanted and not any(name in source.text for name in wanted):
                     continue
                 if path.suffix in _CUDA_SUFFIXES or "__global__" in source.text:
-                    yield from find_kernels(source, project)
+                    yield from _kernels_in(source, project)
             except InputError as error:
                 _log.warning("Skipped: %s", error)
+
+
+def _kernels_in(source: Source, project: Project) -> Sequence[Kernel]:
+    if not is_python(source.path):
+        return find_kernels(source, project)
+    from kopt_daemon.source.embedded.views import read_embedded
+
+    views, obstacles = read_embedded(source)
+    for line, message in obstacles:
+        _log.warning("%s:%s: %s", short_path(source.path), line, message)
+    found = ((view, kernel) for view in views for kernel in find_kernels(view.source, project))
+    return [kernel.model_copy(update={"line": view.file_line(kernel.line)}) for view, kernel in found]
 
 
 def _declaration(kernel: Kernel) -> str:

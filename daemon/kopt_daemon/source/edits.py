@@ -2,12 +2,15 @@
 
 from codecs import BOM_UTF8
 from collections.abc import Callable
+from contextlib import suppress
 from difflib import unified_diff as diff_lines
 from pathlib import Path
 
+from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.run import Offer
 from kopt_daemon.model.source import FileChange, Kernel, Project, Source, Span, TextEdit
-from kopt_daemon.source.files import saved_encoding
+from kopt_daemon.source.embedded.heading import flags_of, is_view
+from kopt_daemon.source.files import read_source, saved_encoding
 from kopt_daemon.source.headers import project_root
 from kopt_daemon.source.kernels import find_kernels
 from kopt_daemon.source.lines import changed_lines, common_length, with_line_ends_of
@@ -30,6 +33,7 @@ def minimal_edits(before: str, after: str) -> tuple[TextEdit, ...]:
 
 def unified_diff(change: FileChange) -> str:
     """A patch for `git apply` or `patch -p1` at the project's root."""
+    change = _on_disk(change) if is_view(change.before) else change
     path = Path(change.path).resolve()
     name = path.relative_to(project_root(path.parent, Project()) or path.parent).as_posix()
     # To both tools, the mark is part of the first line.
@@ -50,6 +54,9 @@ def rebase_offer(offer: Offer, current_text: Callable[[str], str], kernel_name: 
     """The offer as changes of today's texts, or None if any part of what was verified has been edited."""
     changes = offer.changes
     current = [current_text(change.path) for change in changes]
+    if is_view(changes[0].before):
+        merged = rebase(changes[0], current[0], kernel_name, offer.project)
+        return None if merged is None else [FileChange(path=changes[0].path, before=current[0], after=merged)]
     rebased = []
     for change, text in zip(changes, current, strict=True):
         after = text if text == change.after else rebase(change, text, kernel_name, offer.project)
@@ -65,6 +72,8 @@ def rebase_offer(offer: Offer, current_text: Callable[[str], str], kernel_name: 
 
 def rebase(change: FileChange, current_text: str, kernel_name: str, project: Project | None = None) -> str | None:
     """`current_text` with the change applied, or None if the user has since edited what was verified."""
+    if is_view(change.before) and not is_view(current_text):
+        return _rebase_strings(change, current_text, kernel_name, project)
     if current_text == change.before:
         return change.after
 
@@ -82,6 +91,37 @@ def rebase(change: FileChange, current_text: str, kernel_name: str, project: Pro
 def restore_kernel(current: Source, kernel: Kernel, old_text: str) -> str:
     """The current file, with the kernel, its helpers and its launchers as they were in an earlier version."""
     return splice_kernel(current, kernel, old_text, only_related=True)
+
+
+def _rebase_strings(change: FileChange, python: str, kernel_name: str, project: Project | None) -> str | None:
+    """For a change of a view. Raises InputError if the file's strings cannot hold it."""
+    from kopt_daemon.source.embedded.views import read_embedded
+    from kopt_daemon.source.embedded.writing import same_code, written_back
+
+    views = read_embedded(Source(path=change.path, text=python)).views
+    for view in sorted(views, key=lambda each: not same_code(each.text.value, change.before)):
+        text = view.text.value
+        if same_code(text, change.before):
+            return written_back(view, change.after)
+        if same_code(text, change.after):
+            return python
+        if flags_of(text) == flags_of(change.before) and (merged := rebase(change, text, kernel_name, project)):
+            return written_back(view, merged)
+    return None
+
+
+def _on_disk(change: FileChange) -> FileChange:
+    """A change of a view as one of its Python file, if the file is still there and can hold both versions."""
+    from kopt_daemon.source.embedded.views import read_embedded
+    from kopt_daemon.source.embedded.writing import written_back
+
+    words = set(change.before.split())
+    with suppress(InputError, ValueError):
+        views = read_embedded(read_source(change.path)).views
+        view = min(views, key=lambda each: len(words.symmetric_difference(each.text.value.split())))
+        before, after = (written_back(view, text) for text in (change.before, change.after))
+        return FileChange(path=change.path, before=before, after=after)
+    return change
 
 
 def _named(source: Source, name: str, project: Project | None) -> list[Kernel]:

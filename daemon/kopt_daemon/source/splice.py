@@ -243,7 +243,7 @@ def _related(symbols: Symbols, kernel: Kernel) -> set[Piece]:
 
 def without_orphans(original: Source, kernel: Kernel, text: str) -> str:
     """Removes the helpers and constants that only the old kernel used. A header's may have users elsewhere."""
-    if not original.path.endswith(".cu") or original.others:
+    if not original.path.endswith((".cu", ".py")) or original.others:
         return text
     old = _related(symbols_of(load_unit(original, kernel.project), with_headers=False), kernel)
     names = {name for piece in old if _is_helper(piece) for name in piece.names}

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.source import Project, Source
+from kopt_daemon.source.embedded.heading import flags_of
 from kopt_daemon.source.files import MAX_SOURCE_BYTES
 from kopt_daemon.source.flags import Flags, flags_for
 from kopt_daemon.source.headers import HeaderSearch
@@ -55,7 +56,7 @@ def load_unit(source: Source, project: Project | None = None, context: Source | 
         )
     project = project or Project()
     key = (source, project, context)
-    flags = flags_for(source.path, project)
+    flags = flags_for(source.path, project.model_copy(update={"flags": (*flags_of(source.text), *project.flags)}))
     unit = _units.get(key)
     if unit is None or not unit.is_current(flags):
         unit = Unit(source, project, flags, context)

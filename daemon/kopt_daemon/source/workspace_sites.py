@@ -9,6 +9,7 @@ from pathlib import Path
 
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.source import Kernel, Source
+from kopt_daemon.source.embedded.heading import is_view
 from kopt_daemon.source.files import read_source
 from kopt_daemon.source.headers import project_root
 from kopt_daemon.source.heads import Kind
@@ -29,7 +30,7 @@ _LAUNCH_MARK = re.compile(r"< *< *<|Launch\w*Kernel|KernelNodeParams")
 
 def with_users(source: Source, kernel: Kernel) -> Source:
     """The source with the other files that use the kernel, nearest first. One that has them already keeps them."""
-    if source.others:
+    if source.others or is_view(source.text):
         return source
     own = Path(source.path).resolve()
     root = project_root(own.parent, kernel.project)

@@ -1,0 +1,92 @@
+"""Requests about the CUDA in a Python file's strings. The daemon gets views, and the user the file's own lines."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
+
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.finding import Finding
+from kopt_daemon.model.source import Kernel, Project, Source
+from kopt_daemon.service.protocol import CompareRequest, FileReport, KernelReport, KernelRequest
+from kopt_daemon.source.embedded.heading import is_python
+from kopt_daemon.source.embedded.views import View, read_embedded
+from kopt_daemon.source.kernels import find_kernels
+from kopt_daemon.source.tokens import line_of
+
+Call = Callable[[KernelRequest[Any]], Awaitable[Any]]
+
+_log = logging.getLogger(__name__)
+
+
+class _Found(NamedTuple):
+    view: View
+    kernel: Kernel
+
+    def __str__(self) -> str:
+        return f"{self.kernel.qualified_name} (line {self.view.file_line(self.kernel.line)})"
+
+
+async def call_on_strings(request: KernelRequest[Any], call: Call) -> Any:
+    chosen = _choose(request.source, request.kernel, request.line, request.settings.project)
+    if request.result_type is FileReport:
+        views = dict(chosen)
+        reports = [(view, await call(_about(request, _Found(view, views[view])))) for view in views]
+        kernels = tuple(_on_file_lines(kernel, view) for view, report in reports for kernel in report.kernels)
+        return reports[0][1].model_copy(update={"kernels": kernels})
+    if len({each.view for each in chosen}) > 1:
+        listed = ", ".join(map(str, chosen))
+        raise InputError(f"Several extensions in {request.source.path} have that kernel: {listed}. Choose with --line.")
+    about = _about(request, chosen[0])
+    if isinstance(request, CompareRequest) and is_python(request.candidate.path):
+        twins = _choose(request.candidate, chosen[0].kernel.name, None, request.settings.project)
+        rank = [each.view for each in _choose(request.source, chosen[0].kernel.name, None, request.settings.project)]
+        twin = twins[min(rank.index(chosen[0].view), len(twins) - 1)]
+        about = about.model_copy(update={"candidate": twin.view.source})
+    return await call(about)
+
+
+def _about(request: KernelRequest[Any], found: _Found) -> KernelRequest[Any]:
+    line = None if request.line is None else found.kernel.line
+    return request.model_copy(update={"source": found.view.source, "line": line})
+
+
+def _choose(file: Source, name: str | None, line: int | None, project: Project) -> list[_Found]:
+    views, obstacles = read_embedded(file)
+    found = [_Found(view, kernel) for view in views for kernel in find_kernels(view.source, project)]
+    chosen = [each for each in found if _matches(each, name, line)]
+    reasons = [f"{file.path}:{obstacle.line}: {obstacle.message}" for obstacle in obstacles]
+    if chosen:
+        for reason in reasons if name is None and line is None else ():
+            _log.warning("%s", reason)
+        return chosen
+    if found:
+        wanted = (f" named {name}" if name is not None else "") + (f" at line {line}" if line is not None else "")
+        reasons.insert(0, f"{file.path} has no kernel{wanted}. Choose from: {', '.join(map(str, found[:12]))}.")
+    raise InputError(
+        " ".join(reasons)
+        or f"{file.path} gives load_inline no `cuda_sources` with a __global__ kernel. "
+        "For Triton, TileLang or PyTorch code, use compare, profile or optimize without --kernel."
+    )
+
+
+def _matches(found: _Found, name: str | None, line: int | None) -> bool:
+    view, kernel = found
+    span = view.file_span(kernel.span)
+    return (name is None or name.partition("<")[0].strip() in (kernel.name, kernel.qualified_name)) and (
+        line is None or line_of(view.file.text, span.start) <= line <= line_of(view.file.text, span.end)
+    )
+
+
+def _on_file_lines(report: KernelReport, view: View) -> KernelReport:
+    def moved(findings: tuple[Finding, ...]) -> tuple[Finding, ...]:
+        # A quick fix holds offsets into the view.
+        return tuple(
+            each.model_copy(update={"line": view.file_line(each.line), "quick_fix": None}) for each in findings
+        )
+
+    diagnosis = report.diagnosis
+    if diagnosis:
+        shares = {view.file_line(line): share for line, share in diagnosis.line_shares.items()}
+        diagnosis = diagnosis.model_copy(update={"findings": moved(diagnosis.findings), "line_shares": shares})
+    line, findings = view.file_line(report.line), moved(report.findings)
+    return report.model_copy(update={"line": line, "findings": findings, "diagnosis": diagnosis})
