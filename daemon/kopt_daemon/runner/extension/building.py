@@ -1,0 +1,242 @@
+"""Compiles the bindings, the host half and the device half side by side, each only if its text is new."""
+
+import asyncio
+import fcntl
+import re
+import tempfile
+import time
+from collections.abc import AsyncIterator, Awaitable, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from kopt_daemon.model.base import digest
+from kopt_daemon.model.cache import mark_used
+from kopt_daemon.runner.extension.recipe import CPP_FILE, CUDA_FILE, Build, Recipe, UnsureError
+from kopt_daemon.runner.extension.splitting import Halves
+from kopt_daemon.runner.extension.toolset import NAME_MACRO, Toolset, toolset_for
+from kopt_daemon.source.preprocess import mask_literals
+from kopt_daemon.source.tokens import identifiers
+from kopt_daemon.toolchain.process import raise_if_killed, run_tool
+
+ResultT = TypeVar("ResultT")
+
+_TIMEOUT_S = 280
+_SHARED_NAME = "kopt_extension"
+_PRELUDE = Path(__file__).with_name("host_prelude.h")
+_HOST_HEADERS = {"half": "cuda_fp16.h", "bfloat16": "cuda_bf16.h"}
+_TORCH_HEADER = "torch/extension.h"
+_BEYOND_TYPES = re.compile(r"\b(py|pybind11|PYBIND11_\w+|NoGradGuard|torch::(nn|cuda|autograd|fft|special|jit))\b")
+_LOOP = re.compile(r"\b(for|goto)\b|\bwhile\b(?!\s*\((0|false)\))")
+_OUTSIDE_FILE = re.compile(r"#\s*(include(_next)?|import|embed)\b\s*+(?![<\"][\w+-]+([./][\w+-]+)*[>\"])|\.incbin")
+_FIRST_ERROR = re.compile(r"^(\S*?)[(:](\d+)[):\d]*: (?:fatal |catastrophic )?error\b[^:]*: (.*)", re.MULTILINE)
+_LOOKUP_ERROR = re.compile(
+    r"undefined|has no member|namespace|not a (template|type)|incomplete|No such file|overloaded"
+)
+
+
+class CompileError(Exception):
+    """Holds the compiler's output."""
+
+
+class MistakeError(CompileError):
+    """PyTorch's own build would meet it too."""
+
+
+async def build(recipe: Recipe, cache: Path) -> Build:
+    if _OUTSIDE_FILE.search(recipe.cpp + "\n" + recipe.cuda):
+        raise UnsureError("it includes a file by its path, or through a macro")
+    with tempfile.TemporaryDirectory(dir=cache, prefix="work-") as folder:
+        job = _Job(recipe, toolset_for(recipe), cache, Path(folder))
+        try:
+            library = await job.library()
+        except MistakeError as error:
+            return Build("failed", message=str(error))
+        except CompileError as error:
+            first = _FIRST_ERROR.search(str(error))
+            raise UnsureError(f"it did not build in parts: {first[3] if first else str(error)[-300:]}") from error
+    return Build("host" if "host" in job.compiled else "device" if job.compiled else "cached", library=str(library))
+
+
+class _Job:
+    def __init__(self, recipe: Recipe, tools: Toolset, cache: Path, folder: Path) -> None:
+        self._recipe, self._tools, self._cache, self._folder = recipe, tools, cache, folder
+        self.compiled: set[str] = set()
+        # Candidates often rename the extension at each try. Unless the code reads the name, only the linker needs it.
+        reads_name = re.search(r"(?<!PYBIND11_MODULE\()TORCH_EXTENSION_NAME", recipe.cpp + recipe.cuda)
+        is_module = "PYBIND11_MODULE(TORCH_EXTENSION_NAME" in recipe.cpp + recipe.cuda
+        self._name = _SHARED_NAME if is_module and not reads_name else recipe.name
+
+    async def library(self) -> Path:
+        recipe, tools = self._recipe, self._tools
+        defines = [flag[2:] for flag in tools.device_flags if flag.startswith("-D")]
+        halves = Halves(str(self._folder / CUDA_FILE), recipe.cuda, defines) if recipe.cuda else None
+        parts = await _together(self._bindings(), *([self._cuda_objects(halves, halves.host())] if halves else []))
+        objects = [each for part in parts for each in part]
+        alias = [f"-Wl,--defsym=PyInit_{recipe.name}=PyInit_{self._name}"] if self._name != recipe.name else []
+        command = [tools.cxx, *map(str, objects), *alias, *tools.link_flags]
+        library = self._entry(".so", *command)
+        if not mark_used(library):
+            await self._check_links(objects, halves)
+            await self._run(*command, "-o", "library.so")
+            (self._folder / "library.so").replace(library)
+        return library
+
+    async def _bindings(self) -> list[Path]:
+        try:
+            return [await self._host_object(CPP_FILE, self._recipe.cpp, self._tools.cpp_flags)]
+        except CompileError as error:
+            # This text is compiled unchanged, but it may name a header that only the candidate's process can read.
+            if "No such file" in str(error) or "Permission denied" in str(error) or not _FIRST_ERROR.search(str(error)):
+                raise
+            raise MistakeError(str(error)) from error
+
+    async def _cuda_objects(self, halves: Halves, host_text: str) -> list[Path]:
+        headers = "".join(f"#include <{name}>\n" for sign, name in _HOST_HEADERS.items() if sign in host_text)
+        host = self._host_object("host.cpp", host_text, self._tools.host_flags, _PRELUDE.read_text() + headers)
+        if not halves.templates:
+            return await _together(host, self._device_object(halves, ()))
+        host_object = await host
+        wanted = await self._symbols([host_object], "--undefined-only")
+        instances = [each for each in wanted if each.startswith("void ") and _bare_name(each) in halves.templates]
+        return [host_object, await self._device_object(halves, instances)]
+
+    async def _host_object(self, name: str, text: str, flags: Sequence[str], prelude: str = "") -> Path:
+        flags = [*_with_optimization(flags, text), NAME_MACRO + self._name]
+        entry = self._entry(".o", prelude, text, *flags)
+        if not mark_used(entry):
+            self.compiled.add("host")
+            (self._folder / name).write_text(f'{prelude}#line 1 "{name}"\n{text}\n', "utf-8")
+            await self._run(
+                self._tools.cxx, *flags, *await self._precompiled(text, flags), "-c", name, "-o", f"{name}.o"
+            )
+            (self._folder / f"{name}.o").replace(entry)
+        return entry
+
+    async def _precompiled(self, text: str, flags: Sequence[str]) -> list[str]:
+        """The flags that bring in PyTorch's header ready parsed, if the text includes it before anything of its own."""
+        opening = re.match(r"(\s*(#\s*include[^\n]*|//[^\n]*))*", text)
+        included = re.findall(r"[<\"](\S+)[>\"]", opening[0] if opening else "")
+        # One header serves both, unless that would let code build which lacks an include.
+        if _TORCH_HEADER not in included and ("torch/types.h" not in included or _BEYOND_TYPES.search(text)):
+            return []
+        # The compiler itself passes over a precompiled header that a macro would have changed.
+        shared = [
+            flag for flag in flags if not re.match(r"-[DU](?!TORCH_API|_GLIBCXX|PYBIND|NDEBUG)|-[Ww]|-std=", flag)
+        ]
+        shared += [flag for flag in flags if flag.startswith("-std=")][-1:]
+        header = self._entry(".h", *sorted(set(shared)))
+        compiled = header.with_suffix(".h.gch")
+        async with _alone(header.with_suffix(".lock")):
+            if not mark_used(header):
+                header.write_text(f"#include <{_TORCH_HEADER}>\n")
+            if not mark_used(compiled):
+                await self._run(self._tools.cxx, *shared, "-x", "c++-header", str(header), "-o", compiled.name)
+                (self._folder / compiled.name).replace(compiled)
+        return ["-include", str(header)]
+
+    async def _device_object(self, halves: Halves, instances: Sequence[str]) -> Path:
+        text, flags = halves.device(instances), self._tools.device_flags
+        entry = self._entry(".o", text, *flags)
+        if mark_used(entry):
+            return entry
+        self.compiled.add("device")
+        (self._folder / CUDA_FILE).write_text(text, "utf-8")
+        # From CUDA 13 on, a template's launch stub is otherwise private to its file.
+        shared_stubs = "static-global-template-stub"
+        if instances and shared_stubs in await self._run(self._tools.nvcc, "--help"):
+            flags = [*flags, f"-{shared_stubs}=false"]
+        try:
+            await self._run(self._tools.nvcc, *flags, "-c", CUDA_FILE, "-o", "device.o")
+        except CompileError as error:
+            if await self._is_mistake(str(error), halves):
+                raise MistakeError(str(error)) from error
+            raise
+        (self._folder / "device.o").replace(entry)
+        return entry
+
+    async def _is_mistake(self, log: str, halves: Halves) -> bool:
+        """Whether nvcc's first error cannot come from a header or a declaration that the device half lacks."""
+        first = _FIRST_ERROR.search(log)
+        if first is None or first[1] != CUDA_FILE:
+            return False
+        undefined = re.fullmatch(r'identifier "([A-Za-z]\w*)" is undefined', first[3].strip())
+        if undefined is None:
+            line = "".join(self._recipe.cuda.split("\n")[int(first[2]) - 1 : int(first[2])])
+            names = identifiers(mask_literals(line))
+            return not _LOOKUP_ERROR.search(first[3]) and names.isdisjoint({"at", "c10", "torch", "std", "thrust"})
+        name, flags = undefined[1], _with_optimization(self._tools.host_flags, "")
+        if name in halves.names or name.startswith("gpu") or re.search(r"using\s+namespace", halves.host()):
+            return False
+        includes = "".join(re.findall(r"^\s*#\s*include.*\n", halves.host(), re.MULTILINE))
+        if re.search(r"(ATen|c10|THC)/.*\.cuh", self._recipe.cuda):
+            return False
+        (self._folder / "probe.cpp").write_text(f"{includes}#ifdef {name}\n#error\n#endif\nnamespace {name} {{}}\n")
+        try:
+            await self._run(
+                self._tools.cxx, *flags, *await self._precompiled(includes, flags), "-fsyntax-only", "probe.cpp"
+            )
+        except CompileError:
+            return False
+        return True
+
+    async def _check_links(self, objects: Sequence[Path], halves: Halves | None) -> None:
+        """A shared library may leave names undefined, which would show only when it is loaded."""
+        if halves is None:
+            return
+        used, defined = await _together(
+            self._symbols(objects[1:], "--undefined-only"), self._symbols(objects, "--defined-only")
+        )
+        for symbol in set(used) - set(defined):
+            is_foreign = re.search(r"\b(at|c10|torch|std|pybind11|caffe2)::[^(]*?\b" + _bare_name(symbol), symbol)
+            if not is_foreign and (_bare_name(symbol) in halves.names or symbol.startswith("kopt_")):
+                raise UnsureError(f"its halves do not agree on {symbol[:120]}")
+
+    async def _symbols(self, objects: Sequence[Path], which: str) -> list[str]:
+        listing = await self._run("nm", "--demangle", "--extern-only", which, *map(str, objects))
+        return re.findall(r"^[0-9a-f ]+ [A-Za-z] (.*)$", listing, re.MULTILINE)
+
+    def _entry(self, suffix: str, *parts: str) -> Path:
+        return self._cache / (digest(self._tools.stamp, suffix, *parts) + suffix)
+
+    async def _run(self, *command: str) -> str:
+        result = await run_tool(command, _TIMEOUT_S, self._folder)
+        raise_if_killed(Path(command[0]).name, result.status, result.output)
+        if result.status:
+            raise CompileError(result.output)
+        return result.output
+
+
+def _with_optimization(flags: Sequence[str], text: str) -> list[str]:
+    """Each level needs a precompiled header of its own, of 800 MB, and code without a loop gains next to nothing."""
+    levels = [flag for flag in flags if re.fullmatch(r"-O[0-3s]?", flag)]
+    optimized = levels[-1:] not in ([], ["-O0"]) and _LOOP.search(mask_literals(text))
+    return [*(flag for flag in flags if flag not in levels), *(["-O3"] if optimized else [])]
+
+
+def _bare_name(symbol: str) -> str:
+    found = re.search(r"(\w+)(?:[<(]|$)", symbol)
+    return found[1] if found else ""
+
+
+async def _together(*steps: Awaitable[ResultT]) -> list[ResultT]:
+    """Lets every step finish, since the next candidate can use what it caches. A sure mistake is told first."""
+    results = await asyncio.gather(*steps, return_exceptions=True)
+    errors = [each for each in results if isinstance(each, BaseException)]
+    if errors:
+        raise min(errors, key=lambda error: not isinstance(error, MistakeError))
+    return [each for each in results if not isinstance(each, BaseException)]
+
+
+@asynccontextmanager
+async def _alone(lock: Path) -> AsyncIterator[None]:
+    """Keeps builders from repeating each other's work. Entries appear whole, so going on without the lock is safe."""
+    deadline = time.monotonic() + _TIMEOUT_S / 2
+    with lock.open("w") as file:
+        while time.monotonic() < deadline:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                await asyncio.sleep(0.05)
+        yield
