@@ -87,4 +87,4 @@ async def test_a_sweep_that_ran_out_of_time_says_so_and_can_be_resumed(store):
 async def test_a_bad_space_is_refused_before_a_run_begins(store, asked, message):
     with pytest.raises(InputError, match=message):
         await sweep(store, ScriptedExecutor(), PLAIN, **asked)
-    assert not await store.list_runs()
+    assert not await store.runs()

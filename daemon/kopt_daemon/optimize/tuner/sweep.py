@@ -19,9 +19,9 @@ from kopt_daemon.optimize.finalists import offer_best
 from kopt_daemon.optimize.kernel_trials import KernelTrials
 from kopt_daemon.optimize.trials import Origin
 from kopt_daemon.optimize.tuner.constants import current_value, set_constants
+from kopt_daemon.optimize.tuner.timed import MARGIN
 from kopt_daemon.trial.binding import geometry_of
 
-MARGIN = 0.03
 MOST_COMBINATIONS = 2048
 _MOST_BEFORE_CONDITIONS = 100_000
 _IN_FLIGHT = 64
