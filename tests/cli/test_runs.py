@@ -9,7 +9,7 @@ import pytest
 from kopt_daemon.cli.search import conclude
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.run import Run
-from tests.support import CANDIDATES, private_kopt, wait_until
+from tests.support import CANDIDATES, ROOT, private_kopt, wait_until
 
 ON_CPU = ("--device", "cpu")
 ONE_PROPOSAL = ("--max-iters", "1", "--hp-candidate-count", "1")
@@ -39,6 +39,14 @@ def test_a_result_is_stored_shown_and_applied_only_on_request(kopt):
     lessons = [each["lesson_id"] for each in kopt.json("knowledge", "search", "transpose_tiled")["lessons"]]
     assert len(kopt.json("knowledge", "forget", *lessons)["forgotten"]) == len(lessons) > 0
     assert kopt.json("knowledge", "search", "transpose_tiled")["lessons"] == []
+
+
+def test_an_applied_proposal_has_the_fingerprint_by_which_its_author_is_found(kopt):
+    file, replies = kopt.example("transpose.cu"), ROOT / "tests/recordings/replies/transpose"
+    run = kopt.json("optimize", file, *ON_CPU, *ONE_PROPOSAL, "--llm", f"replay:{replies}", "--apply")
+    version = kopt.json("show", run["run_id"])["versions"][run["offer"]["version"]]
+    (applied,) = kopt.json("check", file)["kernels"]
+    assert (version["author"], version["fingerprint"]) == ("model", applied["fingerprint"])
 
 
 def test_a_result_that_cannot_be_written_is_kept(kopt):

@@ -4,6 +4,9 @@ import asyncio
 import math
 import re
 import time
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any
 
 from kopt_daemon.analysis.ledger import block_fits
 from kopt_daemon.executors.base import Executor
@@ -76,15 +79,25 @@ class KernelTrials(Trials[Prepared]):
             self._by_binary.setdefault(self._identity(built), version.number)
         return version
 
-    async def _judge_winner(self, built: Prepared, version: Version) -> Outcome:
-        async def whole_build() -> Outcome | None:
-            broken = await self.executor.breaks_build(self.original, self.source_of(version))
-            return Outcome(verdict="invalid", reason=broken) if broken else None
+    async def _judge_winner(self, built: Prepared, version: Version) -> Version:
+        source = self.source_of(version)
+        steps: list[Coroutine[Any, Any, Any]] = [
+            self._judge(built, screening=False, sanitizer=self.journal.settings.sanitizer),
+            self.executor.breaks_build(self.original, source),
+            self._fingerprint_once_applied(built),
+        ]
+        outcome, broken, fingerprint = await together(steps)
+        if broken and not outcome.rejected:
+            outcome = Outcome(verdict="invalid", reason=broken)
+        return version.model_copy(update={"outcome": outcome, "fingerprint": fingerprint or version.fingerprint})
 
-        gate = self._judge(built, screening=False, sanitizer=self.journal.settings.sanitizer)
-        outcome, broken = await together([gate, whole_build()])
-        assert outcome
-        return broken if broken and not outcome.rejected else outcome
+    async def _fingerprint_once_applied(self, built: Prepared) -> str | None:
+        """A candidate runs under the original's plan, but the user's file is planned afresh. The store finds a
+        measurement's author by that fingerprint."""
+        with suppress(KoptError):
+            applied = await self.executor.prepare(built.source, built.kernel, built.project)
+            return applied.builds[0].fingerprint if applied.builds else None
+        return None
 
     async def _judge(self, built: Prepared, screening: bool, sanitizer: bool = False) -> Outcome:
         settings = self.journal.settings

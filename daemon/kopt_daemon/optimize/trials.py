@@ -53,7 +53,8 @@ class Trials(ABC, Generic[BuiltT]):
         """The gate, without the checks whose seconds only a winner is worth."""
 
     @abstractmethod
-    async def _judge_winner(self, built: BuiltT, version: Version) -> Outcome: ...
+    async def _judge_winner(self, built: BuiltT, version: Version) -> Version:
+        """The version with its outcome after the whole gate."""
 
     @abstractmethod
     def _identify(self, built: BuiltT) -> tuple[Source, str]:
@@ -86,10 +87,10 @@ class Trials(ABC, Generic[BuiltT]):
             if not self.beats_offer(version, margin):
                 return version
             self.journal.report(Progress(message=f"Verifying v{version.number} in full: {version.method}"))
-            outcome = await self._final_outcome(version)
-            version = version.model_copy(update={"outcome": outcome})
+            version = await self._finished(version)
             await self.journal.record(version)
-            if outcome.verdict in ("faster", "correct") and self.beats_offer(version, margin):
+            outcome = version.outcome
+            if outcome and outcome.verdict in ("faster", "correct") and self.beats_offer(version, margin):
                 fields = version.model_dump(include={"author", "method", "reasoning"})
                 fields |= {"changes": self.changes(version), "project": self.project}
                 await self.journal.offer(Offer(version=version.number, outcome=outcome, **fields))
@@ -102,10 +103,10 @@ class Trials(ABC, Generic[BuiltT]):
             return offer is None or (offer.author, version.author) == ("tuner", "model")
         return gain(version) > self.journal.speedup * (1 + self.journal.settings.epsilon + margin)
 
-    async def _final_outcome(self, version: Version) -> Outcome:
+    async def _finished(self, version: Version) -> Version:
         built = await self.build(self.source_of(version))
         if isinstance(built, Outcome):
-            return built
+            return version.model_copy(update={"outcome": built})
         async with self._device:
             return await _outlasting_kills(lambda: self._judge_winner(built, version))
 
