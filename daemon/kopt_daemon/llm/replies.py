@@ -1,6 +1,7 @@
 """Reads a proposal out of a model's reply. Any text at all gives a proposal or the reason why it holds none."""
 
 import re
+import textwrap
 from collections.abc import Set
 
 from kopt_daemon.model.base import Frozen
@@ -8,6 +9,8 @@ from kopt_daemon.model.plan import Tunable
 
 _FENCE = re.compile(r"[ \t]*(`{3,}|~{3,})[ \t]*([^\s`]*)[^`]*")
 _CODE_LANGUAGES = {"", "cuda", "cu", "cuh", "cpp", "c++", "cxx", "cc", "c", "cuda-cpp", "cuda-c++"}
+_PYTHON_LANGUAGES = {"", "python", "python3", "py", "triton"}
+_IMPORT = re.compile(r"^(?:import|from) \w", re.MULTILINE)
 _METHOD = re.compile(r"^[ \t#*_>-]*method[*_ \t]*[:：][*_ \t]*(.+)$", re.IGNORECASE | re.MULTILINE)
 _ANNOTATION = re.compile(r"^[ \t]*//[ \t]*kopt:(?![ \t]*launch\b)[^\n]*\n?|[ \t]*//[ \t]*kopt:[ \t]*tune\b[^\n]*", re.M)
 _TUNE = re.compile(r"\btune[ \t]+(\w+)[ \t]+in[ \t]+([^;\n]+)")
@@ -30,12 +33,32 @@ def parse_reply(text: str) -> Proposal | str:
         return "The reply ended inside its code block. Reason less, and keep the code short."
     if not code.strip():
         return "The reply holds no code. Give the whole kernel in one ```cuda block."
+    return _proposal(code, prose, _tunables(annotated))
+
+
+def parse_python_reply(text: str, entry: str) -> Proposal | str:
+    """The last block that defines `entry`, since earlier ones are drafts, after any that hold only what it needs."""
+    prose, blocks, unclosed = _split_fences(text, _PYTHON_LANGUAGES)
+    blocks = [textwrap.dedent(block) if block[:1] in " \t" else block for block in blocks]
+    defines = re.compile(rf"^(?:(?:class|def)[ \t]+{re.escape(entry)}\b|{re.escape(entry)}[ \t]*=)", re.MULTILINE)
+    last = max((index for index, block in enumerate(blocks) if defines.search(block)), default=None)
+    if last is None and unclosed:
+        return "The reply ended inside its code block. Reason less, and keep the code short."
+    if last is None:
+        return f"The reply holds no code that defines `{entry}`. Give the whole file in one ```python block."
+    first = last
+    while first and not _IMPORT.search(blocks[first]) and not defines.search(blocks[first - 1]):
+        first -= 1
+    return _proposal("\n\n".join(blocks[first : last + 1]), prose)
+
+
+def _proposal(code: str, prose: str, tunables: tuple[Tunable, ...] = ()) -> Proposal:
     method = _METHOD.search(prose)
     return Proposal(
         code=code,
         method=method[1].strip(" *_`.")[:100] if method else "",
         reasoning=_METHOD.sub("", prose).strip(),
-        tunables=_tunables(annotated),
+        tunables=tunables,
     )
 
 

@@ -8,6 +8,7 @@ from kopt_daemon.model.base import Frozen
 from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.finding import Diagnosis
 from kopt_daemon.model.outcome import Outcome, Timing, Verdict
+from kopt_daemon.model.python_target import PythonTarget
 from kopt_daemon.model.source import FileChange, Project, Source
 from kopt_daemon.model.sweep import Sweep
 
@@ -82,6 +83,13 @@ class Usage(Frozen):
         )
 
 
+class Suite(Frozen):
+    """A folder of problems, and the folder that receives their solutions."""
+
+    folder: str
+    output: str
+
+
 class Run(Frozen):
     run_id: str
     file: str
@@ -111,6 +119,9 @@ class Run(Frozen):
     kopt_version: str | None = None
     sweep: Sweep | None = None
     """The declared space that this run covers, in place of a search."""
+    python: PythonTarget | None = None
+    """None for a CUDA kernel, and in a listing."""
+    suite: Suite | None = None
 
 
 class Exchange(Frozen):
@@ -134,4 +145,5 @@ class Commission(Frozen):
     task: str = ""
     exchanges: tuple[Exchange, ...] = ()
     """Those that wrote the kernel. They count towards the run's tokens and cost."""
+    suite: Suite | None = None
     sweep: Sweep | None = None

@@ -30,14 +30,22 @@ class Method(Frozen):
         return fits and set(self.unless).isdisjoint(traits) and int(generation[0] if generation else 0) >= self.min_arch
 
 
+_FOR_KERNELS = Path(__file__).with_name("methods.toml")
+
+
 @cache
-def catalogue() -> tuple[Method, ...]:
-    entries = tomllib.loads(Path(__file__).with_name("methods.toml").read_text("utf-8"))["method"]
+def catalogue(file: Path = _FOR_KERNELS) -> tuple[Method, ...]:
+    entries = tomllib.loads(file.read_text("utf-8"))["method"]
     return tuple(Method.model_validate(entry) for entry in entries)
 
 
 def rank_methods(
-    traits: Collection[str], arch: str, bound: Bound | None, findings: Sequence[Finding], lessons: Sequence[Lesson]
+    traits: Collection[str],
+    arch: str,
+    bound: Bound | None,
+    findings: Sequence[Finding],
+    lessons: Sequence[Lesson],
+    methods: Sequence[Method] = (),
 ) -> list[Method]:
     """The methods that apply, the most promising first."""
 
@@ -47,4 +55,6 @@ def rank_methods(
         experience = 2 * sum(record) / len(record) - 1 if record else 0
         return method.always, 2 * at_stake + (bound in method.bounds) + bool(method.traits) + experience
 
-    return sorted((method for method in catalogue() if method.applies(traits, arch)), key=promise, reverse=True)
+    return sorted(
+        (method for method in methods or catalogue() if method.applies(traits, arch)), key=promise, reverse=True
+    )

@@ -13,7 +13,7 @@ SELECT data, settings, shapes FROM runs WHERE run_id = :run_id;
 
 -- name: list_runs
 -- Offers and patches hold whole files, which no listing needs.
-SELECT json_remove(data, '$.offer', '$.patch', '$.sweep.combinations') FROM runs
+SELECT json_remove(data, '$.offer', '$.patch', '$.python', '$.sweep.combinations') FROM runs
 WHERE accepted_version IS NOT NULL OR NOT :accepted
 ORDER BY started_at DESC, rowid DESC;
 

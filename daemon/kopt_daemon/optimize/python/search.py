@@ -1,0 +1,54 @@
+"""Starts and resumes the search on a Python target."""
+
+from kopt_daemon.executors.base import Executor
+from kopt_daemon.llm.base import Provider
+from kopt_daemon.model.events import Report
+from kopt_daemon.model.python_target import PythonTarget
+from kopt_daemon.model.records import RunRecord
+from kopt_daemon.model.run import Commission, Run, Version
+from kopt_daemon.model.settings import Settings
+from kopt_daemon.optimize.budget import Allowance
+from kopt_daemon.optimize.conduct import conduct, new_run, reopen
+from kopt_daemon.optimize.journal import Journal
+from kopt_daemon.optimize.python.subject import PythonSubject
+from kopt_daemon.optimize.python.trials import PythonTrials
+from kopt_daemon.store.store import Store
+
+
+def run_file(target: PythonTarget) -> str:
+    return target.submission.source.path if target.submission else target.problem.path
+
+
+async def optimize(
+    target: PythonTarget,
+    settings: Settings,
+    executor: Executor,
+    store: Store,
+    provider: Provider | None,
+    report: Report,
+    commission: Commission,
+) -> Run:
+    allowance, name = Allowance(settings), target.problem.name
+    run = new_run(run_file(target), name, executor.facts, commission, python=target, suite=commission.suite)
+    first = Version(number=0, author="user", method="original", text=target.original.text, fingerprint=target.key)
+    record = RunRecord(run=run, settings=settings, shapes=(), versions=(first,))
+    await store.save_record(record)
+    trials = PythonTrials(target, executor, Journal(record, store, report))
+    return await conduct(PythonSubject(trials), provider, allowance)
+
+
+async def resume(
+    record: RunRecord,
+    unconfined: bool,
+    settings: Settings,
+    executor: Executor,
+    store: Store,
+    provider: Provider | None,
+    report: Report,
+) -> Run:
+    """Consent to run without isolation is never taken from the store."""
+    stored, allowance = record.run.python, Allowance(settings)
+    assert stored, "only a Python run is resumed here"
+    target = stored.model_copy(update={"options": stored.options.model_copy(update={"unconfined": unconfined})})
+    journal = await reopen(record, settings, executor.facts, store, report)
+    return await conduct(PythonSubject(PythonTrials(target, executor, journal)), provider, allowance)
