@@ -1,5 +1,7 @@
 """The `kopt` command. Imports here and in `arguments` stay light, so that help is instant."""
 
+import atexit
+import gc
 import io
 import json
 import os
@@ -31,6 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(arguments: Sequence[str], as_json: bool) -> int:
     try:
         options = parse_arguments(arguments)
+        _travel_light(options.command)
         from kopt_daemon.cli.terminal import run_in_terminal
 
         return run_in_terminal(options)
@@ -49,6 +52,16 @@ def _run(arguments: Sequence[str], as_json: bool) -> int:
     except Exception as error:
         message = f"kopt failed on its own account ({error!r:.300}). Please report it, with the command that you ran."
         return _fail(message, UnavailableError.exit_status, as_json)
+
+
+def _travel_light(command: str | None) -> None:
+    """Most of a quick command's time goes in starting and ending Python."""
+    # Imports make no garbage, yet the collector would walk them dozens of times, and again at exit.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
+    # pydantic reads every installed package's metadata to find plugins. A captured program inherits this environment.
+    if command != "capture":
+        os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
 
 
 def _fail(message: str, status: int, as_json: bool) -> int:

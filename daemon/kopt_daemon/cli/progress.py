@@ -3,12 +3,16 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from kopt_daemon.cli.plain import printable
 from kopt_daemon.model.events import Event, Measured, Offered, Progress, Report, Tried
 from kopt_daemon.model.shape import format_shape
 from kopt_daemon.model.wording import format_latency
 from kopt_daemon.report.words import format_change, format_speedup
+
+if TYPE_CHECKING:
+    from rich.status import Status
 
 
 def describe_event(event: Event) -> str:
@@ -32,21 +36,31 @@ def progress_on_stderr() -> Iterator[Report]:
     if not sys.stderr.isatty():
         yield lambda event: print(printable(describe_event(event)), file=sys.stderr)
         return
-    from rich.console import Console
-    from rich.text import Text
+    line = _LiveLine()
+    try:
+        yield line.show
+    finally:
+        line.close()
 
-    console = Console(stderr=True)
-    status = console.status("")
 
-    def report(event: Event) -> None:
+class _LiveLine:
+    """rich is loaded by the first event, so that the daemon is at work meanwhile."""
+
+    def __init__(self) -> None:
+        self._status: Status | None = None
+
+    def show(self, event: Event) -> None:
+        from rich.console import Console
+        from rich.text import Text
+
+        self._status = self._status or Console(stderr=True).status("")
         line = " ".join(printable(describe_event(event)).split())
         if isinstance(event, Offered):
-            console.print(Text(line, "green"))
+            self._status.console.print(Text(line, "green"))
         else:
-            status.update(Text(line, no_wrap=True, overflow="ellipsis"))
-            status.start()
+            self._status.update(Text(line, no_wrap=True, overflow="ellipsis"))
+            self._status.start()
 
-    try:
-        yield report
-    finally:
-        status.stop()
+    def close(self) -> None:
+        if self._status:
+            self._status.stop()

@@ -1,6 +1,7 @@
 """Runs one command for a person or a script: progress on stderr, the answer on stdout."""
 
 import asyncio
+import importlib
 import logging
 import sys
 from argparse import Namespace
@@ -10,6 +11,7 @@ from pydantic_core import to_json
 from kopt_daemon.cli.command import Answer, Session
 from kopt_daemon.cli.plain import SCHEMA_VERSION
 from kopt_daemon.cli.progress import progress_on_stderr
+from kopt_daemon.model.events import Event
 from kopt_daemon.service.client import DaemonClient
 
 
@@ -31,6 +33,12 @@ def run_in_terminal(options: Namespace) -> int:
 
 
 async def _answer(options: Namespace) -> Answer | None:
-    with progress_on_stderr() as report:
+    with progress_on_stderr() as show:
+
+        def report(event: Event) -> None:
+            show(event)
+            if not options.json:
+                importlib.import_module("kopt_daemon.cli.screen")  # Now, while the daemon works, it costs no time.
+
         async with DaemonClient() as client:
             return await Session(options, client, report).run()

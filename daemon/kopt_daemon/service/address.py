@@ -19,13 +19,20 @@ _SOCKET_PATH_LIMIT = 107
 @cache
 def build_id() -> str:
     """Changes with any installed file, so that a client never talks to a daemon that runs other code."""
-    stamps = [sys.prefix]
-    for folder, subfolders, names in os.walk(Path(__file__).parents[1]):
-        subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
-        for path in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
-            status = path.lstat()
-            stamps.append(f"{path} {status.st_size} {status.st_mtime_ns}")
-    return digest(*stamps)[:12]
+    return digest(sys.prefix, "\n".join(sorted(_stamps(str(Path(__file__).parents[1])))))[:12]
+
+
+def _stamps(folder: str) -> Iterator[str]:
+    """Every command pays for this walk, and `Path` objects would triple its time."""
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.name.startswith(".") or entry.name == "__pycache__":
+                continue
+            if entry.is_dir(follow_symlinks=False):
+                yield from _stamps(entry.path)
+            else:
+                status = entry.stat(follow_symlinks=False)
+                yield f"{entry.path} {status.st_size} {status.st_mtime_ns}"
 
 
 @dataclass(frozen=True)
