@@ -53,6 +53,8 @@ class KernelState:
     timed: Learned[Timed] | None = None
     diagnosis: Learned[Diagnosis] | None = None
     review: Learned[Outcome] | None = None
+    unreviewed_since: Timed | None = None
+    """The version that the next review compares with. It stays if another save cuts a review short."""
     problem: Learned[str] | None = None
     """Why the last attempt to check or measure failed."""
     history: tuple[Measurement, ...] = ()

@@ -49,7 +49,12 @@ async def _measure_document(server: KoptServer, document: Document, review: bool
         return
     order = nearest_first(document)
     for view in order:
-        await _automatically(server, document, view, "Timing", partial(_review_and_time, review=review))
+        if review:
+            view.state.unreviewed_since = view.state.unreviewed_since or view.stale
+        await _automatically(server, document, view, "Timing", partial(_run, kind=BenchRequest))
+    # A review takes the whole gate, so every latency goes out first.
+    for view in [view for view in order if view.state.unreviewed_since]:
+        await _automatically(server, document, view, "Verifying", _review)
     if server.options.measure == "profile":
         for view in [view for view in order if view.timed][:AUTOMATIC_PROFILES]:
             await _automatically(server, document, view, "Profiling", partial(_run, kind=ProfileRequest))
@@ -95,16 +100,15 @@ async def _automatically(
         await asyncio.wait([start_job(server, document, view, activity, work, automatic=True)])
 
 
-async def _review_and_time(server: KoptServer, document: Document, view: KernelView, *, review: bool) -> None:
-    # The review comes first: it compares with the last measured version, which this one is about to become.
-    if review and view.stale:
-        try:
-            request = ReviewEditRequest(**target(server, view.site))
-            outcome = (await server.daemon.call(request)).outcome
-        except KoptError:
-            outcome = None  # Timing meets the same obstacle, and reports it.
-        view.state.review = Learned(view.site, outcome) if outcome else None
-    await _run(server, document, view, kind=BenchRequest)
+async def _review(server: KoptServer, document: Document, view: KernelView) -> None:
+    before = view.state.unreviewed_since
+    try:
+        request = ReviewEditRequest(**target(server, view.site), since=before.fingerprint if before else None)
+        outcome = (await server.daemon.call(request)).outcome
+    except KoptError:
+        outcome = None  # Timing met the same obstacle, and reported it.
+    view.state.review = Learned(view.site, outcome) if outcome else None
+    view.state.unreviewed_since = None
 
 
 def _profile_on_request(server: KoptServer, document: Document, view: KernelView) -> None:

@@ -111,15 +111,39 @@ async def test_opening_gives_every_latency_before_any_profile(session, measure, 
     assert session.daemon.asked == asked
 
 
-async def test_typing_only_marks_stale_and_saving_reviews_the_edited_kernel_first(session):
+async def test_typing_only_marks_stale_and_saving_times_then_reviews_the_edited_kernel(session):
     await session.open()
     assert session.lenses() == [MEASURED, MEASURED]
     await session.type(TEXT.replace("= 2", "= 3"))
     assert session.lenses() == [MEASURED, "stale: was 50.0 µs · inferred launch"]
     assert len(session.daemon.asked) == 4
     await session.save()
-    assert session.daemon.asked == ["review_edit b", "bench b", "bench a", "profile b", "profile a"]
+    assert session.daemon.asked == ["bench b", "bench a", "review_edit b", "profile b", "profile a"]
     assert session.lenses() == [MEASURED, MEASURED.replace("µs", "µs (18% slower)")]
+
+
+async def test_a_review_that_a_second_save_cuts_short_keeps_its_baseline(session, monkeypatch):
+    await session.open()
+    call, baselines = session.daemon.call, []
+
+    async def slow_first_review(request, on_event=None):
+        if request.method == "review_edit":
+            baselines.append(request.since)
+            await asyncio.sleep(0 if baselines[1:] else 600)
+
+        def as_another_version(event):
+            if isinstance(event, Measured):
+                event = Measured(line=1, measurement=event.measurement.model_copy(update={"fingerprint": "edited"}))
+            on_event(event)
+
+        return await call(request, as_another_version)
+
+    monkeypatch.setattr(session.daemon, "call", slow_first_review)
+    for value in (3, 4):
+        await session.type(TEXT.replace("= 2", f"= {value}"))
+        await session.save()
+        assert session.lenses()[1].startswith("50.0 µs")
+    assert baselines == ["f", "f"]
 
 
 async def test_a_result_that_arrives_after_an_edit_is_not_shown_as_current(session):

@@ -132,6 +132,9 @@ async def test_an_edit_is_reviewed_against_the_last_version_and_can_be_undone(ca
     edited = text.replace("2.0f", "3.0f") + neighbour
     await card.ask(protocol.BenchRequest, file, edited, kernel="edited")
     assert (await card.ask(protocol.ReviewEditRequest, file, edited, kernel="edited")).outcome.verdict == "wrong"
+    tidied = edited.replace("x[i] * 3.0f", "3.0f * x[i]")
+    review = await card.ask(protocol.ReviewEditRequest, file, tidied, kernel="edited", since=first.fingerprint)
+    assert review.outcome.verdict == "wrong"
     change = await card.ask(protocol.RestoreRequest, file, edited, kernel="edited", fingerprint=first.fingerprint)
     assert change.after == text + neighbour
     with pytest.raises(InputError, match="holds no version"):

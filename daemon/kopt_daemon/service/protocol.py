@@ -171,6 +171,8 @@ class ReviewEditRequest(KernelRequest[EditReview]):
 
     method = "review_edit"
     result_type = EditReview
+    since: str | None = None
+    """The fingerprint of another measured version to compare with."""
 
 
 class RestoreRequest(KernelRequest[FileChange]):

@@ -46,7 +46,8 @@ async def review_edit(request: ReviewEditRequest, job: Job) -> EditReview:
         current = await open_target(request, kernel, job)
         records = await recent_records(current.prepared, current.executor, job)
         others = (record.measurement.fingerprint for record in reversed(records))
-        earlier = next((each for each in others if each != current.prepared.builds[0].fingerprint), None)
+        wanted = [request.since] if request.since else others
+        earlier = next((each for each in wanted if each != current.prepared.builds[0].fingerprint), None)
         if earlier is None:
             return EditReview(outcome=None)
         # Only this kernel goes back, so that edits elsewhere in the file play no part.
