@@ -47,7 +47,9 @@ def compile_for(program: Program, arch: str) -> Binary | None:
     return binary if isinstance(binary, Binary) else None
 
 
-def toolkit_version() -> str:
+def warm_up() -> str:
+    """Loads what a worker's first job will need, and gives the compiler's version."""
     from kopt_daemon.toolchain import nvrtc
+    from kopt_daemon.trial import prepare  # noqa: F401
 
     return nvrtc.toolkit_version()

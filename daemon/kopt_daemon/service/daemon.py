@@ -1,5 +1,6 @@
 """The daemon's process. `spawn` starts it with its socket's path, two descriptors and the idle time."""
 
+import gc
 import os
 import sys
 
@@ -12,8 +13,12 @@ def main() -> None:
     os.set_inheritable(int(lock), False)
     os.set_inheritable(int(listener), False)
 
+    # The modules live for ever: the collector need not walk them as they load, nor in the middle of a trial.
+    gc.disable()
     from kopt_daemon.service.server import serve
 
+    gc.freeze()
+    gc.enable()
     serve(path, int(listener), float(idle_seconds))
 
 
