@@ -43,3 +43,9 @@ async def test_a_card_has_one_holder_whatever_their_temporary_folders(tmp_path, 
     await waiting
     Path(f"/tmp/kopt-{card}.lock").unlink()
     assert entered.is_set()
+
+
+async def test_containers_can_name_a_shared_folder_for_the_lock(tmp_path, monkeypatch):
+    monkeypatch.setenv("KOPT_LOCK_DIR", str(tmp_path))
+    async with card_lock("GPU-1"):
+        assert (tmp_path / "kopt-GPU-1.lock").exists()

@@ -62,7 +62,9 @@ class Turns:
 async def card_lock(uuid: str) -> AsyncIterator[None]:
     """Holds a GPU against every other daemon on this machine, whatever its user or its KOPT_HOME."""
     # Not TMPDIR, which batch systems set for each job.
-    path = Path("/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir(), f"kopt-{uuid}.lock")
+    folders = (os.environ.get("KOPT_LOCK_DIR", ""), "/tmp")
+    folder = next((each for each in folders if os.access(each, os.W_OK)), None) or tempfile.gettempdir()
+    path = Path(folder, f"kopt-{uuid}.lock")
     flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
     try:
         # Linux refuses O_CREAT on another user's file in a shared folder, even one that exists.

@@ -30,7 +30,7 @@ def network_environment() -> dict[str, str]:
 def child_environment() -> dict[str, str]:
     """The environment for any child process. An allow-list, so that no key ever reaches one."""
     names = {"PATH", "HOME", "TMPDIR", "PYTHONPATH", "LD_LIBRARY_PATH", "KOPT_HOME", "XDG_STATE_HOME", "CXX"}
-    names |= {"CUDA_HOME", "CUDA_PATH", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "KOPT_CACHE_MB"}
+    names |= {"CUDA_HOME", "CUDA_PATH", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "KOPT_CACHE_MB", "KOPT_LOCK_DIR"}
     # pydantic would read every installed package's metadata, at each process's start, to find plugins.
     fixed = {"LC_ALL": "C", "PYTHONUTF8": "1", "PYDANTIC_DISABLE_PLUGINS": "__all__"}
     return {name: value for name, value in os.environ.items() if name in names} | fixed
