@@ -5,6 +5,7 @@ A flag whose destination is in capitals overrides the setting of that name.
 
 import argparse
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NoReturn, TypeAlias
 
 from kopt_daemon.model.errors import InputError
@@ -61,7 +62,9 @@ def _add_inspection(add: _AddCommand) -> None:
 
     bench = add("bench", "measure:bench", "time each kernel")
     _kernel_flags(bench)
+    _optional(bench.add_argument("candidate", metavar="[CANDIDATE]", help="a Python candidate, beside its problem"))
     _shape_flags(bench)
+    _python_flags(bench)
     bench.add_argument("--save-baseline", metavar="FILE", help="write the timings to FILE")
     bench.add_argument("--baseline", metavar="FILE", help="time at the shapes of FILE, and compare with it")
     bench.add_argument("--fail-slower", metavar="5%", help="exit with 1 if a kernel is this much slower than that")
@@ -72,9 +75,17 @@ def _add_inspection(add: _AddCommand) -> None:
 
     compare = add("compare", "measure:compare", "verify an edited kernel and time it against the original")
     _kernel_flags(compare, "ORIGINAL")
-    compare.add_argument("candidate", metavar="CANDIDATE")
+    _optional(compare.add_argument("candidate", metavar="CANDIDATE"))
+    _optional(
+        compare.add_argument("newer", metavar="[NEWER]", help="a second Python candidate, timed against the first")
+    )
+    _optional(next(each for each in compare._actions if each.dest == "file"))
+    compare.add_argument("--ref", metavar="FILE", help="ORIGINAL, as CudaForge spells it")
+    compare.add_argument("--test", metavar="FILE", help="CANDIDATE, as CudaForge spells it")
+    compare.add_argument("--device-idx", dest="GPU_IDS", metavar="N", help="--device, as CudaForge spells it")
     _shape_flags(compare)
     _gate_flags(compare)
+    _python_flags(compare)
 
     capture = add("capture", "capture:capture", "run a program, record its launches and rank its kernels")
     capture.add_argument("--kernel", dest="only", action="append", metavar="NAME", help="record only these kernels")
@@ -242,6 +253,25 @@ def _gate_flags(command: _Parser) -> None:
         command.add_argument(flag, dest=setting, metavar=value, help=summary)
 
 
+def _optional(positional: argparse.Action) -> None:
+    """Unlike `nargs="?"`, this still lets flags stand between the files."""
+    positional.required = False
+
+
+def _python_flags(command: _Parser) -> None:
+    add = command.add_argument_group("Python targets: problem.py, a task's folder, or file.py:function").add_argument
+    add("--inputs", metavar="'f16[M,K], f16[K,N]'", help="a function's arguments, if its file has no get_inputs()")
+    add("--tol", dest="tolerance", type=_share, metavar="1e-2", help="allow this share of the output's size")
+    add("--tf32", action="store_true", help="allow TF32 matrix products, for the reference too")
+    add("--compile", dest="compiled", action=argparse.BooleanOptionalAction, help="also time torch.compile")
+    add("--warmup", type=_count, metavar="N", help="untimed calls at each shape (default: 3)")
+    add("--repeat", type=whole_number, metavar="N", help="timed calls at each shape (default: until it is clear)")
+    add(
+        "--timeout", dest="seconds", type=whole_number, metavar="SECONDS", help="for an import or a call (default: 300)"
+    )
+    add("--unconfined", action="store_true", help="run the code with no isolation, at your own risk")
+
+
 def _search_flags(command: _Parser) -> None:
     command.add_argument("--apply", action="store_true", help="write the result into the file")
     for flag, setting, value, summary in (
@@ -255,6 +285,17 @@ def _search_flags(command: _Parser) -> None:
     ):
         command.add_argument(flag, dest=setting, metavar=value, help=summary)
     _gate_flags(command)
+
+
+def _share(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"`{text[:40]}` is not a number above 0 and below 1")
+
+
+def _count(text: str) -> int:
+    return 0 if text == "0" else whole_number(text)
 
 
 def whole_number(text: str) -> int:

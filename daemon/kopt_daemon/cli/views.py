@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from kopt_daemon.analysis.diagnosis.text import describe_headroom
 from kopt_daemon.cli.command import short_path
 from kopt_daemon.model.finding import Diagnosis, Finding
-from kopt_daemon.model.outcome import Outcome
+from kopt_daemon.model.outcome import Outcome, Timing
 from kopt_daemon.model.run import Run
 from kopt_daemon.model.shape import format_shape
 from kopt_daemon.model.sweep import Sweep
@@ -58,14 +58,15 @@ def draw_analysis(screen: Screen, report: FileReport) -> None:
 
 def draw_timings(screen: Screen, report: FileReport) -> None:
     screen.table(
-        ["Kernel", "Shape", ">Median", ">Interval", ">Samples", "Notes"],
+        ["Kernel", "Shape", ">Median", ">Interval", ">Samples", "Parameters", "Notes"],
         (
             [
                 kernel.name,
-                format_shape(timing.shape),
+                timing.label or format_shape(timing.shape),
                 (format_latency(timing.median_us), "bold"),
                 " to ".join(map(format_latency, timing.interval_us)),
                 str(timing.samples),
+                _parameters(timing),
                 "; ".join(timing.notes),
             ]
             for kernel in report.kernels
@@ -83,14 +84,17 @@ def draw_outcome(screen: Screen, outcome: Outcome) -> None:
     if outcome.shapes:
         screen.line()
     screen.table(
-        ["Shape", ">Original", ">Candidate", ">Change", ">Interval"],
+        ["Shape", ">Original", ">torch.compile", ">Candidate", ">Change", ">Interval", "Original's tiles", "Tiles"],
         (
             [
-                format_shape(row.shape),
+                row.original.label or format_shape(row.shape),
                 format_latency(row.original.median_us),
+                format_latency(row.compiled.median_us) if row.compiled else "",
                 format_latency(row.candidate.median_us),
                 (format_change(row.speedup), "bold"),
                 " to ".join(f"{bound:.2f}×" for bound in row.interval),
+                _parameters(row.original),
+                _parameters(row.candidate),
             ]
             for row in outcome.shapes
         ),
@@ -142,6 +146,10 @@ def _draw_sweep(screen: Screen, sweep: Sweep) -> None:
     )
     screen.line(("Each was checked on a few cases. Only a result that is offered has passed the whole gate.", "dim"))
     screen.line()
+
+
+def _parameters(timing: Timing) -> str:
+    return " ".join(f"{name}={value}" for name, value in timing.parameters.items())
 
 
 def _resources(kernel: KernelReport) -> list[str]:

@@ -9,6 +9,7 @@ from kopt_daemon.executors import jobs
 from kopt_daemon.executors.again import again_if_killed
 from kopt_daemon.executors.builder import Builder, first_build
 from kopt_daemon.executors.memo import Memo
+from kopt_daemon.executors.python import PythonCard
 from kopt_daemon.executors.turns import Priority, Turns, card_lock
 from kopt_daemon.executors.workers import Workers
 from kopt_daemon.model.base import digest
@@ -18,6 +19,7 @@ from kopt_daemon.model.errors import InputError, UnavailableError
 from kopt_daemon.model.finding import Ceilings, Diagnosis
 from kopt_daemon.model.home import state_folder
 from kopt_daemon.model.outcome import GateOptions, Outcome, Timing
+from kopt_daemon.model.python import PythonEntry, PythonOptions, PythonProblem, PythonTimings
 from kopt_daemon.model.shape import Shape, WeightedShape
 from kopt_daemon.model.source import Kernel
 from kopt_daemon.runner.backend import KernelFaultError
@@ -44,17 +46,23 @@ class DeviceExecutor(Builder):
         self._studies: Memo[Study] = Memo(16)
         self._shapes: Memo[Shape] = Memo(256)
         self._known_ceilings: Ceilings | None = None
+        self._python = PythonCard(facts, self._turn)
 
     @property
     def load(self) -> int:
-        return self._turns.demand
+        return max(self._turns.demand, self._python.load)
+
+    @asynccontextmanager
+    async def _turn(self, priority: Priority) -> AsyncIterator[None]:
+        async with self._turns.take(priority), AsyncExitStack() as stack:
+            if self.facts.is_gpu:
+                await stack.enter_async_context(card_lock(self.facts.uuid))
+            yield
 
     @asynccontextmanager
     async def _device(self, priority: Priority) -> AsyncIterator[None]:
         """Sole use of the device. Faults that no candidate answers for become errors that a person can act on."""
-        async with self._turns.take(priority), AsyncExitStack() as stack:
-            if self.facts.is_gpu:
-                await stack.enter_async_context(card_lock(self.facts.uuid))
+        async with self._turn(priority):
             await self._rig.start()
             try:
                 yield
@@ -69,7 +77,7 @@ class DeviceExecutor(Builder):
     async def rest(self) -> None:
         """Frees the device. The next job starts a runner again."""
         async with self._turns.take(Priority.SEARCH):
-            await self._rig.close()
+            await asyncio.gather(self._rig.close(), self._python.close())
 
     async def _ceilings(self) -> Ceilings:
         if self._known_ceilings is None:
@@ -157,3 +165,13 @@ class DeviceExecutor(Builder):
             timer = await self._timer() if self.facts.is_gpu else None
             outcome = await Trial(studies, candidate.model_copy(update={"builds": builds}), options, timer).run()
         return outcome.model_copy(update={"device": self.facts})
+
+    async def bench_python(
+        self, problem: PythonProblem, entry: PythonEntry | None, options: PythonOptions
+    ) -> PythonTimings:
+        return await self._python.bench(problem, entry, options)
+
+    async def judge_python(
+        self, problem: PythonProblem, candidate: PythonEntry, options: PythonOptions, old: PythonEntry | None = None
+    ) -> Outcome:
+        return await self._python.judge(problem, candidate, options, old)

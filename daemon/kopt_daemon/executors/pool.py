@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol, TypeVar
 
 from kopt_daemon.executors.builder import Builder
+from kopt_daemon.executors.device import DeviceExecutor
 from kopt_daemon.executors.together import together
 from kopt_daemon.executors.workers import Workers
 from kopt_daemon.model.build import Prepared
@@ -12,6 +13,7 @@ from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.errors import UnavailableError
 from kopt_daemon.model.finding import Diagnosis
 from kopt_daemon.model.outcome import GateOptions, Outcome, Timing
+from kopt_daemon.model.python import PythonEntry, PythonOptions, PythonProblem, PythonTimings
 from kopt_daemon.model.shape import Shape, WeightedShape
 
 R = TypeVar("R")
@@ -70,6 +72,16 @@ class Pool(Builder):
         """A trial is never split, so its ratio compares two kernels and not two cards."""
         return await self._on_a_card(lambda card: card.judge(original, candidate, options))
 
+    async def bench_python(
+        self, problem: PythonProblem, entry: PythonEntry | None, options: PythonOptions
+    ) -> PythonTimings:
+        return await self._on_a_card(lambda card: _local(card).bench_python(problem, entry, options))
+
+    async def judge_python(
+        self, problem: PythonProblem, candidate: PythonEntry, options: PythonOptions, old: PythonEntry | None = None
+    ) -> Outcome:
+        return await self._on_a_card(lambda card: _local(card).judge_python(problem, candidate, options, old))
+
     async def _on_a_card(self, job: Callable[[Card], Awaitable[R]]) -> R:
         lost: dict[Card, CardLostError] = {}
         while len(lost) < _ATTEMPTS and (cards := [card for card in await self._roster() if card not in lost]):
@@ -84,3 +96,9 @@ class Pool(Builder):
                 self._sent -= Counter([card])
         cause = " ".join(map(str, lost.values())) or f"No worker with {self.facts.name} is left."
         raise UnavailableError(f"{cause} Start `kopt worker` again; `kopt resume` continues a search.")
+
+
+def _local(card: Card) -> DeviceExecutor:
+    if not isinstance(card, DeviceExecutor):
+        raise UnavailableError("Python targets run on this machine's devices, not on a cluster. Pass --scheduler none.")
+    return card

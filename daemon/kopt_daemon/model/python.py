@@ -46,6 +46,8 @@ class PythonProblem(Frozen):
     ranking: Literal["last", "mean", "geom"] | None = None
     """How a task combines its benchmarks. None leaves it to the aggregator."""
     description: str = ""
+    constants: bool = False
+    """The cases replace integers that the files assign at their top level."""
     inputs: str | None = None
     """A function's arguments as the user described them, such as `f16[M,K], f16[K,N]`."""
 

@@ -17,7 +17,9 @@ _MAX_FILE_BYTES = 1 << 28
 _PR_SET_NO_NEW_PRIVS = 38
 
 _LANDLOCK_CREATE_RULESET, _LANDLOCK_ADD_RULE, _LANDLOCK_RESTRICT_SELF = 444, 445, 446
-_READ_FILE, _READ_FOLDER = 1 << 2, 1 << 3
+_EXECUTE, _WRITE_FILE, _READ_FILE, READ_FOLDER, _TRUNCATE = 1 << 0, 1 << 1, 1 << 2, 1 << 3, 1 << 14
+_FILE_RIGHTS = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE
+RUN, EVERY_RIGHT = _EXECUTE | _READ_FILE | READ_FOLDER, (1 << 15) - 1
 _RIGHT_COUNTS = {1: 13, 2: 14}
 """How many rights each early Landlock version knows. The 15th, truncation, is the last that matters here."""
 _SYSTEM_PATHS = (
@@ -29,10 +31,10 @@ _SYSTEM_PATHS = (
 def confine(*readable: Path) -> tuple[str, ...]:
     """Confines this process for good, and returns the protections that this system could not give."""
     _limit_resources()
-    ctypes.CDLL(None).prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    forbid_new_privileges()
     missing = []
     try:
-        _restrict_files(readable)
+        restrict_to([*_readable_paths(), *((path, _READ_FILE | READ_FOLDER) for path in readable)])
     except OSError as error:
         missing.append(f"your files stay readable (Landlock: {error.strerror})")
     try:
@@ -43,21 +45,29 @@ def confine(*readable: Path) -> tuple[str, ...]:
     return tuple(missing)
 
 
+def forbid_new_privileges() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+
 def _limit_resources() -> None:
     memory = min(_MAX_MEMORY_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2)
-    limits = {resource.RLIMIT_DATA: memory, resource.RLIMIT_FSIZE: _MAX_FILE_BYTES, resource.RLIMIT_CORE: 0}
-    for kind, wanted in limits.items():
+    limit_memory({resource.RLIMIT_DATA: memory, resource.RLIMIT_FSIZE: _MAX_FILE_BYTES})
+
+
+def limit_memory(limits: dict[int, int]) -> None:
+    for kind, wanted in (limits | {resource.RLIMIT_CORE: 0}).items():
         limit = min([wanted, *(known for known in resource.getrlimit(kind) if known != resource.RLIM_INFINITY)])
         resource.setrlimit(kind, (limit, limit))
 
 
-def _restrict_files(readable: Iterable[Path]) -> None:
+def restrict_to(rules: Iterable[tuple[Path, int]]) -> None:
+    """Leaves this thread, and all that it starts, only these rights beneath these paths."""
     version = system_call(_LANDLOCK_CREATE_RULESET, 0, 0, 1)
-    every_right = struct.pack("Q", (1 << _RIGHT_COUNTS.get(version, 15)) - 1)
-    ruleset = system_call(_LANDLOCK_CREATE_RULESET, every_right, len(every_right), 0)
+    known = (1 << _RIGHT_COUNTS.get(version, 15)) - 1
+    ruleset = system_call(_LANDLOCK_CREATE_RULESET, struct.pack("Q", known), 8, 0)
     try:
-        for path, rights in (*_readable_paths(), *((path, _READ_FILE | _READ_FOLDER) for path in readable)):
-            _allow(ruleset, path, rights)
+        for path, rights in rules:
+            _allow(ruleset, path, rights & known)
         system_call(_LANDLOCK_RESTRICT_SELF, ruleset, 0)
     finally:
         os.close(ruleset)
@@ -69,7 +79,7 @@ def _allow(ruleset: int, path: Path, rights: int) -> None:
     except OSError:
         return
     try:
-        rule = struct.pack("=Qi", rights if path.is_dir() else _READ_FILE, descriptor)
+        rule = struct.pack("=Qi", rights if path.is_dir() else rights & _FILE_RIGHTS or _READ_FILE, descriptor)
         system_call(_LANDLOCK_ADD_RULE, ruleset, 1, rule, 0)
     finally:
         os.close(descriptor)
@@ -79,12 +89,12 @@ def _readable_paths() -> Iterator[tuple[Path, int]]:
     installed = [Path(sys.base_prefix, "lib"), Path(sys.prefix, "lib"), Path(sysconfig.get_path("stdlib"))]
     installed += map(Path, [*site.getsitepackages(), site.getusersitepackages(), *_SYSTEM_PATHS])
     for path in [*installed, Path(__file__).parents[1]]:
-        yield path, _READ_FILE | _READ_FOLDER
+        yield path, _READ_FILE | READ_FOLDER
     # Any other entry may be a checkout with a .env file beside its packages, so only its modules can be read.
     for folder in (Path(entry).absolute() for entry in sys.path):
         if any(folder.is_relative_to(path) for path in installed):
             continue
-        yield folder, _READ_FOLDER
+        yield folder, READ_FOLDER
         packages = [marker.parent for marker in folder.glob("*/__init__.py")]
         for module in [*packages, *folder.glob("*.py"), *folder.glob("*.so"), *folder.glob("*.libs")]:
             yield module, _READ_FILE

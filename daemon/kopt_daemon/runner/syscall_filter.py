@@ -1,13 +1,14 @@
-"""A seccomp allow-list: computing, reading files, and using descriptors that are already open."""
+"""Two seccomp filters: an allow-list for plain computing, and a deny-list for code that needs drivers and compilers."""
 
 import ctypes
 import errno
 import fcntl
 import os
 import platform
+import socket
 import struct
 import termios
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 _ARCHITECTURES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}
 """Each one's column in the tables below, and its audit code."""
@@ -33,7 +34,26 @@ _HARMLESS: dict[str, tuple[int, int | None]] = {
 _SPECIAL = {
     "ioctl": (16, 29), "clone": (56, 220), "kill": (62, 129), "fcntl": (72, 25), "tgkill": (234, 131),
     "openat": (257, 56), "prlimit64": (302, 261), "seccomp": (317, 277), "clone3": (435, 435),
+    "socket": (41, 198), "connect": (42, 203), "socketpair": (53, 199),
 }
+_REFUSED: dict[str, tuple[int, int | None]] = {
+    "accept": (43, 202), "truncate": (76, 45), "ptrace": (101, 117), "rt_sigqueueinfo": (129, 138),
+    "pivot_root": (155, 41), "chroot": (161, 51), "mount": (165, 40), "umount2": (166, 39), "tkill": (200, 130),
+    "setxattr": (188, 5), "lsetxattr": (189, 6), "fsetxattr": (190, 7), "removexattr": (197, 14),
+    "lremovexattr": (198, 15), "fremovexattr": (199, 16), "add_key": (248, 217), "request_key": (249, 218),
+    "keyctl": (250, 219), "unshare": (272, 97), "accept4": (288, 242), "rt_tgsigqueueinfo": (297, 240),
+    "perf_event_open": (298, 241), "open_by_handle_at": (304, 265), "setns": (308, 268),
+    "process_vm_readv": (310, 270), "process_vm_writev": (311, 271), "bpf": (321, 280),
+    "pidfd_send_signal": (424, 424), "io_uring_setup": (425, 425), "open_tree": (428, 428), "move_mount": (429, 429),
+    "fsopen": (430, 430), "pidfd_getfd": (438, 438), "mount_setattr": (442, 442), "setxattrat": (463, 463),
+    "removexattrat": (466, 466),
+}
+_IGNORED: dict[str, tuple[int, int | None]] = {
+    "chmod": (90, None), "fchmod": (91, 52), "chown": (92, None), "fchown": (93, 55), "lchown": (94, None),
+    "setpgid": (109, 154), "setsid": (112, 157), "utime": (132, None), "utimes": (235, None), "fchownat": (260, 54),
+    "futimesat": (261, None), "fchmodat": (268, 53), "utimensat": (280, 88), "fchmodat2": (452, 452),
+}
+"""Build tools stop if these fail. But Landlock does not guard modes and times, and no child may leave the group."""
 # fmt: on
 
 _LOAD, _AND, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x54, 0x15, 0x06
@@ -41,6 +61,7 @@ _NUMBER, _ARCHITECTURE, _ARGUMENTS = 0, 4, 16
 _ALLOW, _FAIL_WITH = 0x7FFF0000, 0x00050000
 _SET_FILTER, _ALL_THREADS = 1, 1
 _CLONE_THREAD = 0x10000
+_X32_CALL = 0x40000000
 _ALL_BITS = 0xFFFFFFFF
 
 
@@ -54,10 +75,19 @@ def system_call(number: int, *arguments: int | bytes) -> int:
 
 def filter_system_calls() -> None:
     """From here on, in every thread, all other calls fail with EPERM."""
+    _install(_program)
+
+
+def refuse_system_calls() -> None:
+    """From here on, in every thread and child: no network, no other socket, and no reach into other processes."""
+    _install(_deny_list)
+
+
+def _install(write_program: Callable[[int, int], list[bytes]]) -> None:
     if platform.machine() not in _ARCHITECTURES:
         raise OSError(errno.ENOSYS, f"kopt has no filter for {platform.machine()}")
     column, audit_code = _ARCHITECTURES[platform.machine()]
-    program = _program(column, audit_code)
+    program = write_program(column, audit_code)
     code = ctypes.create_string_buffer(b"".join(program))
     header = struct.pack("HP", len(program), ctypes.addressof(code))
     if system_call(_SPECIAL["seccomp"][column], _SET_FILTER, _ALL_THREADS, header):
@@ -85,6 +115,29 @@ def _program(column: int, audit_code: int) -> list[bytes]:
     for name, steps in special.items():
         program += _if_equal(_SPECIAL[name][column], [*steps, refuse])
     return [*program, refuse]
+
+
+def _deny_list(column: int, audit_code: int) -> list[bytes]:
+    refuse, allow = _step(_RETURN, _FAIL_WITH | errno.EPERM), _step(_RETURN, _ALLOW)
+    # The CUDA driver opens a Unix socket as it starts. A datagram socket could send without connecting.
+    connected_kinds = _if_argument(1, (socket.SOCK_STREAM, socket.SOCK_SEQPACKET), [allow], mask=0xF)
+    special = {
+        "socket": _if_argument(0, [socket.AF_UNIX], connected_kinds),
+        "socketpair": connected_kinds,
+        "connect": [_step(_RETURN, _FAIL_WITH | errno.ENOENT)],
+        "kill": _if_argument(0, [os.getpid()], [allow]),
+        "tgkill": _if_argument(0, [os.getpid()], [allow]),
+        "prlimit64": _if_argument(0, [0], [allow]),
+    }
+    program = [_step(_LOAD, _ARCHITECTURE), _step(_JUMP_IF_EQUAL, audit_code, skip_if=1), refuse, _step(_LOAD, _NUMBER)]
+    program += [_step(_AND, _X32_CALL), *_if_equal(_X32_CALL, [refuse]), _step(_LOAD, _NUMBER)]
+    for table, answer in ((_REFUSED, refuse), (_IGNORED, _step(_RETURN, _FAIL_WITH))):
+        for numbers in table.values():
+            if (number := numbers[column]) is not None:
+                program += _if_equal(number, [answer])
+    for name, steps in special.items():
+        program += _if_equal(_SPECIAL[name][column], [*steps, refuse])
+    return [*program, allow]
 
 
 def _if_argument(index: int, values: Iterable[int], steps: list[bytes], mask: int = _ALL_BITS) -> list[bytes]:

@@ -9,6 +9,7 @@ from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.finding import Bound, Diagnosis, Finding
 from kopt_daemon.model.lesson import Lesson
 from kopt_daemon.model.outcome import Outcome, Timing
+from kopt_daemon.model.python import PythonEntry, PythonOptions, PythonProblem, PythonTimings
 from kopt_daemon.model.records import Measurements, RunRecord
 from kopt_daemon.model.run import Commission, Measurement, Run
 from kopt_daemon.model.settings import Settings
@@ -113,6 +114,32 @@ class CompareRequest(KernelRequest[Outcome]):
     method = "compare"
     result_type = Outcome
     candidate: Source
+
+
+class PythonCompareRequest(Request[Outcome]):
+    """The gate for a Python target. The candidate is timed against `old`, or else the eager reference."""
+
+    method = "compare_python"
+    result_type = Outcome
+    problem: PythonProblem
+    candidate: PythonEntry
+    old: PythonEntry | None = None
+    options: PythonOptions
+    settings: Settings
+
+
+class PythonBench(Frozen):
+    timings: PythonTimings
+    device: DeviceFacts
+
+
+class PythonBenchRequest(Request[PythonBench]):
+    method = "bench_python"
+    result_type = PythonBench
+    problem: PythonProblem
+    entry: PythonEntry | None = None
+    options: PythonOptions
+    settings: Settings
 
 
 class OptimizeRequest(KernelRequest[Run]):

@@ -5,7 +5,7 @@ from typing import Any
 
 from kopt_daemon.model.base import Frozen
 from kopt_daemon.service import protocol
-from kopt_daemon.service.handlers import check, compare, draft, measure, records, search, standalone
+from kopt_daemon.service.handlers import check, compare, draft, measure, python, records, search, standalone
 from kopt_daemon.service.job import Job
 
 HANDLERS: dict[type[protocol.Request[Any]], Callable[[Any, Job], Awaitable[Frozen]]] = {
@@ -15,6 +15,8 @@ HANDLERS: dict[type[protocol.Request[Any]], Callable[[Any, Job], Awaitable[Froze
     protocol.ProfileRequest: measure.measure,
     protocol.StoredDiagnosisRequest: measure.stored_diagnosis,
     protocol.CompareRequest: compare.compare,
+    protocol.PythonCompareRequest: python.compare,
+    protocol.PythonBenchRequest: python.bench,
     protocol.ReviewEditRequest: compare.review_edit,
     protocol.RestoreRequest: compare.restore,
     protocol.OptimizeRequest: search.optimize,

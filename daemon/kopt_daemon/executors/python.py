@@ -1,0 +1,49 @@
+"""Python targets on one device of this machine."""
+
+import asyncio
+import functools
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractAsyncContextManager
+from typing import Any, TypeVar
+
+from kopt_daemon.executors.again import again_if_killed
+from kopt_daemon.executors.turns import Priority
+from kopt_daemon.model.device import DeviceFacts
+from kopt_daemon.model.outcome import Outcome
+from kopt_daemon.model.python import PythonEntry, PythonOptions, PythonProblem, PythonTimings
+from kopt_daemon.runner.python.processes import ForkServer
+from kopt_daemon.trial.python.gate import PythonTrial, Venue
+
+R = TypeVar("R")
+
+_MOST_MATCHES = 4
+"""Those that wait for the card have loaded their weights onto it."""
+
+
+class PythonCard:
+    def __init__(self, facts: DeviceFacts, turn: Callable[[Priority], AbstractAsyncContextManager[None]]) -> None:
+        self._facts, self._turn = facts, turn
+        self._server = ForkServer(facts.id)
+        self._places = asyncio.Semaphore(_MOST_MATCHES)
+        self.load = 0
+
+    async def run(self, priority: Priority, job: Callable[[Venue], Coroutine[Any, Any, R]]) -> R:
+        self.load += 1
+        try:
+            async with self._places:
+                venue = Venue(self._server, self._facts, functools.partial(self._turn, priority))
+                return await again_if_killed(job)(venue)
+        finally:
+            self.load -= 1
+
+    async def bench(self, problem: PythonProblem, entry: PythonEntry | None, options: PythonOptions) -> PythonTimings:
+        return await self.run(Priority.INTERACTIVE, lambda venue: PythonTrial(venue, problem, options).bench(entry))
+
+    async def judge(
+        self, problem: PythonProblem, candidate: PythonEntry, options: PythonOptions, old: PythonEntry | None
+    ) -> Outcome:
+        priority = Priority.SEARCH if options.screening else Priority.VERDICT
+        return await self.run(priority, lambda venue: PythonTrial(venue, problem, options).judge(candidate, old))
+
+    async def close(self) -> None:
+        await self._server.close()

@@ -1,0 +1,141 @@
+"""How far an output may be from the reference's. docs/python.md gives the reasons.
+
+Every error is a share of the output's size: its largest ordinary magnitude, or the element's own if that is larger.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+_PIECE = 1 << 26
+_SAMPLE = 1 << 16
+_OUTLIER_GAP = 4096.0
+_JUMP = 0.01
+_RARE = 0.01
+_FEW_ELEMENTS = 4096
+_FP32_EPSILON = 2.0**-23
+
+
+@dataclass(frozen=True)
+class Allowance:
+    share: float = 0.0
+    spare: int = 0
+    """How many elements may be further off, because the reference's own jump when it is rounded otherwise."""
+
+    def __or__(self, other: "Allowance") -> "Allowance":
+        return Allowance(max(self.share, other.share), max(self.spare, other.spare))
+
+
+def _pieces(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+    """Flat and in a type that arithmetic works on, a part at a time: an output may fill a tenth of the card."""
+    wide = any(each.element_size() >= 8 or each.dtype == torch.int32 for each in tensors)
+    flat = [(torch.view_as_real(each.resolve_conj()) if each.is_complex() else each).reshape(-1) for each in tensors]
+    for start in range(0, flat[0].numel(), _PIECE):
+        yield tuple(each[start : start + _PIECE].to(torch.float64 if wide else torch.float32) for each in flat)
+
+
+def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
+    kind = torch.uint8 if first.numel() % 8 else torch.int64
+    return not first.numel() or bool(torch.equal(first.view(kind), second.view(kind)))
+
+
+def all_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
+    """KernelBench's check, which takes its relative part from the candidate's value."""
+    return all(torch.allclose(right, got, rtol=tolerance, atol=tolerance) for got, right in _pieces(actual, expected))
+
+
+class Expected:
+    """One output of the reference."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor.contiguous()
+        self.exact = not (tensor.is_floating_point() or tensor.is_complex())
+        self._epsilon = 0.0 if self.exact else float(torch.finfo(tensor.dtype).eps)
+        self.finite, self._scale = True, 1.0
+        sample = []
+        for (piece,) in _pieces(self.tensor):
+            low, high = piece.aminmax()
+            if not bool((high - low).isfinite()):
+                self.finite = self.finite and bool(piece.isfinite().all())
+                low, high = piece.nan_to_num(0, 0, 0).aminmax()
+            sample += [piece[:: self.tensor.numel() // _SAMPLE | 1].clone(), torch.stack([low, high])]
+        if sample:
+            self._scale = _ordinary_size(torch.cat(sample))
+
+    def least_allowance(self, longest: int) -> Allowance:
+        """Room for summing in another order. `longest` is the largest dimension in sight."""
+        roundings = min(max(longest / 16, 128), 1024)
+        return Allowance(roundings * min(self._epsilon, _FP32_EPSILON) + 2 * self._epsilon)
+
+    def allowance_from(self, other: torch.Tensor, *, truth: bool) -> Allowance | None:
+        """From the reference's distance to an fp64 run, or to a run on inputs a rounding away.
+
+        None if it is too far from the fp64 run for that to be the same computation, as with dropout.
+        """
+        jump = max(_JUMP, 8 * self._epsilon)
+        jumps, smooth, widest = 0, 0.0, 0.0
+        for shares in self._shares(other):
+            far = shares > jump
+            jumps += int(far.sum())
+            widest = max(widest, float(shares.nan_to_num(0, 0, 0).max()))
+            smooth = max(smooth, float(shares.masked_fill_(far, 0).max()))
+        # A 16-bit result's own error is mostly its last rounding, which no order of summing multiplies.
+        factor = 3 if self._epsilon > _FP32_EPSILON else 64 if self.is_small and not truth else 8
+        if jumps <= _RARE * self.tensor.numel():
+            return Allowance(0.0 if self.exact else factor * smooth, 4 * jumps)
+        return None if truth else Allowance(0.0 if self.exact else min(factor, 8) * widest)
+
+    @property
+    def is_small(self) -> bool:
+        """So few elements may all be close to the truth by luck."""
+        return bool(self.tensor.numel() < _FEW_ELEMENTS)
+
+    def mismatch(self, actual: torch.Tensor, allowance: Allowance) -> str | None:
+        if self._plainly_within(actual, allowance):
+            return None
+        count, worst, position, start = 0, -1.0, 0, 0
+        for shares in self._shares(actual):
+            count += int((shares > allowance.share).sum())
+            if (value := float(shares.max())) > worst:
+                worst, position = value, start + int(shares.argmax())
+            start += shares.numel()
+        if count <= allowance.spare:
+            return None
+        position //= 2 if self.tensor.is_complex() else 1
+        got, right = (each.reshape(-1)[position].item() for each in (actual, self.tensor))
+        index = []
+        for size in reversed(self.tensor.shape):
+            position, within = divmod(position, size)
+            index.append(within)
+        text = f"differs in {count:,} of {self.tensor.numel():,} elements: "
+        text += f"at {index[::-1]} it is {got:.7g}, not {right:.7g}"
+        if got != got:
+            return f"{text}. New memory is filled with NaN, so that element may never have been written"
+        return text if self.exact else f"{text} (allowed: {allowance.share * self._scale:.2g})"
+
+    def _plainly_within(self, actual: torch.Tensor, allowance: Allowance) -> bool:
+        limit = allowance.share * self._scale
+        if self.exact and not limit:
+            return bool(torch.equal(actual, self.tensor))
+        gaps = (float(torch.linalg.vector_norm(got - right, torch.inf)) for got, right in _pieces(actual, self.tensor))
+        return all(gap <= limit for gap in gaps)
+
+    def _shares(self, other: torch.Tensor) -> Iterator[torch.Tensor]:
+        """Infinite where only one of the two is finite."""
+        flush = 0.0 if self.exact else 2.0**-24 if self.tensor.dtype == torch.float16 else 2.0**-126
+        for got, right in _pieces(other, self.tensor):
+            shares = (got - right).abs_().sub_(flush).clamp_(min=0).div_(right.abs().clamp_(min=self._scale))
+            agree = (got == right) | (got.isnan() & right.isnan())
+            yield shares.nan_to_num_(torch.inf, torch.inf).masked_fill_(agree, 0)
+
+
+def _ordinary_size(sample: torch.Tensor) -> float:
+    """The largest magnitude below any wide gap. Else a mask's -1e9 would excuse any error in the other elements."""
+    sizes = sample.nan_to_num(0, 0, 0).abs()
+    sizes = sizes[sizes > 0].sort().values
+    if not sizes.numel():
+        return 1.0
+    sizes = sizes[min(max(sizes.numel() // 10, 64), sizes.numel() - 1) :]
+    gaps = (sizes[1:] > _OUTLIER_GAP * sizes[:-1]).nonzero()
+    return float(sizes[int(gaps[0]) if gaps.numel() else -1])

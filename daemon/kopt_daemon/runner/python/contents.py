@@ -1,0 +1,50 @@
+"""Other contents for a problem's inputs. Each maps equal values to equal values, so zeros and symmetry survive."""
+
+import math
+
+import torch
+
+from kopt_daemon.runner.python.messages import Contents
+from kopt_daemon.runner.python.parcel import Parcel
+
+_FACTORS = {"signed": 1.0, "large": 100.0, "small": 1 / 16}
+_LARGE_FOR_HALF = 8.0
+_PEEK = 4096
+
+
+def _data(parcel: Parcel) -> list[tuple[torch.Tensor, float, float]]:
+    """With their ranges. Left out are masks and counts, which hold whole numbers, and buffers that hold poison."""
+    found = []
+    for values in parcel.floats().values():
+        low, high = map(float, values.aminmax())
+        some = values[:: values.numel() // _PEEK | 1]
+        if math.isfinite(high - low) and low < high and not bool((some == some.round()).all()):
+            found.append((values, low, high))
+    return found
+
+
+def vary(parcel: Parcel, contents: Contents) -> bool:
+    """In place. False if there was nothing to vary."""
+    data = _data(parcel)
+    for values, low, high in data:
+        if low >= 0 or high <= 0:
+            zeros = values == 0
+            values.sub_((low + high) / 2).mul_(2).masked_fill_(zeros, 0)
+        elif contents == "signed":
+            values.neg_()
+        values.mul_(_LARGE_FOR_HALF if contents == "large" and values.dtype == torch.float16 else _FACTORS[contents])
+    return bool(data)
+
+
+def rescale(parcel: Parcel, seed: int) -> None:
+    """Fresh contents from an input function that ignores its seed."""
+    for values, _, _ in _data(parcel):
+        values.mul_(0.5 + seed % 1009 / 2018)
+
+
+def nudged(parcel: Parcel) -> Parcel:
+    """A copy in which each value is a rounding away."""
+    copy = parcel.copy()
+    for values, _, _ in _data(copy):
+        values.addcmul_(values, torch.empty_like(values).uniform_(-1, 1), value=torch.finfo(values.dtype).eps)
+    return copy

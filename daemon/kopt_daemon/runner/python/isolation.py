@@ -1,0 +1,102 @@
+"""Confines a process that needs the GPU and compilers, which the CPU device's allow-list would refuse it."""
+
+import ctypes
+import importlib.util
+import os
+import resource
+import shutil
+import struct
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from kopt_daemon.model.errors import UnavailableError
+from kopt_daemon.runner.python.messages import Quarters
+from kopt_daemon.runner.python.private_root import enter_private_root
+from kopt_daemon.runner.sandbox import EVERY_RIGHT, READ_FOLDER, RUN, forbid_new_privileges, limit_memory, restrict_to
+from kopt_daemon.runner.syscall_filter import refuse_system_calls
+
+_SYSTEM = (
+    *("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store", "/run/opengl-driver", "/sys", "/proc"),
+    *(f"/usr/{name}" for name in ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "share", "local")),
+    *(f"/etc/{name}" for name in ("ld.so.cache", "ld.so.conf", "ld.so.conf.d", "alternatives", "passwd", "group")),
+    *(f"/etc/{name}" for name in ("nsswitch.conf", "localtime", "os-release", "nvidia", "nvcc.profile")),
+)
+_DEVICES = ("null", "zero", "random", "urandom", "nvidia*", "dxg")
+_EDITABLE_PACKAGES = ("kopt_daemon", "torch", "triton", "tilelang")
+_PR_SET_DUMPABLE = 4
+_CAPABILITY_VERSION, _READ_ANY_FILE = 0x20080522, 1 << 2
+
+
+def isolate(quarters: Quarters) -> None:
+    """For good. Raises `UnavailableError` if the system cannot, unless the user has agreed to do without."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limit_memory({resource.RLIMIT_DATA: memory // 2, resource.RLIMIT_FSIZE: memory // 2})
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    if quarters.confined:
+        try:
+            forbid_new_privileges()
+            restrict_files(quarters)
+            drop_capabilities()
+            refuse_system_calls()
+        except OSError as error:
+            raise UnavailableError(
+                f"This system cannot isolate Python code ({error}), so none was run. It could read and change your "
+                "files, and use the network. If you accept that, pass --unconfined."
+            ) from error
+    os.chdir(quarters.scratch)
+
+
+def restrict_files(quarters: Quarters) -> None:
+    readable, writable = allowed_paths(quarters)
+    try:
+        rules = [*((path, RUN) for path in readable), *((path, EVERY_RIGHT) for path in writable)]
+        restrict_to([(Path("/"), READ_FOLDER), *rules])
+    except OSError as landlock:
+        try:
+            enter_private_root(Path(quarters.scratch, ".root"), readable, writable)
+        except OSError as namespaces:
+            raise OSError(f"Landlock: {landlock.strerror}; mount namespaces: {namespaces.strerror}") from namespaces
+
+
+def drop_capabilities() -> None:
+    """Root keeps only the right to read, within what is visible, an installation that another user owns."""
+    library = ctypes.CDLL(None, use_errno=True)
+    kept = _READ_ANY_FILE if os.geteuid() == 0 else 0
+    header = ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITY_VERSION, 0))
+    # A container's root may not have even that.
+    if all(library.capset(header, struct.pack("6I", each, each, 0, 0, 0, 0)) for each in (kept, 0)):
+        raise OSError(ctypes.get_errno(), "capabilities cannot be dropped")
+    if kept:
+        # Without Landlock, two such processes of root's could open each other's memory under /proc.
+        library.prctl(_PR_SET_DUMPABLE, *map(ctypes.c_ulong, (0, 0, 0, 0)))
+
+
+def allowed_paths(quarters: Quarters) -> tuple[list[Path], list[Path]]:
+    """What can be read and run, and what can also be written."""
+    readable = [*map(Path, _SYSTEM), *map(Path, filter(None, (*quarters.readable, quarters.extensions)))]
+    for folder in dict.fromkeys(_installed()):
+        if not folder.is_absolute() or folder in (Path("/"), Path("/usr")):
+            continue
+        if any(os.path.lexists(folder / name) for name in (".env", ".git", ".ssh", ".bashrc")):
+            # A checkout or a home folder: only its modules.
+            readable += [*folder.glob("*.py"), *(marker.parent for marker in folder.glob("*/__init__.py"))]
+        else:
+            readable.append(folder)
+    devices = [path for pattern in _DEVICES for path in Path("/dev").glob(pattern)]
+    # The CUDA driver names its threads through /proc.
+    return readable, [Path(quarters.scratch), Path(quarters.cache), Path(f"/proc/{os.getpid()}/task"), *devices]
+
+
+def _installed() -> Iterator[Path]:
+    for prefix in (sys.prefix, sys.base_prefix):
+        yield from (Path(prefix, part) for part in ("", "lib", "bin", "include", "pyvenv.cfg"))
+    yield from map(Path, sys.path)
+    for name in ("PATH", "LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH"):
+        yield from map(Path, os.environ.get(name, "").split(os.pathsep))
+    for tool in filter(None, map(shutil.which, ("nvcc", os.environ.get("CXX", "c++")))):
+        yield Path(tool).resolve().parent.parent
+    for package in filter(None, map(importlib.util.find_spec, _EDITABLE_PACKAGES)):
+        yield from map(Path, package.submodule_search_locations or ())

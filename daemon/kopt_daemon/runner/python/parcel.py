@@ -1,0 +1,123 @@
+"""Arguments taken apart into a pickled skeleton and raw storages, so that they can be rebuilt on other memory."""
+
+import io
+import pickle
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kopt_daemon.runner.python.arena import as_bytes
+from kopt_daemon.runner.python.messages import View
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """Strides, and which tensors share memory, are kept."""
+
+    skeleton: bytes
+    views: tuple[View, ...]
+    storages: Sequence[torch.Tensor]
+    """As bytes."""
+
+    @classmethod
+    def of(cls, arguments: tuple[Any, ...], device: torch.device) -> "Parcel":
+        views: list[View] = []
+        storages: list[torch.Tensor] = []
+        numbers: dict[int, int] = {}
+
+        class Packer(pickle.Pickler):
+            def persistent_id(self, value: Any) -> int | None:
+                if not (isinstance(value, torch.Tensor) and value.device == device and value.layout == torch.strided):
+                    return None
+                storage = value.untyped_storage()
+                if (number := numbers.setdefault(storage.data_ptr(), len(storages))) == len(storages):
+                    storages.append(as_bytes(storage))
+                views.append(view_of(value, number))
+                return len(views) - 1
+
+        Packer(skeleton := io.BytesIO()).dump(arguments)
+        return cls(skeleton.getvalue(), tuple(views), storages)
+
+    def on(self, storages: Sequence[torch.Tensor]) -> "Parcel":
+        return Parcel(self.skeleton, self.views, storages)
+
+    def copy(self) -> "Parcel":
+        return self.on([storage.clone() for storage in self.storages])
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [tensor_at(view, self.storages) for view in self.views]
+
+    def arguments(self) -> tuple[Any, ...]:
+        tensors = self.tensors()
+
+        class Unpacker(pickle.Unpickler):
+            def persistent_load(self, number: int) -> torch.Tensor:
+                return tensors[number]
+
+        return tuple(Unpacker(io.BytesIO(self.skeleton)).load())
+
+    def floats(self) -> dict[int, torch.Tensor]:
+        """The storages that hold nothing but one ordinary floating type, as that type, by their number."""
+        found = {}
+        for number, storage in enumerate(self.storages):
+            first, *others = {getattr(torch, view.dtype) for view in self.views if view.storage == number}
+            size = first.itemsize
+            if first.is_floating_point and size > 1 and not others and storage.numel() and not storage.numel() % size:
+                found[number] = storage.view(first)
+        return found
+
+    def in_double(self) -> "Parcel":
+        floats = self.floats()
+        storages = [
+            as_bytes(floats[number].to(torch.float64, copy=True).untyped_storage()) if number in floats else old.clone()
+            for number, old in enumerate(self.storages)
+        ]
+        views = (
+            view.model_copy(update={"dtype": "float64"}) if view.storage in floats else view for view in self.views
+        )
+        return Parcel(self.skeleton, tuple(views), storages)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def view_of(tensor: torch.Tensor, storage: int) -> View:
+    return View(
+        storage=storage,
+        dtype=dtype_name(tensor.dtype),
+        offset=tensor.storage_offset(),
+        shape=tuple(tensor.shape),
+        strides=tensor.stride(),
+        parameter=isinstance(tensor, torch.nn.Parameter),
+    )
+
+
+def tensor_at(view: View, storages: Sequence[torch.Tensor]) -> torch.Tensor:
+    storage = storages[view.storage]
+    tensor = torch.empty(0, dtype=getattr(torch, view.dtype), device=storage.device)
+    tensor.set_(storage.untyped_storage(), view.offset, view.shape, view.strides)
+    return torch.nn.Parameter(tensor, requires_grad=False) if view.parameter else tensor
+
+
+def leaves(result: Any) -> list[Any]:
+    """The tensors and numbers in what a function returned, in order."""
+    if isinstance(result, dict):
+        return leaves([result[key] for key in sorted(result, key=str)])
+    if isinstance(result, (tuple, list)):
+        return [leaf for part in result for leaf in leaves(part)]
+    return [result] if isinstance(result, (torch.Tensor, int, float)) else []
+
+
+def with_leaves(result: Any, new: list[torch.Tensor]) -> Any:
+    """The same structure around other tensors, which it takes from the front of `new`."""
+    if isinstance(result, dict):
+        return {key: with_leaves(result[key], new) for key in sorted(result, key=str)}
+    if isinstance(result, (tuple, list)):
+        parts = [with_leaves(part, new) for part in result]
+        return parts if isinstance(result, list) else tuple(parts)
+    if isinstance(result, (int, float)):
+        return new.pop(0).item()
+    return new.pop(0) if isinstance(result, torch.Tensor) else result

@@ -1,0 +1,181 @@
+"""What the referee and the contestants both do: set the device up, load a problem, and build its callable."""
+
+import inspect
+import random
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import PurePath
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from kopt_daemon.model.errors import InputError, UnavailableError
+from kopt_daemon.model.python import PythonCase, PythonEntry, PythonProblem
+from kopt_daemon.model.source import Source
+from kopt_daemon.runner.python.launches import Launches
+from kopt_daemon.runner.python.loading import Modules, describe, lacks_package, load, refuse_installs
+from kopt_daemon.runner.python.no_gpu import redirect_cuda
+from kopt_daemon.source.python_inputs import INPUT_FUNCTIONS, parse_inputs
+
+SEED = 42
+_LARGE_SHARE = 0.1
+
+
+def open_device(device: str) -> torch.device:
+    if device == "cpu":
+        return torch.device("cpu")
+    try:
+        torch.zeros(1, device="cuda:0")
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise UnavailableError(
+            f"PyTorch cannot use the GPU: {cause}. If it can outside kopt, the isolation may be the cause: "
+            "--unconfined does without it."
+        ) from error
+    return torch.device("cuda:0")
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+
+
+@contextmanager
+def poisoned_memory() -> Iterator[None]:
+    """`torch.empty` and its kin give NaN, or an integer type's largest value, in C++ as in Python."""
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(False)
+
+
+class Stage:
+    """One to a process. `entry` is what else will be loaded there."""
+
+    def __init__(self, problem: PythonProblem, entry: PythonEntry | None, device: torch.device, tf32: bool) -> None:
+        self.problem, self.device = problem, device
+        modules = {**(entry.modules if entry else {}), **problem.modules}
+        own = [entry.source, *entry.modules.values()] if entry else [problem.reference, *problem.modules.values()]
+        self.sources: Sequence[Source] = [problem.reference, *modules.values(), *own]
+        Modules(modules)
+        refuse_installs()
+        torch.set_grad_enabled(False)
+        if tf32:
+            torch.backends.cuda.matmul.allow_tf32 = True
+        self.launches = Launches("".join(source.text for source in self.sources), device.type == "cpu")
+        if device.type == "cpu" and any(re.search(r"\.cuda\b|['\"]cuda|is_cuda", each.text) for each in self.sources):
+            redirect_cuda({each.path for each in self.sources if re.search("triton|tilelang", each.text)})
+        self._loaded: tuple[dict[str, int], ModuleType] | None = None
+
+    def constants(self, case: PythonCase) -> dict[str, int]:
+        """What a case replaces at the top of the files."""
+        return case.shape if self.problem.constants else {}
+
+    def reference_module(self, case: PythonCase) -> ModuleType:
+        if not self._loaded or self._loaded[0] != self.constants(case):
+            name = "reference" if self.problem.kind == "gpumode" else "kopt_problem"
+            self._loaded = self.constants(case), load(self.problem.reference, name, self.constants(case))
+        return self._loaded[1]
+
+    def build(self, made: Any, case: PythonCase) -> Callable[..., Any]:
+        """A KernelBench class is built on the CPU under the problem's seed, as its own evaluator does."""
+        if self.problem.kind == "kernelbench":
+            seed_everything(SEED)
+            arguments = self._moved(self.reference_module(case).get_init_inputs())
+            seed_everything(SEED)
+            made = made(*arguments).to(self.device)
+        function: Callable[..., Any] = made
+        return function
+
+    def reference(self, case: PythonCase) -> Callable[..., Any]:
+        return self.build(getattr(self.reference_module(case), self.problem.function), case)
+
+    def inputs(self, case: PythonCase, seed: int | None) -> tuple[Any, ...]:
+        """With no seed, the case's own."""
+        module, keywords = self.reference_module(case), dict(case.arguments)
+        if seed is not None and "seed" in keywords:
+            keywords["seed"] = seed
+        seed_everything(SEED if seed is None else seed)
+        with poisoned_memory():
+            if self.problem.kind == "gpumode":
+                return (module.generate_input(**keywords),)
+            try:
+                with self.device:  # Several GiB take seconds on the CPU, and milliseconds on a GPU.
+                    return self._moved(self._generate(module, keywords))
+            except (RuntimeError, TypeError) as error:
+                if self.device.type == "cpu" or isinstance(error, torch.OutOfMemoryError):
+                    raise
+                return self._moved(self._generate(module, keywords))
+
+    def input_bytes(self, case: PythonCase) -> int:
+        """Without making them. 0 where that cannot be told."""
+        if self.problem.kind != "kernelbench":
+            return 0
+        module = self.reference_module(case)
+        try:
+            with torch.device("meta"):
+                return sum(each.nbytes for each in module.get_inputs() if isinstance(each, torch.Tensor))
+        except Exception:
+            return 0
+
+    def _generate(self, module: ModuleType, keywords: dict[str, Any]) -> Any:
+        if self.problem.inputs is not None:
+            return [_random(kind, sizes) for kind, sizes in parse_inputs(self.problem.inputs, keywords)]
+        make = next(getattr(module, name) for name in INPUT_FUNCTIONS if hasattr(module, name))
+        wanted = inspect.signature(make).parameters
+        if "seed" in wanted:
+            keywords = {"seed": torch.initial_seed()} | keywords
+        takes_all = any(each.kind is each.VAR_KEYWORD for each in wanted.values())
+        return make(**{name: value for name, value in keywords.items() if takes_all or name in wanted})
+
+    def _moved(self, values: Any) -> tuple[Any, ...]:
+        values = values if isinstance(values, (tuple, list)) else [values]
+        return tuple(value.to(self.device) if isinstance(value, torch.Tensor) else value for value in values)
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch._C._cuda_synchronize()
+
+    def release_memory(self) -> None:
+        """Several processes share the card, so none may sit on much that it is not using."""
+        if self.device.type == "cuda":
+            spare = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+            if spare > _LARGE_SHARE * torch.cuda.get_device_properties(0).total_memory:
+                torch.cuda.empty_cache()
+
+    @contextmanager
+    def blaming_the_problem(self) -> Iterator[None]:
+        try:
+            yield
+        except (InputError, UnavailableError):
+            raise
+        except (MemoryError, torch.OutOfMemoryError) as error:
+            raise UnavailableError(self.too_large()) from error
+        except (Exception, SystemExit) as error:
+            if "can't allocate memory" in str(error):
+                raise UnavailableError(self.too_large()) from error
+            name = PurePath(self.problem.reference.path).name
+            kind = UnavailableError if lacks_package(error) else InputError
+            raise kind(f"The reference in {name} cannot run: {describe(error, self.sources)}.") from error
+        finally:
+            sys.stdout.flush()
+
+    def too_large(self) -> str:
+        return f"The device has too little free memory for {self.problem.name}. Choose smaller --shapes."
+
+
+def _random(kind: str | None, sizes: tuple[int, ...]) -> Any:
+    if kind is None:
+        return sizes[0]
+    dtype = getattr(torch, kind)
+    return (
+        torch.randn(sizes, dtype=dtype)
+        if dtype.is_floating_point
+        else torch.randint(0, 2 if kind == "bool" else 100, sizes, dtype=dtype)
+    )

@@ -1,0 +1,21 @@
+"""The gate and the stopwatch for Python targets."""
+
+from pathlib import PurePath
+
+from kopt_daemon.model.events import Progress
+from kopt_daemon.model.outcome import Outcome
+from kopt_daemon.service.job import Job
+from kopt_daemon.service.protocol import PythonBench, PythonBenchRequest, PythonCompareRequest
+
+
+async def compare(request: PythonCompareRequest, job: Job) -> Outcome:
+    executor = await job.shared.executor(request.settings)
+    job.report(Progress(message=f"Verifying {PurePath(request.candidate.source.path).name}"))
+    return await executor.judge_python(request.problem, request.candidate, request.options, request.old)
+
+
+async def bench(request: PythonBenchRequest, job: Job) -> PythonBench:
+    executor = await job.shared.executor(request.settings)
+    job.report(Progress(message=f"Timing {request.problem.name}"))
+    timings = await executor.bench_python(request.problem, request.entry, request.options)
+    return PythonBench(timings=timings, device=executor.facts)

@@ -1,0 +1,97 @@
+"""What a Python file defines and imports, read without running it."""
+
+import ast
+import warnings
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.source import Source
+from kopt_daemon.source.files import read_source
+
+_MAX_MODULES = 200
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+def parse(source: Source) -> ast.Module:
+    name = PurePath(source.path).name
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(source.text, source.path)
+    except SyntaxError as error:
+        raise InputError(f"{name}:{error.lineno or 1}: SyntaxError: {error.msg}. Fix that line.") from None
+    except (ValueError, RecursionError, MemoryError) as error:
+        raise InputError(f"{name} cannot be read as Python ({error}). Name a Python source file.") from None
+
+
+def top_level_names(tree: ast.AST) -> set[str]:
+    """With `*` where a star import may bring any other."""
+    names: set[str] = set()
+    for node in ast.iter_child_nodes(tree):
+        if isinstance(node, _DEFINITIONS):
+            names.add(node.name)
+        elif isinstance(node, ast.alias):
+            names.add(node.asname or node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names.add(node.id)
+        elif isinstance(node, (ast.stmt, ast.excepthandler, ast.Tuple)):
+            names |= top_level_names(node)
+    return names
+
+
+def assigned_names(tree: ast.Module) -> list[str]:
+    """The variables that `--shapes` can replace, in order."""
+    statements = (each for each in tree.body if isinstance(each, (ast.Assign, ast.AnnAssign)))
+    nodes = (node for statement in statements for node in ast.walk(statement) if isinstance(node, ast.Name))
+    return list(dict.fromkeys(node.id for node in nodes if isinstance(node.ctx, ast.Store)))
+
+
+def parameters(tree: ast.Module, function: str) -> tuple[list[str], list[str]]:
+    """A function's required parameters, and all of them, with `**` if it takes any keyword."""
+    found = [each.args for each in tree.body if isinstance(each, ast.FunctionDef) and each.name == function]
+    if not found:
+        return [], ["**"]
+    positional = [each.arg for each in (*found[-1].posonlyargs, *found[-1].args)]
+    others = [each.arg for each in found[-1].kwonlyargs] + ["**"] * bool(found[-1].kwarg)
+    return positional[: len(positional) - len(found[-1].defaults)], positional + others
+
+
+def declared_kernel(tree: ast.Module) -> str | None:
+    """The first kernel or extension that the file defines, if every launch of one could be counted."""
+    words = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    if words & {"compile", "warmup", "CDLL", "ops", "triton_op"}:
+        return None
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] == "load_inline":
+            return f"the extension of line {node.lineno}"
+        decorators = map(ast.unparse, node.decorator_list) if isinstance(node, ast.FunctionDef) else ()
+        if any(each.startswith(("triton.jit", "tilelang.jit")) for each in decorators):
+            return f"the kernel `{getattr(node, 'name', '')}`"
+    return None
+
+
+def local_modules(source: Source) -> dict[str, Source]:
+    """The modules and packages beside a file that it imports, and those that they import."""
+    folder, unread = Path(source.path).parent, [source]
+    found: dict[str, Source] = {}
+    while unread and len(found) < _MAX_MODULES:
+        for name in sorted(set(_imports(unread.pop())) - found.keys()):
+            is_package = (folder / name / "__init__.py").is_file()
+            for file in sorted((folder / name).rglob("*.py"))[:_MAX_MODULES] if is_package else [folder / f"{name}.py"]:
+                if file.is_file() and str(file) != source.path:
+                    module = ".".join(file.relative_to(folder).with_suffix("").parts).removesuffix(".__init__")
+                    unread.append(found.setdefault(module, read_source(file)))
+    return found
+
+
+def _imports(source: Source) -> Iterator[str]:
+    try:
+        tree = parse(source)
+    except InputError:
+        return
+    for node in ast.walk(tree):
+        names = [each.name for each in node.names] if isinstance(node, ast.Import) else []
+        if isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            names = [node.module]
+        # A candidate is often saved as triton.py, or beside one.
+        yield from {name.partition(".")[0] for name in names} - {"torch", "triton", "tilelang", "numpy"}

@@ -1,0 +1,208 @@
+"""The processes of one trial: a referee, and a contestant for each thing that is timed."""
+
+import asyncio
+import itertools
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
+from typing import Any
+
+from kopt_daemon.model.base import digest
+from kopt_daemon.model.device import DeviceFacts
+from kopt_daemon.model.errors import InputError, KoptError, UnavailableError
+from kopt_daemon.model.home import state_folder
+from kopt_daemon.model.python import PythonCase, PythonEntry, PythonOptions, PythonProblem
+from kopt_daemon.model.source import Source
+from kopt_daemon.runner.child import ChildDiedError
+from kopt_daemon.runner.python.messages import Contents, Deal, Manner, Quarters, RejectedError, Ruling, Sample
+from kopt_daemon.runner.python.processes import ForkServer, Process
+
+_REFEREE = "kopt_daemon.runner.python.referee:Referee"
+_CONTESTANT = "kopt_daemon.runner.python.contestant:Contestant"
+_REFERENCE_SECONDS = 600.0
+_LEAST_SECONDS = 30.0
+_NATIVE_SUFFIXES = {".cu", ".cuh", ".h", ".hpp", ".c", ".cc", ".cpp", ".inl", ".ptx"}
+_MAX_NEIGHBOURS = 500
+
+
+@dataclass(eq=False)
+class Side:
+    """A contestant: an entry, or the reference, eager or compiled."""
+
+    entry: PythonEntry | None = None
+    compiled: bool = False
+    process: Process = field(init=False)
+    slowest: float = 0.0
+    """The seconds of its longest call so far."""
+    faulted: bool = False
+
+    @contextmanager
+    def answering(self) -> Iterator[None]:
+        """Lays a rejection at this side's door."""
+        try:
+            yield
+        except RejectedError:
+            self.faulted = True
+            raise
+
+
+class Match:
+    """`async with` starts the processes and loads the first case, which is most of the work that needs no GPU."""
+
+    def __init__(
+        self, server: ForkServer, facts: DeviceFacts, problem: PythonProblem, options: PythonOptions, sides: list[Side]
+    ) -> None:
+        self.facts, self.problem, self.options, self.sides = facts, problem, options, sides
+        self._server = server
+        self._processes: list[Process] = []
+        self._folders: list[str] = []
+        self._case: PythonCase | None = None
+        self._used = False
+        self.deal: Deal
+
+    async def __aenter__(self) -> "Match":
+        try:
+            self._referee = await self._fork(_REFEREE, None)
+            for side in self.sides:
+                side.process = await self._fork(_CONTESTANT, side.entry)
+            await self._all(
+                self._ask_referee("open", self.problem, self.options),
+                *(self.ask(side, "open", self.problem, side.entry, self.options, side.compiled) for side in self.sides),
+            )
+            await self.enter((*self.problem.tests, *self.problem.benchmarks)[0])
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        async def tidy() -> None:
+            await asyncio.gather(*(process.close() for process in self._processes))
+            for folder in self._folders:
+                await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+
+        for process in self._processes:
+            process.kill()
+        await asyncio.shield(tidy())
+
+    async def _fork(self, role: str, entry: PythonEntry | None) -> Process:
+        sources = [self.problem.reference, *self.problem.modules.values()]
+        own = [entry.source, *entry.modules.values()] if entry else sources
+        builds = any("cpp_extension" in source.text for source in (*sources, *own))
+        self._folders.append(tempfile.mkdtemp(dir=state_folder("cache", "python")))
+        quarters = Quarters(
+            scratch=self._folders[-1],
+            # By text, so that no entry can leave a compiled kernel for another to find.
+            cache=str(state_folder("cache", "python", digest("entry" if entry else "", *(s.text for s in own)))),
+            readable=await asyncio.to_thread(_native_neighbours, own[0]),
+            confined=not self.options.unconfined,
+            arch=f"{self.facts.arch[3:].rstrip('af')[:-1]}.{self.facts.arch.rstrip('af')[-1]}",
+            extensions=str(state_folder("cache", "extensions")) if builds else None,
+        )
+        self._processes.append(await self._server.fork(role, quarters))
+        return self._processes[-1]
+
+    async def _all(self, *calls: Any) -> None:
+        """Side by side. Of several failures the earliest listed is raised, so that a problem's fault comes first."""
+        tasks = [asyncio.ensure_future(call) for call in calls]
+        try:
+            for task in tasks:
+                await task
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _ask_referee(self, method: str, *arguments: object) -> Any:
+        try:
+            return await self._referee.call(_REFERENCE_SECONDS, method, *arguments)
+        except (TimeoutError, ChildDiedError) as error:
+            raise self._reference_failure(error) from error
+
+    def _reference_failure(self, error: Exception) -> KoptError:
+        name = PurePath(self.problem.reference.path).name
+        if isinstance(error, TimeoutError):
+            return UnavailableError(
+                f"The reference in {name} took over {_REFERENCE_SECONDS:.0f} s. Choose smaller --shapes."
+            )
+        return InputError(f"The reference in {name} ended its process ({error}). Check that it runs by itself.")
+
+    async def ask(self, side: Side, method: str, *arguments: object, dealt: bool = False, brief: bool = False) -> Any:
+        """A `dealt` call gets the arena's descriptor. A `brief` one has no cause to compile, so it gets less time."""
+        seconds = self.options.seconds if side.entry else _REFERENCE_SECONDS
+        seconds = min(seconds, _LEAST_SECONDS + 10 * side.slowest) if brief else seconds
+        started = time.monotonic()
+        descriptor = self._referee.descriptor if dealt else None
+        try:
+            with side.answering():
+                return await side.process.call(seconds, method, *arguments, descriptor=descriptor)
+        except (TimeoutError, ChildDiedError) as error:
+            if not side.entry:
+                raise self._reference_failure(error) from error
+            side.faulted = True
+            late = f"it did not finish in {seconds:.0f} s: it hangs, or is far too slow. --timeout sets the limit"
+            raise RejectedError(
+                "wrong", late if isinstance(error, TimeoutError) else f"it crashed ({error})"
+            ) from error
+        finally:
+            side.slowest = max(side.slowest, time.monotonic() - started if dealt else 0)
+
+    async def enter(self, case: PythonCase) -> None:
+        if case != self._case:
+            await self._all(self._ask_referee("enter", case), *(self.ask(side, "enter", case) for side in self.sides))
+            self._case = case
+
+    async def weigh(self, case: PythonCase) -> int:
+        """The bytes of a case's inputs, or 0 if that cannot be told without making them."""
+        return int(await self._ask_referee("weigh", case))
+
+    async def draw(self, contents: Contents = "own", *, fresh: bool = False) -> bool:
+        """New inputs at the same addresses: the case's own, or `fresh` ones that no entry can foresee.
+
+        False if the reference cannot take such contents.
+        """
+        deal = await self._ask_referee("deal", contents, int.from_bytes(os.urandom(4)) >> 2 if fresh else None)
+        if deal:
+            self.deal, self._used = deal, False
+        return deal is not None
+
+    async def _tidy_arena(self) -> None:
+        if self._used:
+            await self._ask_referee("reset")
+        self._used = True
+
+    async def warm(self, side: Side) -> Sample:
+        await self._tidy_arena()
+        return _sample(await self.ask(side, "warm", self.deal, self.options.warmup, dealt=True))
+
+    async def call(self, side: Side, manner: Manner) -> tuple[Sample, float]:
+        """With the microseconds that the whole exchange took by the daemon's clock."""
+        await self._tidy_arena()
+        started = time.perf_counter()
+        reply = await self.ask(side, "call", self.deal, manner, dealt=True, brief=manner == "timed")
+        return _sample(reply), (time.perf_counter() - started) * 1e6
+
+    async def rule(self, *, with_task: bool = False) -> Ruling:
+        ruling: Ruling = await self._ask_referee("rule", with_task)
+        return ruling
+
+
+def _sample(reply: object) -> Sample:
+    if not isinstance(reply, Sample):
+        raise RejectedError("invalid", "it interferes with kopt's messages")
+    return reply
+
+
+def _native_neighbours(source: Source) -> tuple[str, ...]:
+    """The C++ and CUDA files that a Python file may read or include: those beside it, and one folder down."""
+    folder = Path(source.path).parent
+    files = itertools.islice(itertools.chain(folder.glob("*.*"), folder.glob("*/*.*")), 20 * _MAX_NEIGHBOURS)
+    native = (
+        str(file) for file in files if file.suffix in _NATIVE_SUFFIXES and not file.is_symlink() and file.is_file()
+    )
+    return tuple(itertools.islice(native, _MAX_NEIGHBOURS))
