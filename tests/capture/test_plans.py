@@ -116,7 +116,7 @@ async def test_another_kernel_of_the_name_does_not_match(executor, write, tmp_pa
 @pytest.mark.parametrize("pool", [0, 1 << 16], ids=["own allocations", "one pool"])
 async def test_structured_indices_run_at_the_captured_shape(executor, write, tmp_path, pool):
     path = write(SPMV)
-    assert "kopt capture" in (await prepare(executor, path)).reason
+    assert (await prepare(executor, path)).builds[0].plan.origin == "inferred"
     capture_spmv(tmp_path, pool=pool)
     prepared = await prepare(executor, path)
     assert timed_launch(prepared).buffers[1].size == (2048 if pool else 1600)
@@ -136,7 +136,7 @@ async def test_structured_indices_run_at_the_captured_shape(executor, write, tmp
 async def test_a_capture_that_cannot_be_replayed_says_why(executor, write, tmp_path, options, phrase):
     path = write(SPMV)
     capture_spmv(tmp_path, **options)
-    assert phrase in (await prepare(executor, path)).reason
+    assert phrase in (await prepare(executor, path)).findings[0].message
 
 
 async def test_lost_contents_are_reported(executor, write, tmp_path):

@@ -102,7 +102,7 @@ def test_check_shows_what_narrows_the_shapes():
 
 
 def test_only_the_unknown_buffers_are_named():
-    body = "if (i >= n) return; float s = 0; for (int j = at[i]; j < at[i + 1]; ++j) s += x[j]; y[i] = s;"
+    body = "if (i >= n) return; float s = 0; for (int j = 0; j < at[i]; ++j) s += x[j]; y[i] = s;"
     text = kernel("const int* at, const float* x, float* y, int n", body, "(n + 63) / 64")
     assert "the extent of `at`, `x`:" in prepared(text).reason
 

@@ -52,6 +52,8 @@ class Allocation(Frozen):
     symbol: str | None = None
     axes: tuple[int, ...] = ()
     given: Given | None = None
+    offsets: bool = False
+    """The contents are sorted, from the first of `values` to the second."""
 
     @property
     def size(self) -> int:

@@ -16,6 +16,12 @@ class Range(Frozen):
 
     low: str
     high: str
+    offsets: bool = False
+    """They are sorted instead: the first is `low` and the last is `high`."""
+
+    @property
+    def bounds(self) -> tuple[str, str]:
+        return self.low, self.high
 
 
 class Buffer(Frozen):

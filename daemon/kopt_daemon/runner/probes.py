@@ -47,11 +47,12 @@ class Recipe(NamedTuple):
     values: tuple[float, float] | None
     given: int = 0
     """The address of contents to copy, if they are not generated."""
+    segments: int = 0
 
     def packed(self) -> bytes:
         low, high = self.values or (0, 0)
         codes = ELEMENT_CODES[self.element], CONTENTS_CODES[self.contents]
-        return struct.pack("<QddiiQ", self.seed, low, high, *codes, self.given)
+        return struct.pack("<QddiiQQ", self.seed, low, high, *codes, self.given, self.segments)
 
 
 class Tally(NamedTuple):

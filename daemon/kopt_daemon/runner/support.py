@@ -26,11 +26,11 @@ def _program(*sources: str) -> Program:
 def cpu_support() -> Binary:
     from kopt_daemon.toolchain.host import compile_for_cpu
 
-    return compile_for_cpu(_program("elements.cuh", "verify.cu", "rounding.cu"), checked=False)
+    return compile_for_cpu(_program("elements.cuh", "offsets.cuh", "verify.cu", "rounding.cu"), checked=False)
 
 
 def gpu_support(arch: str) -> Binary:
-    program = _program("elements.cuh", "verify.cu", "rounding.cu", "measure.cu")
+    program = _program("elements.cuh", "offsets.cuh", "verify.cu", "rounding.cu", "measure.cu")
     cached = state_folder("cache") / f"support-{digest(program.text, arch)}.json"
     try:
         return Binary.model_validate_json(cached.read_bytes())

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.expression import names_in, substitute
-from kopt_daemon.model.plan import Range
 from kopt_daemon.model.shape import WeightedShape
 from kopt_daemon.source.annotations import NULL, Annotations, Argument, Noted
 from kopt_daemon.source.host_scope import HostScope
@@ -29,7 +28,9 @@ def with_constants(annotations: Annotations, scope: HostScope, signature: Signat
         return substitute(expression, {name: str(value) for name, value in values.items() if value is not None})
 
     def resolve_argument(given: Argument) -> Argument:
-        bounds = given.values and Range(low=resolve(given.values.low), high=resolve(given.values.high))
+        bounds = given.values and given.values.model_copy(
+            update={"low": resolve(given.values.low), "high": resolve(given.values.high)}
+        )
         return Argument(given.line, tuple(map(resolve, given.axes)), given.value and resolve(given.value), bounds)
 
     return replace(

@@ -40,7 +40,7 @@ KEYWORDS = {
 
 _LINE = re.compile(r"\s*//+!?\s*kopt\s*:\s*(?P<keyword>\w*)\s*(?P<body>.*?)\s*")
 _ARGUMENT = re.compile(rf"(?P<name>{NAME})\s*(?P<extent>\[.*\])?\s*(?:=\s*(?P<value>.+))?")
-_DRAW = re.compile(r"(randint|uniform)\s*\((.*)\)")
+_DRAW = re.compile(r"(randint|uniform|offsets)\s*\((.*)\)")
 _NAMED_VALUES = {"zeros": "0", "ones": "1"}
 NULL = ("null", "nullptr", "NULL")
 
@@ -162,8 +162,9 @@ def _read_argument(found: Annotations, item: Noted) -> None:
     if value and (draw := _DRAW.fullmatch(value)):
         bounds = split_list(draw[2])
         if len(bounds) != 2:
-            raise InputError(f"`{value}` needs two bounds, the second one excluded: `{draw[1]}(0, n)`.")
-        value, values = None, Range(low=_checked(bounds[0]), high=_checked(bounds[1]))
+            second = "first offset and the last" if draw[1] == "offsets" else "second one excluded"
+            raise InputError(f"`{value}` needs two bounds, the {second}: `{draw[1]}(0, n)`.")
+        value, values = None, Range(low=_checked(bounds[0]), high=_checked(bounds[1]), offsets=draw[1] == "offsets")
     elif value:
         value = _checked(_NAMED_VALUES.get(value, value))
     found.arguments[match["name"]] = Argument(item.line, axes, value, values)

@@ -1,6 +1,7 @@
 """Signs in device code that it handles special inputs. A cue only adds a case; a run decides whether it counts."""
 
 import re
+from collections.abc import Collection
 
 from kopt_daemon.source.tokens import tokens
 
@@ -29,6 +30,13 @@ def tests_pointer(code: str, name: str) -> bool:
 
 def divides_by(code: str, name: str) -> bool:
     return bool(re.search(rf"[/%]=? (?:\( [^;]*?)?\b{re.escape(name)}\b", _spaced(code)))
+
+
+def quotients(code: str, names: Collection[str]) -> dict[str, str]:
+    """Each of the names that is divided by another of them, with that one. No divisor is itself divided."""
+    pairs = re.findall(r"(?<![*/] )\b(\w+) / (?:\w+ \. )?(\w+)", _spaced(code))
+    found = {name: divisor for name, divisor in pairs if name in names and divisor in names and name != divisor}
+    return {name: divisor for name, divisor in found.items() if divisor not in found}
 
 
 def compared_values(code: str, name: str) -> list[int]:

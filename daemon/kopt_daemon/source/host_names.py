@@ -109,7 +109,7 @@ class Names:
         is_call = not variable and suffix[:1] == ["("] and closing(suffix, 0) == len(suffix) - 1
         if is_call and not self._needs_host(name, inner):
             return [*self._callee(name), "(", *inner, ")"]
-        if not suffix and name[0] not in _HOST_LIBRARIES:
+        if not suffix and (name[0] not in _HOST_LIBRARIES or name[-1] in ("Half", "BFloat16")):
             return [name[0], *self._translate_arguments(name[1:])]
         return [self._opaque_value(text, variable, inner).symbol]
 

@@ -56,7 +56,9 @@ def call_chains(site: LaunchSite, unit: Unit) -> list[list[Call]]:
     return list(islice(_chains(unit, [launch]), MAX_CALLERS))
 
 
-def follow(chain: Sequence[Call], unit: Unit, arch: str, presets: Mapping[str, str] = {}) -> HostScope:
+def follow(
+    chain: Sequence[Call], unit: Unit, arch: str, presets: Mapping[str, str] = {}, dispatched: str = "float"
+) -> HostScope:
     """`presets` gives values to the launching function's template parameters."""
     values, scope = Values(), HostScope([])
     caller: tuple[Call, Names] | None = None
@@ -64,7 +66,7 @@ def follow(chain: Sequence[Call], unit: Unit, arch: str, presets: Mapping[str, s
         names = Names(values, unit, call.function, call.offset, arch)
         names.sizes = set(call.arguments)
         names.globals = caller[1].globals if caller else {}
-        walk = Walk(names)
+        walk = Walk(names, dispatched)
         if (function := call.function) and function.body is not None:
             for file, owner in _classes(function, unit):
                 _bind_template(owner, names, None, presets, scope.notes)

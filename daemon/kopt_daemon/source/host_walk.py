@@ -30,8 +30,9 @@ class HostMemset(NamedTuple):
 
 
 class Walk:
-    def __init__(self, names: Names) -> None:
-        self.names = names
+    def __init__(self, names: Names, dispatched: str = "float") -> None:
+        """`dispatched` is the floating-point type that an `AT_DISPATCH` macro is taken to choose."""
+        self.names, self._dispatched = names, dispatched
         self.guards: list[str] = []
         self.memsets: list[HostMemset] = []
         self.allocations: dict[Variable, str] = {}
@@ -81,7 +82,7 @@ class Walk:
         head = self._code[statement.start : opening]
         if dispatch := re.search(r"\bAT_DISPATCH_(\w+)", head):
             name = "index_t" if "INDEX" in dispatch[1] else "scalar_t"
-            self.names.types[name] = "int" if re.match("INDEX|INTEGRAL", dispatch[1]) else "float"
+            self.names.types[name] = "int" if re.match("INDEX|INTEGRAL", dispatch[1]) else self._dispatched
         if parameters := re.search(r"\]\s*\(([^()]*)\)[^()]*$", head):
             for parameter in split_list(parameters[1]):
                 self._simple(parameter, "parameter")

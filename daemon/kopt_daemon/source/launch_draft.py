@@ -75,6 +75,13 @@ class Draft:
     def entry(self) -> tuple[list[Variable], str]:
         return launch_entry(self.launch, self.inputs.variables, list(self.outputs.values()))
 
+    @property
+    def host_code(self) -> str:
+        """What the host computes on the way to the launch, in its own names."""
+        texts = [*self._passed.values(), *self.launch.configuration]
+        texts += [each.value for each in self._values.reach(texts) if each.value]
+        return self._values.written("; ".join(texts))
+
     def _annotated(self, field: Field) -> str | None:
         return given.value if (given := self._given.get(field.name)) else None
 

@@ -3,9 +3,11 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.expression import names_in
 from kopt_daemon.model.shape import Shape
 from kopt_daemon.source.device_queries import device_property
-from kopt_daemon.source.fragments import strip_casts
+from kopt_daemon.source.fragments import strip_casts, wrapped
 from kopt_daemon.source.host_values import SYMBOL, Variable
 from kopt_daemon.source.routes import HostLaunch, UnplannedError
 
@@ -13,6 +15,8 @@ _BLOCK_SIZE = re.compile(r"block_?(size|dim)|threads|tpb|warps", re.IGNORECASE)
 _GEOMETRY = re.compile(r"blocks|grid|shared|sh?mem", re.IGNORECASE)
 _MULTIPROCESSORS = re.compile(r"(?:num|n)_?sms?\b|\bsm_?count|multi_?proc", re.IGNORECASE)
 _EQUALITY = re.compile(rf"\(?({SYMBOL.pattern})\)? == (.+)")
+_OPERAND = rf"(?:{SYMBOL.pattern}|\({SYMBOL.pattern}(?: \* {SYMBOL.pattern})*\))"
+_QUOTIENT = re.compile(rf"({SYMBOL.pattern})\)?((?: / {_OPERAND})+)")
 _INTEGER_TYPE = re.compile(r"auto|(?:(?:unsigned|int|long|short|char|uint|(?:std::)?\w+_t) ?)+")
 _THREADS_BY_AXES = {1: 256, 2: 16, 3: 8}
 
@@ -46,6 +50,8 @@ class Inputs:
         texts = [*arguments.values(), *others]
         for name, text in arguments.items():
             root = self._values.root(text)
+            if root and self._divisors(root, texts) and name not in self._named:
+                continue
             if root and root not in self.variables and self._can_vary(name, root, texts):
                 member = name.rpartition(".")[2]
                 is_free = member == name or member not in (*arguments, *self.dimensions)
@@ -71,6 +77,7 @@ class Inputs:
     def settle(self, texts: Sequence[str], taken: Collection[str]) -> None:
         """Leaves no free variable in `texts`. New dimensions avoid the names in `taken`."""
         while free := self._values.free(texts, self.variables):
+            free.sort(key=lambda each: bool(self._divisors(each, texts)))
             if (value := self._setting(free[0])) is not None:
                 if free[0] in self.block_sizes:
                     self.variables[free[0]] = value
@@ -78,9 +85,41 @@ class Inputs:
                     self._pin(free[0], value)
                 continue
             name = re.sub(r"\W+", "_", self._names_of(free[0])[0], flags=re.ASCII).strip("_") or "size"
+            row = None if name in self._named else self._row_length(free[0], texts)
+            name = re.sub(r"\W+", "_", free[0].name.removesuffix("numel()"), flags=re.ASCII) + "rows" if row else name
             while name in self.dimensions or name in taken:
                 name += "_"
-            self._add_dimension(free[0], name)
+            if row:
+                self.dimensions.append(name)
+                self.give(free[0], f"{name} * {row}")
+            else:
+                self._add_dimension(free[0], name)
+
+    def _divisors(self, count: Variable, texts: Sequence[str]) -> list[str]:
+        """The sizes that a tensor's count of elements is divided by, as in `x.numel() / x.size(-1)`."""
+        values = self._values
+        if not count.name.endswith("numel()"):
+            return []
+        for text in (*texts, *(each.value or "" for each in values.reach(texts))):
+            for quotient in _QUOTIENT.finditer(text):
+                divisors = SYMBOL.findall(quotient[2])
+                is_size = values.free(divisors) and count not in values.reach(divisors)
+                if (
+                    values.root(quotient[1]) is count
+                    and is_size
+                    and not any(map(self._is_block_size, values.free(divisors)))
+                ):
+                    return divisors
+        return []
+
+    def _row_length(self, count: Variable, texts: Sequence[str]) -> str | None:
+        """Such a tensor holds whole rows, so its count is no dimension of its own."""
+        divisors = self._divisors(count, texts)
+        formula = self._values.formula(" * ".join(divisors), self.variables) if divisors else None
+        try:
+            return wrapped(formula) if formula and set(names_in(formula)) <= set(self.dimensions) else None
+        except InputError:
+            return None
 
     def open_block_sizes(self) -> tuple[tuple[str, str], ...]:
         named = ((each.key, re.sub(r"\W+", "_", self._names_of(each)[0], flags=re.ASCII)) for each in self.block_sizes)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.source import Kernel, Source
@@ -48,12 +48,14 @@ class Route:
     chain: Sequence[Call]
     instance: str
     """From an annotation; empty leaves it to the launch."""
+    dispatched: str = "float"
+    """The type that PyTorch's dispatch chooses on the way."""
 
     def follow(self, annotations: Annotations, arch: str) -> HostLaunch:
         """Each call gives a fresh scope, which the caller may change."""
         given = split_list(self.instance.partition("<")[2][:-1])
         presets = dict(zip(self.chain[0].template_arguments, given, strict=False))
-        scope = follow(self.chain, self.unit, arch, presets)
+        scope = follow(self.chain, self.unit, arch, presets, self.dispatched)
         header = annotations.source.text[annotations.kernel.span.start : annotations.kernel.name_span.start]
         instance = _instance(
             self.kernel, header, scope, given or self.chain[0].template_arguments, self.chain[0].arguments
@@ -100,7 +102,22 @@ def find_routes(source: Source, kernel: Kernel, sites: Sequence[LaunchSite], ann
     if annotations.launch and not routes:
         unit, chain = recent_unit(source, kernel.project), [Call(None, kernel.span.end, [], [])]
         return [Route(kernel, unit, None, chain, instance) for instance in instances]
-    return routes
+    typed = (replace(route, dispatched=type) for route in routes if not route.instance for type in _other_types(route))
+    return [*routes, *typed]
+
+
+def _other_types(route: Route) -> list[str]:
+    """What the nearest `AT_DISPATCH` macro instantiates besides `float`."""
+    for call in route.chain:
+        before = route.unit.main.code[call.function.start if call.function else call.offset : call.offset]
+        for head in reversed(re.findall(r"\bAT_DISPATCH_(?:FLOATING|ALL|REDUCED)_[^\[]*", before)):
+            reduced = "REDUCED" in head
+            named = {
+                "at::Half": reduced or bool(re.search(r"_HALF|Half\b", head)),
+                "at::BFloat16": reduced or "BFloat16" in head,
+            }
+            return [*(type for type, is_named in named.items() if is_named), *([] if reduced else ["double"])]
+    return []
 
 
 def guessed_instance(kernel: Kernel) -> str:

@@ -136,6 +136,7 @@ def _allocation(buffer: Buffer, values: Mapping[str, Number], shape: Shape) -> A
         count=int(items) * buffer.lanes,
         alignment=buffer.alignment,
         values=bounds,
+        offsets=bool(buffer.values and buffer.values.offsets),
         symbol=buffer.symbol,
         axes=axes,
         given=buffer.given if buffer.given and buffer.given.shape == shape else None,

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
-from kopt_daemon.analysis.extents import Extents, infer_extents
+from kopt_daemon.analysis.extents import Extents, infer_extents, infer_in_groups
 from kopt_daemon.model.build import Binary
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.expression import evaluate, names_in, substitute
 from kopt_daemon.model.launch import Setup
 from kopt_daemon.model.plan import Buffer, LaunchPlan, Range, Slot, StructSlots
 from kopt_daemon.model.shape import Shape, WeightedShape, format_shape
+from kopt_daemon.source import cues
+from kopt_daemon.source.annotation_checks import AnnotationError
 from kopt_daemon.source.annotations import Annotations, Argument
 from kopt_daemon.source.fragments import wrapped
 from kopt_daemon.source.launch_draft import WHOLE_BUFFER, Draft
@@ -52,6 +54,8 @@ def declare_buffers(signature: Signature, draft: Draft, annotations: Annotations
 def _buffer(field: Field, annotations: Annotations) -> Buffer:
     assert field.element
     given, aligned = annotations.arguments.get(field.name, Argument(0)), annotations.alignments.get(field.name)
+    if given.values and given.values.offsets and field.element.is_float:
+        raise AnnotationError(given.line, f"`{field.name}` holds floats, and offsets are integers. Use `uniform`.")
     return Buffer(
         name=field.name,
         element=field.element,
@@ -93,6 +97,11 @@ def with_extents(plan: LaunchPlan, binary: Binary, draft: Draft, annotations: An
     missing, is_seen = _missing(plan, traced), set(plan.seen) == set(plan.dimensions)
     if not missing and not (is_seen and _excludes(traced, plan.seen)):
         return _completed(plan, traced)
+    code = f"{annotations.source.text[annotations.kernel.span.start : annotations.kernel.span.end]} {draft.host_code}"
+    if missing and (divisors := cues.quotients(code, plan.dimensions)):
+        grouped = _trace(plan, binary, divisors)
+        if not _missing(plan, grouped) and not (is_seen and _excludes(grouped, plan.seen)):
+            return _completed(plan, grouped)
     # Where no formula fits, the program's own sizes still give one true launch.
     if is_seen and not annotations.shapes:
         fixed = _at_seen_shape(plan)
@@ -139,10 +148,12 @@ def _may_index(buffer: Buffer) -> bool:
     return buffer.values is None and not buffer.element.is_float and buffer.element.size > 1
 
 
-def _trace(plan: LaunchPlan, binary: Binary) -> Extents:
+def _trace(plan: LaunchPlan, binary: Binary, divisors: dict[str, str] | None = None) -> Extents:
     # Addresses can be traced where rows overlap, and a fit needs to vary one dimension at a time.
     free = plan.model_copy(update={"assumptions": Constraints(plan.assumptions).without_bounds()})
     sized = [buffer.name for buffer in plan.buffers if buffer.axes]
+    if divisors:
+        return infer_in_groups(binary, lambda shape: bind_plan(free, shape), plan.dimensions, divisors, sized)
     return infer_extents(binary, lambda shape: bind_plan(free, shape), plan.dimensions, plan.seen, sized)
 
 
@@ -158,7 +169,7 @@ def _completed(plan: LaunchPlan, traced: Extents) -> LaunchPlan:
     }
     known = {name: stated[tables[name]] for name in traced.dimensions if tables.get(name) in stated}
     buffers = tuple(_complete(each, traced, known, stated.get(each.name)) for each in plan.buffers)
-    texts = [text for each in buffers for text in (each.extent, *dict(each.values or {}).values())]
+    texts = [text for each in buffers for text in (each.extent, *(each.values.bounds if each.values else ()))]
     added = [name for name in traced.dimensions if any(name in names_in(text) for text in texts)]
     dimensions = (*plan.dimensions, *added)
     assumed = [each for each in traced.assumptions if set(names_in(each)) <= set(dimensions)]
@@ -187,7 +198,7 @@ def _complete(buffer: Buffer, traced: Extents, known: dict[str, str], stated: st
 
 
 def _substituted(values: Range, known: dict[str, str]) -> Range:
-    return Range(low=substitute(values.low, known), high=substitute(values.high, known))
+    return values.model_copy(update={"low": substitute(values.low, known), "high": substitute(values.high, known)})
 
 
 def _simplified(expression: str) -> str:

@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from kopt_daemon.analysis.footprint import trace_footprint
 from kopt_daemon.model.element import Element
 from kopt_daemon.model.errors import InputError
-from kopt_daemon.model.launch import Launch, Pointer
+from kopt_daemon.model.launch import Allocation, Launch, Pointer
 from kopt_daemon.model.shape import Shape, format_shape
 from kopt_daemon.runner.given import is_given
 from kopt_daemon.runner.messages import Case, Contents
@@ -116,17 +117,26 @@ class CaseMaker:
             yield self.case(launch.model_copy(update={"arguments": arguments}), scalars={name: 0})
 
     def _padding(self, launch: Launch) -> Iterator[Case]:
-        """Inferred indices are all valid, yet a kernel may skip those that are not. If it does not, it faults."""
+        """Inferred indices are all valid, yet a kernel may skip those that are not."""
         for buffer in launch.buffers if self.scout.build.plan.origin == "inferred" else ():
-            if buffer.values is None or buffer.element.is_float or buffer.element.size < 4:
+            if buffer.values is None or buffer.offsets or buffer.element.is_float or buffer.element.size < 4:
                 continue
             high = buffer.values[1]
             negative = cues.negative_sentinels(self._code) if buffer.element.startswith("i") else []
             for sentinel in (*negative, high + _FAR_INDEX):
+                if self._follows(launch, buffer, sentinel):
+                    continue
                 padded = buffer.model_copy(update={"values": (sentinel, high)})
                 buffers = tuple(padded if other is buffer else other for other in launch.buffers)
                 edited, but = launch.model_copy(update={"buffers": buffers}), {buffer.name: Contents.PADDED}
                 yield self.case(edited, but=but, guard="start", scalars={"padding": sentinel})
+
+    def _follows(self, launch: Launch, indices: Allocation, sentinel: int) -> bool:
+        """A stray access so far out may land in another buffer, where no guard notices it."""
+        stray = indices.model_copy(update={"values": (sentinel, sentinel + 1)})
+        buffers = tuple(stray if other is indices else other for other in launch.buffers)
+        uses = trace_footprint(self.scout.build.binary, launch.model_copy(update={"buffers": buffers})).buffers
+        return any(use.low < 0 or use.high > each.size for each in buffers if (use := uses.get(each.name)))
 
     def _alignments(self, awkward: Launch, even: Launch) -> Iterator[Case]:
         names = [buffer.name for buffer in even.buffers if not buffer.symbol]

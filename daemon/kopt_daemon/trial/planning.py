@@ -187,7 +187,7 @@ class Planner:
     def _check_used(self, plan: LaunchPlan) -> None:
         """A latency must never be shown beside a dimension that had no effect on it."""
         texts = [*self.draft.inputs.variables.values(), *filter(None, self.draft.values.values())]
-        texts += [text for each in plan.buffers for text in (each.extent, *(dict(each.values or {}).values()))]
+        texts += [text for each in plan.buffers for text in (each.extent, *(each.values.bounds if each.values else ()))]
         used = {name for text in texts for name in names_in(text)}
         for text, line in self._annotations.shapes:
             for name in set(self._annotations.dimensions) - used:

@@ -96,8 +96,8 @@ def _builds(
             if index not in captured.routes:
                 planner = Planner(target, route, annotations)
                 planners.setdefault(planner.identity, (index, planner))[1].stand_for(planner, index)
-        except UnplannedError as error:
-            skipped.append(error)
+        except (UnplannedError, KernelError) as error:
+            skipped.append(_excused(error, route))
     # Under the cap, each instance comes before any second launch of one.
     instances = [planner.instance for _, planner in planners.values()]
     ranks = [instances[:position].count(instance) for position, instance in enumerate(instances)]
@@ -106,12 +106,22 @@ def _builds(
     for index, planner in ranked[:room]:
         try:
             builds.append(planner.build(index, captured.fixed_geometry))
-        except UnplannedError as error:
-            skipped.append(error)
+        except (UnplannedError, KernelError) as error:
+            skipped.append(_excused(error, routes[index]))
     if len(ranked) > room:
         count = f"{len(ranked) - room} of the kernel's {len(ranked) + len(captured.builds)} distinct launches"
         skipped.append(UnplannedError(f"{count}, as kopt takes {MAX_BUILDS}. `// kopt: instance` chooses among them."))
     return builds, skipped
+
+
+def _excused(error: UnplannedError | KernelError, route: Route) -> UnplannedError:
+    """PyTorch's 16-bit types convert more freely than CUDA's, which stand in for them."""
+    if isinstance(error, UnplannedError):
+        return error
+    if route.dispatched == "float":
+        raise error
+    message = error.failure.message.partition("\n")[0]
+    return UnplannedError(f"the dispatch to `{route.dispatched}`, which kopt cannot compile ({message}).")
 
 
 def _unverified_launch(builds: Sequence[Build], routes: Sequence[Route]) -> str | None:

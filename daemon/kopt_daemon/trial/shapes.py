@@ -8,6 +8,7 @@ from kopt_daemon.analysis.footprint import misbehaviour
 from kopt_daemon.model.build import Build
 from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.expression import names_in
 from kopt_daemon.model.launch import Launch
 from kopt_daemon.model.shape import Shape, format_shape
 from kopt_daemon.trial.binding import bind
@@ -26,6 +27,7 @@ _WINDOWS = (3, 2, 1, 2, 5, 1, 3, 1, 4, 2, 7)
 _WIDE_WINDOWS = (9, 17, 33)
 _POWERS = tuple(2**exponent for exponent in range(11))
 
+_PER_SEGMENT = 32
 _FULL_BYTES = 600 << 20
 _FULL_ELEMENTS = 2**26
 _FULL_VOLUME = 2**33
@@ -60,6 +62,20 @@ class ShapeSpace:
     @cached_property
     def _dealt(self) -> tuple[str, ...]:
         return tuple(name for name in self._dimensions if name not in (*self._windows, *self._strides))
+
+    @cached_property
+    def _totals(self) -> set[str]:
+        """The dimensions at which offsets end, such as a sparse matrix's count of entries."""
+        ranges = (buffer.values for buffer in self._build.plan.buffers if buffer.values)
+        return {each.high for each in ranges if each.offsets} & set(self._dimensions)
+
+    @cached_property
+    def _idle(self) -> set[str]:
+        """The dimensions that add no work: strides and, beside a total, its segments and the tables that it indexes."""
+        offsets = [each for each in self._build.plan.buffers if each.values and each.values.high in self._totals]
+        tables = {each.values.high for each in self._build.plan.buffers if each.values and offsets}
+        segments = {name for each in offsets for name in names_in(each.extent)}
+        return {*self._strides, *(tables | segments) - self._totals}
 
     def _satisfying(self, shape: Shape) -> Shape:
         return self._constraints.satisfy(shape) if self._constraints.relate_dimensions else shape
@@ -222,17 +238,19 @@ class ShapeSpace:
         # A small constant in the program is more likely a radius or a count of channels than a size.
         growing = [name for name in self._dealt if name not in seen or seen[name] >= min(64, max(seen.values()))]
         while growing:
-            name = min(growing, key=shape.__getitem__)
+            name = min(growing, key=lambda name: shape[name] / (_PER_SEGMENT if name in self._totals else 1))
             larger = self._satisfying(shape | {name: shape[name] * 2})
             grown = self.bound(larger)
             if grown and launch.size < grown.size <= limit and self._is_moderate(grown) and self.launch(larger):
                 shape, launch = larger, grown
+            elif name in self._totals:  # More segments would only make each shorter.
+                growing = [other for other in growing if other != name and other not in self._idle]
             else:
                 growing.remove(name)
         return shape
 
     def _is_moderate(self, launch: Launch) -> bool:
-        work = volume({name: value for name, value in launch.shape.items() if name not in self._strides})
+        work = volume({name: value for name, value in launch.shape.items() if name not in self._idle})
         return work <= _FULL_VOLUME and all(buffer.count <= _FULL_ELEMENTS for buffer in launch.buffers)
 
 

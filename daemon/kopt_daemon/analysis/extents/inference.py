@@ -1,17 +1,19 @@
 """Decides which buffers hold indices and which dimensions must stay as the program has them, then fits the rest."""
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
 from kopt_daemon.analysis.extents.divisibility import relax
 from kopt_daemon.analysis.extents.formulas import Fit, Formula, IrregularError, fit_formulas, starting_shape
+from kopt_daemon.analysis.extents.loops import HUGE_INDEX, find_lengths, find_offsets, reach
 from kopt_daemon.analysis.extents.prober import NoFitError, Prober
 from kopt_daemon.analysis.extents.products import fit_products
 from kopt_daemon.analysis.footprint import ON_CHIP
 from kopt_daemon.model.build import Binary
-from kopt_daemon.model.expression import names_in
+from kopt_daemon.model.expression import names_in, substitute
 from kopt_daemon.model.launch import Launch
 from kopt_daemon.model.plan import Range
 from kopt_daemon.model.shape import Shape
@@ -19,7 +21,7 @@ from kopt_daemon.model.shape import Shape
 _SMALL_SETTING = 16
 _PROBED_INDICES = 256
 """The range for indices that no extent depends on: the scan has gone past it without harm."""
-_HUGE_INDEX = 30_000
+_TOTAL_NAME = re.compile(r"nnz|non_?zero|edge|total|entries", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Extent:
     read: bool = False
     written: bool = False
     widest: int = 0
+    meanings: Mapping[str, str] = field(default_factory=dict)
+    """What the formula's names stand for, where that is not the dimension itself."""
 
     @property
     def elements(self) -> str:
@@ -37,6 +41,9 @@ class Extent:
 
     def items(self, lanes: int) -> str:
         """The extent in items of `lanes` elements each."""
+        return substitute(self._items(lanes), self.meanings) if self.meanings else self._items(lanes)
+
+    def _items(self, lanes: int) -> str:
         if self.formula is None:
             return "1"
         terms = self.formula.polynomial
@@ -84,10 +91,38 @@ def infer_extents(
     return found
 
 
+def infer_in_groups(
+    binary: Binary,
+    launch_at: Callable[[Shape], Launch],
+    dimensions: Sequence[str],
+    divisors: Mapping[str, str],
+    sized: Collection[str] = (),
+) -> Extents:
+    """For sizes that are whole multiples of others, as query heads are of key heads: their ratios are fitted."""
+
+    def in_groups(shape: Shape) -> Launch:
+        return launch_at(shape | {name: shape[name] * shape[divisor] for name, divisor in divisors.items()})
+
+    found = infer_extents(binary, in_groups, dimensions, None, sized)
+    ratios = {name: f"{name} / {divisor}" for name, divisor in divisors.items()}
+    buffers = {
+        name: replace(
+            each,
+            meanings=ratios,
+            values=each.values and each.values.model_copy(update={"high": substitute(each.values.high, ratios)}),
+        )
+        for name, each in found.buffers.items()
+    }
+    whole = (f"{name} % {divisor} == 0" for name, divisor in divisors.items())
+    return replace(
+        found, buffers=buffers, assumptions=(*whole, *(substitute(each, ratios) for each in found.assumptions))
+    )
+
+
 def _infer(prober: Prober, known: Shape) -> Extents:
     limits = _index_limits(prober, known)
     result = _fit_with(prober, limits, known)
-    if (settled := _settle(limits, result, prober.dimensions)) != limits:
+    if (settled := _settle(limits, result, prober)) != limits:
         with suppress(NoFitError):
             result, limits = _fit_with(prober, settled, known), settled
     buffers, highs = {}, prober.lengths | limits
@@ -95,7 +130,7 @@ def _infer(prober: Prober, known: Shape) -> Extents:
         uses = prober.uses.get(name, [])
         buffers[name] = Extent(
             result.formulas.get(name),
-            Range(low="0", high=highs[name]) if name in highs else None,
+            Range(low="0", high=highs[name], offsets=name in prober.offsets) if name in highs else None,
             any(use.read for use in uses),
             any(use.written for use in uses),
             max((use.widest for use in uses), default=0),
@@ -163,17 +198,20 @@ def _admitting(prober: Prober, result: Fit, known: Shape) -> Fit:
 
 def _index_limits(prober: Prober, known: Shape) -> dict[str, str]:
     """For each buffer of indices, the dimension that its values must stay below."""
+    with suppress(NoFitError):
+        starting_shape(prober, prober.dimensions, {})
+    find_offsets(prober)
     try:
         base = starting_shape(prober, prober.dimensions, {})
     except NoFitError:
         _refuse_structured_data(prober)
         base = _windowed_shape(prober) or starting_shape(prober, prober.dimensions, known)
-    _find_lengths(prober, base)
+    find_lengths(prober, base)
     _refuse_structured_data(prober)
-    limits = {}
+    limits = {name: f"{name}_total" for name in prober.offsets}
     for name, buffer in prober.buffers.items():
         is_free = buffer.values is None and not buffer.element.is_float and buffer.element.size > 1
-        if is_free and name not in prober.lengths and any(use.indexes for use in prober.uses.get(name, ())):
+        if is_free and name not in (*prober.lengths, *limits) and any(use.indexes for use in prober.uses.get(name, ())):
             limits[name] = _guarding_dimension(prober, base, name) or f"{name}_limit"
     return limits
 
@@ -184,35 +222,12 @@ def _windowed_shape(prober: Prober) -> Shape | None:
     return ones if prober.counts(ones) else None
 
 
-def _find_lengths(prober: Prober, base: Shape) -> None:
-    """Loop lengths may be anything where the kernel clamps them to a dimension, so some are drawn past it."""
-
-    def clamps(buffer: str, name: str, shape: Shape) -> bool:
-        below, at, above = (_reach(prober, shape, buffer, shape[name] + extra) for extra in (0, 1, _HUGE_INDEX))
-        return 0 < below < at == above
-
-    for buffer, uses in list(prober.uses.items()):
-        item = prober.buffers[buffer]
-        if item.values is None and not item.element.is_float and any(use.bounds_loop for use in uses):
-            for name, value in base.items():
-                if clamps(buffer, name, base) and clamps(buffer, name, base | {name: 2 * value}):
-                    prober.lengths[buffer] = f"{name} + {name} // 4 + 2"
-                    break
-            prober.limit_values({})
-
-
-def _reach(prober: Prober, shape: Shape, buffer: str, limit: int) -> int:
-    """All that is touched when `buffer` holds the value below `limit`."""
-    prober.limit_values({buffer: str(limit)})
-    return sum((prober.counts(shape) or {}).values())
-
-
 def _refuse_structured_data(prober: Prober) -> None:
     plain = {name for name, uses in prober.uses.items() if not any(use.follows_data for use in uses)}
     steered = prober.buffers.keys() - plain
     for name, uses in prober.uses.items():
         buffer = prober.buffers[name]
-        is_free = buffer.values is None and name not in prober.lengths
+        is_free = buffer.values is None and name not in (*prober.lengths, *prober.offsets)
         if is_free and any(use.bounds_loop and not use.atomic for use in uses):
             raise NoFitError(f"the values in `{name}` decide how long a loop runs", name, *steered)
         tables = sorted({table for use in uses for table in use.indexes} - {ON_CHIP})
@@ -226,8 +241,8 @@ def _guarding_dimension(prober: Prober, base: Shape, buffer: str) -> str | None:
     """The dimension that the kernel keeps indices below, or the length of a row that it goes through anyway."""
 
     def is_edge(shape: Shape, value: int) -> bool:
-        below, at, above = (_reach(prober, shape, buffer, value + step) for step in (-1, 0, 1))
-        return below == at < above or below < at >= max(above, _reach(prober, shape, buffer, _HUGE_INDEX))
+        below, at, above = (reach(prober, shape, buffer, value + step) for step in (-1, 0, 1))
+        return below == at < above or below < at >= max(above, reach(prober, shape, buffer, HUGE_INDEX))
 
     for name, value in base.items():
         if is_edge(base, value) and is_edge(base | {name: 2 * value}, 2 * value):
@@ -235,17 +250,20 @@ def _guarding_dimension(prober: Prober, base: Shape, buffer: str) -> str | None:
     return None
 
 
-def _settle(limits: Mapping[str, str], result: Fit, dimensions: Sequence[str]) -> dict[str, str]:
+def _settle(limits: Mapping[str, str], result: Fit, prober: Prober) -> dict[str, str]:
     """Replaces a new dimension by what the fit shows it to be: an array's length, a row's, or an unused parameter."""
+    dimensions = prober.dimensions
     used = {name for formula in result.formulas.values() for name in names_in(str(formula))}
     unused = [name for name in dimensions if name not in used and name not in result.pinned]
+    totals = dict(zip((limits[name] for name in prober.offsets), filter(_TOTAL_NAME.search, unused), strict=False))
+    unused = [name for name in unused if name not in totals.values()]
+    # With no such name, a total stays a dimension of its own unless nothing else could take the parameter.
+    others = [limit for name, limit in limits.items() if name not in prober.offsets]
+    others = others or [limit for limit in limits.values() if limit not in totals]
     meanings = {
         **{limit: str(_PROBED_INDICES) for limit in limits.values() if limit not in used},
-        **(
-            dict.fromkeys(limits.values(), unused[0])
-            if len(unused) == len(limits) == 1 and used.issuperset(limits.values())
-            else {}
-        ),
+        **({others[0]: unused[0]} if len(unused) == len(others) == 1 and others[0] in used else {}),
+        **totals,
         **{width: stride for stride, width in result.strides if stride in dimensions},
         **{name: str(limit) for name, limit in result.limits.items()},
     }

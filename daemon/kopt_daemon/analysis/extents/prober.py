@@ -7,6 +7,7 @@ from typing import TypeAlias
 from kopt_daemon.analysis.footprint import (
     TOO_LONG,
     BufferUse,
+    Footprint,
     footprints_at_other_thresholds,
     misbehaviour,
     trace_footprint,
@@ -36,6 +37,15 @@ class NoFitError(Exception):
         """Those that it is about; none if it may be about any."""
 
 
+def _with_offset_counts(launch: Launch, counts: Counts) -> Launch:
+    if not any(each.offsets for each in launch.buffers):
+        return launch
+    buffers = (
+        each.model_copy(update={"count": counts.get(each.name, 2)}) if each.offsets else each for each in launch.buffers
+    )
+    return launch.model_copy(update={"buffers": tuple(buffers)})
+
+
 class Prober:
     def __init__(self, binary: Binary, launch_at: Callable[[Shape], Launch], dimensions: tuple[str, ...]) -> None:
         self.binary, self.launch_at, self.dimensions = binary, launch_at, dimensions
@@ -48,6 +58,8 @@ class Prober:
         """Buffers that count as untouched."""
         self.lengths: dict[str, str] = {}
         """For each buffer of loop lengths, the expression that its values stay below."""
+        self.offsets: dict[str, str] = {}
+        """For each buffer of sorted offsets, where they end unless a limit says otherwise."""
         self._limits: dict[str, str] = {}
         self._seen: dict[tuple[tuple[str, int], ...], Counts | None] = {}
         self._work = 0.0
@@ -73,8 +85,11 @@ class Prober:
         if min(*geometry.grid, *geometry.block) < 1 or math.prod(geometry.block) > 1024:
             self.trouble = f"{REFUSED} ({geometry} at {format_shape(shape)})"
             return None
-        ranges = {name: (0, evaluate(limit, shape)) for name, limit in (self.lengths | self._limits).items()}
-        buffers = (item.model_copy(update={"values": ranges.get(item.name, item.values)}) for item in launch.buffers)
+        ranges = {
+            name: {"values": (0, evaluate(limit, shape)), "offsets": name in self.offsets}
+            for name, limit in (self.lengths | self.offsets | self._limits).items()
+        }
+        buffers = (item.model_copy(update=ranges.get(item.name)) for item in launch.buffers)
         return launch.model_copy(update={"buffers": tuple(buffers)}) if ranges else launch
 
     def counts(self, shape: Shape) -> Counts | None:
@@ -93,10 +108,16 @@ class Prober:
         buffers = tuple(item.model_copy(update={"count": counts.get(item.name, 1)}) for item in launch.buffers)
         return misbehaviour(self.binary, launch.model_copy(update={"buffers": buffers})) is not None
 
+    def _spread_out(self, launch: Launch, footprint: Footprint) -> list[Footprint]:
+        """The first trace puts every item in the first segment, and so learns how many there are to share them."""
+        offsets = (each for each in launch.buffers if each.offsets and each.name in footprint.buffers)
+        counts = {each.name: footprint.buffers[each.name].high // each.element.size for each in offsets}
+        return [trace_footprint(self.binary, _with_offset_counts(launch, counts))] if counts else []
+
     def _trace(self, launch: Launch, shape: Shape) -> Counts | None:
         if self._work > _WORK:
             raise NoFitError(TOO_LONG)
-        footprint = trace_footprint(self.binary, launch)
+        footprint = trace_footprint(self.binary, _with_offset_counts(launch, {}))
         self._work += footprint.work + _WORK_PER_TRACE
         self.buffers = self.buffers or {buffer.name: buffer for buffer in launch.buffers}
         for name, use in footprint.buffers.items():
@@ -109,7 +130,8 @@ class Prober:
             self.trouble = fault if runs_away else footprint.reason or fault
             return None
         highs: dict[str, int] = {}
-        for each in (footprint, *footprints_at_other_thresholds(self.binary, launch)):
+        others = [*footprints_at_other_thresholds(self.binary, launch), *self._spread_out(launch, footprint)]
+        for each in (footprint, *others):
             highs |= {name: max(use.high, highs.get(name, 0)) for name, use in each.buffers.items()}
         highs |= dict.fromkeys(self.ignored, 0)
         return {buffer.name: -(-highs.get(buffer.name, 0) // buffer.element.size) for buffer in launch.buffers}

@@ -88,7 +88,7 @@ class _Thread(Machine):
         if site.kind == "store" and self.stored < end <= _OUTPUT_BYTES:
             self.stored = end
 
-    def guess(self, site: Site, region: int, kind: Type) -> Lanes:
+    def guess(self, site: Site, region: int, kind: Type, offset: Lanes) -> Lanes:
         raise EvaluationError("it reads memory whose contents are not known")
 
     def stop(self, index: int) -> None:

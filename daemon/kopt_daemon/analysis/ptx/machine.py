@@ -43,7 +43,7 @@ class Machine(ABC):
         """The active threads access `site.offset` past `base`, which is an offset if the site's space is shared."""
 
     @abstractmethod
-    def guess(self, site: Site, region: int, kind: Type) -> Lanes:
+    def guess(self, site: Site, region: int, kind: Type, offset: Lanes) -> Lanes:
         """What a load gives from a region that has no storage."""
 
     @abstractmethod

@@ -162,7 +162,7 @@ def memory_step(site: Site, layout: Layout) -> Step | None:
         storage = machine.storage.get(region) if site.kind == "load" else None
         for place, result in enumerate(results):
             at = offset + place * kind.itemsize if place else offset
-            machine.write(result, storage.read(at, kind) if storage else machine.guess(site, region, kind))
+            machine.write(result, storage.read(at, kind) if storage else machine.guess(site, region, kind, at))
 
     def store(machine: Machine) -> None:
         region, offset = locate(machine)

@@ -123,13 +123,16 @@ class Tracer(Machine):
             data = _bytes_of(argument.element, argument.value)
         contents[offset : offset + len(data)] = data
 
-    def guess(self, site: Site, region: int, kind: Type) -> Lanes:
+    def guess(self, site: Site, region: int, kind: Type, offset: Lanes) -> Lanes:
         if site.kind == "atomic" and kind.kind != "f":  # counts up from zero, so that work queues run dry
             taken = np.ones(self.lane_count, np.bool_) if self.active is None else self.active
             ends = self._counts.get(site, 0) + np.cumsum(taken)
             self._counts[site] = int(ends[-1])
             return kind.type(ends - 1)
         buffer = self.buffers.get(region)
+        if buffer and buffer.offsets and buffer.values:
+            (low, high), segments = map(int, buffer.values), max(buffer.count - 1, 1)
+            return kind.type(low + np.clip(offset // buffer.element.size, 0, segments) * (high - low) // segments)
         item = _bytes_of(buffer.element, _plausible(buffer, self.fill)) if buffer else b"\0"
         return np.frombuffer(item * 8, kind, 1)[0]
 

@@ -15,6 +15,7 @@ struct Recipe {
     double low, high;  // The valid values, if low < high.
     int element, contents;
     char* given;  // The contents themselves, where a capture or a function gave them.
+    u64 segments;  // One less than the count, for sorted offsets; else 0.
 };
 
 __device__ inline bool is_float(int element) { return element >= KOPT_F16; }
@@ -152,11 +153,14 @@ __device__ inline u64 nonfinite(int element, u64 random) {
     return infinity | (random % 3 == 1 ? 1ull << sign : random % 3 == 2 ? 1ull << (fraction - 1) : 0);
 }
 
+__device__ inline long long draw_offset(const Recipe& recipe, u64 i);
+
 __device__ inline u64 generate(const Recipe& recipe, u64 i) {
     int element = recipe.element;
     u64 mask = ~0ull >> (64 - 8 * size_of(element)), random = mix(recipe.seed, i);
     if (recipe.contents == KOPT_POISON) return (is_float(element) ? ~0ull : 0xa5a5a5a5a5a5a5a5ull) & mask;
     if (recipe.given) return load(View{recipe.given, element}, i);
+    if (recipe.segments) return (u64)draw_offset(recipe, i) & mask;
     if (recipe.contents == KOPT_PADDED) return (long long)(i % 8 ? unit(random) * recipe.high : recipe.low) & mask;
     if (recipe.low < recipe.high) {
         double offset = draw_position(recipe, random) * (recipe.high - recipe.low);

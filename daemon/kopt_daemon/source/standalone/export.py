@@ -102,5 +102,6 @@ def _described(buffer: Buffer, plan: LaunchPlan) -> str:
     if not buffer.symbol and is_portable(buffer.extent):
         text += f"[{', '.join(buffer.axes) or buffer.extent}]"
     if (values := buffer.values) and is_portable(f"{values.low} + {values.high}"):
-        text += f" = {'uniform' if buffer.element.is_float else 'randint'}({values.low}, {values.high})"
+        draw = "offsets" if values.offsets else "uniform" if buffer.element.is_float else "randint"
+        text += f" = {draw}({values.low}, {values.high})"
     return text

@@ -11,6 +11,7 @@
 #include <optional>
 #include <sstream>
 #include <string>
+#include <type_traits>
 #include <vector>
 
 namespace kopt {
@@ -71,6 +72,7 @@ struct Buffer {
     Element element;
     size_t count;
     double low, high;
+    bool offsets;  // Sorted, from low to high.
     void* device = nullptr;
     void* pristine = nullptr;
 
@@ -92,6 +94,12 @@ struct Buffer {
                 state = state * 6364136223846793005ull + 1442695040888963407ull;
                 const double value = low + (high - low) * ((state >> 11) * 0x1p-53);
                 reinterpret_cast<T*>(host.data())[i] = T(is_float() ? value : std::floor(value));
+            }
+            if constexpr (std::is_integral_v<T>) {
+                if (!offsets) return;
+                T* values = reinterpret_cast<T*>(host.data());
+                std::sort(values, values + count);
+                values[0] = T(low), values[count - 1] = T(high);
             }
         });
         require(cudaMemcpy(pristine, host.data(), bytes(), cudaMemcpyHostToDevice));
@@ -117,9 +125,9 @@ struct Job {
     std::optional<Tolerance> tolerance;
     cudaEvent_t start, stop;
 
-    void add(const char* name, Element element, double count, double low, double high) {
+    void add(const char* name, Element element, double count, double low, double high, bool offsets = false) {
         assume(count >= 1 && count < 1e14, std::string(name) + " has a size that fits in memory");
-        buffers.push_back({name, element, (size_t)count, low, high});
+        buffers.push_back({name, element, (size_t)count, low, high, offsets});
     }
 
     void add(const char* name, Element element, double count) {
