@@ -32,9 +32,9 @@ EVENTS = [
 def test_kernels_are_summed_on_the_line_and_operator_that_launched_them():
     shares = kernel_shares(EVENTS[::-1], on_gpu=True)
     assert [(each.name, each.line, each.operator, each.calls, each.share, each.position) for each in shares] == [
-        ("mine", 9, "", 2, 0.8, 2),
+        ("mine", 9, "", 2, 0.8, 1),
         ("add_kernel", 7, "aten::conv2d", 1, 0.15, 0),
-        ("Memset (Device)", 7, "aten::conv2d", 1, 0.05, None),
+        ("Memset (Device)", 7, "aten::conv2d", 1, 0.05, 0),
     ]
     assert (shares[0].geometry.grid, shares[0].longest_us) == ((8, 1, 1), 50)
 

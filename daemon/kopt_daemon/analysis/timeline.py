@@ -2,7 +2,7 @@
 
 import bisect
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -23,7 +23,7 @@ class _Work:
     event: Event
     line: int | None
     operator: str
-    position: int | None
+    position: int = 0
 
 
 def kernel_shares(events: Sequence[Event], on_gpu: bool) -> tuple[KernelShare, ...]:
@@ -37,11 +37,15 @@ def kernel_shares(events: Sequence[Event], on_gpu: bool) -> tuple[KernelShare, .
 
 def bare_name(kernel: str) -> str:
     """`void at::native::reduce_kernel<512, ...>(...)` as `reduce_kernel`."""
-    head = re.split(r"[<(]", kernel.replace("(anonymous namespace)", "").removeprefix("void "))[0]
-    name = head.rpartition("::")[2].strip() or kernel
+    name = _function(kernel)
     # CUTLASS wraps every kernel in one template, and only the argument says which it is.
     wrapped = re.search(r"<(\w+)>", kernel) if re.fullmatch(r"Kernel\d?", name) else None
     return wrapped[1] if wrapped else name
+
+
+def _function(kernel: str) -> str:
+    head = re.split(r"[<(]", kernel.replace("(anonymous namespace)", "").removeprefix("void "))[0]
+    return head.rpartition("::")[2].strip() or kernel
 
 
 def _work(spans: list[Event], on_gpu: bool) -> Iterator[_Work]:
@@ -56,16 +60,16 @@ def _work(spans: list[Event], on_gpu: bool) -> Iterator[_Work]:
         return int(mark["name"].removeprefix(LINE_MARK)) if mark else None
 
     if not on_gpu:
-        yield from (_Work(each, line_at(each["ts"]), each["name"], None) for each in operators)
+        yield from (_Work(each, line_at(each["ts"]), each["name"]) for each in operators)
         return
     launched = {launch.get("args", {}).get("correlation"): launch["ts"] for launch in of(*_LAUNCHES)}
-    position = 0
+    earlier = Counter[str]()
     for event in of(*_DEVICE_WORK):
-        is_kernel, time = event["cat"] == "kernel", launched.get(event.get("args", {}).get("correlation", -1))
+        function, time = _function(event["name"]), launched.get(event.get("args", {}).get("correlation", -1))
         operator = None if time is None else _last_begun(operators, time)
         name = operator["name"] if operator and time <= operator["ts"] + operator["dur"] else ""
-        yield _Work(event, None if time is None else line_at(time), name, position if is_kernel else None)
-        position += is_kernel
+        yield _Work(event, None if time is None else line_at(time), name, earlier[function])
+        earlier[function] += 1
 
 
 def _outermost(spans: list[Event]) -> Iterator[Event]:
@@ -97,5 +101,6 @@ def _share(group: list[_Work], busy: float) -> KernelShare:
         geometry=geometry,
         registers=details.get("registers per thread"),
         longest_us=event["dur"],
+        function=_function(event["name"]),
         position=longest.position,
     )

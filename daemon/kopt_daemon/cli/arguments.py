@@ -71,7 +71,9 @@ def _add_inspection(add: _AddCommand) -> None:
 
     profile = add("profile", "measure:profile", "name each kernel's bottleneck")
     _kernel_flags(profile)
+    _optional(profile.add_argument("candidate", metavar="[CANDIDATE]", help="a Python candidate, beside its problem"))
     _shape_flags(profile)
+    _python_flags(profile)
 
     compare = add("compare", "measure:compare", "verify an edited kernel and time it against the original")
     _kernel_flags(compare, "ORIGINAL")
@@ -106,6 +108,11 @@ def _add_search(add: _AddCommand) -> None:
     _shape_flags(optimize)
     _search_flags(optimize)
     _task_flags(optimize)
+    _optional(optimize.add_argument("candidate", metavar="[CANDIDATE]", help="a Python solution to start from"))
+    _python_flags(optimize)
+    _solution_flags(optimize)
+    optimize.add_argument("--for-gpu", metavar="'H100, Triton 3.6'", help="write Python for a GPU that is elsewhere")
+    optimize.add_argument("--fresh", action="store_true", help="start a folder of problems over")
 
     sweep = add("sweep", "sweep:sweep", "check and time every combination of the constants that you name")
     _kernel_flags(sweep)
@@ -120,13 +127,21 @@ def _add_search(add: _AddCommand) -> None:
     _gate_flags(sweep)
 
     resume = add("resume", "search:resume", "continue a run")
-    resume.add_argument("run", nargs="?", metavar="RUN", help=f"an exported folder, {_RUN_HELP}")
+    resume.add_argument("run", nargs="?", metavar="RUN", help=f"an export, a folder of problems, {_RUN_HELP}")
     resume.add_argument("--extra-iters", type=whole_number, default=0, metavar="N", help="allow N more rounds")
     _device_flag(resume)
     _search_flags(resume)
+    _solution_flags(resume)
+    resume.add_argument("--unconfined", action="store_true", help="run Python with no isolation, at your own risk")
 
     apply = add("apply", "search:apply", "write a run's result into its file")
     apply.add_argument("run", nargs="?", metavar="RUN", help=_RUN_HELP)
+    apply.add_argument("-o", "--output", metavar="FILE.py", help="write a Python solution here instead")
+
+
+def _solution_flags(command: _Parser) -> None:
+    command.add_argument("-o", "--output", metavar="PATH", help="where a Python solution goes, or those of a folder")
+    command.add_argument("--jobs", type=whole_number, default=4, metavar="N", help="problems of a folder at once")
 
 
 def _add_drafting(add: _AddCommand) -> None:

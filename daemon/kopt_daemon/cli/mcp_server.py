@@ -86,9 +86,8 @@ class _Tools:
         max_seconds: float | None = None,
     ) -> Result:
         """Search for a faster, verified version of one kernel. Returns a unified diff as `patch`; writes no source."""
-        return await self._run(
-            context, "optimize", [file], kernel=kernel, shapes=shapes, device=device, llm=llm, max_seconds=max_seconds
-        )
+        flags = {"kernel": kernel, "shapes": shapes, "device": device, "llm": llm, "max_seconds": max_seconds}
+        return await self._run(context, "optimize", [file], output="-", **flags)
 
     async def history(self, context: Context, file: File, kernel: KernelName = None) -> Result:
         """List the measured latency of each version of a file's kernels, oldest first."""

@@ -29,7 +29,7 @@ async def check(session: Session) -> Answer:
 async def bench(session: Session) -> Answer:
     options = session.options
     named = [each for each in (options.file, options.candidate) if each is not None]
-    fields = None if _is_python(options, named, most=1) else session.kernel_fields()
+    fields = None if takes_as_python(options, named, most=1) else session.kernel_fields()
     if options.fail_slower is not None and not options.baseline:
         raise InputError("--fail-slower needs --baseline FILE. Make one with --save-baseline FILE.")
     baseline = Baseline.load(options.baseline, options.fail_slower) if options.baseline else None
@@ -48,6 +48,11 @@ async def bench(session: Session) -> Answer:
 
 
 async def profile(session: Session) -> Answer:
+    options = session.options
+    if takes_as_python(options, [each for each in (options.file, options.candidate) if each is not None], most=1):
+        from kopt_daemon.cli import python_profile
+
+        return await python_profile.profile(session)
     report = await session.call(ProfileRequest(**session.kernel_fields()))
     return Answer(report.model_dump(mode="json"), partial(draw_analysis, report=report))
 
@@ -59,7 +64,7 @@ async def compare(session: Session) -> Answer:
     ]
     if not 2 <= len(named) <= 3:
         raise InputError("Name the ORIGINAL and the CANDIDATE. See `kopt compare --help`.")
-    if _is_python(options, named, most=2):
+    if takes_as_python(options, named, most=2):
         from kopt_daemon.cli import python
 
         return await python.compare(session, named)
@@ -69,7 +74,7 @@ async def compare(session: Session) -> Answer:
     return Answer(outcome.model_dump(mode="json"), partial(draw_outcome, outcome=outcome), int(outcome.rejected))
 
 
-def _is_python(options: Namespace, named: list[str], most: int) -> bool:
+def takes_as_python(options: Namespace, named: list[str], most: int) -> bool:
     """With --kernel or --line, a .py file stands for the CUDA in its strings. CUDA takes at `most` so many files."""
     if options.kernel is None and options.line is None and is_python_target(named[0]):
         return True

@@ -5,7 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kopt_daemon.cli.command import Answer, Session, open_source, short_path
+from kopt_daemon.cli.command import Answer, Session, open_source, plain_path, short_path
+from kopt_daemon.cli.measure import takes_as_python
 from kopt_daemon.cli.transfer import RUN_FILE, import_run
 from kopt_daemon.cli.views import draw_run
 from kopt_daemon.model.errors import InputError
@@ -13,14 +14,27 @@ from kopt_daemon.model.records import RunRecord
 from kopt_daemon.model.run import Commission, Offer, Run
 from kopt_daemon.model.settings import Settings
 from kopt_daemon.model.source import FileChange
-from kopt_daemon.service.protocol import LoadRunRequest, OptimizeRequest, ResumeRequest
+from kopt_daemon.service.protocol import ListRunsRequest, LoadRunRequest, OptimizeRequest, ResumeRequest
 from kopt_daemon.source.files import write_changes
+from kopt_daemon.source.python_targets import is_python_target
 
 if TYPE_CHECKING:
     from kopt_daemon.cli.screen import Screen
 
 
 async def optimize(session: Session) -> Answer:
+    options = session.options
+    if Path(options.file).expanduser().is_dir() and not is_python_target(options.file):
+        from kopt_daemon.cli import suite
+
+        return await suite.optimize(session)
+    if takes_as_python(options, [each for each in (options.file, options.candidate) if each is not None], most=1):
+        from kopt_daemon.cli import python_search
+
+        return await python_search.optimize(session)
+    _refuse_output(options.output)
+    if options.for_gpu:
+        raise InputError("--for-gpu is for Python targets. Leave it out.")
     commission = Commission(operator=session.options.operator, task=session.options.task or "")
     run = await session.call(OptimizeRequest(**session.kernel_fields(), commission=commission))
     return conclude(run, session.options.apply)
@@ -30,17 +44,39 @@ async def resume(session: Session) -> Answer:
     wanted = session.options.run
     if wanted and Path(wanted, RUN_FILE).is_file():
         wanted = (await import_run(session, Path(wanted, RUN_FILE)))[0]
-    record = await session.call(LoadRunRequest(run=wanted))
+    in_folder = await _latest_in_folder(session, wanted) if wanted and Path(wanted).is_dir() else None
+    record = await session.call(LoadRunRequest(run=in_folder.run_id if in_folder else wanted))
+    run, options = record.run, session.options
     settings, key = _resumed_settings(session, record)
-    run = await session.call(ResumeRequest(run_id=record.run.run_id, settings=settings, api_key=key))
-    return conclude(run, session.options.apply)
+    if run.suite and (wanted is None or (in_folder and in_folder.file != str(plain_path(wanted)))):
+        from kopt_daemon.cli import suite
+
+        return await suite.resume(session, run, settings, key)
+    if not run.python:
+        _refuse_output(options.output)
+    request = ResumeRequest(run_id=run.run_id, settings=settings, api_key=key, unconfined=options.unconfined)
+    return conclude(await session.call(request), options.apply, options.output)
+
+
+async def _latest_in_folder(session: Session, wanted: str) -> Run | None:
+    """Of a folder of problems, or of a task's folder."""
+    folder, runs = str(plain_path(wanted)), (await session.call(ListRunsRequest())).runs
+    return next((run for run in runs if folder in (run.file, run.suite and run.suite.folder)), None)
+
+
+def _refuse_output(output: str | None) -> None:
+    if output not in (None, "-"):
+        raise InputError("-o is for Python targets. A CUDA kernel's result is a patch, which --apply writes.")
 
 
 async def apply(session: Session) -> Answer:
     run = (await session.call(LoadRunRequest(run=session.options.run))).run
     if not run.offer:
         raise InputError(f"The run {run.run_id} has no result to apply. `kopt list --accepted` shows those that do.")
-    return conclude(run, apply=True)
+    output = session.options.output
+    if not run.python:
+        _refuse_output(output)
+    return conclude(run, apply=output is None, output=output)
 
 
 def _resumed_settings(session: Session, record: RunRecord) -> tuple[Settings, str | None]:
@@ -66,12 +102,19 @@ def _resumed_settings(session: Session, record: RunRecord) -> tuple[Settings, st
         "KOPT_MAX_TOKENS": budget.tokens,
         "KOPT_MAX_COST": budget.cost,
     }
-    settings, key = session.settings(Path(record.run.file).parent, remembered | session.flags())
+    run = record.run
+    file = run.python.problem.reference.path if run.python else run.file
+    folder = Path(run.suite.folder) if run.suite else Path(file).parent
+    settings, key = session.settings(folder, remembered | session.flags())
     extended = settings.budget.model_copy(update={"rounds": settings.budget.rounds + session.options.extra_iters})
     return settings.model_copy(update={"project": stored.project, "budget": extended}), key
 
 
-def conclude(run: Run, apply: bool) -> Answer:
+def conclude(run: Run, apply: bool, output: str | None = None) -> Answer:
+    if run.python:
+        from kopt_daemon.cli import python_search
+
+        return python_search.conclude(run, apply, output)
     changes = _against_disk(run.offer, run) if run.offer and apply else []
     try:
         write_changes(changes)

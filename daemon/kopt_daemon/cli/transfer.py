@@ -27,6 +27,8 @@ async def export(session: Session) -> Answer:
     if record is None:
         return _tally("Exported", await _export_store(session, folder), f" to {folder}.", folder=str(folder))
     _write_run(folder, record)
+    if record.run.python:
+        return _tally("Exported", {"run": 1}, f" to {folder}.", folder=str(folder), runner=None)
     try:
         runner = await session.call(protocol.RunnerRequest(run_id=record.run.run_id))
     except KoptError as error:
@@ -88,8 +90,9 @@ def _write_run(folder: Path, record: RunRecord) -> None:
     report = io.StringIO()
     draw_record(Screen(report), record)
     files = {"report.txt": report.getvalue(), "best.patch": record.run.patch}
-    files |= {f"versions/v{version.number}.cu": version.text for version in record.versions}
-    files["best.cu"] = record.versions[record.run.offer.version].text if record.run.offer else None
+    suffix = "py" if record.run.python else "cu"
+    files |= {f"versions/v{version.number}.{suffix}": version.text for version in record.versions}
+    files[f"best.{suffix}"] = record.versions[record.run.offer.version].text if record.run.offer else None
     files["experiments.jsonl"] = "".join(f"{experiment.model_dump_json()}\n" for experiment in experiments(record))
     for exchange in record.exchanges:
         files |= {

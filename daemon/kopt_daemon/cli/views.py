@@ -46,11 +46,11 @@ def draw_analysis(screen: Screen, report: FileReport) -> None:
             where = f" at {format_shape(timing.shape)}" + (f" on {report.device.name}" if report.device else "")
             screen.line("  ", (format_latency(timing.median_us), "bold"), where)
         if kernel.diagnosis:
-            _draw_diagnosis(screen, kernel.diagnosis)
+            draw_diagnosis(screen, kernel.diagnosis)
         if kernel.reason and not any(finding.message in kernel.reason for finding in kernel.findings):
             screen.line(("  " + kernel.reason, "yellow"))
         for finding in kernel.findings:
-            _draw_finding(screen, file, finding)
+            draw_finding(screen, file, finding)
     for note in dict.fromkeys(kernel.diagnosis.note for kernel in report.kernels if kernel.diagnosis):
         if note:
             screen.line((f"\n{note}", "yellow"))
@@ -160,7 +160,7 @@ def _resources(kernel: KernelReport) -> list[str]:
     return facts + [f"{size:,} B {what}" for size, what in sizes if size]
 
 
-def _draw_diagnosis(screen: Screen, diagnosis: Diagnosis) -> None:
+def draw_diagnosis(screen: Screen, diagnosis: Diagnosis) -> None:
     screen.line("  ", (diagnosis.label, "bold"), f": {diagnosis.summary}")
     if room := diagnosis.headroom:
         screen.line(f"  {describe_headroom(room)}")
@@ -168,7 +168,7 @@ def _draw_diagnosis(screen: Screen, diagnosis: Diagnosis) -> None:
         screen.line((f"  Nsight Compute report: {diagnosis.report_path}", "dim"))
 
 
-def _draw_finding(screen: Screen, file: str, finding: Finding) -> None:
+def draw_finding(screen: Screen, file: str, finding: Finding) -> None:
     tag = f" [{finding.code}, {finding.basis}]"
     screen.line(f"  {file}:{finding.line}: ", status_word(finding.severity), f": {finding.message}", (tag, "dim"))
     for detail in filter(None, (finding.evidence, finding.fix and f"Fix: {finding.fix}")):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from kopt_daemon.model.breakdown import Breakdown
 from kopt_daemon.model.build import Prepared
 from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.finding import Diagnosis, Finding
@@ -57,3 +58,8 @@ class Executor(Protocol):
         self, problem: PythonProblem, candidate: PythonEntry, options: PythonOptions, old: PythonEntry | None = None
     ) -> Outcome:
         """The gate for Python: verifies the candidate, then times it against `old`, or else the eager reference."""
+
+    async def profile_python(
+        self, problem: PythonProblem, entry: PythonEntry | None, options: PythonOptions, counters: bool
+    ) -> Breakdown:
+        """Each kernel's share of a call, and the dominant one's bottleneck: with `counters`, from Nsight Compute."""

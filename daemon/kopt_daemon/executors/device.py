@@ -13,6 +13,7 @@ from kopt_daemon.executors.python import PythonCard
 from kopt_daemon.executors.turns import Priority, Turns, card_lock
 from kopt_daemon.executors.workers import Workers
 from kopt_daemon.model.base import digest
+from kopt_daemon.model.breakdown import Breakdown
 from kopt_daemon.model.build import Binary, Build, Prepared, Program
 from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.errors import InputError, UnavailableError
@@ -28,6 +29,7 @@ from kopt_daemon.source.preprocess import file_stamp
 from kopt_daemon.trial.binding import bind
 from kopt_daemon.trial.gate import Trial
 from kopt_daemon.trial.profile import profile
+from kopt_daemon.trial.python.profile import PythonProfiler
 from kopt_daemon.trial.replaying import replay_command
 from kopt_daemon.trial.rig import Rig
 from kopt_daemon.trial.scout import ORIGINAL_SECONDS, Scout
@@ -175,3 +177,15 @@ class DeviceExecutor(Builder):
         self, problem: PythonProblem, candidate: PythonEntry, options: PythonOptions, old: PythonEntry | None = None
     ) -> Outcome:
         return await self._python.judge(problem, candidate, options, old)
+
+    @again_if_killed
+    async def profile_python(
+        self, problem: PythonProblem, entry: PythonEntry | None, options: PythonOptions, counters: bool
+    ) -> Breakdown:
+        if self.facts.is_gpu and not self._known_ceilings:
+            async with self._device(Priority.VERDICT):
+                await self._ceilings()
+        return await self._python.run(
+            Priority.VERDICT,
+            lambda venue: PythonProfiler(venue, problem, entry, options).run(self._known_ceilings, counters),
+        )

@@ -8,6 +8,7 @@ from kopt_daemon.executors.builder import Builder
 from kopt_daemon.executors.device import DeviceExecutor
 from kopt_daemon.executors.together import together
 from kopt_daemon.executors.workers import Workers
+from kopt_daemon.model.breakdown import Breakdown
 from kopt_daemon.model.build import Prepared
 from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.errors import UnavailableError
@@ -81,6 +82,11 @@ class Pool(Builder):
         self, problem: PythonProblem, candidate: PythonEntry, options: PythonOptions, old: PythonEntry | None = None
     ) -> Outcome:
         return await self._on_a_card(lambda card: _local(card).judge_python(problem, candidate, options, old))
+
+    async def profile_python(
+        self, problem: PythonProblem, entry: PythonEntry | None, options: PythonOptions, counters: bool
+    ) -> Breakdown:
+        return await self._on_a_card(lambda card: _local(card).profile_python(problem, entry, options, counters))
 
     async def _on_a_card(self, job: Callable[[Card], Awaitable[R]]) -> R:
         lost: dict[Card, CardLostError] = {}

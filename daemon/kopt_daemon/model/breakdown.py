@@ -3,7 +3,7 @@
 from kopt_daemon.model.base import Frozen
 from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.finding import Bound, Diagnosis, Finding
-from kopt_daemon.model.launch import Geometry
+from kopt_daemon.model.launch import Allocation, Geometry
 from kopt_daemon.model.outcome import Timing
 
 
@@ -22,12 +22,21 @@ class KernelShare(Frozen):
     geometry: Geometry | None = None
     registers: int | None = None
     longest_us: float
-    position: int | None = None
-    """How many kernels the call launches before this one's longest launch. None for a copy or a fill."""
+    function: str = ""
+    position: int = 0
+    """Which launch is the longest: its function's name, and how many of that name the call makes before it."""
     bound: Bound | None = None
     findings: tuple[Finding, ...] = ()
     diagnosis: Diagnosis | None = None
     """Only the dominant kernel has one."""
+
+
+class Trace(Frozen):
+    """What PyTorch's profiler saw of one call."""
+
+    kernels: tuple[KernelShare, ...]
+    buffers: tuple[Allocation, ...]
+    """The inputs, parameters and outputs."""
 
 
 class Breakdown(Frozen):
@@ -35,7 +44,7 @@ class Breakdown(Frozen):
     file: str
     device: DeviceFacts
     timing: Timing
-    """The whole call, at its slowest benchmark, measured with no profiler."""
+    """The whole call, at its last benchmark, measured with no profiler."""
     kernels: tuple[KernelShare, ...]
     """The largest share first."""
     least_bytes: int = 0

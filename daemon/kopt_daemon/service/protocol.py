@@ -5,11 +5,13 @@ from typing import ClassVar, Generic, TypeVar
 from pydantic import Field, ValidationError
 
 from kopt_daemon.model.base import Frozen
+from kopt_daemon.model.breakdown import Breakdown
 from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.finding import Bound, Diagnosis, Finding
 from kopt_daemon.model.lesson import Lesson
 from kopt_daemon.model.outcome import Outcome, Timing
 from kopt_daemon.model.python import PythonEntry, PythonOptions, PythonProblem, PythonTimings
+from kopt_daemon.model.python_target import PythonTarget
 from kopt_daemon.model.records import Measurements, RunRecord
 from kopt_daemon.model.run import Commission, Measurement, Run
 from kopt_daemon.model.settings import Settings
@@ -151,6 +153,26 @@ class OptimizeRequest(KernelRequest[Run]):
     commission: Commission | None = None
 
 
+class PythonOptimizeRequest(Request[Run]):
+    """Searches on a Python target, reporting as `OptimizeRequest` does. Writes no file."""
+
+    method = "optimize_python"
+    result_type = Run
+    target: PythonTarget
+    settings: Settings
+    api_key: str | None = Field(default=None, repr=False)
+    commission: Commission = Field(default_factory=Commission)
+
+
+class PythonProfileRequest(Request[Breakdown]):
+    method = "profile_python"
+    result_type = Breakdown
+    problem: PythonProblem
+    entry: PythonEntry | None = None
+    options: PythonOptions
+    settings: Settings
+
+
 class DraftRequest(Request[FirstDraft]):
     """Writes a first kernel and checks it against a reference, reporting `Progress`. Writes no file."""
 
@@ -168,6 +190,7 @@ class ResumeRequest(Request[Run]):
     result_type = Run
     run_id: str
     settings: Settings
+    unconfined: bool = False
     api_key: str | None = Field(default=None, repr=False)
 
 

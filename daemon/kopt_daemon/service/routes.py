@@ -20,6 +20,8 @@ HANDLERS: dict[type[protocol.Request[Any]], Callable[[Any, Job], Awaitable[Froze
     protocol.ReviewEditRequest: compare.review_edit,
     protocol.RestoreRequest: compare.restore,
     protocol.OptimizeRequest: search.optimize,
+    protocol.PythonOptimizeRequest: search.optimize_python,
+    protocol.PythonProfileRequest: python.profile,
     protocol.DraftRequest: draft.draft,
     protocol.ResumeRequest: search.resume,
     protocol.HistoryRequest: records.history,

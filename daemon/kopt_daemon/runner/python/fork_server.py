@@ -69,7 +69,7 @@ def _cuda_is_initialised() -> bool:
     return bool(ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(ctypes.c_void_p())) == 0)
 
 
-def _move_in(quarters: Quarters) -> None:
+def move_in(quarters: Quarters) -> None:
     log = os.open(Path(quarters.scratch, LOG_NAME), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
@@ -80,8 +80,8 @@ def _move_in(quarters: Quarters) -> None:
     sys.dont_write_bytecode = True
 
 
-def _settle(quarters: Quarters) -> None:
-    builder = start_builder(Path(quarters.extensions)) if quarters.extensions else None
+def settle(quarters: Quarters) -> None:
+    builder = start_builder(Path(quarters.extensions), confined=quarters.confined) if quarters.extensions else None
     isolate(quarters)
     _die_with_parent()
     if builder:
@@ -95,7 +95,7 @@ def _serve(channel: Channel, role: str, quarters: Quarters, device: str) -> None
         result, error = None, None
         try:
             if instance is None:
-                _settle(quarters)
+                settle(quarters)
                 instance = _named(role)(device, quarters)
             method, arguments = pickle.loads(request)
             if ":" in method:
@@ -118,7 +118,7 @@ def _live(descriptor: int, role: str, quarters: Quarters, device: str) -> NoRetu
     try:
         _die_with_parent()
         os.set_inheritable(descriptor, False)
-        _move_in(quarters)
+        move_in(quarters)
         _serve(Channel(socket.socket(fileno=descriptor)), role, quarters, device)
     except BaseException:
         traceback.print_exc()

@@ -27,6 +27,7 @@ _DEVICES = ("null", "zero", "random", "urandom", "nvidia*", "dxg")
 _EDITABLE_PACKAGES = ("kopt_daemon", "torch", "triton", "tilelang")
 _PR_SET_DUMPABLE = 4
 _CAPABILITY_VERSION, _READ_ANY_FILE = 0x20080522, 1 << 2
+_MONITOR_PERFORMANCE = 1 << (38 - 32)
 
 
 def isolate(quarters: Quarters) -> None:
@@ -39,7 +40,7 @@ def isolate(quarters: Quarters) -> None:
         try:
             forbid_new_privileges()
             restrict_files(quarters)
-            drop_capabilities()
+            drop_capabilities(quarters.counters)
             refuse_system_calls()
         except OSError as error:
             raise UnavailableError(
@@ -61,13 +62,14 @@ def restrict_files(quarters: Quarters) -> None:
             raise OSError(f"Landlock: {landlock.strerror}; mount namespaces: {namespaces.strerror}") from namespaces
 
 
-def drop_capabilities() -> None:
+def drop_capabilities(counters: bool = False) -> None:
     """Root keeps only the right to read, within what is visible, an installation that another user owns."""
     library = ctypes.CDLL(None, use_errno=True)
     kept = _READ_ANY_FILE if os.geteuid() == 0 else 0
     header = ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITY_VERSION, 0))
     # A container's root may not have even that.
-    if all(library.capset(header, struct.pack("6I", each, each, 0, 0, 0, 0)) for each in (kept, 0)):
+    choices = [(kept, _MONITOR_PERFORMANCE)] * counters + [(kept, 0), (0, 0)]
+    if all(library.capset(header, struct.pack("6I", low, low, 0, high, high, 0)) for low, high in choices):
         raise OSError(ctypes.get_errno(), "capabilities cannot be dropped")
     if kept:
         # Without Landlock, two such processes of root's could open each other's memory under /proc.

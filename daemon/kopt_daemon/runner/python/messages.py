@@ -31,6 +31,8 @@ class Quarters(Frozen):
     arch: str
     extensions: str | None = None
     """The cache of `load_inline` builds, where the code may make one. It can only be read."""
+    counters: bool = False
+    """Keeps the right to read the GPU's counters, for Nsight Compute."""
 
 
 class Extent(Frozen):

@@ -26,13 +26,19 @@ LOG_NAME = "output.log"
 _START_SECONDS = 300.0
 
 
+def require_torch() -> None:
+    importlib.invalidate_caches()
+    if importlib.util.find_spec("torch") is None:
+        raise UnavailableError(NO_TORCH)
+
+
 def _pair() -> tuple[Channel, socket.socket]:
     ours, theirs = socket.socketpair()
     ours.setblocking(False)
     return Channel(ours), theirs
 
 
-def _environment(device: str) -> dict[str, str]:
+def environment_for(device: str) -> dict[str, str]:
     environment = child_environment()
     visible = environment.get("CUDA_VISIBLE_DEVICES")
     chosen = "" if device == "cpu" else visible.split(",")[int(device)] if visible else device
@@ -101,9 +107,7 @@ class ForkServer:
         if self._running and self._running[0].returncode is not None:
             await self._stop()
         if not self._running:
-            importlib.invalidate_caches()
-            if importlib.util.find_spec("torch") is None:
-                raise UnavailableError(NO_TORCH)
+            require_torch()
             channel, theirs = _pair()
             with theirs:
                 process = await asyncio.create_subprocess_exec(
@@ -111,7 +115,7 @@ class ForkServer:
                     stdin=asyncio.subprocess.DEVNULL,
                     stdout=asyncio.subprocess.DEVNULL,
                     pass_fds=[theirs.fileno()],
-                    env=_environment(self._device),
+                    env=environment_for(self._device),
                     process_group=0,
                 )
             self._running = process, channel

@@ -2,10 +2,11 @@
 
 from pathlib import PurePath
 
+from kopt_daemon.model.breakdown import Breakdown
 from kopt_daemon.model.events import Progress
 from kopt_daemon.model.outcome import Outcome
 from kopt_daemon.service.job import Job
-from kopt_daemon.service.protocol import PythonBench, PythonBenchRequest, PythonCompareRequest
+from kopt_daemon.service.protocol import PythonBench, PythonBenchRequest, PythonCompareRequest, PythonProfileRequest
 
 
 async def compare(request: PythonCompareRequest, job: Job) -> Outcome:
@@ -19,3 +20,9 @@ async def bench(request: PythonBenchRequest, job: Job) -> PythonBench:
     job.report(Progress(message=f"Timing {request.problem.name}"))
     timings = await executor.bench_python(request.problem, request.entry, request.options)
     return PythonBench(timings=timings, device=executor.facts)
+
+
+async def profile(request: PythonProfileRequest, job: Job) -> Breakdown:
+    executor = await job.shared.executor(request.settings)
+    job.report(Progress(message=f"Profiling {request.problem.name}"))
+    return await executor.profile_python(request.problem, request.entry, request.options, counters=True)

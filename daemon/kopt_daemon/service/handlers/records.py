@@ -91,14 +91,25 @@ async def _import_run(record: RunRecord, job: Job) -> bool:
         raise InputError(f"The export of {run_id} lacks some of its versions. Export it again.")
     # Another machine's folders and servers mean nothing here, and must not steer what a resumed run writes or sends.
     llm = record.settings.llm.model_copy(update={"folder": None, "record": None, "base_url": None})
+    local = None
     if any(run.run_id == run_id for run in await job.store.runs()):
         local = await job.store.load_run(run_id)
         if _progress(local) > _progress(record):
             return False
         llm = local.settings.llm
     settings = record.settings.model_copy(update={"llm": llm, "cluster": None})
-    await job.store.save_record(record.model_copy(update={"settings": settings}))
+    run = _at_home(record.run, local.run if local else None)
+    await job.store.save_record(record.model_copy(update={"settings": settings, "run": run}))
     return True
+
+
+def _at_home(run: Run, local: Run | None) -> Run:
+    """An export may not choose where a solution is written. With its bare name, that is the working folder."""
+    if not run.python:
+        return run
+    output = local.python.output if local and local.python else PurePath(run.python.output).name
+    python = run.python.model_copy(update={"output": output})
+    return run.model_copy(update={"python": python, "suite": local.suite if local else None})
 
 
 def _progress(record: RunRecord) -> tuple[int, int]:

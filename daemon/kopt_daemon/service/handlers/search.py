@@ -11,9 +11,10 @@ from kopt_daemon.llm.providers import open_provider
 from kopt_daemon.model.errors import InputError, UnavailableError
 from kopt_daemon.model.run import Run
 from kopt_daemon.model.settings import ModelSettings
+from kopt_daemon.runner.python.processes import require_torch
 from kopt_daemon.service.handlers.targets import only_kernel, open_target, requested_kernels
 from kopt_daemon.service.job import Job
-from kopt_daemon.service.protocol import OptimizeRequest, ResumeRequest
+from kopt_daemon.service.protocol import OptimizeRequest, PythonOptimizeRequest, ResumeRequest
 from kopt_daemon.source.standalone.recognize import without_harness
 
 
@@ -45,15 +46,34 @@ async def optimize(request: OptimizeRequest, job: Job) -> Run:
             )
 
 
+async def optimize_python(request: PythonOptimizeRequest, job: Job) -> Run:
+    from kopt_daemon.optimize.python import search
+
+    target, settings, began = request.target, request.settings, datetime.now(UTC)
+    with job.shared.searching(lambda run: run.file == search.run_file(target) and run.started_at >= began):
+        async with model_provider(settings.llm, request.api_key, job) as provider:
+            if not target.gpu:
+                require_torch()
+            executor = await job.shared.executor(settings)
+            return await search.optimize(
+                target, settings, executor, job.store, provider, job.report, request.commission
+            )
+
+
 async def resume(request: ResumeRequest, job: Job) -> Run:
     from kopt_daemon.optimize import search
+    from kopt_daemon.optimize.python import search as python
 
-    if job.shared.is_active((await job.store.load_run(request.run_id)).run):
+    record = await job.store.load_run(request.run_id)
+    if job.shared.is_active(record.run):
         raise InputError(f"The run {request.run_id} is still going. Wait for it, or cancel it where it was started.")
     with job.shared.searching(lambda run: run.run_id == request.run_id):
         executor = await job.shared.executor(request.settings)
         async with model_provider(request.settings.llm, request.api_key, job) as provider:
-            return await search.resume(request.run_id, request.settings, executor, job.store, provider, job.report)
+            means = request.settings, executor, job.store, provider, job.report
+            if record.run.python:
+                return await python.resume(record, request.unconfined, *means)
+            return await search.resume(request.run_id, *means)
 
 
 class _EditorModel:

@@ -91,19 +91,8 @@ class Match:
         await asyncio.shield(tidy())
 
     async def _fork(self, role: str, entry: PythonEntry | None) -> Process:
-        sources = [self.problem.reference, *self.problem.modules.values()]
-        own = [entry.source, *entry.modules.values()] if entry else sources
-        builds = any("cpp_extension" in source.text for source in (*sources, *own))
-        self._folders.append(tempfile.mkdtemp(dir=state_folder("cache", "python")))
-        quarters = Quarters(
-            scratch=self._folders[-1],
-            # By text, so that no entry can leave a compiled kernel for another to find.
-            cache=str(state_folder("cache", "python", digest("entry" if entry else "", *(s.text for s in own)))),
-            readable=await asyncio.to_thread(_native_neighbours, own[0]),
-            confined=not self.options.unconfined,
-            arch=f"{self.facts.arch[3:].rstrip('af')[:-1]}.{self.facts.arch.rstrip('af')[-1]}",
-            extensions=str(state_folder("cache", "extensions")) if builds else None,
-        )
+        self._folders.append(scratch := tempfile.mkdtemp(dir=state_folder("cache", "python")))
+        quarters = await asyncio.to_thread(quarters_for, self.problem, entry, self.options, self.facts, scratch)
         self._processes.append(await self._server.fork(role, quarters))
         return self._processes[-1]
 
@@ -190,6 +179,23 @@ class Match:
     async def rule(self, *, with_task: bool = False) -> Ruling:
         ruling: Ruling = await self._ask_referee("rule", with_task)
         return ruling
+
+
+def quarters_for(
+    problem: PythonProblem, entry: PythonEntry | None, options: PythonOptions, facts: DeviceFacts, scratch: str
+) -> Quarters:
+    sources = [problem.reference, *problem.modules.values()]
+    own = [entry.source, *entry.modules.values()] if entry else sources
+    builds = any("cpp_extension" in source.text for source in (*sources, *own))
+    return Quarters(
+        scratch=scratch,
+        # By text, so that no entry can leave a compiled kernel for another to find.
+        cache=str(state_folder("cache", "python", digest("entry" if entry else "", *(s.text for s in own)))),
+        readable=_native_neighbours(own[0]),
+        confined=not options.unconfined,
+        arch=f"{facts.arch[3:].rstrip('af')[:-1]}.{facts.arch.rstrip('af')[-1]}",
+        extensions=str(state_folder("cache", "extensions")) if builds else None,
+    )
 
 
 def _sample(reply: object) -> Sample:
