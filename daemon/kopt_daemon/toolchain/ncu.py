@@ -16,6 +16,8 @@ _COLLECTION = (
     *("--profile-from-start", "off", "--launch-count", "1", "--target-processes", "application-only"),
     *("--disable-extra-suffixes", "--force-overwrite"),
 )
+_OPTIONAL = re.compile(r"unrecognised option '(--pipeline-boost-state|--import-sass)'")
+"""ncu 2024 lacks these two, and needs neither."""
 _MISSING = (
     "Nsight Compute (ncu) was not found, so there are no counters. "
     "Install it with the CUDA toolkit, and put it on PATH or set CUDA_HOME."
@@ -78,7 +80,12 @@ async def _collect(
     command: Sequence[str], options: Sequence[str], metrics: Sequence[str], report: Path, timeout: float
 ) -> ToolResult:
     target = report.as_posix().replace("%", "%%")  # ncu expands macros such as %p in this path.
-    return await _run([*_COLLECTION, *options, "--metrics", ",".join(metrics), "--export", target, *command], timeout)
+    arguments = [*_COLLECTION, *options, "--metrics", ",".join(metrics), "--export", target]
+    while True:
+        result = await _run([*arguments, *command], timeout)
+        if not (unknown := _OPTIONAL.search(result.output)) or unknown[1] not in arguments:
+            return result
+        del arguments[(index := arguments.index(unknown[1])) : index + 2]
 
 
 async def _run(arguments: Sequence[str], timeout: float) -> ToolResult:

@@ -56,7 +56,7 @@ class Evidence:
     @property
     def dram_bytes(self) -> float | None:
         read, written = (self.counters.metrics.get(name) for name in (metrics.DRAM_READ, metrics.DRAM_WRITTEN))
-        return None if read is None or written is None else read + written
+        return self.counters.metrics.get(metrics.DRAM_MOVED) if read is None or written is None else read + written
 
     @property
     def busiest(self) -> float:

@@ -12,6 +12,7 @@ ISSUE = f"sm__issue_active.avg.{_ELAPSED}"
 CYCLES = "sm__cycles_elapsed.avg"
 DRAM_READ = "dram__bytes_read.sum"
 DRAM_WRITTEN = "dram__bytes_write.sum"
+DRAM_MOVED = "dram__bytes.sum"
 OCCUPANCY = "sm__warps_active.avg.pct_of_peak_sustained_active"
 L1_HITS = "l1tex__t_sector_hit_rate.pct"
 L2_HITS = "lts__t_sector_hit_rate.pct"
@@ -29,6 +30,13 @@ CLASSIFYING = (SM, DRAM, L2, L1, ISSUE, CYCLES, DRAM_READ, DRAM_WRITTEN, OCCUPAN
 _MEMORY = (L1_HITS, L2_HITS)
 _COMPUTE = tuple(PIPES.values())
 _NEAR_SATURATION = 0.8
+
+
+def classifying_metrics(arch: str) -> tuple[str, ...]:
+    """sm_120 has other names for DRAM's reads and writes."""
+    if arch.startswith("sm_12"):
+        return (*(name for name in CLASSIFYING if name not in (DRAM_READ, DRAM_WRITTEN)), DRAM_MOVED)
+    return CLASSIFYING
 
 
 def deeper_metrics(bound: Bound | None, busiest: float) -> tuple[str, ...]:
