@@ -1,11 +1,10 @@
 """A source file with its flags, headers and declarations. Units are cached, since every keystroke asks for one."""
 
-import threading
-from collections import OrderedDict
 from functools import cached_property
 from pathlib import Path
 
 from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.recent import Recent
 from kopt_daemon.model.source import Project, Source
 from kopt_daemon.source.embedded.heading import flags_of
 from kopt_daemon.source.files import MAX_SOURCE_BYTES
@@ -14,9 +13,7 @@ from kopt_daemon.source.headers import HeaderSearch
 from kopt_daemon.source.outline import Declaration, outline
 from kopt_daemon.source.preprocess import Preprocessor, file_stamp
 
-_CACHED_UNITS = 32
-_units: OrderedDict[tuple[Source, Project, Source | None], "Unit"] = OrderedDict()
-_lock = threading.Lock()
+_units: Recent["Unit"] = Recent(32)
 
 
 class Unit:
@@ -60,12 +57,7 @@ def load_unit(source: Source, project: Project | None = None, context: Source | 
     unit = _units.get(key)
     if unit is None or not unit.is_current(flags):
         unit = Unit(source, project, flags, context)
-    with _lock:
-        _units[key] = unit
-        _units.move_to_end(key)
-        if len(_units) > _CACHED_UNITS:
-            _units.popitem(last=False)
-    return unit
+    return _units.keep(key, unit)
 
 
 def recent_unit(source: Source, project: Project | None = None) -> Unit:
