@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 from kopt_daemon.executors import jobs
@@ -15,6 +15,7 @@ from kopt_daemon.executors.workers import Workers
 from kopt_daemon.model.base import digest
 from kopt_daemon.model.breakdown import Breakdown
 from kopt_daemon.model.build import Binary, Build, Prepared, Program
+from kopt_daemon.model.cache import keep_text
 from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.errors import InputError, UnavailableError
 from kopt_daemon.model.finding import Ceilings, Diagnosis
@@ -88,8 +89,7 @@ class DeviceExecutor(Builder):
                 self._known_ceilings = Ceilings.model_validate_json(cached.read_bytes())
             except (OSError, ValueError):
                 self._known_ceilings = await self._rig.call(ORIGINAL_SECONDS, Workbench.ceilings)
-                with suppress(OSError):
-                    cached.write_text(self._known_ceilings.model_dump_json())
+                keep_text(cached, self._known_ceilings.model_dump_json())
         return self._known_ceilings
 
     async def _timer(self) -> Timer:

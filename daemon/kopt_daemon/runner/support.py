@@ -1,16 +1,16 @@
 """kopt's own kernels, built once for each architecture."""
 
 import re
-import tempfile
 from importlib.resources import files
-from pathlib import Path
 
 from kopt_daemon.model.base import digest
 from kopt_daemon.model.build import Binary, CompileFailure, Program
+from kopt_daemon.model.cache import keep_text
 from kopt_daemon.model.element import Element
 from kopt_daemon.model.errors import UnavailableError
 from kopt_daemon.model.home import state_folder
 from kopt_daemon.runner.messages import Contents
+from kopt_daemon.toolchain.toolkit import cuda_major
 
 ELEMENT_CODES = {element: code for code, element in enumerate(Element)}
 CONTENTS_CODES = {contents: code for code, contents in enumerate(Contents)}
@@ -31,7 +31,7 @@ def cpu_support() -> Binary:
 
 def gpu_support(arch: str) -> Binary:
     program = _program("elements.cuh", "offsets.cuh", "verify.cu", "rounding.cu", "measure.cu")
-    cached = state_folder("cache") / f"support-{digest(program.text, arch)}.json"
+    cached = state_folder("cache") / f"support-{digest(program.text, arch, str(cuda_major()))}.json"
     try:
         return Binary.model_validate_json(cached.read_bytes())
     except (OSError, ValueError):
@@ -42,7 +42,5 @@ def gpu_support(arch: str) -> Binary:
     if isinstance(binary, CompileFailure):
         raise UnavailableError(f"NVRTC cannot build for {arch}: {binary.message}. kopt needs sm_75 or newer.")
     binary = binary.model_copy(update={"ptx": ""})
-    with tempfile.NamedTemporaryFile("w", dir=cached.parent, delete=False) as draft:
-        draft.write(binary.model_dump_json())
-    Path(draft.name).replace(cached)
+    keep_text(cached, binary.model_dump_json())
     return binary
