@@ -9,6 +9,7 @@ from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.finding import Diagnosis
 
 Method = Literal["choose_shapes", "bench", "profile", "judge"]
+_CODE = (".py", ".cu", ".cuh", ".cpp", ".h")
 
 
 class Badge(Frozen):
@@ -44,4 +45,5 @@ class News(Frozen):
 @cache
 def code_version() -> str:
     """The same wherever one kopt is installed. Another's gate could give other verdicts."""
-    return digest(*(file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py"))))[:12]
+    files = [file for file in Path(__file__).parents[1].rglob("*") if file.suffix in _CODE]
+    return digest(*(file.read_bytes() for file in sorted(files)))[:12]
