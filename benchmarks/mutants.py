@@ -48,10 +48,14 @@ def mutants(text: str) -> Iterator[Mutant]:
 async def measure(device: str, pattern: str) -> None:
     counts: Counter[tuple[str, str]] = Counter()
     async with open_device(device) as executor:
-        for row in (row for row in table(EXAMPLES) if re.search(pattern, row["kernel"])):
+        for row in table(EXAMPLES):
+            planted = mutants((EXAMPLES / row["kernel"]).read_text())
+            chosen = [each for each in planted if re.search(pattern, f"{row['kernel']}:{each.line} {each.kind}")]
+            if not chosen:
+                continue
             original = await prepare(executor, EXAMPLES / row["kernel"])
             options = GateOptions(shapes=shapes_of(original, row["shapes"]))
-            for kind, line, text in mutants(original.source.text):
+            for kind, line, text in chosen:
                 header = _HALF_HEADER if "half" in text and _HALF_HEADER not in text else ""
                 outcome = await judge(executor, original, header + text, options)
                 fate = {"wrong": "caught", "invalid": "did not compile"}.get(outcome.verdict, "survived")
@@ -68,6 +72,6 @@ async def measure(device: str, pattern: str) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--only", default="", help="a pattern for the examples' names")
+    parser.add_argument("--only", default="", help="a pattern for `FILE:LINE kind`, such as 'scale.*narrowed'")
     arguments = parser.parse_args()
     asyncio.run(measure(arguments.device, arguments.only))

@@ -1,6 +1,6 @@
 """Optimizes the example kernels at their listed shapes: each speedup and its seconds, then the geometric mean.
 
-python -m benchmarks.optimizer [KERNEL...] [--llm replay:DIR] [--rounds N] [--proposals N] [--library] [--remember]
+python -m benchmarks.optimizer [KERNEL...] [--llm replay:DIR [--replies-only]] [--rounds N] [--library] [--remember]
 """
 
 import argparse
@@ -8,15 +8,19 @@ import asyncio
 import statistics
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
+from unittest.mock import AsyncMock, patch
 
 from benchmarks.harness import EXAMPLES, open_device, prepare, shapes_of, table
 from kopt_daemon.executors.base import Executor
 from kopt_daemon.llm.providers import open_provider
+from kopt_daemon.model.errors import UnavailableError
 from kopt_daemon.model.events import Event
 from kopt_daemon.model.run import Run
 from kopt_daemon.model.settings import Budget, ModelSettings, Settings
 from kopt_daemon.optimize.journal import gain
+from kopt_daemon.optimize.kernel_subject import KernelSubject
 from kopt_daemon.optimize.search import optimize
 from kopt_daemon.store.store import Store
 
@@ -67,9 +71,12 @@ async def main(options: argparse.Namespace) -> None:
     settings = Settings(sanitizer=not options.no_sanitizer, llm=llm, budget=budget)
     examples = {Path(row["kernel"]).stem: row for row in table(EXAMPLES)}
     speedups, standings = [], []
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as skipped:
         async with open_device(options.device) as executor:
             print(executor.facts.name)
+            if options.replies_only:
+                skipped.enter_context(patch.object(KernelSubject, "tune", AsyncMock()))
+                skipped.enter_context(patch.object(executor, "profile", side_effect=UnavailableError("Skipped.")))
             for name in options.kernels or examples:
                 row, store = examples[name], Store(Path(folder, f"{'all' if options.remember else name}.sqlite"))
                 try:
@@ -90,6 +97,7 @@ if __name__ == "__main__":
     parser.add_argument("kernels", nargs="*", help="such as transpose (default: all)")
     parser.add_argument("--device", default="0")
     parser.add_argument("--llm", default="none", help="replay:DIR or manual:DIR")
+    parser.add_argument("--replies-only", action="store_true", help="skip the tuner's own search, and the profiles")
     parser.add_argument("--rounds", type=int, default=Budget().rounds)
     parser.add_argument("--proposals", type=int, default=Budget().proposals)
     parser.add_argument("--library", action="store_true", help="also time each kernel's PyTorch call")
