@@ -126,6 +126,9 @@ async def test_retry_after_is_honoured(api, header, wait, monkeypatch):
     ("answer", "fix", "count"),
     [
         (failure(429, "You exceeded your current quota"), "quota is spent", 1),
+        (failure(429, "enforced_spend_limit_reached"), "quota is spent", 1),
+        (failure(429, "credit_balance_exhausted"), "quota is spent", 1),
+        (failure(429, "Rate limit reached. See /account/billing", Retry_After="0"), "busy", retry.ATTEMPTS),
         (failure(401, f"Incorrect API key provided: {KEY}"), "_API_KEY", 1),
         (failure(404, "no such model"), "_MODEL", 1),
         (failure(429, "slow down", Retry_After="86400"), "resume the run later", 1),

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import re
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
@@ -13,7 +14,8 @@ ATTEMPTS = 4
 LONGEST_WAIT_S = 120.0
 REPLY_TIMEOUT_S = 900.0
 CONTEXT_FIX = "Give the model a context of 16384 tokens or more; for Ollama, set OLLAMA_CONTEXT_LENGTH=16384."
-_QUOTA_SIGNS = ("insufficient_quota", "exceeded your current quota", "credit balance", "billing", "usage limit")
+# Not the bare word "billing": a passing rate limit's message may link to that page.
+_OUT_OF_QUOTA = re.compile(r"insufficient_quota|your current quota|billing_|credit[ _]balance|(usage|spend)[ _]limit")
 
 
 class RequestError(Exception):
@@ -26,7 +28,7 @@ class RequestError(Exception):
 
     @property
     def out_of_quota(self) -> bool:
-        return self.status == 402 or any(sign in str(self).lower() for sign in _QUOTA_SIGNS)
+        return self.status == 402 or bool(_OUT_OF_QUOTA.search(str(self).lower()))
 
     @property
     def passing(self) -> bool:
