@@ -48,6 +48,7 @@ class ScriptedGate:
         result = self.script(candidate.source.text, options)
         if isinstance(result, str):
             return Outcome(verdict="wrong", reason=f"swish_new.py:2: {result}", device=GPU)
+        result *= 2 if old is None and "mine" in candidate.source.text else 1
         return Outcome(
             verdict="faster" if result > 1.02 else "slower" if result < 0.98 else "same",
             reason="timed",
@@ -144,7 +145,8 @@ async def test_a_submissions_tiles_are_tuned_against_it(store):
     (change,) = run.offer.changes
     assert (change.path, change.after) == ("/project/mine.py", text.replace("64", "128").replace("H = 2", "H = 3"))
     assert not run.offer.outcome.screening
-    assert all(old.source.text == text and "EPS = 8" in tried for tried, _, old in gate.judged)
+    assert all(old.source.text == text and "EPS = 8" in tried for tried, _, old in gate.judged[:-1])
+    assert (run.speedup, run.offer.outcome.speedup_over_eager) == (3.0, 6.0)
 
 
 async def test_a_resumed_run_asks_nothing_twice_and_takes_no_consent_from_the_store(store):

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from kopt_daemon.cli.screen import Screen
 
 NO_FILE = "-"
+_BASELINES = ("speedup_over_eager", "speedup_over_compiled")
 
 
 async def optimize(session: Session) -> Answer:
@@ -88,8 +89,8 @@ def conclude(run: Run, apply: bool, named: str | None) -> Answer:
             screen.line(f"No file was changed. `kopt apply {run.run_id}` writes this result.")
 
     data = run.model_dump(mode="json", exclude={"offer": {"changes"}, "python": True})
-    over_compiled = run.offer.outcome.speedup_over_compiled if run.offer else None
-    return Answer(data | {"speedup_over_compiled": over_compiled, "output": written, "applied": bool(written)}, draw)
+    data |= {key: run.offer and getattr(run.offer.outcome, key) for key in _BASELINES}
+    return Answer(data | {"output": written, "applied": bool(written)}, draw)
 
 
 def write_result(target: PythonTarget, text: str, named: str | None = None) -> str:

@@ -67,6 +67,8 @@ class Outcome(Frozen):
     task_verdict: Literal["passed", "failed"] | None = None
     """What a Python target's own check says of the candidate."""
     speedup_over_compiled: float | None = None
+    speedup_over_eager: float | None = None
+    """Of a search's winner, whose `speedup` may be over the user's own submission."""
 
     @property
     def rejected(self) -> bool:

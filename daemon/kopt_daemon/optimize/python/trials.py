@@ -37,21 +37,26 @@ class PythonTrials(Trials[PythonEntry]):
 
     async def _judge(self, built: PythonEntry, screening: bool) -> Outcome:
         # Until there is an offer any gain wins, so timing torch.compile now spares the winner a second trial.
-        return await self._gate(built, screening, compiled=not screening and self.journal.run.offer is None)
+        old = self.target.submission
+        return await self._gate(built, old, screening, compiled=not (screening or old or self.journal.run.offer))
 
     async def _judge_winner(self, built: PythonEntry, version: Version) -> Version:
-        known = version.outcome
-        if known and not known.screening and (self.journal.run.offer is None or not self._options.compiled):
-            return version
-        return version.model_copy(update={"outcome": await self._gate(built, screening=False, compiled=True)})
+        outcome, old = version.outcome, self.target.submission
+        lacks_compiled = self._options.compiled and self.journal.run.offer is not None and not old
+        if not outcome or outcome.screening or lacks_compiled:
+            outcome = await self._gate(built, old, screening=False, compiled=not old)
+        if old and outcome.verdict == "faster":
+            outcome = _with_baselines(outcome, await self._gate(built, None, screening=False, compiled=True))
+        elif not old:
+            outcome = outcome.model_copy(update={"speedup_over_eager": outcome.speedup})
+        return version.model_copy(update={"outcome": outcome})
 
-    async def _gate(self, entry: PythonEntry, screening: bool, compiled: bool) -> Outcome:
-        problem, old = self.target.problem, self.target.submission
+    async def _gate(self, entry: PythonEntry, old: PythonEntry | None, screening: bool, compiled: bool) -> Outcome:
         options = self._options.model_copy(
             update={"screening": screening, "compiled": compiled and self._options.compiled}
         )
         try:
-            return await self.executor.judge_python(problem, entry, options, old)
+            return await self.executor.judge_python(self.target.problem, entry, options, old)
         except KilledError:
             raise
         except (InputError, UnavailableError) as error:
@@ -62,3 +67,15 @@ class PythonTrials(Trials[PythonEntry]):
         """Raises if the trouble is the device's, the problem's or the user's own submission's, which ends the run."""
         plain = self._options.model_copy(update={"screening": True, "compiled": False})
         await self.executor.bench_python(self.target.problem, self.target.submission, plain)
+
+
+def _with_baselines(over_submission: Outcome, over_eager: Outcome) -> Outcome:
+    if over_eager.rejected:
+        return over_eager
+    return over_submission.model_copy(
+        update={
+            "reason": f"{over_submission.reason} {over_eager.reason}",
+            "speedup_over_eager": over_eager.speedup,
+            "speedup_over_compiled": over_eager.speedup_over_compiled,
+        }
+    )
