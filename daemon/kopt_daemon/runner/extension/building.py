@@ -8,6 +8,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, STDOUT
 from typing import TypeVar
 
 from kopt_daemon.model.base import digest
@@ -17,11 +18,11 @@ from kopt_daemon.runner.extension.splitting import Halves
 from kopt_daemon.runner.extension.toolset import NAME_MACRO, Toolset, toolset_for
 from kopt_daemon.source.preprocess import mask_literals
 from kopt_daemon.source.tokens import identifiers
-from kopt_daemon.toolchain.process import raise_if_killed, run_tool
+from kopt_daemon.toolchain.process import raise_if_killed
 
 ResultT = TypeVar("ResultT")
 
-_TIMEOUT_S = 280
+_LOCK_WAIT_S = 180
 _SHARED_NAME = "kopt_extension"
 _PRELUDE = Path(__file__).with_name("host_prelude.h")
 _HOST_HEADERS = {"half": "cuda_fp16.h", "bfloat16": "cuda_bf16.h"}
@@ -53,8 +54,9 @@ async def build(recipe: Recipe, cache: Path) -> Build:
         except MistakeError as error:
             return Build("failed", message=str(error))
         except CompileError as error:
-            first = _FIRST_ERROR.search(str(error))
-            raise UnsureError(f"it did not build in parts: {first[3] if first else str(error)[-300:]}") from error
+            raise UnsureError(_first_error(error)) from error
+    if job.unsplit:
+        return Build("unsplit", library=str(library), message=job.unsplit)
     return Build("host" if "host" in job.compiled else "device" if job.compiled else "cached", library=str(library))
 
 
@@ -62,6 +64,8 @@ class _Job:
     def __init__(self, recipe: Recipe, tools: Toolset, cache: Path, folder: Path) -> None:
         self._recipe, self._tools, self._cache, self._folder = recipe, tools, cache, folder
         self.compiled: set[str] = set()
+        self.unsplit = ""
+        """Why nvcc had to compile the CUDA source whole."""
         # Candidates often rename the extension at each try. Unless the code reads the name, only the linker needs it.
         reads_name = re.search(r"(?<!PYBIND11_MODULE\()TORCH_EXTENSION_NAME", recipe.cpp + recipe.cuda)
         is_module = "PYBIND11_MODULE(TORCH_EXTENSION_NAME" in recipe.cpp + recipe.cuda
@@ -69,15 +73,12 @@ class _Job:
 
     async def library(self) -> Path:
         recipe, tools = self._recipe, self._tools
-        defines = [flag[2:] for flag in tools.device_flags if flag.startswith("-D")]
-        halves = Halves(str(self._folder / CUDA_FILE), recipe.cuda, defines) if recipe.cuda else None
-        parts = await _together(self._bindings(), *([self._cuda_objects(halves, halves.host())] if halves else []))
+        parts = await _together(self._bindings(), *([self._cuda()] if recipe.cuda else []))
         objects = [each for part in parts for each in part]
         alias = [f"-Wl,--defsym=PyInit_{recipe.name}=PyInit_{self._name}"] if self._name != recipe.name else []
         command = [tools.cxx, *map(str, objects), *alias, *tools.link_flags]
         library = self._entry(".so", *command)
         if not mark_used(library):
-            await self._check_links(objects, halves)
             await self._run(*command, "-o", "library.so")
             (self._folder / "library.so").replace(library)
         return library
@@ -86,10 +87,31 @@ class _Job:
         try:
             return [await self._host_object(CPP_FILE, self._recipe.cpp, self._tools.cpp_flags)]
         except CompileError as error:
-            # This text is compiled unchanged, but it may name a header that only the candidate's process can read.
-            if "No such file" in str(error) or "Permission denied" in str(error) or not _FIRST_ERROR.search(str(error)):
-                raise
-            raise MistakeError(str(error)) from error
+            raise _of_unchanged_text(error) from error
+
+    async def _cuda(self) -> list[Path]:
+        text, flags = self._recipe.cuda, [*self._tools.device_flags, NAME_MACRO + self._name]
+        whole = self._entry(".o", text, *flags)
+        if mark_used(whole):
+            return [whole]
+        try:
+            halves = Halves(str(self._folder / CUDA_FILE), text, [flag[2:] for flag in flags if flag.startswith("-D")])
+            objects = await self._cuda_objects(halves, halves.host())
+            await self._check_links(objects, halves)
+            return objects
+        except MistakeError:
+            raise
+        except (UnsureError, CompileError) as error:
+            self.unsplit = _first_error(error)
+        try:
+            return [await self._with_nvcc(text, flags, whole)]
+        except CompileError as error:
+            raise _of_unchanged_text(error) from error
+
+    async def _with_nvcc(self, text: str, flags: Sequence[str], entry: Path) -> Path:
+        (self._folder / CUDA_FILE).write_text(text, "utf-8")
+        await self._run(self._tools.nvcc, *flags, "-c", CUDA_FILE, "-o", "cuda.o")
+        return (self._folder / "cuda.o").replace(entry)
 
     async def _cuda_objects(self, halves: Halves, host_text: str) -> list[Path]:
         headers = "".join(f"#include <{name}>\n" for sign, name in _HOST_HEADERS.items() if sign in host_text)
@@ -141,19 +163,16 @@ class _Job:
         if mark_used(entry):
             return entry
         self.compiled.add("device")
-        (self._folder / CUDA_FILE).write_text(text, "utf-8")
         # From CUDA 13 on, a template's launch stub is otherwise private to its file.
         shared_stubs = "static-global-template-stub"
         if instances and shared_stubs in await self._run(self._tools.nvcc, "--help"):
             flags = [*flags, f"-{shared_stubs}=false"]
         try:
-            await self._run(self._tools.nvcc, *flags, "-c", CUDA_FILE, "-o", "device.o")
+            return await self._with_nvcc(text, flags, entry)
         except CompileError as error:
             if await self._is_mistake(str(error), halves):
                 raise MistakeError(str(error)) from error
             raise
-        (self._folder / "device.o").replace(entry)
-        return entry
 
     async def _is_mistake(self, log: str, halves: Halves) -> bool:
         """Whether nvcc's first error cannot come from a header or a declaration that the device half lacks."""
@@ -180,16 +199,14 @@ class _Job:
             return False
         return True
 
-    async def _check_links(self, objects: Sequence[Path], halves: Halves | None) -> None:
+    async def _check_links(self, objects: Sequence[Path], halves: Halves) -> None:
         """A shared library may leave names undefined, which would show only when it is loaded."""
-        if halves is None:
-            return
         used, defined = await _together(
-            self._symbols(objects[1:], "--undefined-only"), self._symbols(objects, "--defined-only")
+            *(self._symbols(objects, f"--{kind}-only") for kind in ("undefined", "defined"))
         )
         for symbol in set(used) - set(defined):
             is_foreign = re.search(r"\b(at|c10|torch|std|pybind11|caffe2)::[^(]*?\b" + _bare_name(symbol), symbol)
-            if not is_foreign and (_bare_name(symbol) in halves.names or symbol.startswith("kopt_")):
+            if not is_foreign and (_bare_name(symbol) in halves.defined or symbol.startswith("kopt_")):
                 raise UnsureError(f"its halves do not agree on {symbol[:120]}")
 
     async def _symbols(self, objects: Sequence[Path], which: str) -> list[str]:
@@ -200,11 +217,26 @@ class _Job:
         return self._cache / (digest(self._tools.stamp, suffix, *parts) + suffix)
 
     async def _run(self, *command: str) -> str:
-        result = await run_tool(command, _TIMEOUT_S, self._folder)
-        raise_if_killed(Path(command[0]).name, result.status, result.output)
-        if result.status:
-            raise CompileError(result.output)
-        return result.output
+        """A confined process sends no signals. The candidate's time limit ends its whole group, compilers included."""
+        tool = await asyncio.create_subprocess_exec(
+            *command, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT, cwd=self._folder
+        )
+        output = (await tool.communicate())[0].decode(errors="replace")
+        raise_if_killed(Path(command[0]).name, await tool.wait(), output)
+        if tool.returncode:
+            raise CompileError(output)
+        return output
+
+
+def _first_error(error: Exception) -> str:
+    first = _FIRST_ERROR.search(str(error))
+    return first[3] if first else str(error)[-300:]
+
+
+def _of_unchanged_text(error: CompileError) -> CompileError:
+    """It is the text's own mistake, unless it names a header that only the candidate's process can read."""
+    is_sure = re.search(r"\berror\b", str(error)) and not re.search("No such file|Permission denied", str(error))
+    return MistakeError(str(error)) if is_sure else CompileError(str(error))
 
 
 def _with_optimization(flags: Sequence[str], text: str) -> list[str]:
@@ -231,7 +263,7 @@ async def _together(*steps: Awaitable[ResultT]) -> list[ResultT]:
 @asynccontextmanager
 async def _alone(lock: Path) -> AsyncIterator[None]:
     """Keeps builders from repeating each other's work. Entries appear whole, so going on without the lock is safe."""
-    deadline = time.monotonic() + _TIMEOUT_S / 2
+    deadline = time.monotonic() + _LOCK_WAIT_S
     with lock.open("w") as file:
         while time.monotonic() < deadline:
             try:

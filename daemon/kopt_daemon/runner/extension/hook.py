@@ -50,11 +50,11 @@ class Builder:
             os.close(descriptor)
 
 
-def start_builder(cache: Path | None = None) -> Builder:
+def start_builder(cache: Path | None = None, *, confined: bool = True) -> Builder:
     """Call it before confinement, and before any of the candidate's code has run."""
     cache = cache or state_folder("cache", "extensions")
     (their_requests, requests), (replies, their_replies) = os.pipe(), os.pipe()
-    command = [sys.executable, "-P", "-m", "kopt_daemon.runner.extension.serving", str(cache)]
+    command = [sys.executable, "-P", "-m", "kopt_daemon.runner.extension.serving", str(cache), str(confined)]
     process = subprocess.Popen(command, stdin=their_requests, stdout=their_replies, env=child_environment())
     threading.Thread(target=process.wait, daemon=True).start()
     os.close(their_requests)

@@ -29,12 +29,12 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Build:
-    how: Literal["cached", "device", "host", "whole", "failed"]
-    """`host` if any host code was compiled, and `whole` if it is left to PyTorch's own build."""
+    how: Literal["cached", "device", "host", "unsplit", "whole", "failed"]
+    """`host` if any host code was compiled, `unsplit` if by nvcc, and `whole` if all is left to PyTorch's own build."""
     seconds: float = 0.0
     library: str = ""
     message: str = ""
-    """The compiler's output for `failed`, and the reason for `whole`."""
+    """The compiler's output for `failed`, and the reason for `unsplit` and `whole`."""
 
 
 def read_recipe(folder: Path) -> Recipe:

@@ -1,17 +1,18 @@
 """The builder's process: a recipe on each line of stdin, and a `Build` on each line of stdout."""
 
 import json
+import os
 import sys
+import tempfile
+from itertools import chain
 from pathlib import Path
 
 
-def serve(cache: Path) -> None:
+def serve(cache: Path, confined: bool) -> None:
+    first = sys.stdin.buffer.readline()
+    if not first:
+        return
     # Nothing more is loaded until a recipe comes, since most candidates build no extension.
-    for line in sys.stdin.buffer:
-        print(json.dumps(_answer(line, cache)), flush=True)
-
-
-def _answer(line: bytes, cache: Path) -> dict[str, object]:
     import asyncio
     from dataclasses import asdict
 
@@ -20,12 +21,22 @@ def _answer(line: bytes, cache: Path) -> dict[str, object]:
     from kopt_daemon.model.errors import KoptError
     from kopt_daemon.runner.extension.building import build
     from kopt_daemon.runner.extension.recipe import Build, Recipe, UnsureError
+    from kopt_daemon.runner.extension.toolset import installed_folders
+    from kopt_daemon.runner.python.isolation import isolate
+    from kopt_daemon.runner.python.messages import Quarters
 
-    try:
-        return asdict(asyncio.run(build(TypeAdapter(Recipe).validate_json(line), cache)))
-    except (UnsureError, KoptError, OSError, ValueError) as error:
-        return asdict(Build("whole", message=str(error) or "a compiler did not finish in time"))
+    with tempfile.TemporaryDirectory(dir=cache, prefix="builder-", ignore_cleanup_errors=True) as scratch:
+        os.environ["TMPDIR"] = scratch
+        # A compiler quotes what it reads, so it may see no more than the candidate does.
+        readable = tuple(map(str, installed_folders()))
+        isolate(Quarters(scratch=scratch, cache=str(cache), readable=readable, confined=confined, arch=""))
+        for line in chain([first], sys.stdin.buffer):
+            try:
+                result = asyncio.run(build(TypeAdapter(Recipe).validate_json(line), cache))
+            except (UnsureError, KoptError, OSError, ValueError) as error:
+                result = Build("whole", message=str(error))
+            print(json.dumps(asdict(result)), flush=True)
 
 
 if __name__ == "__main__":
-    serve(Path(sys.argv[1]))
+    serve(Path(sys.argv[1]), sys.argv[2] == "True")

@@ -7,6 +7,7 @@ in the device half. So a mistake in the cut shows as a compile or link error, no
 import re
 from collections.abc import Iterator, Sequence
 
+from kopt_daemon.model.lexicon import COMMENT, LITERAL
 from kopt_daemon.model.source import Project, Source
 from kopt_daemon.runner.extension.recipe import CUDA_FILE, UnsureError
 from kopt_daemon.source.flags import Flags
@@ -16,7 +17,7 @@ from kopt_daemon.source.macros import expand
 from kopt_daemon.source.outline import outline
 from kopt_daemon.source.preprocess import mask_literals
 from kopt_daemon.source.symbols import Piece, Symbols
-from kopt_daemon.source.tokens import COMMENT, LITERAL, blank, identifiers, located_tokens, tokens
+from kopt_daemon.source.tokens import blank, identifiers, located_tokens, tokens
 from kopt_daemon.source.unit import Unit
 
 _TORCH_HEADER = re.compile(r"(torch|ATen|c10|THC|pybind11)/|Python\.h")
@@ -27,7 +28,9 @@ _HOST_HEADER = re.compile(
 _DEVICE_HEADER = re.compile(r"cooperative_groups.*|mma\.h|(cub|cuda)/.*|cuda_pipeline.*|curand_kernel\.h|.*\.cuh")
 _DEVICE_NAMESPACES = {"nvcuda", "wmma", "cooperative_groups", "cg", "cub"}
 _HOST_NAMESPACES = {"torch", "at", "c10", "py", "pybind11"}
-_NEEDS_NVCC = {"__CUDACC__", "__NVCC__", "__CUDACC_VER_MAJOR__", "__managed__", "thrust", "cub", "cutlass", "cute"}
+_NEEDS_NVCC = re.compile(
+    r"__(CUDACC|NVCC)\w*|__(managed|global)__|thrust|cub|cutlass|cute|cuda(?!MemcpyToSymbol)\w*Symbol\w*"
+)
 _DEVICE_MARKS = {"__device__", "__constant__", "__shared__"}
 _KERNEL_ONLY = re.compile(
     r"\b(__launch_bounds__|__cluster_dims__|__maxnreg__)\s*(\((?:[^()]|\([^()]*\))*\))"
@@ -61,6 +64,7 @@ class Halves:
         self._hosted = self._host_pieces()
         self.names = {name for piece in pieces for name in piece.names}
         """All that the source declares at its top level."""
+        self.defined = {name for piece in pieces if piece.head.has_body for name in piece.names}
         self.templates = {piece.names[0] for piece in self._kernels if piece.head.template}
 
     def host(self) -> str:
@@ -69,15 +73,11 @@ class Halves:
         for piece in self._symbols.pieces:
             if piece not in self._hosted:
                 edits.append((piece.start, piece.end, self._directives_in(piece)))
-            elif piece.head.kind is Kind.KERNEL:
-                edits.append((piece.start, piece.end, f"{self._prototype(piece)};"))
-            elif self._is_device_variable(piece):
-                edits.append((piece.start, piece.end, self._host_variable(piece)))
-            else:
-                edits += self._without_device_members(piece)
+            elif (text := self._for_host(piece)) != self._text[piece.start : piece.end]:
+                edits.append((piece.start, piece.end, text))
         text = _COMMENT_OR_LITERAL.sub(_without_comment, apply_replacements(self._text, self._outermost(edits)))
         text = _with_plain_launches(text)
-        if found := identifiers(mask_literals(text)) & {*_NEEDS_NVCC, "__global__"}:
+        if found := set(filter(_NEEDS_NVCC.fullmatch, identifiers(mask_literals(text)))):
             raise UnsureError(f"its host code uses {min(found)}")
         return text if 'R"' in text else re.sub(r"(?<!\\)\n\s*\n", "\n", text)
 
@@ -113,16 +113,15 @@ class Halves:
                 by_name.setdefault(name, []).append(piece)
         kept = set(filter(self._is_host_root, self._symbols.pieces))
         conditions = [each.argument for group in self._file.open_groups for each in group]
-        pending = [*conditions, *(piece.text for piece in kept)]
+        pending = [*conditions, *map(self._for_host, kept)]
         while pending:
-            words = tokens(text := pending.pop())
+            words = tokens(pending.pop())
             # A macro may paste a kernel's name together.
-            names = {*words, *expand(words, self._file.macros.get)} if text else set()
+            names = {*words, *expand(words, self._file.macros.get)}
             for piece in (each for name in names for each in by_name.get(name, ())):
                 if piece not in kept and not self._is_device_function(piece):
                     kept.add(piece)
-                    pending.append(self._head(piece) if piece.head.kind is Kind.KERNEL else piece.text)
-                    pending[-1] = _KERNEL_ONLY.sub("", pending[-1])
+                    pending.append(self._for_host(piece))
         return {piece for piece in kept if piece.head.kind is not Kind.INSTANTIATION}
 
     def _is_host_root(self, piece: Piece) -> bool:
@@ -135,8 +134,6 @@ class Halves:
         if head.kind is Kind.OTHER:
             return not self._is_device_root(piece)
         is_implicit = head.kind is Kind.FUNCTION and (head.names == ("operator",) or bool(head.qualifiers))
-        if "__device__" in self._marks(piece) and head.kind is Kind.FUNCTION and not head.on_device:
-            raise UnsureError("kopt cannot tell where one of its functions runs")
         return not head.on_device or (is_implicit and not self._is_device_function(piece))
 
     def _is_device_root(self, piece: Piece) -> bool:
@@ -163,8 +160,15 @@ class Halves:
         marks = self._marks(piece) if piece.head.kind is Kind.VARIABLE else set()
         return "constexpr" not in marks and not _DEVICE_MARKS.isdisjoint(marks)
 
-    def _prototype(self, piece: Piece) -> str:
-        return _LOCAL_LINKAGE.sub("", _KERNEL_ONLY.sub("", self._head(piece))).rstrip() + "\n"
+    def _for_host(self, piece: Piece) -> str:
+        if piece.head.kind is Kind.KERNEL:
+            return _LOCAL_LINKAGE.sub("", _KERNEL_ONLY.sub("", self._head(piece))).rstrip() + "\n;"
+        if self._is_device_variable(piece):
+            return self._host_variable(piece)
+        if piece.head.kind is Kind.FUNCTION and not piece.head.on_device and "__device__" in tokens(piece.text):
+            raise UnsureError("its host code holds a device lambda")
+        members = ((start - piece.start, end - piece.start, "") for start, end in self._device_members(piece))
+        return apply_replacements(self._text[piece.start : piece.end], members)
 
     def _host_variable(self, piece: Piece) -> str:
         """The runtime knows a device variable by the address of its stand-in, which is in the device half."""
@@ -176,17 +180,15 @@ class Halves:
             f"static auto& {name} = *static_cast<decltype(kopt_types::{name})*>(kopt_address_{name}());"
         )
 
-    def _without_device_members(self, piece: Piece) -> Iterator[Replacement]:
+    def _device_members(self, piece: Piece) -> Iterator[tuple[int, int]]:
         """Constructors and virtual functions stay, since they bear on how the type is laid out and passed."""
         declaration = piece.declaration
         if declaration is None or declaration.body is None or piece.head.kind is not Kind.TYPE:
-            if piece.head.kind is Kind.FUNCTION and not piece.head.on_device and "__device__" in tokens(piece.text):
-                raise UnsureError("its host code holds a device lambda")
             return
         for each in outline(self._file, self._file.all_code, declaration.body + 1, piece.end).declarations:
             member = Piece(self._file, each.start, each.end, each.head.names, each)
             if self._is_device_function(member) and self._marks(member).isdisjoint({"virtual", "=", *piece.names}):
-                yield each.start, each.end, ""
+                yield each.start, each.end
 
     def _directives_in(self, piece: Piece) -> str:
         """A declaration's lines, empty but for macros that it defines and conditions that do not end inside it."""
@@ -254,7 +256,8 @@ def _callee_start(code: str, end: int) -> int:
         if words[index - 1 : index] not in (["::"], ["##"], ["."], ["->"]):
             return found[index].start()
         index -= 1
-        if index == 0 or not (identifiers(words[index - 1]) or words[index - 1] == ">") or words[index - 1] == "else":
+        before = words[index - 1] if index else ""
+        if not (identifiers(before) or before == ">") or before in ("else", "return", "do"):
             return found[index].start()
     raise UnsureError("kopt cannot read one of its launches")
 
