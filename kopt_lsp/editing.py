@@ -6,6 +6,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from lsprotocol import types
+from pygls.exceptions import JsonRpcException
 from pygls.uris import from_fs_path
 
 from kopt_daemon.model.errors import InputError
@@ -64,7 +65,10 @@ async def apply(server: KoptServer, document: Document, rewrites: Sequence[Rewri
     elsewhere = [Path(snapshot.source.path).name for snapshot, _ in rewrites if snapshot.uri != document.snapshot.uri]
     document.measure_after_change = not elsewhere
     params = types.ApplyWorkspaceEditParams(workspace_edit(server, rewrites), label=label)
-    result = await server.workspace_apply_edit_async(params)
+    try:
+        result = await server.workspace_apply_edit_async(params)
+    except JsonRpcException as error:
+        result = types.ApplyWorkspaceEditResult(False, f"it answered “{error.message}”")
     if not result.applied:
         document.measure_after_change = False
         reason = result.failure_reason or "the text changed at the same moment"

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from uuid import uuid4
 
 from lsprotocol import types
+from pygls.exceptions import JsonRpcException
 
 from kopt_daemon.model.errors import InputError
 from kopt_lsp.markup import unlinked
@@ -48,14 +49,25 @@ def start_job(
 async def progress(server: KoptServer, title: str) -> AsyncIterator[Callable[[str], None]]:
     """Shows progress until the block ends, and yields a way to update it. Its Cancel button cancels this task."""
     task = asyncio.current_task()
-    if task is None or not server.capability("window.work_done_progress"):
+    bar, token = server.work_done_progress, f"kopt-{uuid4().hex}"
+    if task is None or not await _accepts_progress(server, token):
         yield lambda _message: None
         return
-    bar, token = server.work_done_progress, f"kopt-{uuid4().hex}"
-    await bar.create_async(token)
     bar.begin(token, types.WorkDoneProgressBegin(title, cancellable=True))
     bar.tokens[token].add_done_callback(lambda _future: task.cancel())
     try:
         yield lambda message: bar.report(token, types.WorkDoneProgressReport(message=unlinked(message)))
     finally:
         bar.end(token, types.WorkDoneProgressEnd())
+        bar.tokens.pop(token, None)
+
+
+async def _accepts_progress(server: KoptServer, token: str) -> bool:
+    """A client may refuse a token, which must then not be used. The work goes on without a bar."""
+    if not server.capability("window.work_done_progress"):
+        return False
+    try:
+        await server.work_done_progress.create_async(token)
+    except JsonRpcException:
+        return False
+    return True

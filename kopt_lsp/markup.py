@@ -21,3 +21,8 @@ def prose(text: str) -> str:
 def unlinked(text: str) -> str:
     """For notifications and progress, where VS Code turns `[a](command:b)` into a link."""
     return text.replace("](", "] (")
+
+
+def plain_text(markdown: str) -> str:
+    """For a client that shows no Markdown: takes out what this server's hovers put in."""
+    return re.sub(r"(?m)^```\w*\n?|(`[^`\n]+`)|\\(.)|\*\*", lambda found: found[1] or found[2] or "", markdown)

@@ -23,7 +23,7 @@ class Target(TypedDict):
 
 def target(server: KoptServer, site: Site) -> Target:
     """Carries the buffer's text, so what is measured is what the user sees, saved or not."""
-    source = site.snapshot.source
+    source = site.source
     return Target(
         source=source, settings=settings_for(server, source)[0], kernel=site.kernel.name, line=site.kernel.line
     )

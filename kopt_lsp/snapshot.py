@@ -1,11 +1,15 @@
 """One version of a document's text, and what follows from that text alone."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Generic, TypeVar
 
-from kopt_daemon.model.source import Kernel, Project, Source
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.source import Kernel, Project, Source, Span
+from kopt_daemon.source.embedded.heading import flags_of, is_python
+from kopt_daemon.source.embedded.views import Embedded, View, read_embedded
 from kopt_daemon.source.kernels import find_kernels
 from kopt_daemon.source.slicing import kernel_key
 from kopt_lsp.positions import LineIndex, follow_line
@@ -28,15 +32,23 @@ class Snapshot:
         return LineIndex(self.source.text, self._encoding)
 
     @cached_property
+    def embedded(self) -> Embedded:
+        """The CUDA in a Python file's strings. Its syntax errors are another server's to report."""
+        with suppress(InputError):
+            return read_embedded(self.source) if is_python(self.source.path) else Embedded()
+        return Embedded()
+
+    @cached_property
     def sites(self) -> dict[str, "Site"]:
         """The kernels by an id that outlives edits: the name, with a number from the second overload on."""
         seen: Counter[str] = Counter()
         sites = {}
-        for kernel in find_kernels(self.source, self._project):
-            name = kernel.qualified_name
-            seen[name] += 1
-            kernel_id = name if seen[name] == 1 else f"{name}#{seen[name]}"
-            sites[kernel_id] = Site(self, kernel_id, kernel)
+        for view in self.embedded.views if is_python(self.source.path) else [None]:
+            for kernel in find_kernels(view.source if view else self.source, self._project):
+                name = kernel.qualified_name
+                seen[name] += 1
+                kernel_id = name if seen[name] == 1 else f"{name}#{seen[name]}"
+                sites[kernel_id] = Site(self, kernel_id, kernel, view)
         return sites
 
 
@@ -47,22 +59,38 @@ class Site:
     snapshot: Snapshot
     id: str
     kernel: Kernel
+    """Its offsets and lines, like the daemon's, are those of `source`. All else here is in the document's."""
+    view: View | None = None
+
+    @cached_property
+    def source(self) -> Source:
+        """The CUDA that holds the kernel."""
+        return self.view.source if self.view else self.snapshot.source
+
+    @cached_property
+    def span(self) -> Span:
+        return self.view.file_span(self.kernel.span) if self.view else self.kernel.span
+
+    @cached_property
+    def name_span(self) -> Span:
+        return self.view.file_span(self.kernel.name_span) if self.view else self.kernel.name_span
 
     @cached_property
     def key(self) -> str:
-        return kernel_key(self.snapshot.source, self.kernel)
+        return kernel_key(self.source, self.kernel) + " ".join(flags_of(self.source.text))
 
     @cached_property
     def lines(self) -> range:
         """0-based."""
-        index, span = self.snapshot.index, self.kernel.span
+        index, span = self.snapshot.index, self.span
         return range(index.line_at(span.start), index.line_at(span.end) + 1)
 
     def same_code(self, other: "Site") -> bool:
         return self is other or self.key == other.key
 
     def follow(self, earlier: "Site", line: int) -> int | None:
-        """Where a 1-based line of an earlier version now stands."""
+        """Where a 1-based line of an earlier version's `source` now stands in the document."""
+        line = earlier.view.file_line(line) if earlier.view else line
         if earlier is self:
             return line
         before, after = earlier.snapshot.index.lines, self.snapshot.index.lines

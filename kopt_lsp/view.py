@@ -93,7 +93,7 @@ def view_of(document: Document, kernel_id: str) -> KernelView | None:
 
 def nearest_first(document: Document) -> list[KernelView]:
     def distance(view: KernelView) -> int:
-        span = view.site.kernel.span
+        span = view.site.span
         return max(span.start - document.focus, document.focus - span.end, 0)
 
     return sorted(views(document), key=distance)

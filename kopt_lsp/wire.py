@@ -1,10 +1,11 @@
-"""Lets a long answer be encoded piece by piece and kept, where pygls would encode all of it for each request."""
+"""Where kopt departs from pygls: the rules of a session's start and end, and long answers that are kept encoded."""
 
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from lsprotocol import types
 from pygls.protocol import LanguageServerProtocol, default_converter
 
 _CONVERTER = default_converter()  # type: ignore[no-untyped-call]
@@ -21,6 +22,23 @@ def encode_items(items: Sequence[object]) -> bytes:
 
 
 class Wire(LanguageServerProtocol):
+    _initialized = False
+
+    def handle_message(self, message: Any) -> None:
+        """Before `initialize` and after `shutdown`, a request gets the error that the protocol names for that."""
+        method, is_request = getattr(message, "method", None), hasattr(message, "id")
+        starts = method == types.INITIALIZE and not self._initialized
+        if (
+            starts
+            or method in (None, types.EXIT)
+            or (self._initialized and not self._shutdown and method != types.INITIALIZE)
+        ):
+            self._initialized |= starts
+            super().handle_message(message)
+        elif is_request:
+            code = types.ErrorCodes.InvalidRequest if self._initialized else types.ErrorCodes.ServerNotInitialized
+            self._send_response(message.id, None, types.ResponseError(code.value, f"{method} is out of turn."))
+
     def _send_data(self, data: Any) -> None:
         result = getattr(data, "result", None)
         if not isinstance(result, EncodedList) or self.writer is None:

@@ -83,7 +83,24 @@ local function run()
   end)
 end
 
-local passed, reason = xpcall(run, debug.traceback)
+local function run_python()
+  vim.fn.writefile({ "from torch.utils.cpp_extension import load_inline" }, folder .. "/model.py")
+  vim.cmd("edit! " .. folder .. "/model.py")
+  vim.wait(300)
+  assert(#vim.lsp.get_clients({ bufnr = 0 }) == 0, "kopt attached to plain Python")
+  local kernel = "__global__ void k(float* x) { x[0] = missing; }"
+  vim.api.nvim_buf_set_lines(0, -1, -1, true, { 'load_inline("m", "", """', kernel, '""")' })
+  vim.cmd("silent write")
+  local fault = wait("a compile error inside the string", function()
+    return vim.diagnostic.get(0, { severity = vim.diagnostic.severity.ERROR })[1]
+  end)
+  assert(lines()[fault.lnum + 1] == kernel, "the error is on line " .. fault.lnum)
+end
+
+local passed, reason = xpcall(function()
+  run()
+  run_python()
+end, debug.traceback)
 for _, client in ipairs(vim.lsp.get_clients()) do
   client:stop(true)
 end

@@ -1,9 +1,10 @@
 """Code actions: optimize, profile, review, restore, and the quick fixes of findings."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from lsprotocol import types
 
+from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.finding import QuickFix
 from kopt_daemon.model.source import FileChange, Source
 from kopt_daemon.report.words import format_verdict
@@ -18,14 +19,20 @@ Kind = types.CodeActionKind
 
 def register(server: KoptServer) -> None:
     @server.feature(types.TEXT_DOCUMENT_CODE_ACTION, types.CodeActionOptions([Kind.QuickFix, Kind.RefactorRewrite]))
-    def code_action(params: types.CodeActionParams) -> list[types.CodeAction]:
+    def code_action(params: types.CodeActionParams) -> Sequence[types.CodeAction | types.Command]:
         document = server.documents.get(params.text_document.uri)
         lines = range(params.range.start.line, params.range.end.line + 1)
         selected = [view for view in (views(document) if document else ()) if _overlap(view.site.lines, lines)]
         found = [fix for view in selected for fix in _quick_fixes(server, view, lines)]
         found += [action for view in selected for action in kernel_actions(view, named=len(selected) > 1)]
         only = params.context.only
-        return [item for item in found if not only or any(_is_kind(item.kind, kind) for kind in only)]
+        found = [item for item in found if not only or any(_is_kind(item.kind, kind) for kind in only)]
+        declared = server.capability("text_document.code_action")
+        if declared and not declared.code_action_literal_support:
+            return [
+                types.Command(item.title, c.command, arguments=c.arguments) for item in found if (c := item.command)
+            ]
+        return found
 
 
 def kernel_actions(view: KernelView, *, named: bool = False) -> list[types.CodeAction]:
@@ -64,7 +71,11 @@ def _quick_fixes(server: KoptServer, view: KernelView, lines: range) -> Iterator
             fix, line = finding.quick_fix, view.site.follow(learned.site, finding.line)
             if fix is None or line is None or line - 1 not in lines or fix.title in titles:
                 continue
-            if rewrites := editing.rebased(server, [_change(learned.site.snapshot.source, fix)], view.site.kernel.name):
+            try:
+                rewrites = editing.rebased(server, [_change(learned.site.source, fix)], view.site.kernel.name)
+            except InputError:
+                continue  # A Python file's strings cannot hold this fix.
+            if rewrites:
                 titles.add(fix.title)
                 solved = for_finding(view.site.snapshot.index, finding.model_copy(update={"line": line}))
                 edit = editing.workspace_edit(server, rewrites)

@@ -34,7 +34,7 @@ def completions(snapshot: Snapshot, position: types.Position) -> list[types.Comp
     if re.fullmatch(r"\s*\w*", body):
         return [_keyword_item(keyword, "" if body else " ") for keyword in KEYWORDS]
     offset = snapshot.index.offset(position)
-    kernel = next((site.kernel for site in snapshot.sites.values() if site.kernel.span.end > offset), None)
+    kernel = next((site.kernel for site in snapshot.sites.values() if site.span.end > offset), None)
     return _name_items(kernel, body.split()[0]) if kernel else []
 
 

@@ -25,6 +25,11 @@ def register(server: KoptServer) -> None:
             for item in diagnostics(view)
         }
         snapshot = document.snapshot
+        for line, message in snapshot.embedded.obstacles:
+            place = snapshot.index.line_range(line - 1)
+            found[line, None, message] = types.Diagnostic(
+                place, message, Severity.Information, "not-read", source="kopt"
+            )
         if found or document.published:
             document.published = True
             params = types.PublishDiagnosticsParams(snapshot.uri, list(found.values()), snapshot.version)
@@ -35,7 +40,7 @@ def register(server: KoptServer) -> None:
 
 def diagnostics(view: KernelView) -> list[types.Diagnostic]:
     index, findings = view.site.snapshot.index, view.findings()
-    name = index.range(view.site.kernel.name_span)
+    name = index.range(view.site.name_span)
     found = [for_finding(index, finding) for finding in findings]
     if view.review and view.review.verdict in ("slower", "wrong"):
         message = f"Against the last measured version: {format_verdict(view.review)}"

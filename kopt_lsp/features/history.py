@@ -47,7 +47,7 @@ async def recall(server: KoptServer, document: Document) -> None:
         latest = [item for item in twins if item.measured_at == twins[-1].measured_at]
         slowest = max(latest, key=lambda item: item.timing.median_us)
         timed = Timed(tuple(item.timing for item in latest), slowest.device, slowest.fingerprint, recalled=True)
-        request = StoredDiagnosisRequest(source=report.site.snapshot.source, measurement=slowest)
+        request = StoredDiagnosisRequest(source=report.site.source, measurement=slowest)
         diagnosis = (await server.daemon.call(request)).diagnosis
         view.state.timed = Learned(report.site, timed)
         view.state.diagnosis = Learned(report.site, diagnosis) if diagnosis else None

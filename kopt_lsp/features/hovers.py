@@ -12,7 +12,7 @@ from kopt_daemon.report.history import Point, Series, series_of
 from kopt_daemon.report.words import format_speedup, format_spread
 from kopt_daemon.service.protocol import KernelReport
 from kopt_lsp.features.annotations import describe_annotation
-from kopt_lsp.markup import literal, prose
+from kopt_lsp.markup import literal, plain_text, prose
 from kopt_lsp.server import KoptServer
 from kopt_lsp.state import Document
 from kopt_lsp.summary import explanation, headline
@@ -27,7 +27,12 @@ def register(server: KoptServer) -> None:
     @server.feature(types.TEXT_DOCUMENT_HOVER)
     def hover(params: types.HoverParams) -> types.Hover | None:
         document = server.documents.get(params.text_document.uri)
-        return hover_at(document, params.position, server.options.reviews_offers) if document else None
+        found = hover_at(document, params.position, server.options.reviews_offers) if document else None
+        formats = server.capability("text_document.hover.content_format")
+        if found and formats and types.MarkupKind.Markdown not in formats:
+            assert isinstance(found.contents, types.MarkupContent)
+            found.contents = types.MarkupContent(types.MarkupKind.PlainText, plain_text(found.contents.value))
+        return found
 
 
 def hover_at(document: Document, position: types.Position, shows_diagnostics: bool = False) -> types.Hover | None:
@@ -38,7 +43,7 @@ def hover_at(document: Document, position: types.Position, shows_diagnostics: bo
     everyone = list(views(document))
     inside = [view for view in everyone if line in view.site.lines]
     for view in inside:
-        name = view.site.kernel.name_span
+        name = view.site.name_span
         if name.start <= offset <= name.end:
             return _hover(kernel_blocks(view, with_summary=not (shows_diagnostics and view.timed)), index.range(name))
     # Outside any kernel, the line may be in a helper or a launch of any of them.

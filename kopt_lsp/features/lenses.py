@@ -27,7 +27,7 @@ def _lenses(view: KernelView) -> bytes:
     """A large file has over a thousand lenses and is asked for them at every change, so each kernel keeps its last."""
     site, wanted = view.site, entries(view)
     if view.state.lenses is None or view.state.lenses[:2] != (site, wanted):
-        start = site.snapshot.index.position(site.kernel.span.start)
+        start = site.snapshot.index.position(site.span.start)
         made = [
             types.CodeLens(types.Range(start, start), commands.command(title, name, site)) for title, name in wanted
         ]

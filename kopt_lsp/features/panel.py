@@ -80,7 +80,7 @@ def _kernels_in(server: KoptServer, uri: str) -> list[Json]:
         {
             "uri": uri,
             "kernel": view.site.id,
-            "line": view.site.kernel.line - 1,
+            "line": document.snapshot.index.line_at(view.site.name_span.start),
             "firstLine": view.site.lines.start,
             "lastLine": view.site.lines.stop - 1,
             "headline": headline(view) if is_open else "",

@@ -6,6 +6,8 @@ from lsprotocol import types
 from pygls.uris import to_fs_path
 
 from kopt_daemon.model.source import Source
+from kopt_daemon.source.embedded.heading import is_python
+from kopt_daemon.source.embedded.views import may_hold_cuda
 from kopt_lsp.features.checking import check_soon
 from kopt_lsp.features.measuring import measure_soon
 from kopt_lsp.positions import first_difference
@@ -50,6 +52,8 @@ def register(server: KoptServer) -> None:
         before, text = document.snapshot, params.content_changes[-1].text
         source = Source(path=before.source.path, text=text)
         document.snapshot = take_snapshot(server, before.uri, params.text_document.version, source)
+        if _is_plain_python(document):
+            return
         document.focus = first_difference(before.source.text, text)
         check_soon(server, document, server.options.debounce_ms / 1000)
         if document.measure_after_change:
@@ -64,13 +68,16 @@ def register(server: KoptServer) -> None:
         source = document.snapshot.source
         for other in server.documents.values():
             may_launch = any(site.kernel.name in source.text for site in other.snapshot.sites.values())
-            if other is document or may_launch or Path(source.path).suffix != ".cu":
+            may_affect = not is_python(source.path) and (may_launch or Path(source.path).suffix != ".cu")
+            if other is document or may_affect:
                 _start_over(server, other, review=other is document)
 
     @server.feature(types.TEXT_DOCUMENT_DID_CLOSE)
     def closed(params: types.DidCloseTextDocumentParams) -> None:
-        _forget(server, params.text_document.uri)
-        server.text_document_publish_diagnostics(types.PublishDiagnosticsParams(params.text_document.uri, []))
+        uri = params.text_document.uri
+        if uri in server.documents and not _is_plain_python(server.documents[uri]):
+            server.text_document_publish_diagnostics(types.PublishDiagnosticsParams(uri, []))
+        _forget(server, uri)
 
 
 def _configure(server: KoptServer, given: object) -> None:
@@ -79,8 +86,16 @@ def _configure(server: KoptServer, given: object) -> None:
         server.tell_once(fault, types.MessageType.Warning)
 
 
+def _is_plain_python(document: Document) -> bool:
+    """Such a file causes no work and no message."""
+    source = document.snapshot.source
+    return is_python(source.path) and not (document.published or may_hold_cuda(source.text))
+
+
 def _start_over(server: KoptServer, document: Document, *, review: bool = False) -> None:
     """The daemon knows which headers and flags changed, and answers from its store where none did."""
+    if _is_plain_python(document):
+        return
     before = document.snapshot
     document.snapshot = take_snapshot(server, before.uri, before.version, before.source)
     document.recheck = set(document.snapshot.sites)

@@ -14,6 +14,7 @@ import { ServerCommand, Target } from "./protocol";
 const DOCUMENTS = [
   { scheme: "file", language: "cuda-cpp" },
   { scheme: "file", language: "cpp", pattern: "**/*.{cu,cuh,h,hpp,inl,cpp,cc}" },
+  { scheme: "file", language: "python", pattern: "**/*.py" },
 ];
 
 function options(): Record<string, unknown> {

@@ -8,6 +8,7 @@ import { lendModels } from "./models";
 import { Offers } from "./offers";
 import { Panel } from "./panel";
 import { changedNotification } from "./protocol";
+import { whenWanted } from "./python";
 import { StatusBar } from "./status";
 
 let active: Connection | undefined;
@@ -48,16 +49,16 @@ export function activate(context: vscode.ExtensionContext): void {
       await forgetKeys(context.secrets);
       await launcher.restart();
     }),
-    vscode.workspace.onDidGrantWorkspaceTrust(() => launcher.restart()),
+    vscode.workspace.onDidGrantWorkspaceTrust(() => launcher.restartIfWanted()),
     vscode.workspace.onDidChangeConfiguration(async (change) => {
       if (change.affectsConfiguration("kopt.serverPath")) {
-        await launcher.restart();
+        await launcher.restartIfWanted();
       } else if (change.affectsConfiguration("kopt")) {
         await connection.sendOptions();
       }
     }),
   );
-  void launcher.restart();
+  whenWanted(context, () => void launcher.restart());
 }
 
 export function deactivate(): Promise<void> | undefined {

@@ -3,7 +3,7 @@ import * as vscode from "vscode";
 import { Connection } from "./connection";
 import { KernelEntry, kernelsRequest } from "./protocol";
 
-const FILES = "**/*.{cu,cuh}";
+const FILES = ["**/*.{cu,cuh}", "**/*.py"];
 const NOT_THE_USERS = "**/{node_modules,site-packages,.git}/**";
 const MOST_FILES = 2000;
 
@@ -20,9 +20,9 @@ export class KernelList implements vscode.TreeDataProvider<Node> {
     context: vscode.ExtensionContext,
     private readonly connection: Connection,
   ) {
-    const watcher = vscode.workspace.createFileSystemWatcher(FILES);
+    const watcher = vscode.workspace.createFileSystemWatcher("**/*.{cu,cuh,py}");
     for (const listen of [watcher.onDidCreate, watcher.onDidChange, watcher.onDidDelete]) {
-      listen((uri) => this.changed(uri.toString()));
+      listen((uri) => uri.path.includes("/site-packages/") || this.changed(uri.toString()));
     }
     connection.onRunning(() => {
       this.scan = undefined;
@@ -63,8 +63,10 @@ export class KernelList implements vscode.TreeDataProvider<Node> {
   }
 
   private async readAll(): Promise<void> {
-    const found = await vscode.workspace.findFiles(FILES, NOT_THE_USERS, MOST_FILES);
-    await this.read(found.map((uri) => uri.toString()));
+    for (const pattern of FILES) {
+      const found = await vscode.workspace.findFiles(pattern, NOT_THE_USERS, MOST_FILES);
+      await this.read(found.map((uri) => uri.toString()));
+    }
   }
 
   /** True if anything differs from what is on show. */

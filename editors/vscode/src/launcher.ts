@@ -10,6 +10,7 @@ import { StatusBar } from "./status";
 
 export class Launcher implements vscode.McpServerDefinitionProvider<vscode.McpStdioServerDefinition> {
   private server: string | undefined;
+  private wanted = false;
   private queue = Promise.resolve();
   private readonly moved = new vscode.EventEmitter<void>();
   readonly onDidChangeMcpServerDefinitions = this.moved.event;
@@ -25,6 +26,13 @@ export class Launcher implements vscode.McpServerDefinitionProvider<vscode.McpSt
     return this.inTurn(() => this.start());
   }
 
+  /** For changes around kopt, which are no reason to start it where only plain Python is open. */
+  async restartIfWanted(): Promise<void> {
+    if (this.wanted) {
+      await this.restart();
+    }
+  }
+
   install(): Promise<void> {
     return this.inTurn(async () => {
       await new PrivateEnvironment(this.context, this.log).install();
@@ -38,6 +46,7 @@ export class Launcher implements vscode.McpServerDefinitionProvider<vscode.McpSt
   }
 
   private async start(): Promise<void> {
+    this.wanted = true;
     await this.connection.stop();
     // With no server, nothing can be compiled, run or sent.
     if (!vscode.workspace.isTrusted) {

@@ -1,5 +1,6 @@
 // The first run, workspace trust and keys.
 import assert from "node:assert/strict";
+import { execFileSync } from "node:child_process";
 import { existsSync, readFileSync } from "node:fs";
 import * as path from "node:path";
 import { test } from "node:test";
@@ -8,7 +9,7 @@ import { ROOT, withWorkbench } from "./workbench";
 const files = { "transpose.cu": readFileSync(path.join(ROOT, "examples/transpose.cu"), "utf8") };
 const INSTALL_MS = 900_000;
 
-test("with no server, the bundled wheel is installed on request", async () => {
+test("with no server, the bundled wheel is installed on request, and its command optimizes", async () => {
   await withWorkbench({ files, settings: () => ({ "kopt.serverPath": "" }) }, async (code) => {
     await code.open("transpose.cu");
     await code.notification("kopt needs its server").waitFor();
@@ -23,6 +24,9 @@ test("with no server, the bundled wheel is installed on request", async () => {
     await code.choice("Get started with kopt").click();
     await code.page.getByText("Optimize a kernel").waitFor();
     await code.screenshot("walkthrough");
+    // The one clean install that CI makes, so the wheel is tried here.
+    const script = '"$0" data/User/globalStorage/*/server/*';
+    execFileSync("sh", ["-c", script, path.join(ROOT, ".ci/try-install")], { cwd: code.folder, stdio: "inherit" });
   });
 });
 

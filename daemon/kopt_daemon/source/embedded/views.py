@@ -113,7 +113,7 @@ def _obstacle(file: Source, call: int, error: Exception) -> Obstacle:
 def _view(file: Source, call: ast.Call, evaluator: Evaluator, frames: Frames) -> View | None:
     given = evaluator.argument(call, 2, "cuda_sources", frames)
     parts = [each for each in (given if isinstance(given, list) else [given]) if isinstance(each, Text) and each.runs]
-    code = joined(piece for part in parts for piece in (part, unwritten("\n", part.runs[-1].end)))
+    code = joined([piece for part in parts for piece in (part, unwritten("\n", part.runs[-1].end))][:-1])
     if "__global__" not in code.value:
         return None
     opening = unwritten(heading(list(_flags(call, evaluator, frames))), code.runs[0].start)

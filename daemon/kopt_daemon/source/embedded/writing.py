@@ -15,7 +15,7 @@ from kopt_daemon.source.lines import Replacement, apply_replacements, changed_li
 from kopt_daemon.source.slicing import code_fingerprint
 from kopt_daemon.source.tokens import split_lines
 
-_WORD = re.compile(r"\w+|\r\n|[ \t]+|.", re.DOTALL)
+_WORD = re.compile(r"\w+|\r\n|[ \t]+|[\s\S]")
 _EMPTY_LITERAL = re.compile(r"^[ \t]*[A-Za-z]{0,2}(\"\"|'')[ \t]*\r?\n", re.MULTILINE)
 
 
@@ -27,9 +27,9 @@ def same_code(first: str, second: str) -> bool:
 def written_back(view: View, edited: str) -> str:
     """The Python file whose view is `edited`. Each try is read again, so what is returned is what was verified."""
     file, views = view.file, read_embedded(view.file).views
-    edits = list(_edits(view.text, edited))
     reason = "its strings cannot hold the edit as they are put together"
     for cautious, forwards in product((False, True), (True, False)):
+        edits = _edits(view.text, edited, cautious)
         text = apply_replacements(
             file.text, (each for edit in edits for each in _placed(view, edit, cautious, forwards))
         )
@@ -50,15 +50,26 @@ def written_back(view: View, edited: str) -> str:
     )
 
 
-def _edits(text: Text, edited: str) -> Iterator[Replacement]:
+def _edits(text: Text, edited: str, cautious: bool) -> Iterator[Replacement]:
     """Ranges of the view that begin and end between its escapes and fields, and spare as many of those as they can."""
     old, new = split_lines(text.value), split_lines(edited)
     starts = [0, *accumulate(map(len, old))]
     for hunk in changed_lines(old, new):
         start, end = starts[hunk.start], starts[hunk.end]
+        wanted = "".join(hunk.lines)
+        if not (text.value[start:end] + wanted).strip():
+            continue  # Blank lines come and go with the Python around the string.
         covered = text.cut(start, end).runs
-        before = [word for run in covered for word in (_WORD.findall(run.text) if run.verbatim else [run.text])]
-        after = _WORD.findall("".join(hunk.lines))
+        if cautious:  # The line ends that only align the view must not stand in for ones that the code needs.
+            covered = tuple(
+                run._replace(text="\0" * len(run.text)) if not run.style and run.text.isspace() else run
+                for run in covered
+            )
+        wholes = {
+            run.text for run in covered if not run.verbatim and run.text.strip() and not _WORD.fullmatch(run.text)
+        }
+        before = [word for run in covered for word in ([run.text] if run.text in wholes else _WORD.findall(run.text))]
+        after = re.findall("|".join([*map(re.escape, sorted(wholes, key=len, reverse=True)), _WORD.pattern]), wanted)
         places = list(accumulate(map(len, before), initial=start))
         for tag, first, last, new_first, new_last in SequenceMatcher(None, before, after, autojunk=False).get_opcodes():
             if tag != "equal":
