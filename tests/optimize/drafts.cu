@@ -1,4 +1,5 @@
 // First drafts, written in other styles than the examples are.
+#include <cuda_fp16.h>
 
 // Transposes, and halves.
 __global__ void flip(const float* in, float* out, int h, int w) {
@@ -103,4 +104,34 @@ __global__ void mirror(const float* in, float* out, int h, int w) {
 
 void run_mirror(const float* in, float* out, int h, int w) {
     mirror<<<dim3((w + SIDE - 1) / SIDE, (h + SIDE - 1) / SIDE), dim3(SIDE, SIDE)>>>(in, out, h, w);
+}
+
+// `Pack` and `tile` are names that a rewrite must not take.
+struct Pack { int unrelated; };
+
+__global__ void add_bias(const __half* __restrict__ x, const float* bias, __half* y, int rows, int tile) {
+    size_t i = (size_t)blockIdx.x * blockDim.x + threadIdx.x;
+    if (i >= (size_t)rows * tile) return;
+    float value = __half2float(x[i]) + bias[i % tile];  // The bias stays narrow.
+    if (value > 0) y[i] = __float2half(value);
+    else y[i] = __float2half(0.0f);
+}
+
+void run_add_bias(const __half* x, const float* bias, __half* y, int rows, int tile) {
+    add_bias<<<((size_t)rows * tile + 31) / 32, 32>>>(x, bias, y, rows, tile);
+}
+
+template <typename T>
+__global__ void momentum(T* weight, T* speed, const unsigned char* frozen, int n) {
+    int begin = blockIdx.x * blockDim.x + threadIdx.x;
+    int stride = gridDim.x * blockDim.x;
+    for (int k = begin; k < n; k += stride) {
+        speed[k] *= 3;
+        if (!frozen[k]) weight[k] -= speed[k];
+        speed[k] += weight[k];
+    }
+}
+
+void run_momentum(int* weight, int* speed, const unsigned char* frozen, int n) {
+    momentum<int><<<3, 32>>>(weight, speed, frozen, n);
 }

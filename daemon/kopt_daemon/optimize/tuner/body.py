@@ -106,15 +106,22 @@ def unused_name(name: str, text: str) -> str:
     return next(candidate for candidate in candidates if not mentions(text, candidate))
 
 
+def summands(expression: str) -> list[str]:
+    """A sum of products in one spelling: sorted, and free of casts, parentheses and spaces."""
+    bare = re.sub(r"static_cast<[\w :]+>|\(\s*[\w :]+\s*\)|[\s()]", "", expression)
+    return sorted("*".join(sorted(term.split("*"))) for term in bare.split("+"))
+
+
+def is_thread_index(expression: str, axis: str, threads: str | None = None) -> bool:
+    return summands(expression) == summands(f"{threads or f'blockDim.{axis}'} * blockIdx.{axis} + threadIdx.{axis}")
+
+
 def thread_index(body: Body, axis: str, threads: str | None = None) -> tuple[Node, Node] | None:
     """The top-level statement and declarator that hold a thread's index in the grid, if nothing else uses the axis."""
-    offset = "*".join(sorted((threads or f"blockDim.{axis}", f"blockIdx.{axis}")))
     for statement in body.statements:
         for declarator in statement.children_by_field_name("declarator"):
             value = body.field(declarator, "value")
-            bare = re.sub(r"static_cast<[\w :]+>|\(\s*[\w :]+\s*\)|[\s()]", "", value)
-            terms = sorted("*".join(sorted(term.split("*"))) for term in bare.split("+"))
-            if terms == sorted((offset, f"threadIdx.{axis}")):
+            if is_thread_index(value, axis, threads):
                 uses = [match for match in BUILTIN.finditer(body.text) if match[2] == axis]
                 return (statement, declarator) if len(uses) == len(BUILTIN.findall(value)) else None
     return None

@@ -18,6 +18,8 @@ class Draft:
     """The whole file, whose names new ones must avoid."""
     bins: Mapping[str, int] = field(default_factory=dict)
     """The buffers whose length is a constant that the user's code states."""
+    item_bytes: Mapping[str, int] = field(default_factory=dict)
+    """The size of what each pointer parameter points to."""
     constants: tuple[str, ...] = ()
     """Declarations to put above the kernel."""
 
@@ -32,8 +34,11 @@ class Draft:
         return unused_name(name, self.kernel)
 
     def with_constant(self, name: str, value: int) -> tuple["Draft", str]:
+        return self.with_declaration(name, lambda free: f"constexpr int {free} = {value};")
+
+    def with_declaration(self, name: str, declare: Callable[[str], str]) -> tuple["Draft", str]:
         name = unused_name(name, "\n".join((self.file, *self.constants)))
-        return replace(self, constants=(*self.constants, f"constexpr int {name} = {value};")), name
+        return replace(self, constants=(*self.constants, declare(name))), name
 
 
 Rewrite = Callable[[Draft, str], Draft | None]

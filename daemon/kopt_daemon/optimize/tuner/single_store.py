@@ -20,9 +20,10 @@ def only_store(body: Body) -> tuple[Node, Node, str] | None:
     return (target, result, kind) if kind and body.field(assignments[0], "operator") == "=" else None
 
 
-def without_unused(work: str) -> str:
+def without_unused(work: str, holding: str = "") -> str:
     """Each phase needs only some of the declarations; the rest would draw compiler warnings."""
     for declaration in reversed(list(re.finditer(r"(?m)^[ \t]*[\w:<>*& ]+[ *&](\w+) = [^;]*;[^\n]*\n", work))):
-        if mentions(work, declaration[1]) == 1 and not re.search(r",\s*\w+\s*=[^=]", declaration[0]):
+        unused = holding in declaration[0] and mentions(work, declaration[1]) == 1
+        if unused and not re.search(r",\s*\w+\s*=[^=]", declaration[0]):
             work = work[: declaration.start()] + work[declaration.end() :]
     return work

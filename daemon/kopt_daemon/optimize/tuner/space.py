@@ -21,6 +21,7 @@ from kopt_daemon.optimize.tuner.layout import learn_layout
 from kopt_daemon.optimize.tuner.privatize import privatize_atomics
 from kopt_daemon.optimize.tuner.register_tile import register_tile
 from kopt_daemon.optimize.tuner.stage import stage_store
+from kopt_daemon.optimize.tuner.vectorize import WIDTHS, vectorize
 from kopt_daemon.optimize.tuner.warp_rows import warp_per_row
 from kopt_daemon.trial.binding import geometry_of
 
@@ -62,6 +63,7 @@ _REWRITES = (
     Knob("fold-rows", ("4", "8", "2"), DIVISION, "{} tile rows a thread", fold_rows),
     Knob("pad-shared", ("1", "2", "8"), STRUCTURE, "shared rows padded by {}", hints.pad_shared, ("bank-conflict",)),
     Knob("grid-scale", ("2", "4", "8", "0.5", "0.25"), DIVISION, "grid times {}", geometry.scale_grid, ("small-grid",)),
+    Knob("vectorize", WIDTHS, DIVISION, "{}-byte accesses", vectorize, ("narrow-access",)),
     Knob("coarsen-by", FACTORS, DIVISION, "coarsened {}", coarsen),
     Knob("private-bins", _ON, STRUCTURE, "atomics in shared memory", privatize_atomics, ("atomic-contention",)),
     Knob("unroll-by", ("4", "8", "16"), CODE, "loops unrolled by {}", hints.unroll_loops),
@@ -144,4 +146,7 @@ def _draft(prepared: Prepared, shape: Shape) -> Draft:
     # An extent that kopt had to guess must never become the size of an array in the user's code.
     stated = {fill.buffer for fill in build.plan.fills}
     bins = {b.name: int(b.extent) for b in build.plan.buffers if b.name in stated and b.extent.isdecimal()}
-    return Draft(kernel, layout, prepared.source.text, bins)
+    # Of a template's instances, the one with the largest items decides how many fit an access.
+    sizes = dict(sorted((b.name, b.element.size * b.lanes) for each in prepared.builds for b in each.plan.buffers))
+    in_order = {each.name: sizes[each.name] for each in prepared.kernel.parameters if each.name in sizes}
+    return Draft(kernel, layout, prepared.source.text, bins, in_order)
