@@ -15,6 +15,7 @@ from kopt_daemon.source.unit import load_unit
 
 KERNEL = "__global__ void twice(float* x) {\n    x[0] = x[0] * 2;\n}\n"
 DOUBLED = KERNEL.replace("{", "{{").replace("}", "}}")
+WITH_FIELDS = DOUBLED.replace("2", "{B // 2:d}").replace("float", "{T}")
 CALL = "\nload_inline('m', 'void run();', cuda_sources=code)\n"
 LINE_BY_LINE = "".join(f'    "{line}\\n"\n' for line in KERNEL.splitlines())
 FILES = {
@@ -24,7 +25,7 @@ FILES = {
     "one line": f"é = 1; code = {KERNEL!r}{CALL}",
     "raw on one line": f'code = r"{KERNEL.replace(chr(10), " ")}"{CALL}',
     "line by line": f"code = (\n    # a comment\n{LINE_BY_LINE}){CALL}",
-    "f-string": f'A, B = 1, 4\nT = "float"\ncode = rf"""\n{DOUBLED.replace("2", "{B // 2:d}").replace("float", "{T}")}"""{CALL}',
+    "f-string": f'A, B = 1, 4\nT = "float"\ncode = rf"""\n{WITH_FIELDS}"""{CALL}',
     "nested": f'inner = """{KERNEL}"""\ncode = f"""\n#define N {{1 + 1}}\n{{inner}}"""{CALL}',
     "format": f'code = """{DOUBLED.replace("2", "{n}")}""".format(n=2){CALL}',
     "percent": f'code = """{KERNEL.replace("2", "%(n)d")}""" % {{"n": 2}}{CALL}',
@@ -35,7 +36,8 @@ FILES = {
     "list": f'code = ["#define A 1"]\ncode.append("""{KERNEL}"""){CALL}',
     "joined": f'code = "\\n".join([\n{LINE_BY_LINE.replace(chr(92) + "n" + chr(34), chr(34) + ",")}]){CALL}',
     "against the order": f'body = """\n{KERNEL}"""\n\n\ntop = """\n#define A 1\n"""\ncode = top + body{CALL}',
-    "in a class": f'class M:\n    CODE = """\n{KERNEL}"""\n    def __init__(self):\n        load_inline("m", "", self.CODE)\nM()',
+    "class": f'class M:\n    CODE = """\n{KERNEL}"""\n'
+    '    def f(self):\n        load_inline("m", "", self.CODE)\nM().f()',
     "wrapped": f'def build(name, text):\n    return load_inline(name, "", [text])\nbuild("m", text="""\n{KERNEL}""")',
     "made": f'def make(n=2):\n    return f"""\n{DOUBLED.replace("2", "{n}")}"""\ncode = make(){CALL}',
     "packed": f'options = dict(name="m", cpp_sources="", cuda_sources="""\n{KERNEL}""")\nload_inline(**options)',

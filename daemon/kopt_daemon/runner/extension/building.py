@@ -68,14 +68,14 @@ class _Job:
         """Why nvcc had to compile the CUDA source whole."""
         # Candidates often rename the extension at each try. Unless the code reads the name, only the linker needs it.
         reads_name = re.search(r"(?<!PYBIND11_MODULE\()TORCH_EXTENSION_NAME", recipe.cpp + recipe.cuda)
-        is_module = "PYBIND11_MODULE(TORCH_EXTENSION_NAME" in recipe.cpp + recipe.cuda
-        self._name = _SHARED_NAME if is_module and not reads_name else recipe.name
+        self._name = recipe.name if reads_name else _SHARED_NAME
+        self._renamed = not reads_name and "TORCH_EXTENSION_NAME" in recipe.cpp + recipe.cuda
 
     async def library(self) -> Path:
         recipe, tools = self._recipe, self._tools
         parts = await _together(self._bindings(), *([self._cuda()] if recipe.cuda else []))
         objects = [each for part in parts for each in part]
-        alias = [f"-Wl,--defsym=PyInit_{recipe.name}=PyInit_{self._name}"] if self._name != recipe.name else []
+        alias = [f"-Wl,--defsym=PyInit_{recipe.name}=PyInit_{self._name}"] if self._renamed else []
         command = [tools.cxx, *map(str, objects), *alias, *tools.link_flags]
         library = self._entry(".so", *command)
         if not mark_used(library):

@@ -1,4 +1,4 @@
-"""The comment that opens a view. It tells a view from Python text, and carries the extension's flags wherever it goes."""
+"""The comment that opens a view. It tells a view from Python text, and carries the extension's flags."""
 
 import json
 from collections.abc import Sequence

@@ -55,7 +55,7 @@ def percent(text: Text, values: Any) -> Text:
             if found[2] == "%":
                 yield (*found.span(), "%")
                 continue
-            value = values[found[1]] if found[1] else next(remaining, None)
+            value: Any = values[found[1]] if found[1] else next(remaining, None)
             is_code = found[2] == "s" and isinstance(value, Text)
             yield (*found.span(), value if is_code else f"%{found[2]}" % (plain(value),))
 
