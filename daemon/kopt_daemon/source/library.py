@@ -38,8 +38,9 @@ def _library() -> _Library:
     return _Library(providers, *(pattern(table[key]) for key in _Library._fields[1:]))
 
 
-def providers_of_header(name: str) -> list[Provider]:
-    return [provider for provider in _library().providers if provider.headers.fullmatch(name)]
+@lru_cache(maxsize=4096)
+def providers_of_header(name: str) -> tuple[Provider, ...]:
+    return tuple(provider for provider in _library().providers if provider.headers.fullmatch(name))
 
 
 @lru_cache(maxsize=65536)
