@@ -94,3 +94,96 @@ def test_a_dispatched_type_that_kopt_cannot_compile_is_named():
     result = prepared(TENSOR.replace("-x[blockIdx.x * width + i]", "x[blockIdx.x * width + i] * 0.5f"))
     assert [build.instance for build in result.builds] == ["negate<float>", "negate<double>"]
     assert "at::Half" in result.findings[0].message
+
+
+PAGED = """
+__global__ void paged(const float* cache, const int* table, const int* lengths, float* y, int pages) {
+    float sum = 0;
+    for (int s = 0; s < lengths[blockIdx.x]; ++s) sum += cache[table[blockIdx.x * pages + s / 16] * 16 + s % 16];
+    y[blockIdx.x] = sum;
+}
+void launch(const float* cache, const int* table, const int* lengths, float* y, int batch, int pages) {
+    paged<<<batch, 1>>>(cache, table, lengths, y, pages);
+}
+"""
+BODIES = """
+struct Body { float2 at; int hits; };
+struct Box { float2 low, high; };
+struct World { Box box; float step; };
+__global__ void fall(Body* bodies, int n, World world) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i >= n) return;
+    bodies[i].at.y -= world.step;
+    if (bodies[i].at.y < world.box.low.y) bodies[i].hits += 1;
+}
+void launch(Body* bodies, int n, World world) { fall<<<(n + 63) / 64, 64>>>(bodies, n, world); }
+"""
+
+
+def flat(parameters, body, host="{launch}"):
+    names = ", ".join(each.split()[-1] for each in parameters.split(","))
+    launch = f"step<<<(n + 63) / 64, 64>>>({names});"
+    return f"""
+__global__ void step({parameters}) {{
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i < n) {body};
+}}
+void launch({parameters.replace(", int d", "")}) {{ {host.replace("{launch}", launch)} }}
+"""
+
+
+SCAN = ("const float* x, float* y, int n, int d", "y[i] = x[i] + (i >= d ? x[i - d] : 0)")
+
+
+def test_lengths_fill_a_row_of_the_page_table():
+    assert built(PAGED).plan.buffers[2].values.high == "pages * 16 + 1"
+
+
+def test_indices_stay_below_a_size_that_one_of_their_tables_has():
+    plan = built(
+        flat("const int* at, const float* x, const float* w, float* y, int n", "y[i] = x[i] + x[at[i]] * w[at[i]]")
+    ).plan
+    assert (plan.dimensions, plan.assumptions) == (("n",), ())
+
+
+def test_a_resize_reads_its_whole_source():
+    body = "y[i] = x[min((int)((i + 0.5f) * m / n), m - 1)]"
+    assert extents(built(flat("const float* x, float* y, int n, int m", body))) == {"x": "m", "y": "n"}
+
+
+@gate
+@pytest.mark.parametrize(
+    ("old", "new", "phrase"), [("hits += 1", "hits += 2", "integers must match"), ("low.y", "high.y", "`bodies[")]
+)
+async def test_mixed_and_nested_structs_are_verified(compare, old, new, phrase):
+    assert phrase in (await compare(BODIES, (old, new))).reason
+
+
+@gate
+async def test_later_turns_of_a_host_loop_are_verified(compare):
+    outcome = await compare(flat(*SCAN, "for (int d = 1; d < n; d *= 2) {launch}"), ("x[i - d]", "x[i - d % 256]"))
+    assert outcome.verdict == "wrong"
+    assert "after 9 turns" in outcome.reason
+
+
+@pytest.mark.parametrize(
+    ("host", "turns"),
+    [
+        ("int d = 1; while (d < n) { {launch} d += d; }", [0, 2, 9]),
+        ("for (int d = 1; d < 5; ++d) {launch}", [0, 2]),
+        ("const int d = 1; for (int repeat = 0; repeat < 100; ++repeat) {launch}", [0]),
+        ('cudaCheckError("no semicolon") const int d = 1; {launch}', [0]),
+    ],
+)
+def test_only_turns_that_happen_and_differ_are_taken(host, turns):
+    result = prepared(flat(*SCAN, host))
+    assert ([build.plan.turn for build in result.builds], result.findings) == (turns, ())
+
+
+def test_a_cu_file_takes_its_types_from_the_file_that_includes_it(tmp_path):
+    kernel = "__global__ void fill(real* x, int n) { if (threadIdx.x < n) x[threadIdx.x] = 1; }\n"
+    (tmp_path / "kernel.cu").write_text(kernel)
+    (tmp_path / "main.cu").write_text(
+        '#define real double\n#include "kernel.cu"\nvoid run(real* x, int n) { fill<<<1, n>>>(x, n); }'
+    )
+    assert built(kernel, tmp_path).plan.buffers[0].element == "f64"

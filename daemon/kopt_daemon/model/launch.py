@@ -54,6 +54,8 @@ class Allocation(Frozen):
     given: Given | None = None
     offsets: bool = False
     """The contents are sorted, from the first of `values` to the second."""
+    integer_lanes: tuple[bool, ...] = ()
+    """For each element of a struct that mixes floats with integers, whether it is an integer."""
 
     @property
     def size(self) -> int:

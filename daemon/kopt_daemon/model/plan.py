@@ -40,6 +40,8 @@ class Buffer(Frozen):
     axes: tuple[str, ...] = ()
     """The factors of `extent`, where an annotation gives them."""
     given: Given | None = None
+    integer_lanes: tuple[int, ...] = ()
+    """Where an item is a struct of floats and integers: the lanes that hold the integers."""
 
 
 class Scalar(Frozen):
@@ -135,6 +137,8 @@ class LaunchPlan(Frozen):
     fills: tuple[Fill, ...] = ()
     conditions: tuple[Condition, ...] = ()
     """Unlike `assumptions`, which name only dimensions, these need the launcher: `bind` checks both."""
+    turn: int = 0
+    """How often a host loop around the launch has gone round."""
     notes: tuple[str, ...] = ()
     """What kopt had to choose or leave out, for the user to see."""
 

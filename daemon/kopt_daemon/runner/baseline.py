@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kopt_daemon.analysis.tolerance import (
     Allowance,
@@ -209,6 +209,8 @@ class Baseline:
             return self._subject.backend.read(view.address + index * view.element.size, view.element.size)
 
         view, output = self.stage.views[name], self.outputs.get(name)
+        if (lanes := self.stage.recipes[name].integer_lanes) and lanes[index % len(lanes)]:
+            view = replace(view, element=Element.I32)
         got = decode(view.element, bytes_at(view))
         if output is None:
             return f"it overwrites `{name}[{index}]` with {got:.9g}, in a buffer that the original leaves alone"

@@ -48,11 +48,13 @@ class Recipe(NamedTuple):
     given: int = 0
     """The address of contents to copy, if they are not generated."""
     segments: int = 0
+    integer_lanes: tuple[bool, ...] = ()
 
     def packed(self) -> bytes:
         low, high = self.values or (0, 0)
         codes = ELEMENT_CODES[self.element], CONTENTS_CODES[self.contents]
-        return struct.pack("<QddiiQQ", self.seed, low, high, *codes, self.given, self.segments)
+        lanes = len(self.integer_lanes), sum(flag << lane for lane, flag in enumerate(self.integer_lanes))
+        return struct.pack("<Qddii4Q", self.seed, low, high, *codes, self.given, self.segments, *lanes)
 
 
 class Tally(NamedTuple):

@@ -54,7 +54,9 @@ class Stage:
             seed = (case.seed * 0x9E3779B97F4A7C15 + zlib.crc32(buffer.name.encode()) * 0xD1B54A32D192ED03) % 2**64
             contents, given = case.contents_of(buffer.name), probes.given.address(case, buffer)
             segments = buffer.count - 1 if buffer.offsets else 0
-            self.recipes[buffer.name] = Recipe(buffer.element, contents, seed, buffer.values, given, segments)
+            self.recipes[buffer.name] = Recipe(
+                buffer.element, contents, seed, buffer.values, given, segments, buffer.integer_lanes
+            )
         addresses = {name: view.address for name, view in self.views.items()}
         self._arguments = [pack_argument(argument, addresses, widened) for argument in case.launch.arguments]
         self._symbols = [(buffer.symbol, self.views[buffer.name]) for buffer in case.launch.buffers if buffer.symbol]

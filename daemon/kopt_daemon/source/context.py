@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 from kopt_daemon.model.errors import InputError
@@ -13,11 +14,20 @@ from kopt_daemon.source.unit import Unit, load_unit
 def unit_in_context(source: Source, project: Project) -> Unit:
     """A header's unit after its includer's opening lines; any other file's as it is."""
     alone = load_unit(source, project)
-    for includer, offset in includers(source.path, project):
+    for includer, offset in chain(includers(source.path, project), _including_users(source, project)):
         unit = load_unit(source, project, Source(path=includer.path, text=includer.text[:offset]))
         # The includer's macros must not change which of the header's own code is active.
         return unit if unit.main.code == alone.main.code else alone
     return alone
+
+
+def _including_users(source: Source, project: Project) -> Iterator[tuple[Source, int]]:
+    """A `.cu` file is seldom included, so only the files known to launch its kernel are looked at."""
+    path = Path(source.path).resolve()
+    for other in (each for each in source.others if path.suffix == ".cu" and path.name in each.text):
+        for include in load_unit(other, project).main.includes:
+            if include.file and include.file.path == str(path):
+                yield other, include.directive.start
 
 
 def includers(path: str, project: Project) -> Iterator[tuple[Source, int]]:

@@ -57,7 +57,12 @@ def call_chains(site: LaunchSite, unit: Unit) -> list[list[Call]]:
 
 
 def follow(
-    chain: Sequence[Call], unit: Unit, arch: str, presets: Mapping[str, str] = {}, dispatched: str = "float"
+    chain: Sequence[Call],
+    unit: Unit,
+    arch: str,
+    presets: Mapping[str, str] = {},
+    dispatched: str = "float",
+    turn: int = 0,
 ) -> HostScope:
     """`presets` gives values to the launching function's template parameters."""
     values, scope = Values(), HostScope([])
@@ -66,7 +71,7 @@ def follow(
         names = Names(values, unit, call.function, call.offset, arch)
         names.sizes = set(call.arguments)
         names.globals = caller[1].globals if caller else {}
-        walk = Walk(names, dispatched)
+        walk = Walk(names, dispatched, turn if call is chain[0] else 0)
         if (function := call.function) and function.body is not None:
             for file, owner in _classes(function, unit):
                 _bind_template(owner, names, None, presets, scope.notes)

@@ -30,9 +30,14 @@ class HostMemset(NamedTuple):
 
 
 class Walk:
-    def __init__(self, names: Names, dispatched: str = "float") -> None:
-        """`dispatched` is the floating-point type that an `AT_DISPATCH` macro is taken to choose."""
-        self.names, self._dispatched = names, dispatched
+    def __init__(self, names: Names, dispatched: str = "float", turn: int = 0) -> None:
+        """`dispatched` is the floating-point type that an `AT_DISPATCH` macro is taken to choose.
+
+        `turn` is how often the outermost loop around the target has gone round; each inner one, half as often.
+        """
+        self.names, self._dispatched, self._turn = names, dispatched, turn
+        self.turned: set[Variable] = set()
+        """The numbers that those turns changed."""
         self.guards: list[str] = []
         self.memsets: list[HostMemset] = []
         self.allocations: dict[Variable, str] = {}
@@ -62,9 +67,27 @@ class Walk:
             body = body if taken else statement.otherwise
         elif statement.kind == "for":
             self._simple(re.split(r";|(?<!:):(?!:)", statement.head)[0], "counter")
+            self._go_round(statement)
+        elif statement.kind == "while":
+            self._go_round(statement)
         elif statement.kind == "switch":
             body = self._enter_case(statement, target)
         return self._descend(body, target)
+
+    def _go_round(self, loop: Statement) -> None:
+        parts = loop.head.split(";") if loop.kind == "for" else ["", loop.head, ""]
+        if not self._turn or len(parts) != 3:
+            return
+        turns, self._turn = self._turn, self._turn // 2
+        step = Statement("simple", loop.start, loop.end, parts[2].strip())
+        for _ in range(turns):
+            changed = self._changes((*loop.body, step))
+            self.names.locals.update(changed)
+            for variable in (each for each in changed.values() if each.value and "*" not in each.type):
+                variable.role = "counter"
+                self.turned.add(variable)
+        if parts[1].strip():
+            self.guards.append(self.names.translate(parts[1]))
 
     def _enter_case(self, switch: Statement, target: int) -> tuple[Statement, ...]:
         inside = switch.body[0].body

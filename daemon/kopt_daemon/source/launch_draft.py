@@ -33,9 +33,10 @@ def _passed_values(launch: HostLaunch, signature: Signature) -> dict[str, str]:
         root = names.values.root(text)
         listed = _AGGREGATE.fullmatch(root.value or "" if root else text)
         items = split_list(listed[1] or listed[2] or "") if listed and " = " not in listed[0] else []
+        is_flat = all(field.name.count(".") == 1 for field in parameter.fields)
         for index, field in enumerate(parameter.fields):
-            member = f"{written}.{field.name.rpartition('.')[2]}"
-            is_listed = index < len(items) and member not in names.locals
+            member = f"{written}.{field.name.partition('.')[2]}"
+            is_listed = is_flat and index < len(items) and member not in names.locals
             passed[field.name] = items[index] if is_listed else names.translate(member)
     return passed
 

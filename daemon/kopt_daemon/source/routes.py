@@ -12,9 +12,13 @@ from kopt_daemon.source.host_scope import Call, HostScope, call_chains, deduce, 
 from kopt_daemon.source.host_values import Variable
 from kopt_daemon.source.launch_sites import LaunchSite
 from kopt_daemon.source.macro_launches import launches_by_macros
+from kopt_daemon.source.statements import parse_statements
 from kopt_daemon.source.tokens import spell, tokens
 from kopt_daemon.source.unit import Unit, recent_unit
 from kopt_daemon.source.workspace_sites import using_views
+
+_TURNS = (2, 9)
+"""Later turns of a host loop to verify. By the last, a stride that doubles has outgrown a block."""
 
 
 class UnplannedError(InputError):
@@ -23,6 +27,10 @@ class UnplannedError(InputError):
     def __init__(self, reason: str, *guesses: str) -> None:
         super().__init__(reason)
         self.guesses = guesses
+
+
+class RedundantError(UnplannedError):
+    """A later turn of a loop that adds nothing to the first, and so needs no mention."""
 
 
 @dataclass(frozen=True)
@@ -50,12 +58,14 @@ class Route:
     """From an annotation; empty leaves it to the launch."""
     dispatched: str = "float"
     """The type that PyTorch's dispatch chooses on the way."""
+    turn: int = 0
+    """How often a loop around the launch has gone round."""
 
     def follow(self, annotations: Annotations, arch: str) -> HostLaunch:
         """Each call gives a fresh scope, which the caller may change."""
         given = split_list(self.instance.partition("<")[2][:-1])
         presets = dict(zip(self.chain[0].template_arguments, given, strict=False))
-        scope = follow(self.chain, self.unit, arch, presets, self.dispatched)
+        scope = follow(self.chain, self.unit, arch, presets, self.dispatched, self.turn)
         header = annotations.source.text[annotations.kernel.span.start : annotations.kernel.name_span.start]
         instance = _instance(
             self.kernel, header, scope, given or self.chain[0].template_arguments, self.chain[0].arguments
@@ -64,6 +74,8 @@ class Route:
             site = self.site
             parts = (site.grid.text, site.block.text, site.shared.text if site.shared else "0")
             configuration = tuple(map(scope.names.translate, parts))
+            if self.turn:
+                _check_turn(scope, [*configuration, *map(scope.names.translate, self.chain[0].arguments)])
             fixed = scope.values.reach(map(scope.names.translate, self.chain[0].template_arguments))
             foreign, place = site.source.path != self.kernel.file, f"{site.source.path}:{site.line}"
             return HostLaunch(scope, configuration, self.chain[0].arguments, instance, foreign, place, fixed)
@@ -103,7 +115,28 @@ def find_routes(source: Source, kernel: Kernel, sites: Sequence[LaunchSite], ann
         unit, chain = recent_unit(source, kernel.project), [Call(None, kernel.span.end, [], [])]
         return [Route(kernel, unit, None, chain, instance) for instance in instances]
     typed = (replace(route, dispatched=type) for route in routes if not route.instance for type in _other_types(route))
-    return [*routes, *typed]
+    looped = [route for route in routes if not annotations.launch and _is_in_loop(route)]
+    return [*routes, *typed, *(replace(route, turn=turn) for turn in _TURNS for route in looped)]
+
+
+def _is_in_loop(route: Route) -> bool:
+    function, offset = route.chain[0].function, route.chain[0].offset
+    if function is None or function.body is None:
+        return False
+    statements = parse_statements(route.unit.main.code, function.body + 1, function.end - 1)
+    while around := next((each for each in statements if each.start <= offset < each.end), None):
+        if around.kind in ("for", "while"):
+            return True
+        statements = around.body + around.otherwise
+    return False
+
+
+def _check_turn(scope: HostScope, texts: Sequence[str]) -> None:
+    walk = scope.walks[0]
+    if walk.turned.isdisjoint(scope.values.reach(texts)):
+        raise RedundantError("Each turn of the loop makes the same launch.")
+    if any(scope.values.constant(guard) == 0 for guard in walk.guards):
+        raise RedundantError("The loop has ended by then.")
 
 
 def _other_types(route: Route) -> list[str]:

@@ -22,6 +22,8 @@ _INTEGER = re.compile(r"(?:(?:unsigned|signed|int|long|short|char|size_t|uint|u?
 _VECTOR = re.compile(r"(?:u?(?:char|short|int|long|longlong)|float|double|dim)([1-4])")
 _WORDS = 6
 _MAX_ALIASES = 4
+_ONE_WORD = frozenset({Element.F32, Element.I32, Element.U32})
+_MAX_MIXED_LANES = 64
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Field:
     size: int = 0
     alignment: int = 1
     offset: int = 0
+    integer_lanes: tuple[int, ...] = ()
+    """In a struct of `float` and `int` that is pointed to, and held as floats: the lanes that are integers."""
 
     def flattened(self) -> Iterator["Field"]:
         yield self
@@ -83,7 +87,7 @@ def read_signature(unit: Unit, kernel: Kernel, instance: str, symbols: Sequence[
     for index, (name, parameter) in enumerate(zip(parameter_names(kernel), kernel.parameters, strict=True)):
         written = " ".join(types.get(word, word) for word in tokens(parameter.type) if word not in QUALIFIERS)
         type = f"kopt::ParameterType<{index}, decltype(&{instance})>"
-        members = tuple(_member(name, type, each) for each in _members(unit, written))
+        members = tuple(_leaves(unit, name, f"kopt::PointeeType<{type}>", written, by_value="*" not in written))
         sort = "struct" if members and "*" not in written else _sort(written)
         parameters.append(Field(name, parameter.type, type, sort, fields=members))
     return Signature(tuple(parameters), tuple(Field(name, name, f"decltype({name})", None) for name in symbols))
@@ -108,11 +112,19 @@ def _sort(written: str) -> Sort | None:
     return "integer" if _INTEGER.fullmatch(written) else plain.get(written)
 
 
-def _member(parameter: str, type: str, member: Declared) -> Field:
-    struct = f"kopt::PointeeType<{type}>"
-    offset = f"(size_t)&(({struct}*)0)->{member.name}"
-    sort = None if "*" in member.type else _sort(member.type)
-    return Field(f"{parameter}.{member.name}", member.type, f"decltype({struct}::{member.name})", sort, offset)
+def _leaves(unit: Unit, parameter: str, struct: str, written: str, by_value: bool, path: str = "") -> Iterator[Field]:
+    """The members of a struct, with those of each struct inside it in that one's place."""
+    for member in _members(unit, written):
+        name = path + member.name
+        is_whole = (
+            "*" in member.type or path.count(".") >= _MAX_ALIASES or (_VECTOR.fullmatch(member.type) and not by_value)
+        )
+        if inner := [] if is_whole else list(_leaves(unit, parameter, struct, member.type, by_value, f"{name}.")):
+            yield from inner
+            continue
+        sort = None if "*" in member.type else _sort(member.type)
+        type = f"decltype((({struct}*)0)->{name})" if path else f"decltype({struct}::{name})"
+        yield Field(f"{parameter}.{name}", member.type, type, sort, f"(size_t)&(({struct}*)0)->{name}")
 
 
 def _members(unit: Unit, written: str, aliases: int = 0) -> list[Declared]:
@@ -140,6 +152,12 @@ def _resolved(field: Field, rows: Iterator[Sequence[int]]) -> Field:
     if fields:
         elements = {None if each.sort == "pointer" else each.element for each in fields}
         element = elements.pop() if len(elements) == 1 and depth < 2 else None
+        if depth == 1 and Element.F32 in elements and elements <= _ONE_WORD and size <= 4 * _MAX_MIXED_LANES:
+            element = Element.F32
+            whole = (each for each in fields if each.element is not Element.F32)
+            field = replace(
+                field, integer_lanes=tuple(each.offset // 4 + lane for each in whole for lane in range(each.lanes))
+            )
         lanes = size // element.size if element else 1
     sort = "pointer" if depth else "struct" if fields or lanes > 1 else _SORTS.get(chr(kind), "struct")
     return replace(

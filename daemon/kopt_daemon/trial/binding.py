@@ -136,6 +136,7 @@ def _allocation(buffer: Buffer, values: Mapping[str, Number], shape: Shape) -> A
         count=int(items) * buffer.lanes,
         alignment=buffer.alignment,
         values=bounds,
+        integer_lanes=tuple(lane in buffer.integer_lanes for lane in range(buffer.lanes) if buffer.integer_lanes),
         offsets=bool(buffer.values and buffer.values.offsets),
         symbol=buffer.symbol,
         axes=axes,

@@ -60,6 +60,7 @@ def _buffer(field: Field, annotations: Annotations) -> Buffer:
         name=field.name,
         element=field.element,
         lanes=field.lanes,
+        integer_lanes=field.integer_lanes,
         extent=" * ".join(map(wrapped, given.axes)) or "1",
         axes=given.axes,
         alignment=max(field.alignment, int(aligned.text) if aligned else 1),

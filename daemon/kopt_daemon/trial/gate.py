@@ -69,7 +69,9 @@ class Trial:
                 await verifier.check_overflow()
         except WrongError as wrong:
             if len(self._verifiers) > 1:
-                wrong.args = (f"In `{verifier.candidate.instance}`: {wrong}",)
+                turn = verifier.study.scout.build.plan.turn
+                when = f", after {turn} turns of the host's loop" if turn else ""
+                wrong.args = (f"In `{verifier.candidate.instance}`{when}: {wrong}",)
             raise
         if len(verifier.passed) < max(verifier.skipped / 3, 1):
             raise InputError(

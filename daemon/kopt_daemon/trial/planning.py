@@ -41,7 +41,7 @@ class Planner:
     def __init__(self, target: Target, route: Route, annotations: Annotations, threads: int | None = None) -> None:
         """`threads` is the block's width in a capture, for where the source leaves it open."""
         self._target, kernel = target, target.kernel
-        self._site = route.site
+        self._site, self._turn = route.site, route.turn
         self._twins: dict[LaunchSite | None, Launcher] = {}
         unit = recent_unit(target.source, target.project)
         launch = route.follow(annotations, target.arch)
@@ -133,6 +133,7 @@ class Planner:
             arguments=arguments,
             fills=tuple(draft.fills),
             conditions=tuple(draft.conditions),
+            turn=self._turn,
             notes=(*draft.launch.scope.notes, *draft.inputs.notes),
         )
         self._check_runs(plan)
@@ -207,6 +208,6 @@ def refuse_handles(signature: Signature) -> None:
 
 def _unsupported(field: Field) -> UnplannedError:
     return UnplannedError(
-        f"kopt cannot make a value for `{field.name}` ({field.written}). It builds numbers, flat structs, and pointers "
-        "to items of one number type. Wrap the kernel in one that takes those."
+        f"kopt cannot make a value for `{field.name}` ({field.written}). It builds numbers, structs of them, and "
+        "pointers to items of one number type, or of `float` and `int`. Wrap the kernel in one that takes those."
     )

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from kopt_daemon.model.build import Build, CompileFailure, Prepared, compiled_path
+from kopt_daemon.model.device import CPU
 from kopt_daemon.model.finding import Finding, QuickFix, Severity
 from kopt_daemon.model.source import Kernel, Project, Source, Span, TextEdit
 from kopt_daemon.source.annotation_checks import AnnotationError
 from kopt_daemon.source.annotations import Annotations, annotation_error, read_annotations
 from kopt_daemon.source.launch_inputs import guessed_launch
 from kopt_daemon.source.reach import fixed_geometry_reason, place_of
-from kopt_daemon.source.routes import Route, UnplannedError, find_routes, guessed_instance
+from kopt_daemon.source.routes import RedundantError, Route, UnplannedError, find_routes, guessed_instance
 from kopt_daemon.source.signature import integer_parameters
 from kopt_daemon.source.tokens import line_start
 from kopt_daemon.source.unit import load_unit
@@ -19,11 +20,13 @@ from kopt_daemon.trial.candidate import prepare_candidate
 from kopt_daemon.trial.captured.builds import Captured, captured_builds
 from kopt_daemon.trial.compiling import KernelError, Target
 from kopt_daemon.trial.planning import Planner
+from kopt_daemon.trial.shapes import ShapeSpace
 
 __all__ = ["MAX_BUILDS", "prepare", "prepare_candidate"]
 
 MAX_BUILDS = 6
 _MAX_ROUTES = 48
+_SMALL_BYTES = 1 << 20
 _NAME_EXPRESSION = "__nv_name_map"
 """Where NVRTC places an error in the name of an instance."""
 
@@ -105,19 +108,29 @@ def _builds(
     room = MAX_BUILDS - len(builds)
     for index, planner in ranked[:room]:
         try:
-            builds.append(planner.build(index, captured.fixed_geometry))
+            build = planner.build(index, captured.fixed_geometry)
+            builds += [build] if not routes[index].turn or _has_small_launch(build) else []
         except (UnplannedError, KernelError) as error:
             skipped.append(_excused(error, routes[index]))
+    skipped = [error for error in skipped if not isinstance(error, RedundantError)]
     if len(ranked) > room:
         count = f"{len(ranked) - room} of the kernel's {len(ranked) + len(captured.builds)} distinct launches"
         skipped.append(UnplannedError(f"{count}, as kopt takes {MAX_BUILDS}. `// kopt: instance` chooses among them."))
     return builds, skipped
 
 
+def _has_small_launch(build: Build) -> bool:
+    """A late turn of a loop may come only at sizes too large to verify."""
+    space = ShapeSpace(build, CPU)
+    shape = space.nearest(space.round())
+    return bool(shape is not None and (launch := space.bound(shape)) and launch.size <= _SMALL_BYTES)
+
+
 def _excused(error: UnplannedError | KernelError, route: Route) -> UnplannedError:
     """PyTorch's 16-bit types convert more freely than CUDA's, which stand in for them."""
     if isinstance(error, UnplannedError):
-        return error
+        is_late = route.turn and not isinstance(error, RedundantError)
+        return UnplannedError(f"later turns of the loop around the launch. {error}") if is_late else error
     if route.dispatched == "float":
         raise error
     message = error.failure.message.partition("\n")[0]

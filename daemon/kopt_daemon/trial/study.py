@@ -8,7 +8,7 @@ from kopt_daemon.analysis.tolerance import is_short
 from kopt_daemon.model.build import Binary, Program
 from kopt_daemon.model.element import Element
 from kopt_daemon.model.errors import InputError, UnavailableError
-from kopt_daemon.model.launch import Launch, Struct
+from kopt_daemon.model.launch import Launch, Struct, Value
 from kopt_daemon.model.outcome import Timing
 from kopt_daemon.model.shape import format_shape
 from kopt_daemon.model.source import Kernel
@@ -121,8 +121,7 @@ async def _choose_truth(study: Study, kernel: Kernel, compiler: Compiler, cases:
     has_floats = any(buffer.element.is_float for buffer in launch.buffers if buffer.name in study.outputs)
     # Integers have no truth, but 16-bit inputs can be nudged across a rounding boundary only once they are wide.
     is_narrow = any(buffer.element in (Element.F16, Element.BF16) for buffer in launch.buffers)
-    # Promotion would move a struct's fields.
-    if (has_floats or is_narrow) and not any(isinstance(argument, Struct) for argument in launch.arguments):
+    if (has_floats or is_narrow) and not _has_float_fields(launch):
         for program, widened in promotions(build.program):
             try:
                 promoted = await compiler(program)
@@ -134,6 +133,13 @@ async def _choose_truth(study: Study, kernel: Kernel, compiler: Compiler, cases:
     study.drop_truth()
     if not has_floats:
         study.truth = _EXACTLY
+
+
+def _has_float_fields(launch: Launch) -> bool:
+    """Promotion would move the fields after them."""
+    fields = (field for each in launch.arguments if isinstance(each, Struct) for _, field in each.fields)
+    is_mixed = any(buffer.integer_lanes for buffer in launch.buffers)
+    return is_mixed or any(isinstance(field, Value) and field.element.is_float for field in fields)
 
 
 async def _find_unread(study: Study, launch: Launch) -> None:

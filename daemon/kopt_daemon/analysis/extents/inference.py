@@ -1,5 +1,6 @@
 """Decides which buffers hold indices and which dimensions must stay as the program has them, then fits the rest."""
 
+import itertools
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
@@ -8,7 +9,7 @@ from fractions import Fraction
 
 from kopt_daemon.analysis.extents.divisibility import relax
 from kopt_daemon.analysis.extents.formulas import Fit, Formula, IrregularError, fit_formulas, starting_shape
-from kopt_daemon.analysis.extents.loops import HUGE_INDEX, find_lengths, find_offsets, reach
+from kopt_daemon.analysis.extents.loops import HUGE_INDEX, find_lengths, find_offsets, reach, touched
 from kopt_daemon.analysis.extents.prober import NoFitError, Prober
 from kopt_daemon.analysis.extents.products import fit_products
 from kopt_daemon.analysis.footprint import ON_CHIP
@@ -155,6 +156,11 @@ def _fit_with(prober: Prober, limits: Mapping[str, str], known: Shape) -> Fit:
         return fit_products(prober, names, {})
     except NoFitError as error:
         failure = error if error.buffers else failure
+    # A resize's output size makes no input grow, just as a padding does not, and yet is no small setting.
+    with suppress(NoFitError):
+        if failure.buffers and not known:
+            prober.renew_budget()
+            return fit_products(prober, names, {}, all_sizes=True)
     prober.renew_budget()
     result = _fit_pinned(prober, names, known, failure)
     # A size that must be a multiple of a pinned value, as channels are of heads, may be all that was in the way.
@@ -208,7 +214,7 @@ def _index_limits(prober: Prober, known: Shape) -> dict[str, str]:
         base = _windowed_shape(prober) or starting_shape(prober, prober.dimensions, known)
     find_lengths(prober, base)
     _refuse_structured_data(prober)
-    limits = {name: f"{name}_total" for name in prober.offsets}
+    limits = {name: f"{name.replace('.', '_')}_total" for name in prober.offsets}
     for name, buffer in prober.buffers.items():
         is_free = buffer.values is None and not buffer.element.is_float and buffer.element.size > 1
         if is_free and name not in (*prober.lengths, *limits) and any(use.indexes for use in prober.uses.get(name, ())):
@@ -244,8 +250,13 @@ def _guarding_dimension(prober: Prober, base: Shape, buffer: str) -> str | None:
         below, at, above = (reach(prober, shape, buffer, value + step) for step in (-1, 0, 1))
         return below == at < above or below < at >= max(above, reach(prober, shape, buffer, HUGE_INDEX))
 
-    for name, value in base.items():
-        if is_edge(base, value) and is_edge(base | {name: 2 * value}, 2 * value):
+    def is_edge_of_a_table(shape: Shape, value: int) -> bool:
+        """Other tables, which only the indices reach, grow all the way."""
+        below, at, above = (touched(prober, shape, buffer, value + step) for step in (-1, 0, 1))
+        return any(below.get(table) == at[table] < above.get(table, 0) for table in at)
+
+    for test, (name, value) in itertools.product((is_edge, is_edge_of_a_table), base.items()):
+        if test(base, value) and test(base | {name: 2 * value}, 2 * value):
             return name
     return None
 

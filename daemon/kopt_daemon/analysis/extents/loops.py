@@ -1,19 +1,24 @@
 """Integer buffers that decide how long a loop runs: offsets that cut a range into segments, and lengths."""
 
 from kopt_daemon.analysis.extents.formulas import starting_shape
-from kopt_daemon.analysis.extents.prober import NoFitError, Prober
+from kopt_daemon.analysis.extents.prober import Counts, NoFitError, Prober
 from kopt_daemon.model.shape import Shape
 
 HUGE_INDEX = 30_000
 _TOTAL = 37
+_PAGES = (8, 16, 32, 64, 128, 256)
 _PRIMES = (17, 19)
 """Neither divides any other size of a starting shape."""
 
 
-def reach(prober: Prober, shape: Shape, buffer: str, limit: int) -> int:
-    """All that is touched when `buffer` holds the value below `limit`, or offsets that end there."""
+def touched(prober: Prober, shape: Shape, buffer: str, limit: int) -> Counts:
+    """What is touched when `buffer` holds the value below `limit`, or offsets that end there."""
     prober.limit_values({buffer: str(limit)})
-    return sum((prober.counts(shape) or {}).values())
+    return prober.counts(shape) or {}
+
+
+def reach(prober: Prober, shape: Shape, buffer: str, limit: int) -> int:
+    return sum(touched(prober, shape, buffer, limit).values())
 
 
 def _free_bounds(prober: Prober) -> list[str]:
@@ -55,6 +60,8 @@ def find_lengths(prober: Prober, base: Shape) -> None:
     for buffer in _free_bounds(prober):
         if name := next((name for name in base if _clamps(prober, buffer, name, base)), None):
             prober.lengths[buffer] = f"{name} + {name} // 4 + 2"
+        elif capacity := _paged_capacity(prober, buffer, base):
+            prober.lengths[buffer] = f"{capacity} + 1"
         elif name := next((name for name in base if _pads(prober, buffer, name, base)), None):
             prober.lengths[buffer] = f"{name} + 1"
         prober.limit_values({})
@@ -68,15 +75,31 @@ def _clamps(prober: Prober, buffer: str, name: str, base: Shape) -> bool:
     return True
 
 
+def _paged_capacity(prober: Prober, buffer: str, base: Shape) -> str | None:
+    """The length at which a row of a page table runs out, where the table gains an entry once a page."""
+    tables = [name for name, uses in prober.uses.items() if name != buffer and any(use.indexes for use in uses)]
+
+    def entries(table: str, length: int, shape: Shape = base) -> int:
+        return touched(prober, shape, buffer, length + 1).get(table, 0)
+
+    def ends_row(table: str, name: str, page: int) -> bool:
+        counts = {size: entries(table, size * page, base | {name: size}) for size in _PRIMES}
+        longer = entries(table, _PRIMES[0] * page + 1, base | {name: _PRIMES[0]})
+        return all(count > size and count % size == 0 for size, count in counts.items()) and longer % _PRIMES[0] == 1
+
+    for table in tables:
+        for text, page in (*((str(size), size) for size in _PAGES), *base.items()):
+            if 0 < entries(table, 1) == entries(table, page) < entries(table, page + 1):
+                name = next((name for name in base if name != text and ends_row(table, name, page)), None)
+                return name and f"{name} * {text}"
+    return None
+
+
 def _pads(prober: Prober, buffer: str, name: str, base: Shape) -> bool:
     """Whether a length of `name` ends the last row of some buffer, which then holds a whole multiple of it."""
 
     def filled(size: int) -> set[str]:
-        counts = []
-        for length in (size - 1, size):
-            prober.limit_values({buffer: str(length + 1)})
-            counts.append(prober.counts(base | {name: size}) or {})
-        short, full = counts
+        short, full = (touched(prober, base | {name: size}, buffer, length + 1) for length in (size - 1, size))
         # A buffer of only one row would fit any dimension.
         rows = {each for each in short if each in full and full[each] > size * (full[each] - short[each]) > 0}
         return {each for each in rows if full[each] % size == 0 and short[each] % size}

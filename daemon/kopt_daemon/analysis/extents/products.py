@@ -33,9 +33,11 @@ class _Factor(NamedTuple):
     """Without this the window does not fit even once."""
 
 
-def fit_products(prober: Prober, names: tuple[str, ...], divisors: Mapping[str, str]) -> Fit:
+def fit_products(
+    prober: Prober, names: tuple[str, ...], divisors: Mapping[str, str], *, all_sizes: bool = False
+) -> Fit:
     """Each key of `divisors` is kept a multiple of the dimension that it maps to."""
-    settings = [*dict.fromkeys([*divisors.values(), *_settings(prober, names)])]
+    settings = [*dict.fromkeys([*divisors.values(), *(() if all_sizes else _settings(prober, names))])]
     settings = [name for name in settings if name not in divisors]
     if len(settings) > _MOST_SETTINGS:
         raise NoFitError("it has too many settings")

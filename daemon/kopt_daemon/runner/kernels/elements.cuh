@@ -16,7 +16,12 @@ struct Recipe {
     int element, contents;
     char* given;  // The contents themselves, where a capture or a function gave them.
     u64 segments;  // One less than the count, for sorted offsets; else 0.
+    u64 lanes, integer_lanes;  // For structs of floats and integers: their elements, and a bit for each integer.
 };
+
+__device__ inline bool is_integer_lane(const Recipe& recipe, u64 i) {
+    return recipe.integer_lanes && (recipe.integer_lanes >> i % recipe.lanes & 1);
+}
 
 __device__ inline bool is_float(int element) { return element >= KOPT_F16; }
 
@@ -160,6 +165,8 @@ __device__ inline u64 generate(const Recipe& recipe, u64 i) {
     u64 mask = ~0ull >> (64 - 8 * size_of(element)), random = mix(recipe.seed, i);
     if (recipe.contents == KOPT_POISON) return (is_float(element) ? ~0ull : 0xa5a5a5a5a5a5a5a5ull) & mask;
     if (recipe.given) return load(View{recipe.given, element}, i);
+    // Small, so that no jitter of the floats around them changes them, and often 0, as flags are.
+    if (is_integer_lane(recipe, i)) return random % 4 ? (u64)(draw_position(recipe, random) * 1000) : random >> 2 & 1;
     if (recipe.segments) return (u64)draw_offset(recipe, i) & mask;
     if (recipe.contents == KOPT_PADDED) return (long long)(i % 8 ? unit(random) * recipe.high : recipe.low) & mask;
     if (recipe.low < recipe.high) {

@@ -137,7 +137,7 @@ __global__ void kopt_compare(View view, u64 count, u64 before, u64 after, Recipe
     FOR_EACH(i, count) {
         u64 bits = load(view, i), wanted = original.data ? load(original, i) : generate(recipe, i);
         if (bits == wanted) continue;
-        if (original.data && is_float(element)) {
+        if (original.data && is_float(element) && !is_integer_lane(recipe, i)) {
             u64 poison = ~0ull >> (64 - 8 * size_of(element));
             bool unwritten = recipe.contents == KOPT_POISON && (bits == poison || wanted == poison);
             double exact = decode(truth.element, load(truth, i));

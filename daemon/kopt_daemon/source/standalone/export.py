@@ -30,6 +30,10 @@ def standalone_runner(original: Prepared, best: Prepared, shapes: Sequence[Weigh
             f"`{original.kernel.name}` gets its inputs from a capture or a `setup` function, which a runner cannot "
             "make. Describe them with `// kopt: arg` and `launch` instead."
         )
+    if mixed := next((buffer.name for buffer in plan.buffers if buffer.integer_lanes), None):
+        raise InputError(
+            f"`{mixed}` holds structs of floats and integers, which a runner cannot fill. Use `kopt compare`."
+        )
     given = Arithmetic(plan.launcher, "kopt_given")
     versions = {"optimized": _version(best, given), "original": _version(original, given)}
     environment = jinja2.Environment(

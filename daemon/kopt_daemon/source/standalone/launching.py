@@ -85,7 +85,7 @@ class LaunchFunction:
         struct = re.sub(r"\b(?:const|__grid_constant__)\b", "", written).strip()
         self.setup.append(f"{struct} {parameter.name};")
         for slot in argument.fields:
-            value = self._value(slot, f"decltype({struct}::{slot.name.rpartition('.')[2]})")
+            value = self._value(slot, f"decltype({struct}::{slot.name.partition('.')[2]})")
             self.setup.append(f"{slot.name} = {value};")
         return parameter.name
 

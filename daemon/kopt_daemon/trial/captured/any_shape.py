@@ -24,6 +24,8 @@ def any_shape(followed: Followed, single: OneShape, arguments: Arguments, fixed_
         raise UnplannedError("its launch has no size that kopt can vary.")
     if name := next((each.name for each in plan.buffers if each.values and each.values.offsets), None):
         raise UnplannedError(f"the captured offsets in `{name}` hold only at that shape.")
+    if name := next((each.name for each in plan.buffers if each.integer_lanes), None):
+        raise UnplannedError(f"the captured integers in `{name}` hold only at that shape.")
     _check_same_memory(plan, single.plan, arguments)
     scalars = [
         each.model_copy(update={"default": arguments.numbers.get(each.name, each.default)}) for each in plan.scalars

@@ -53,7 +53,7 @@ class OneShape:
         """It reaches to the end of its allocation. Items of mixed or unknown types are plain words."""
         field, memory = self._arguments.buffers[name]
         alignment = field.alignment if field and field.size else min(memory.address & -memory.address, _VECTOR_BYTES)
-        element = (field and field.element) or _word(alignment | memory.reach)
+        element = (field.element if field and not field.integer_lanes else None) or _word(alignment | memory.reach)
         if stated := annotations.alignments.get(name):
             alignment = max(alignment, int(stated.text))
         return Buffer(name=name, element=element, extent=str(max(memory.reach // element.size, 1)), alignment=alignment)
