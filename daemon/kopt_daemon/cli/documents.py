@@ -20,10 +20,10 @@ def write_document(path: Path, document: Frozen) -> None:
     write_file(path, json.dumps({"schema": SCHEMA_VERSION, **document.model_dump(mode="json")}, indent=1) + "\n")
 
 
-def write_file(path: Path, text: str) -> None:
+def write_file(path: Path, text: str | bytes) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, "utf-8", newline="")
+        path.write_bytes(text.encode() if isinstance(text, str) else text)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
 

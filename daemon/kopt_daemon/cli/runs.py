@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kopt_daemon.cli.command import Answer, Session, short_path
+from kopt_daemon.cli.patches import encoded_patch
 from kopt_daemon.cli.views import draw_run, status_word
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.experiment import experiments
@@ -54,6 +55,7 @@ async def diff(session: Session) -> Answer:
     changes = before.source(record.run.file).changes_to(after.source(record.run.file))
     patch = "".join(map(unified_diff, changes))
     data = {"run_id": record.run.run_id, "from": before.number, "to": after.number, "patch": patch or None}
+    data |= encoded_patch(patch, changes)
     return Answer(data, lambda screen: screen.diff(patch, b"".join(map(encoded_diff, changes))))
 
 

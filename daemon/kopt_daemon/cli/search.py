@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from kopt_daemon.cli.command import Answer, Session, open_source, plain_path, short_path
 from kopt_daemon.cli.measure import takes_as_python
+from kopt_daemon.cli.patches import encoded_patch
 from kopt_daemon.cli.transfer import RUN_FILE, import_run
 from kopt_daemon.cli.views import draw_run
 from kopt_daemon.model.errors import InputError
@@ -130,7 +131,8 @@ def conclude(run: Run, apply: bool, output: str | None = None) -> Answer:
             screen.line(f"Your file is unchanged. `kopt apply {run.run_id}` writes this result into it.")
 
     # The patch says the same as the offer's whole files, in far fewer words.
-    return Answer(run.model_dump(mode="json", exclude={"offer": {"changes"}}) | {"applied": bool(changes)}, draw)
+    data = run.model_dump(mode="json", exclude={"offer": {"changes"}}) | {"applied": bool(changes)}
+    return Answer(data | encoded_patch(run.patch, run.offer.changes if run.offer else ()), draw)
 
 
 def _against_disk(offer: Offer, run: Run) -> list[FileChange]:

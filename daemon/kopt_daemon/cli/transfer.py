@@ -5,6 +5,7 @@ from pathlib import Path
 
 from kopt_daemon.cli.command import Answer, Session
 from kopt_daemon.cli.documents import read_document, write_document, write_file
+from kopt_daemon.cli.patches import patch_bytes
 from kopt_daemon.cli.runs import draw_record
 from kopt_daemon.model.errors import InputError, KoptError
 from kopt_daemon.model.experiment import experiments
@@ -89,7 +90,8 @@ def _write_run(folder: Path, record: RunRecord) -> None:
     write_document(folder / RUN_FILE, record)
     report = io.StringIO()
     draw_record(Screen(report), record)
-    files = {"report.txt": report.getvalue(), "best.patch": record.run.patch}
+    patch = record.run.patch and patch_bytes(record.run.patch, record.run.offer.changes if record.run.offer else ())
+    files = {"report.txt": report.getvalue(), "best.patch": patch}
     suffix = "py" if record.run.python else "cu"
     files |= {f"versions/v{version.number}.{suffix}": version.text for version in record.versions}
     files[f"best.{suffix}"] = record.versions[record.run.offer.version].text if record.run.offer else None

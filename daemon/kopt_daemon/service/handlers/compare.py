@@ -13,6 +13,7 @@ from kopt_daemon.model.source import FileChange, Kernel, Source
 from kopt_daemon.service.handlers.targets import (
     Device,
     Target,
+    aim,
     only_kernel,
     open_target,
     recent_records,
@@ -32,7 +33,16 @@ async def compare(request: CompareRequest, job: Job) -> Outcome:
     edited = Source(path=request.source.path, text=request.candidate.text)
     kernel = kernels[0] if len(kernels) == 1 else await asyncio.to_thread(_changed, kernels, request.source, edited)
     job.report(Progress(message=f"Verifying {kernel.name}"))
-    outcome = await _judge(await open_target(request, kernel, job), edited.text, request.settings)
+    device = await Device.open(request.settings, job)
+    prepared = await device.executor.prepare(request.source, kernel, request.settings.project)
+    # An invalid candidate is invalid on any device, so that is said before the device is missed.
+    early = (
+        await device.executor.prepare_candidate(prepared, edited.text) if device.missing and prepared.builds else None
+    )
+    if isinstance(early, Outcome):
+        outcome = early
+    else:
+        outcome = await _judge(await aim(prepared, request.shapes, device, job), edited.text, request.settings)
     if outcome.rejected:
         place = rf"(?:{re.escape(edited.path)}|(?<![\w./-]){re.escape(PurePath(edited.path).name)})(?=:\d)"
         reason = re.sub(place, lambda _: PurePath(request.candidate.path).name, outcome.reason)
