@@ -18,7 +18,7 @@ class Model(torch.nn.Module):
         dense = torch.diag(scales)
         return dense @ matrix
 
-size = 512
+size = 1024
 
 def get_inputs():
     return [torch.rand(size), torch.rand(size, size)]
@@ -72,7 +72,7 @@ def test_a_task_gets_a_submission_through_a_manual_run(kopt):
 
 def test_a_submission_changes_only_when_applied(kopt):
     slow = DIAGONAL.replace("class Model(", "class ModelNew(")
-    problem, mine = kopt.write("own.py", DIAGONAL.replace("512", "520")), kopt.write("mine.py", slow)
+    problem, mine = kopt.write("own.py", DIAGONAL.replace("1024", "1032")), kopt.write("mine.py", slow)
     assert "Name its problem first" in kopt.error("optimize", mine)
     reply(kopt, "own.r1.p1", SCALED)
     run = kopt.json("optimize", problem, mine, *QUICK, "--llm", "replay:replies")
@@ -86,8 +86,8 @@ def test_a_submission_changes_only_when_applied(kopt):
 
 
 def test_a_folder_is_scored_over_all_its_problems_and_resumed(kopt):
-    for number, size in ((2, "528"), (10, "536")):
-        kopt.write(f"level/{number}_diagonal.py", DIAGONAL.replace("512", size))
+    for number, size in ((2, "1040"), (10, "1048")):
+        kopt.write(f"level/{number}_diagonal.py", DIAGONAL.replace("1024", size))
     kopt.write("level/3_broken.py", DIAGONAL + "(")
     kopt.write("level/helpers.py", "x = 1\n")
     reply(kopt, "2_diagonal.r1.p1", SCALED)

@@ -112,6 +112,14 @@ async def test_a_rejected_reply_is_repaired(store, first, problem):
     assert problem in model.asked["r1.p1.fix1"]
 
 
+async def test_a_winner_must_also_pass_with_pytorchs_own_build(store):
+    gate = ScriptedGate(lambda text, options: "no header" if options.stock_build else marked_speed(text, options))
+    replies = {"r1.p1": reply("load_inline_speed_9"), "r1.p1.fix1": reply("speed_2")}
+    run, model = await search(store, replies, gate, rounds=1)
+    assert run.speedup == 2.0
+    assert "no header" in model.asked["r1.p1.fix1"]
+
+
 @pytest.mark.parametrize("gpu", ["", "H100"])
 async def test_a_broken_problem_fails_the_run_and_blames_no_candidate(store, gpu):
     with pytest.raises(InputError, match="reference fails"):

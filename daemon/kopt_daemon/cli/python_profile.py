@@ -47,7 +47,7 @@ def _draw(screen: Screen, breakdown: Breakdown) -> None:
             draw_diagnosis(screen, kernel.diagnosis)
             for finding in kernel.findings:
                 draw_finding(screen, file, finding)
-    for note in (*timing.notes, *breakdown.notes):
+    for note in breakdown.notes:
         screen.line((f"\n{note}", "yellow"))
 
 

@@ -152,10 +152,11 @@ class _Batch:
 
     def _is_finished(self, record: RunRecord) -> bool:
         """A question with no reply, or a trial with no verdict, leaves a run more to do."""
-        unanswered = any(exchange.reply is None for exchange in record.exchanges)
-        stopped_short = record.run.status != "done" or record.run.notes
-        failed = unanswered and self.settings.llm.provider != "replay"
-        return record.settings == self.settings and not stopped_short and not failed
+        llm, run = self.settings.llm, record.run
+        unanswered = [exchange.name for exchange in record.exchanges if exchange.reply is None]
+        if llm.provider == "replay":
+            unanswered = [name for name in unanswered if Path(llm.folder or "", f"{name}.reply.md").exists()]
+        return record.settings == self.settings and run.status == "done" and not run.notes and not unanswered
 
 
 def _draw(screen: Screen, folder: Path, results: list[ProblemResult]) -> None:

@@ -77,6 +77,8 @@ class PythonOptions(Frozen):
     """Timed calls at each shape. None stops when the result is clear."""
     seconds: float = 300.0
     """The limit for loading a file, and for its first call at a shape: both may compile."""
+    stock_build: bool = False
+    """`load_inline` is left to PyTorch, in place of kopt's quicker build."""
     unconfined: bool = False
     """The user agrees that code may run where this system cannot isolate it."""
 

@@ -45,15 +45,21 @@ class PythonTrials(Trials[PythonEntry]):
         lacks_compiled = self._options.compiled and self.journal.run.offer is not None and not old
         if not outcome or outcome.screening or lacks_compiled:
             outcome = await self._gate(built, old, screening=False, compiled=not old)
+        if outcome.verdict in ("faster", "correct") and "load_inline" in built.source.text:
+            # The user's PyTorch will build it whole, which kopt's quicker build cannot vouch for.
+            stock = await self._gate(built, None, screening=True, compiled=False, stock_build=True)
+            outcome = stock.model_copy(update={"screening": False}) if stock.rejected else outcome
         if old and outcome.verdict == "faster":
             outcome = _with_baselines(outcome, await self._gate(built, None, screening=False, compiled=True))
         elif not old:
             outcome = outcome.model_copy(update={"speedup_over_eager": outcome.speedup})
         return version.model_copy(update={"outcome": outcome})
 
-    async def _gate(self, entry: PythonEntry, old: PythonEntry | None, screening: bool, compiled: bool) -> Outcome:
+    async def _gate(
+        self, entry: PythonEntry, old: PythonEntry | None, screening: bool, compiled: bool, stock_build: bool = False
+    ) -> Outcome:
         options = self._options.model_copy(
-            update={"screening": screening, "compiled": compiled and self._options.compiled}
+            update={"screening": screening, "compiled": compiled and self._options.compiled, "stock_build": stock_build}
         )
         try:
             return await self.executor.judge_python(self.target.problem, entry, options, old)

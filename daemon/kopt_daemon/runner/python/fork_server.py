@@ -75,7 +75,7 @@ def move_in(quarters: Quarters) -> None:
     os.dup2(log, 2)
     os.environ |= {name: str(Path(quarters.cache, name.lower())) for name in _CACHES}
     os.environ |= {"HOME": quarters.scratch, "TMPDIR": quarters.scratch, "TORCH_CUDA_ARCH_LIST": quarters.arch}
-    del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
+    os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
     tempfile.tempdir = None
     sys.dont_write_bytecode = True
 

@@ -194,7 +194,7 @@ def quarters_for(
         readable=_native_neighbours(own[0]),
         confined=not options.unconfined,
         arch=f"{facts.arch[3:].rstrip('af')[:-1]}.{facts.arch.rstrip('af')[-1]}",
-        extensions=str(state_folder("cache", "extensions")) if builds else None,
+        extensions=str(state_folder("cache", "extensions")) if builds and not options.stock_build else None,
     )
 
 
