@@ -6,7 +6,7 @@ import asyncio
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kopt_daemon.cli.command import Answer, Session, plain_path, short_path
 from kopt_daemon.cli.progress import describe_event
@@ -128,7 +128,7 @@ class _Batch:
         output = Path(self.suite.output, path.relative_to(self.suite.folder).parent, f"{path.stem}_new.py")
         target = PythonTarget(problem=read_problem(str(path)), options=self.gate, output=str(output), gpu=self.gpu)
         record = earlier and await session.call(LoadRunRequest(run=earlier.run_id))
-        fields = {"settings": self.settings, "api_key": self.key}
+        fields: dict[str, Any] = {"settings": self.settings, "api_key": self.key}
         if not (record and self._continues(record, target)):
             run = await session.call(PythonOptimizeRequest(target=target, commission=self.commission, **fields))
         elif self._is_finished(record):

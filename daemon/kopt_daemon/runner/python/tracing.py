@@ -53,7 +53,7 @@ def _marking_lines(file: str) -> Iterator[None]:
         return tracer
 
     # Code that uses torch.compile would otherwise have the tracer compiled too.
-    tracer: Callable[..., Any] = torch.compiler.disable(follow)  # type: ignore[no-untyped-call]
+    tracer: Callable[..., Any] = torch.compiler.disable(follow)
     sys.settrace(tracer)
     try:
         yield
