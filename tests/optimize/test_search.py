@@ -172,6 +172,25 @@ async def test_declared_parameters_are_tuned_and_their_comments_dropped(store):
     assert "tune" not in run.patch
 
 
+async def test_a_proposal_keeps_the_comments_beside_its_constants(store):
+    reply = proposal("speed_2", "constexpr int kDepth = 3;  // Stages in flight.\n").replace("= 0", "= kDepth")
+    run = await search(store, model=ScriptedModel({"r1.p1": reply}))
+    assert "+constexpr int kDepth = 3;  // Stages in flight.\n" in run.patch
+
+
+async def test_a_race_in_every_variant_of_a_proposal_is_sent_for_repair_at_once(store):
+    def script(text, options):
+        depth = re.search(r"kDepth = (\d)", text)
+        return "a race" if depth and options.sanitizer else float(depth[1]) if depth else 2.0
+
+    reply = proposal("uses", "// kopt: tune kDepth in 3, 4, 5, 6, 7, 8\nconstexpr int kDepth = 3;\n")
+    model = ScriptedModel({"r1.p1": reply.replace("= 0", "= kDepth"), "r1.p1.fix1": proposal("mended")})
+    executor = ScriptedExecutor(script)
+    assert (await search(store, executor=executor, model=model, rounds=1)).speedup == 2.0
+    assert "a race" in model.asked["r1.p1.fix1"]
+    assert sum(options.sanitizer and "kDepth" in text for text, options in executor.judged) == 2
+
+
 @pytest.mark.parametrize(
     ("budget", "reason", "asked"),
     [({"rounds": 2}, "2 rounds", 2), ({"tokens": 1000}, "1,000 tokens", 1), ({"cost": 0.0015}, "cost budget", 2),

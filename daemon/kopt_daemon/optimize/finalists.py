@@ -11,8 +11,11 @@ from kopt_daemon.optimize.trials import Trials
 _MOST_FINALISTS = 4
 
 
-async def offer_best(trials: Trials[Any], versions: Iterable[Version], margin: float = 0.0) -> list[Version]:
-    """Confirms the best until one is offered, and returns those that the gate rejected."""
+async def offer_best(
+    trials: Trials[Any], versions: Iterable[Version], margin: float = 0.0, base: Version | None = None
+) -> list[Version]:
+    """Confirms the best until one is offered, and returns those that the gate rejected. `base` is the proposal that
+    the versions vary. It goes next after a rejection: a fault of its own is in them all, and needs a repair."""
     waiting = list(versions)
     rejected: list[Version] = []
     for _ in range(_MOST_FINALISTS):
@@ -26,6 +29,12 @@ async def offer_best(trials: Trials[Any], versions: Iterable[Version], margin: f
         confirmed = await trials.confirm(finalist, margin)
         if confirmed.outcome and confirmed.outcome.rejected:
             rejected.append(confirmed)
+            if base and base in waiting:
+                waiting.remove(base)
+                confirmed = await trials.confirm(base, margin)
+                rejected += [confirmed] if confirmed.outcome and confirmed.outcome.rejected else []
+            if base and rejected[-1].number == base.number:
+                break
         elif gain(confirmed) * (1 + trials.journal.settings.epsilon) >= gain(finalist) or _offered(trials, confirmed):
             break
     return rejected

@@ -73,7 +73,7 @@ class Proposer:
             variants = [version]
             if gain(version) >= _WORTH_POLISHING * self.trials.journal.speedup:
                 variants = await self.subject.polish(version, proposal, origin, self.allowance.seconds())
-            rejected = await offer_best(self.trials, variants)
+            rejected = await offer_best(self.trials, variants, base=version)
         return next((self._explain(each) for each in rejected if each.number == version.number), None)
 
     def _explain(self, rejected: Version) -> str:

@@ -23,6 +23,9 @@ from kopt_daemon.source.symbols import Piece, Symbols, symbols_of, usage_of
 from kopt_daemon.source.tokens import identifiers, line_start, tokens
 from kopt_daemon.source.unit import Unit, load_unit
 
+_REMARK = re.compile(r"[ \t]*//(?!\s*kopt:)[^\r\n\\]*(?=\r?$)", re.MULTILINE)
+"""A comment at the end of a definition's line."""
+
 
 @dataclass(eq=False)
 class _Chunk:
@@ -156,6 +159,8 @@ class _Splice:
     def _insert(self, chunk: _Chunk, place: _Chunk) -> Replacement:
         offset = _with_comments(self._text, self._existing, place)
         code = self._indented(chunk, _with_comments(self._donor.main.text, self._chunks, chunk), place)
+        if remark := _REMARK.match(self._donor.main.text, chunk.end):
+            code += remark[0].rstrip()
         scope, outer = chunk.pieces[0].scope, place.pieces[0].scope
         if inner := scope[len(outer) :] if scope[: len(outer)] == outer else ():
             code = f"namespace {'::'.join(inner)} {{\n{code}\n}}"
