@@ -28,12 +28,15 @@ def main() -> None:
         fcntl.fcntl(wire, fcntl.F_SETPIPE_SZ, 1 << 20)
     # The daemon loads while this process does. If it cannot start, the first request says why.
     with suppress(KoptError, OSError):
-        spawn_daemon(Address.of_this_build())
+        spawn_daemon(Address.of_this_build(), to_compile=True)
+    gc.disable()
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     from kopt_lsp.assembly import build_server
 
     server = build_server()
     # A full collection would otherwise walk every imported module, for tens of milliseconds, in the middle of a hover.
     gc.freeze()
+    gc.enable()
     server.start_io(sys.stdin.buffer, wire)
 
 

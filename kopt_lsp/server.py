@@ -19,7 +19,7 @@ from kopt_lsp.options import Options
 from kopt_lsp.state import Document
 from kopt_lsp.version import installed_version
 from kopt_lsp.view import KernelView, view_of
-from kopt_lsp.wire import Wire
+from kopt_lsp.wire import Wire, converter
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,9 @@ REDRAW_DUTY = 0.1
 
 class KoptServer(LanguageServer):
     def __init__(self) -> None:
-        super().__init__("kopt", installed_version(), types.TextDocumentSyncKind.Full, protocol_cls=Wire)
+        super().__init__(
+            "kopt", installed_version(), types.TextDocumentSyncKind.Full, protocol_cls=Wire, converter_factory=converter
+        )
         self.options = Options()
         self.daemon = DaemonClient()
         self.documents: dict[str, Document] = {}

@@ -3,12 +3,14 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from lsprotocol import types
+from pygls.exceptions import JsonRpcException
 from pygls.protocol import LanguageServerProtocol, default_converter
 
-_CONVERTER = default_converter()  # type: ignore[no-untyped-call]
+converter = cache(default_converter)
 
 
 @dataclass(frozen=True)
@@ -18,14 +20,28 @@ class EncodedList:
 
 
 def encode_items(items: Sequence[object]) -> bytes:
-    return json.dumps(_CONVERTER.unstructure(items), separators=(",", ":")).encode()[1:-1]
+    return json.dumps(converter().unstructure(items), separators=(",", ":")).encode()[1:-1]
 
 
 class Wire(LanguageServerProtocol):
     _initialized = False
 
+    def structure_message(self, data: dict[str, Any]) -> Any:
+        """Parameters may be left out, and a request with bad ones is still owed an answer."""
+        if "jsonrpc" not in data or "method" not in data:
+            return super().structure_message(data)
+        try:
+            return super().structure_message({"params": None} | data)
+        except JsonRpcException:
+            if "id" in data:
+                fault = f"The parameters of {data['method']} are not as the protocol has them."
+                self._send_response(data["id"], None, types.ResponseError(types.ErrorCodes.InvalidParams.value, fault))
+            return None
+
     def handle_message(self, message: Any) -> None:
         """Before `initialize` and after `shutdown`, a request gets the error that the protocol names for that."""
+        if message is None:
+            return
         method, is_request = getattr(message, "method", None), hasattr(message, "id")
         starts = method == types.INITIALIZE and not self._initialized
         if (

@@ -6,7 +6,7 @@ from functools import partial
 from lsprotocol import types
 
 from kopt_daemon.model.errors import KoptError, UnavailableError
-from kopt_daemon.service.protocol import CheckRequest
+from kopt_daemon.service.protocol import CheckRequest, KernelReport
 from kopt_lsp.requests import target
 from kopt_lsp.server import KoptServer
 from kopt_lsp.snapshot import Learned
@@ -19,6 +19,11 @@ MOST_FAILURES = 3
 
 def check_soon(server: KoptServer, document: Document, delay: float) -> None:
     server.start_pass(document, "check", partial(_check_document, server, document, delay))
+
+
+def check_afresh(server: KoptServer, document: Document) -> None:
+    document.recheck = set(document.snapshot.sites)
+    check_soon(server, document, 0)
 
 
 async def _check_document(server: KoptServer, document: Document, delay: float) -> None:
@@ -53,11 +58,21 @@ def _is_checked(view: KernelView) -> bool:
 
 async def _check(server: KoptServer, view: KernelView) -> None:
     request = CheckRequest(**target(server, view.site))
-    try:
-        result = await server.daemon.call(request)
-    except UnavailableError:
-        # A check is cheap to repeat, and the second call starts a new daemon if the first found it dead.
-        result = await server.daemon.call(request)
+    report = None
+    if server.device is None:
+        # Opening a GPU takes seconds. Until it is open the default architecture serves, unless the code needs another.
+        settings = request.settings.model_copy(update={"device": "cpu"})
+        report = await _report(server, request.model_copy(update={"settings": settings}))
+    if report is None or not report.compiles:
+        report = await _report(server, request)
     if view.state.report is None:
         view.state.problem = None
-    view.state.report = Learned(view.site, result.kernels[0])
+    view.state.report = Learned(view.site, report)
+
+
+async def _report(server: KoptServer, request: CheckRequest) -> KernelReport:
+    try:
+        return (await server.daemon.call(request)).kernels[0]
+    except UnavailableError:
+        # A check is cheap to repeat, and the second call starts a new daemon if the first found it dead.
+        return (await server.daemon.call(request)).kernels[0]

@@ -11,6 +11,7 @@ from kopt_daemon.model.events import Diagnosed, Event, Measured, Progress
 from kopt_daemon.model.outcome import Timing
 from kopt_daemon.service.protocol import BenchRequest, DeviceRequest, ProfileRequest, ReviewEditRequest
 from kopt_lsp import commands
+from kopt_lsp.features.checking import check_afresh
 from kopt_lsp.features.history import load_history, recall
 from kopt_lsp.jobs import progress, start_job
 from kopt_lsp.requests import settings_for, target
@@ -73,6 +74,9 @@ async def _has_gpu(server: KoptServer, document: Document) -> bool:
         settings, _ = settings_for(server, document.snapshot.source)
         server.device = await server.daemon.call(DeviceRequest(settings=settings))
         server.changed(document)
+        for each in server.documents.values() if server.device.is_gpu else ():
+            if each.snapshot.sites:
+                check_afresh(server, each)
         if not server.device.is_gpu and settings.device != "cpu":
             server.tell_once(NO_GPU)
     return server.device.is_gpu

@@ -8,7 +8,7 @@ from pygls.uris import to_fs_path
 from kopt_daemon.model.source import Source
 from kopt_daemon.source.embedded.heading import is_python
 from kopt_daemon.source.embedded.views import may_hold_cuda
-from kopt_lsp.features.checking import check_soon
+from kopt_lsp.features.checking import check_afresh, check_soon
 from kopt_lsp.features.measuring import measure_soon
 from kopt_lsp.positions import first_difference
 from kopt_lsp.requests import take_snapshot
@@ -98,8 +98,7 @@ def _start_over(server: KoptServer, document: Document, *, review: bool = False)
         return
     before = document.snapshot
     document.snapshot = take_snapshot(server, before.uri, before.version, before.source)
-    document.recheck = set(document.snapshot.sites)
-    check_soon(server, document, 0)
+    check_afresh(server, document)
     measure_soon(server, document, review=review)
 
 

@@ -33,7 +33,10 @@ def converter():
     """lsprotocol mistakes any code action that has a command for a bare command."""
     made = default_converter()
     made.register_structure_hook(
-        types.Command | types.CodeAction, lambda data, _: made.structure(data, types.CodeAction)
+        types.Command | types.CodeAction,
+        lambda data, _: made.structure(
+            data, types.Command if isinstance(data.get("command"), str) else types.CodeAction
+        ),
     )
     return made
 
@@ -191,10 +194,13 @@ class Editor:
 
 
 @asynccontextmanager
-async def running_editor(folder, home, *, encoding="utf-16", can_ask=True, versioned=True, env=None, **options):
+async def running_editor(
+    folder, home, *, encoding="utf-16", can_ask=True, versioned=True, env=None, text_document=None, **options
+):
     editor = Editor(folder, encoding)
     await editor.client.start_io(sys.executable, "-m", "kopt_lsp.main", env=environment(home) | (env or {}))
     capabilities = types.ClientCapabilities(
+        text_document=text_document,
         general=types.GeneralClientCapabilities(position_encodings=[encoding]),
         workspace=types.WorkspaceClientCapabilities(
             apply_edit=True, workspace_edit=types.WorkspaceEditClientCapabilities(document_changes=versioned or None)

@@ -3,11 +3,13 @@
 import json
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
 from lsprotocol import types
 
-from tests.lsp.editor import example, kopt, running_editor
+from tests.lsp.editor import environment, example, kopt, running_editor
 from tests.support import needs_no_gpu
 
 TRANSPOSE = example("transpose.cu")
@@ -145,3 +147,44 @@ async def test_typing_goes_on_after_the_daemon_is_killed(editor, home):
     os.kill(json.loads(kopt(home, "daemon", "status", "--json").stdout)["pid"], signal.SIGKILL)
     buffer.type(TRANSPOSE)
     await buffer.diagnostic("uncoalesced-access")
+
+
+def test_a_request_out_of_turn_gets_the_protocols_error(home):
+    def framed(number, method, **params):
+        message = {"jsonrpc": "2.0", "method": method} | ({"id": number} if number else {})
+        body = json.dumps(message | ({"params": params} if params else {})).encode()
+        return b"Content-Length: %d\r\n\r\n%s" % (len(body), body)
+
+    def ask(*request, **params):
+        server.stdin.write(framed(*request, **params))
+        server.stdin.flush()
+        length = int(server.stdout.readline().split()[1])
+        while server.stdout.readline().strip():
+            pass
+        return json.loads(server.stdout.read(length)).get("error", {}).get("code")
+
+    command, lens = [sys.executable, "-m", "kopt_lsp.main"], {"textDocument": {"uri": "file:///a.cu"}}
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment(home)) as server:
+        assert ask(1, "textDocument/codeLens", **lens) == types.ErrorCodes.ServerNotInitialized.value
+        assert ask(2, "initialize", capabilities={}) is None
+        assert ask(3, "initialize", capabilities={}) == types.ErrorCodes.InvalidRequest.value
+        assert ask(4, "$/unknown") == types.ErrorCodes.MethodNotFound.value
+        assert ask(7, "textDocument/hover", **lens) == types.ErrorCodes.InvalidParams.value
+        assert ask(5, "shutdown") is None
+        assert ask(6, "textDocument/codeLens", **lens) == types.ErrorCodes.InvalidRequest.value
+        server.communicate(framed(None, "exit"))
+    assert server.returncode == 0
+
+
+async def test_a_client_gets_only_the_forms_that_it_declared(tmp_path, home):
+    declared = types.TextDocumentClientCapabilities(
+        hover=types.HoverClientCapabilities(content_format=[types.MarkupKind.PlainText]),
+        code_action=types.CodeActionClientCapabilities(),
+    )
+    async with running_editor(tmp_path, home, device="cpu", text_document=declared) as editor:
+        buffer = editor.open("a.cu", TRANSPOSE)
+        await buffer.diagnostic("not-timed")
+        hover = (await buffer.hover("transpose(")).contents
+        assert hover.kind == types.MarkupKind.PlainText and hover.value.startswith("transpose · not timed")
+        action = (await buffer.actions("int row ="))[0]
+        assert (action.title, action.command) == ("Optimize this kernel", "kopt.optimize")

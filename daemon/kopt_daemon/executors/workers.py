@@ -16,6 +16,7 @@ R = TypeVar("R")
 
 _SECONDS = 300.0
 _MOST = 12
+_MODULE = "kopt_daemon.executors.worker"
 
 
 class Workers:
@@ -30,7 +31,7 @@ class Workers:
         async with self._turns.take(priority):
             self._idle = [child for child in self._idle if child.alive]
             # The last one used has the warmest caches.
-            child = self._idle.pop() if self._idle else await Child.start("kopt_daemon.executors.worker")
+            child = self._idle.pop() if self._idle else await Child.start(_MODULE)
             try:
                 return cast(R, await child.call(function, *arguments, seconds=_SECONDS))
             except (TimeoutError, ChildDiedError) as error:
@@ -45,6 +46,10 @@ class Workers:
                 else:
                     self._dying.add(reaping := asyncio.create_task(child.close()))
                     reaping.add_done_callback(self._dying.discard)
+
+    async def start_one(self) -> None:
+        """Returns at once. The worker loads its compiler meanwhile, and takes the next job."""
+        self._idle.append(await Child.start(_MODULE))
 
     async def close_idle(self) -> None:
         idle, self._idle = self._idle, []

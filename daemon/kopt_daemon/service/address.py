@@ -1,6 +1,7 @@
 """Where this build's daemon listens, and the lock that makes it the only one."""
 
 import fcntl
+import hashlib
 import os
 import sys
 from collections.abc import Iterator
@@ -9,7 +10,6 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from kopt_daemon.model.base import digest
 from kopt_daemon.model.errors import UnavailableError
 from kopt_daemon.model.home import state_folder
 
@@ -19,7 +19,9 @@ _SOCKET_PATH_LIMIT = 107
 @cache
 def build_id() -> str:
     """Changes with any installed file, so that a client never talks to a daemon that runs other code."""
-    return digest(sys.prefix, "\n".join(sorted(_stamps(str(Path(__file__).parents[1])))))[:12]
+    stamps = "\n".join([sys.prefix, *sorted(_stamps(str(Path(__file__).parents[1])))])
+    # Not `digest`, whose module loads pydantic: an editor starts the daemon before it pays for that.
+    return hashlib.sha256(os.fsencode(stamps)).hexdigest()[:12]
 
 
 def _stamps(folder: str) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The daemon's process. `spawn` starts it with its socket's path, two descriptors and the idle time."""
+"""The daemon's process. `spawn` starts it with its socket's path, two descriptors and its options."""
 
 import gc
 import os
@@ -6,7 +6,7 @@ import sys
 
 
 def main() -> None:
-    path, lock, listener, idle_seconds = sys.argv[1:]
+    path, lock, listener, idle_seconds, to_compile = sys.argv[1:]
     # Forking before any heavy import lets the client go on at once, and leaves it no child to reap.
     if os.fork():
         return
@@ -19,7 +19,7 @@ def main() -> None:
 
     gc.freeze()
     gc.enable()
-    serve(path, int(listener), float(idle_seconds))
+    serve(path, int(listener), float(idle_seconds), to_compile == "True")
 
 
 if __name__ == "__main__":

@@ -27,11 +27,11 @@ _REQUESTS |= {StatusRequest.method: StatusRequest, StopRequest.method: StopReque
 _log = logging.getLogger(__name__)
 
 
-def serve(path: str, listener: int, idle_seconds: float) -> None:
+def serve(path: str, listener: int, idle_seconds: float, to_compile: bool) -> None:
     logging.basicConfig(format="%(asctime)s [%(process)d] %(levelname)s %(message)s")
     # Libraries stay at warnings: below that, they log addresses and headers.
     logging.getLogger("kopt_daemon").setLevel(logging.INFO)
-    asyncio.run(Server(Address(Path(path)), idle_seconds).run(socket.socket(fileno=listener)))
+    asyncio.run(Server(Address(Path(path)), idle_seconds).run(socket.socket(fileno=listener), to_compile))
 
 
 class Server:
@@ -45,7 +45,9 @@ class Server:
         self._stopping = asyncio.Event()
         self._socket_file = address.socket.stat()
 
-    async def run(self, listener: socket.socket) -> None:
+    async def run(self, listener: socket.socket, to_compile: bool = False) -> None:
+        if to_compile:
+            await self._shared.executors.workers.start_one()
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)
         server = await asyncio.start_unix_server(self._accept, sock=listener, limit=MESSAGE_LIMIT)

@@ -14,11 +14,11 @@ DEFAULT_IDLE_SECONDS = 900.0
 _LOG_LIMIT = 4 << 20
 
 
-def spawn_daemon(address: Address) -> bool:
+def spawn_daemon(address: Address, *, to_compile: bool = False) -> bool:
     """False if another daemon is alive or starting.
 
     The daemon inherits the lock and a socket that already listens, so two clients never start two, and neither
-    has to poll.
+    has to poll. With `to_compile` it loads a compiler before the first request comes.
     """
     idle_seconds = _idle_seconds()
     cache_limit()  # A bad value is refused here, where the user sees it.
@@ -31,7 +31,7 @@ def spawn_daemon(address: Address) -> bool:
             with address.short_path() as path:
                 listener.bind(path)
             listener.listen()
-            _launch(address, lock, listener.fileno(), idle_seconds)
+            _launch(address, lock, listener.fileno(), idle_seconds, to_compile)
     except OSError as error:
         raise UnavailableError(
             f"Cannot start the daemon in {address.socket.parent}: {error}. Set KOPT_HOME to a folder on a local disk."
@@ -39,11 +39,11 @@ def spawn_daemon(address: Address) -> bool:
     return True
 
 
-def _launch(address: Address, lock: int, listener: int, idle_seconds: float) -> None:
+def _launch(address: Address, lock: int, listener: int, idle_seconds: float, to_compile: bool) -> None:
     home = address.log.parent
     if address.log.exists() and address.log.stat().st_size > _LOG_LIMIT:
         address.log.replace(address.log.with_suffix(".log.1"))
-    arguments = [str(value) for value in (address.socket, lock, listener, idle_seconds)]
+    arguments = [str(value) for value in (address.socket, lock, listener, idle_seconds, to_compile)]
     with os.fdopen(os.open(address.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as log:
         # Returns at once: the daemon forks away from this child.
         subprocess.run(

@@ -62,7 +62,7 @@ export class Workbench {
   ) {}
 
   get editor(): Locator {
-    return this.page.locator('.monaco-editor[data-uri^="vscode-remote"][data-uri$=".cu"]').first();
+    return this.page.locator('.monaco-editor[data-uri^="vscode-remote"]:is([data-uri$=".cu"], [data-uri$=".py"])').first();
   }
 
   get panel(): FrameLocator {

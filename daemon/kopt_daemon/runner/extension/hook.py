@@ -55,8 +55,7 @@ def start_builder(cache: Path | None = None, *, confined: bool = True) -> Builde
     cache = cache or state_folder("cache", "extensions")
     (their_requests, requests), (replies, their_replies) = os.pipe(), os.pipe()
     command = [sys.executable, "-P", "-m", "kopt_daemon.runner.extension.serving", str(cache), str(confined)]
-    process = subprocess.Popen(command, stdin=their_requests, stdout=their_replies, env=child_environment())
-    threading.Thread(target=process.wait, daemon=True).start()
+    subprocess.Popen(command, stdin=their_requests, stdout=their_replies, env=child_environment())
     os.close(their_requests)
     os.close(their_replies)
     return Builder(requests, replies, cache)

@@ -1,0 +1,30 @@
+// CUDA in a Python file's strings, and silence where there is none.
+import assert from "node:assert/strict";
+import { existsSync, readFileSync } from "node:fs";
+import * as path from "node:path";
+import { test } from "node:test";
+import { appears, ROOT, withWorkbench } from "./workbench";
+
+const kernel = readFileSync(path.join(ROOT, "examples/transpose_tiled.cu"), "utf8");
+const files = {
+  "plain.py": "import torch\n",
+  "model.py": `from torch.utils.cpp_extension import load_inline\n\nsource = r"""\n${kernel}"""\nload_inline("m", "", source)\n`,
+};
+
+test("plain Python starts nothing, and a kernel in a string gets its lens, hover and place in the list", async () => {
+  await withWorkbench({ files }, async (code) => {
+    await code.open("plain.py");
+    // Showing the log needs the extension to be active.
+    await code.command("kopt: Show Log");
+    await code.page.locator(".output-view").waitFor();
+    assert.ok(!(await appears(code.status("kopt"))), "the status bar names kopt");
+    assert.ok(!existsSync(path.join(code.folder, "home")), "the server ran");
+
+    await code.open("model.py");
+    await code.lens("inferred launch").waitFor();
+    await code.page.locator(".pane-header", { hasText: "CUDA Kernels" }).click();
+    await code.page.getByRole("tree", { name: "CUDA Kernels" }).getByText("transpose_tiled", { exact: true }).waitFor();
+    await code.hover("out[y * rows + x]", "bank-conflict");
+    await code.screenshot("python");
+  });
+});
