@@ -1,6 +1,5 @@
 """The truth from a `reference` annotation: a PyTorch function, run in double precision on the host."""
 
-import inspect
 from typing import Any
 
 from kopt_daemon.model.element import Element
@@ -14,10 +13,14 @@ from kopt_daemon.runner.values import decode, encode
 
 try:
     import torch
+
+    from kopt_daemon.runner import reference_process
 except ImportError as missing:
     raise UnavailableError(
         "A `reference` annotation needs PyTorch. Install torch beside kopt, or remove the annotation."
     ) from missing
+
+_CONFINED = reference_process.ConfinedReferences()
 
 
 def _torch_type(element: Element) -> Any:
@@ -36,16 +39,10 @@ def read_tensor(backend: Backend, view: View) -> Any:
 class ReferenceTruth:
     """Passes buffers, scalars and dimensions by name. The result is one tensor for each output, in order."""
 
-    def __init__(self, backend: Backend, reference: Reference) -> None:
-        self._backend, self._reference = backend, reference
-        self._title = f"The reference {reference.path}:{reference.function}"
-        torch.set_num_threads(1)
-        names: dict[str, Any] = {"__name__": "kopt_reference", "__file__": reference.path}
-        try:
-            exec(compile(reference.text, reference.path, "exec"), names)
-            self._function = names[reference.function]
-        except Exception as error:
-            raise InputError(f"{self._title} cannot be loaded: {error!r}. Fix it or the annotation.") from error
+    def __init__(self, backend: Backend, reference: Reference, is_confined: bool) -> None:
+        self._backend, self._reference, self._title = backend, reference, reference_process.title(reference)
+        self._host = reference_process if is_confined else _CONFINED
+        self._wanted = self._host.parameters(reference)
 
     def _inputs(self, stage: Stage) -> dict[str, Any]:
         launch = stage.case.launch
@@ -69,16 +66,9 @@ class ReferenceTruth:
     def results(self, stage: Stage, every_output: bool = False) -> dict[str, Any]:
         """Each output, flat. The gate compares integers with the original's, so for it they may be left out."""
         inputs = self._inputs(stage)
-        wanted = inspect.signature(self._function).parameters
-        try:
-            result = self._function(**{name: value for name, value in inputs.items() if name in wanted})
-        except Exception as error:
-            raise InputError(
-                f"{self._title} failed: {error!r}. It may take {', '.join(inputs)} by name; "
-                "a buffer is flat unless an `arg` annotation gives its axes."
-            ) from error
+        taken = {name: value for name, value in inputs.items() if name in self._wanted}
+        tensors = self._host.call(self._reference, taken, ", ".join(inputs))
         outputs = {name: view for name, view in stage.views.items() if name in stage.case.outputs}
-        tensors = result if isinstance(result, tuple | list) else (result,)
         if len(tensors) != len(outputs) and not every_output:
             outputs = {name: view for name, view in outputs.items() if view.element.is_float}
         if [t.numel() if torch.is_tensor(t) else None for t in tensors] != [view.count for view in outputs.values()]:

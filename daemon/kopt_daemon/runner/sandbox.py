@@ -28,9 +28,9 @@ _SYSTEM_PATHS = (
 )
 
 
-def confine(*readable: Path) -> tuple[str, ...]:
+def confine(*readable: Path, memory: int | None = None) -> tuple[str, ...]:
     """Confines this process for good, and returns the protections that this system could not give."""
-    _limit_resources()
+    _limit_resources(memory)
     forbid_new_privileges()
     missing = []
     try:
@@ -49,8 +49,8 @@ def forbid_new_privileges() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
-def _limit_resources() -> None:
-    memory = min(_MAX_MEMORY_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2)
+def _limit_resources(memory: int | None) -> None:
+    memory = memory or min(_MAX_MEMORY_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2)
     limit_memory({resource.RLIMIT_DATA: memory, resource.RLIMIT_FSIZE: _MAX_FILE_BYTES})
 
 

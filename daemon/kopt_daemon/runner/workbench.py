@@ -82,7 +82,7 @@ class Workbench:
         if standard.reference:
             from kopt_daemon.runner.reference import ReferenceTruth
 
-            self._subject.truth = ReferenceTruth(self._backend, standard.reference)
+            self._subject.truth = ReferenceTruth(self._backend, standard.reference, not self._greeting.facts.is_gpu)
         elif promoted:
             growth = 4 if Element.F16 in standard.widened else 2
             self._subject.truth = functools.partial(self._run_promoted, self._load("truth", promoted), growth)
