@@ -117,6 +117,7 @@ def test_each_call_is_an_extension_with_its_own_flags():
     flags = [load_unit(view.source).flags for view in views]
     assert [each.options for each in flags] == [("--use_fast_math",), ()]
     assert "N=4" in flags[0].defines and "__CUDA_NO_HALF_OPERATORS__" in flags[1].defines
+    assert not load_unit(views_of(FILES["plain"].replace("float", "at::Half"))[0].source).flags.defines
 
 
 def test_an_edit_is_refused_where_it_would_change_an_extension_that_was_not_checked():

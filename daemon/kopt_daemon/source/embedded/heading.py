@@ -1,9 +1,12 @@
 """The comment that opens a view. It tells a view from Python text, and carries the extension's flags."""
 
 import json
+import re
 from collections.abc import Sequence
 
 _OPENING, _CLOSING = "/* load_inline ", " */"
+_HALF_SWITCHES = ("HALF_OPERATORS", "HALF_CONVERSIONS", "BFLOAT16_CONVERSIONS", "HALF2_OPERATORS")
+_TORCH_HALVES = re.compile(r"::(Half|BFloat16)\b|\bk(Half|BFloat16)\b|AT_DISPATCH\w*(HALF|REDUCED)")
 
 
 def is_python(path: str) -> bool:
@@ -21,7 +24,9 @@ def is_view(text: str) -> bool:
 def flags_of(text: str) -> tuple[str, ...]:
     if not is_view(text):
         return ()
+    # PyTorch turns the half types' operators off. Its own `at::Half` has them, but in a slice that is `__half`.
+    switches = () if _TORCH_HALVES.search(text) else (f"-D__CUDA_NO_{name}__" for name in _HALF_SWITCHES)
     try:
-        return tuple(map(str, json.loads(text[len(_OPENING) : text.index(_CLOSING)])))
+        return (*switches, *map(str, json.loads(text[len(_OPENING) : text.index(_CLOSING)])))
     except (ValueError, TypeError):
         return ()

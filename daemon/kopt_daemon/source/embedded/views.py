@@ -23,8 +23,6 @@ from kopt_daemon.source.embedded.templates import plain
 from kopt_daemon.source.tokens import line_of, split_lines
 
 _LOADER = "load_inline"
-_TORCH_DEFINES = ("HALF_OPERATORS", "HALF_CONVERSIONS", "BFLOAT16_CONVERSIONS", "HALF2_OPERATORS")
-_TORCH_FLAGS = tuple(f"-D__CUDA_NO_{name}__" for name in _TORCH_DEFINES)
 _IMPLICIT_HEADERS = ("-include=torch/types.h", "-include=cuda_runtime.h")
 _CAN_BREAK_AFTER = re.compile(r"[^#/\"']*[;{}\s]")
 
@@ -122,7 +120,6 @@ def _view(file: Source, call: ast.Call, evaluator: Evaluator, frames: Frames) ->
 
 def _flags(call: ast.Call, evaluator: Evaluator, frames: Frames) -> Iterator[str]:
     """A flag that is known only at run time is left out: most of those name the architecture or a folder."""
-    yield from _TORCH_FLAGS
     with suppress(UnreadableError):
         yield from () if evaluator.argument(call, None, "no_implicit_headers", frames) else _IMPLICIT_HEADERS
     for name, prefix in (("extra_cuda_cflags", ""), ("extra_include_paths", "-I")):
