@@ -2,8 +2,8 @@
 
 import asyncio
 import functools
-from collections.abc import Callable, Coroutine
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from typing import Any, TypeVar
 
 from kopt_daemon.executors.again import again_if_killed
@@ -11,6 +11,7 @@ from kopt_daemon.executors.turns import Priority
 from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.outcome import Outcome
 from kopt_daemon.model.python import PythonEntry, PythonOptions, PythonProblem, PythonTimings
+from kopt_daemon.runner.python.messages import MemoryShortError
 from kopt_daemon.runner.python.processes import ForkServer
 from kopt_daemon.trial.python.gate import PythonTrial, Venue
 
@@ -25,13 +26,29 @@ class PythonCard:
         self._facts, self._turn = facts, turn
         self._server = ForkServer(facts.id)
         self._places = asyncio.Semaphore(_MOST_MATCHES)
+        self._queue = asyncio.Lock()
         self.load = 0
 
+    @asynccontextmanager
+    async def _taking(self, places: int) -> AsyncIterator[None]:
+        async with AsyncExitStack() as taken:
+            async with self._queue:
+                for _ in range(places):
+                    await taken.enter_async_context(self._places)
+            yield
+
     async def run(self, priority: Priority, job: Callable[[Venue], Coroutine[Any, Any, R]]) -> R:
+        """A job that finds the card full is tried once more, alone."""
         self.load += 1
         try:
-            async with self._places:
-                venue = Venue(self._server, self._facts, functools.partial(self._turn, priority))
+            venue = Venue(self._server, self._facts, functools.partial(self._turn, priority))
+            try:
+                async with self._taking(1):
+                    return await again_if_killed(job)(venue)
+            except MemoryShortError:
+                if self.load == 1:
+                    raise
+            async with self._taking(_MOST_MATCHES):
                 return await again_if_killed(job)(venue)
         finally:
             self.load -= 1

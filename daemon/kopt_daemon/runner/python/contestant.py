@@ -85,6 +85,8 @@ class Contestant:
         except (RejectedError, UnavailableError):
             raise
         except BaseException as error:
+            if self.stage.is_crowded_out(error):
+                raise self.stage.too_large() from error
             builds = lacks_package(error) or "Compil" in type(error).__name__ or "Error building" in str(error)
             raise RejectedError("invalid" if builds else verdict, describe(error, self.stage.sources)) from None
 

@@ -11,6 +11,7 @@ import socket
 import sys
 import tempfile
 import traceback
+import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -134,6 +135,8 @@ def main() -> None:
         _preload(device)
     except KoptError as error:
         trouble = error
+    # The only other threads are those of native libraries, at rest.
+    warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
     channel = Channel(socket.socket(fileno=descriptor))
     with suppress(EOFError, ConnectionError):
         while True:

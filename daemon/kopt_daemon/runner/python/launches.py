@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 import os
+import re
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from typing import Any
 from kopt_daemon.model.errors import UnavailableError
 
 _LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas")
+_TILE_NAME = re.compile(r"block|tile|thread|stage|warp|^b_?[mnk]$", re.IGNORECASE)
 _NEEDS_GPU = "Run it on a GPU; the CPU device runs PyTorch, C++ and Triton."
 
 
@@ -117,8 +119,11 @@ class Launches:
         jit: Any = sys.modules["tilelang.jit"]
         compile_function = jit.compile
 
-        def note(kernel: Any, /, *_: Any, **__: Any) -> None:
+        def note(kernel: Any, /, *tensors: Any, **_: Any) -> None:
             name, given = getattr(kernel, "kopt_arguments", ("kernel", {}))
+            sizes = {size for tensor in tensors for size in getattr(tensor, "shape", ())}
+            # A kernel is specialised for its shape too, which the table already shows.
+            given = {k: v for k, v in given.items() if _TILE_NAME.search(k) or not (isinstance(v, int) and v in sizes)}
             self._choose(name, given | (getattr(kernel, "config", None) or {}))
 
         def compile_or_lower(func: Any = None, *arguments: Any, **keywords: Any) -> Any:

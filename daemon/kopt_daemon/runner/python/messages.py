@@ -3,7 +3,7 @@
 from typing import Literal, TypeAlias
 
 from kopt_daemon.model.base import Frozen
-from kopt_daemon.model.errors import KoptError
+from kopt_daemon.model.errors import KoptError, UnavailableError
 
 Contents: TypeAlias = Literal["own", "signed", "large", "small"]
 Manner: TypeAlias = Literal["watched", "held", "timed"]
@@ -19,6 +19,10 @@ class RejectedError(KoptError):
 
     def __str__(self) -> str:
         return str(self.args[1])
+
+
+class MemoryShortError(UnavailableError):
+    """The device is full. Other trials may be the cause."""
 
 
 class Quarters(Frozen):

@@ -12,6 +12,33 @@ from kopt_daemon.runner.python.arena import as_bytes
 from kopt_daemon.runner.python.messages import View
 
 
+class _Packer(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, device: torch.device) -> None:
+        super().__init__(file)
+        self.views: list[View] = []
+        self.storages: list[torch.Tensor] = []
+        self._device = device
+        self._numbers: dict[int, int] = {}
+
+    def persistent_id(self, value: Any) -> int | None:
+        if not (isinstance(value, torch.Tensor) and value.device == self._device and value.layout == torch.strided):
+            return None
+        storage = value.untyped_storage()
+        if (number := self._numbers.setdefault(storage.data_ptr(), len(self.storages))) == len(self.storages):
+            self.storages.append(as_bytes(storage))
+        self.views.append(view_of(value, number))
+        return len(self.views) - 1
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, skeleton: bytes, tensors: Sequence[torch.Tensor]) -> None:
+        super().__init__(io.BytesIO(skeleton))
+        self._tensors = tensors
+
+    def persistent_load(self, number: int) -> torch.Tensor:
+        return self._tensors[number]
+
+
 @dataclass(frozen=True)
 class Parcel:
     """Strides, and which tensors share memory, are kept."""
@@ -23,22 +50,9 @@ class Parcel:
 
     @classmethod
     def of(cls, arguments: tuple[Any, ...], device: torch.device) -> "Parcel":
-        views: list[View] = []
-        storages: list[torch.Tensor] = []
-        numbers: dict[int, int] = {}
-
-        class Packer(pickle.Pickler):
-            def persistent_id(self, value: Any) -> int | None:
-                if not (isinstance(value, torch.Tensor) and value.device == device and value.layout == torch.strided):
-                    return None
-                storage = value.untyped_storage()
-                if (number := numbers.setdefault(storage.data_ptr(), len(storages))) == len(storages):
-                    storages.append(as_bytes(storage))
-                views.append(view_of(value, number))
-                return len(views) - 1
-
-        Packer(skeleton := io.BytesIO()).dump(arguments)
-        return cls(skeleton.getvalue(), tuple(views), storages)
+        packer = _Packer(skeleton := io.BytesIO(), device)
+        packer.dump(arguments)
+        return cls(skeleton.getvalue(), tuple(packer.views), packer.storages)
 
     def on(self, storages: Sequence[torch.Tensor]) -> "Parcel":
         return Parcel(self.skeleton, self.views, storages)
@@ -50,13 +64,7 @@ class Parcel:
         return [tensor_at(view, self.storages) for view in self.views]
 
     def arguments(self) -> tuple[Any, ...]:
-        tensors = self.tensors()
-
-        class Unpacker(pickle.Unpickler):
-            def persistent_load(self, number: int) -> torch.Tensor:
-                return tensors[number]
-
-        return tuple(Unpacker(io.BytesIO(self.skeleton)).load())
+        return tuple(_Unpacker(self.skeleton, self.tensors()).load())
 
     def floats(self) -> dict[int, torch.Tensor]:
         """The storages that hold nothing but one ordinary floating type, as that type, by their number."""

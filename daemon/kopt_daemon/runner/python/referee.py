@@ -21,6 +21,7 @@ from kopt_daemon.runner.python.stage import SEED, Stage, open_device, seed_every
 
 _POISON = 0xFF
 _NUDGES = 2
+_LARGE_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Referee:
             self._round, self._learned = None, {}
             if self._case is None or self._stage.constants(case) != self._stage.constants(self._case):
                 self._reference = self._stage.reference(case)
-            self._case, self._own_is_finite = case, True
+            self._case, self._own_is_finite, self._leaves_inputs = case, True, False
 
     def deal(self, contents: Contents, seed: int | None) -> Deal | None:
         """Lays new inputs in the arena. None where such contents are outside what the reference can take."""
@@ -106,10 +107,12 @@ class Referee:
         return result, [torch.as_tensor(leaf, device=self._device).detach() for leaf in leaves(result)]
 
     def _play(self, pristine: Parcel, contents: Contents) -> _Round:
-        working = pristine.copy()
+        # A reference that has been seen to leave its inputs alone needs no copy of several GiB.
+        working = pristine if self._leaves_inputs else pristine.copy()
         structure, outputs = self._answer(self._reference, working)
         pairs = enumerate(zip(pristine.storages, working.storages, strict=True))
-        changed = {number for number, pair in pairs if not same_bytes(*pair)}
+        changed = {number for number, pair in pairs if working is not pristine and not same_bytes(*pair)}
+        self._leaves_inputs = not changed and sum(each.nbytes for each in pristine.storages) > _LARGE_BYTES
         returned = {output.untyped_storage().data_ptr() for output in outputs}
         # A problem is judged by what it returns. A function of the user's also answers for what it writes.
         counted = changed if self._stage.problem.kind == "function" or not outputs else set()

@@ -3,7 +3,6 @@
 import inspect
 import random
 import re
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import PurePath
@@ -18,11 +17,12 @@ from kopt_daemon.model.python import PythonCase, PythonEntry, PythonProblem
 from kopt_daemon.model.source import Source
 from kopt_daemon.runner.python.launches import Launches
 from kopt_daemon.runner.python.loading import Modules, describe, lacks_package, load, refuse_installs
+from kopt_daemon.runner.python.messages import MemoryShortError
 from kopt_daemon.runner.python.no_gpu import redirect_cuda
 from kopt_daemon.source.python_inputs import INPUT_FUNCTIONS, parse_inputs
 
 SEED = 42
-_LARGE_SHARE = 0.1
+_LARGE_SHARE, _FAIR_SHARE = 0.05, 0.35
 
 
 def open_device(device: str) -> torch.device:
@@ -32,7 +32,7 @@ def open_device(device: str) -> torch.device:
         torch.zeros(1, device="cuda:0")
     except RuntimeError as error:
         cause = str(error).partition("\n")[0]
-        raise UnavailableError(
+        raise (MemoryShortError if "out of memory" in cause else UnavailableError)(
             f"PyTorch cannot use the GPU: {cause}. If it can outside kopt, the isolation may be the cause: "
             "--unconfined does without it."
         ) from error
@@ -156,18 +156,28 @@ class Stage:
         except (InputError, UnavailableError):
             raise
         except (MemoryError, torch.OutOfMemoryError) as error:
-            raise UnavailableError(self.too_large()) from error
+            raise self.too_large() from error
         except (Exception, SystemExit) as error:
             if "can't allocate memory" in str(error):
-                raise UnavailableError(self.too_large()) from error
+                raise self.too_large() from error
             name = PurePath(self.problem.reference.path).name
             kind = UnavailableError if lacks_package(error) else InputError
             raise kind(f"The reference in {name} cannot run: {describe(error, self.sources)}.") from error
-        finally:
-            sys.stdout.flush()
 
-    def too_large(self) -> str:
-        return f"The device has too little free memory for {self.problem.name}. Choose smaller --shapes."
+    def too_large(self) -> MemoryShortError:
+        return MemoryShortError(
+            f"The device has too little free memory for {self.problem.name}. Choose smaller --shapes."
+        )
+
+    def is_crowded_out(self, error: BaseException) -> bool:
+        """It ran out of GPU memory, though it had asked for no more than its share."""
+        if not isinstance(error, torch.OutOfMemoryError) or self.device.type == "cpu":
+            return False
+        asked = re.search(r"allocate (?:more than )?([\d.]+) ?([GE])i?B", str(error))
+        wanted = torch.cuda.memory_allocated() + (
+            float(asked[1]) * 2 ** (30 if asked[2] == "G" else 60) if asked else 0
+        )
+        return bool(wanted < _FAIR_SHARE * torch.cuda.get_device_properties(0).total_memory)
 
 
 def _random(kind: str | None, sizes: tuple[int, ...]) -> Any:

@@ -1,6 +1,7 @@
 """The one way to a verdict on Python code: verify, time, and time a narrow winner again."""
 
 import os
+import re
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -145,7 +146,7 @@ class PythonTrial:
                 await match.draw()
                 await match.warm(side)
         except (InputError, UnavailableError) as error:
-            self._checks.append(Check(name="torch.compile", status="not run", detail=str(error)[:300]))
+            self._checks.append(Check(name="torch.compile", status="not run", detail=str(error)[:600]))
             match.sides.remove(side)
             side.process.kill()
             self._compiled = None
@@ -208,10 +209,10 @@ class PythonTrial:
     def _untimed(self, verifier: Verifier) -> Outcome:
         self._checks.append(Check(name="timing", status="not run", detail=_INTERPRETED))
         for each in self._verifiers.values():
-            if each.parameters:
-                chosen = " ".join(f"{name}={value}" for name, value in each.parameters.items())
-                whose = "parameters" if each is verifier else "old parameters"
-                self._checks.append(Check(name=whose, status="passed", detail=chosen))
+            for label, parameters in each.parameters.items():
+                if chosen := " ".join(f"{name}={value}" for name, value in parameters.items()):
+                    whose = "tiles" if each is verifier else "old tiles"
+                    self._checks.append(Check(name=f"{whose} at {label}", status="passed", detail=chosen))
         reason = f"It matches the reference in {verifier.coverage()}. {_INTERPRETED}"
         return self._outcome("correct", reason, verifier, verifier.checks())
 
@@ -219,6 +220,9 @@ class PythonTrial:
         reason = str(fault)
         if reason.startswith(("it ", "its ", "at ", "with ", "on ", "the ", "a ", "once ")):
             reason = reason[0].upper() + reason[1:]
+        text = verifier.side.entry.source.text if verifier and verifier.side.entry else ""
+        if "differs" in reason and "side stream" not in reason and re.search(r"Stream\(|StreamCreate", text):
+            reason += ". Its side stream must wait for the current stream, and the current stream for it"
         failed = Check(name="outputs" if fault.verdict == "wrong" else "rules", status="failed", detail=reason)
         if verifier and verifier.task_verdict == "passed":
             reason += ". The task's own check passes it"

@@ -165,9 +165,9 @@ class Match:
             await self._ask_referee("reset")
         self._used = True
 
-    async def warm(self, side: Side) -> Sample:
+    async def warm(self, side: Side, times: int | None = None) -> Sample:
         await self._tidy_arena()
-        return _sample(await self.ask(side, "warm", self.deal, self.options.warmup, dealt=True))
+        return _sample(await self.ask(side, "warm", self.deal, times or self.options.warmup, dealt=True))
 
     async def call(self, side: Side, manner: Manner) -> tuple[Sample, float]:
         """With the microseconds that the whole exchange took by the daemon's clock."""
@@ -191,7 +191,7 @@ def quarters_for(
         scratch=scratch,
         # By text, so that no entry can leave a compiled kernel for another to find.
         cache=str(state_folder("cache", "python", digest("entry" if entry else "", *(s.text for s in own)))),
-        readable=_native_neighbours(own[0]),
+        readable=(*(each.path for each in (*sources, *own) if Path(each.path).is_file()), *_native_neighbours(own[0])),
         confined=not options.unconfined,
         arch=f"{facts.arch[3:].rstrip('af')[:-1]}.{facts.arch.rstrip('af')[-1]}",
         extensions=str(state_folder("cache", "extensions")) if builds and not options.stock_build else None,

@@ -35,10 +35,11 @@ async def take_samples(
     """With `epsilon`, until the ratio of the first side to the last is clear."""
     await match.enter(case)
     await match.draw(fresh=True)
-    taken = {side: Series((await match.warm(side)).parameters) for side in match.sides}
-    for verifier in verifiers.values() if match.facts.is_gpu else ():
+    for side, verifier in verifiers.items() if match.facts.is_gpu else ():
+        await match.warm(side, 1)  # A call that compiles would outlast the hold.
         await match.draw(fresh=True)
         await verifier.checked_call(case, "held", _LATE)
+    taken = {side: Series((await match.warm(side)).parameters) for side in match.sides}
     started = time.monotonic()
     while _wants_more(match, list(taken.values()), epsilon, time.monotonic() - started):
         await match.draw(fresh=True)

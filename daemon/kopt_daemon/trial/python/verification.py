@@ -30,7 +30,8 @@ class Verifier:
     side: Side
     task_verdict: Literal["passed", "failed"] | None = None
     interpreted: bool = False
-    parameters: dict[str, str] = field(default_factory=dict)
+    parameters: dict[str, dict[str, str]] = field(default_factory=dict)
+    """By case."""
     _task_detail: str = ""
     _calls: int = 0
     _launches: int = 0
@@ -70,6 +71,7 @@ class Verifier:
             ruling = await self.match.rule(with_task=True)
             self._note(sample)
             self._cases.append(case)
+            self.parameters[case.label] = sample.parameters
             self._share, self._by_properties = max(self._share, ruling.share), ruling.by_properties
             first_fault = first_fault or _fault(sample, ruling, case, "")
             if ruling.task_passed is not None:
@@ -129,7 +131,6 @@ class Verifier:
         self._calls += 1
         self._launches += sample.launches
         self.interpreted |= sample.interpreted
-        self.parameters = sample.parameters or self.parameters
 
     def coverage(self) -> str:
         return f"{counted(self._calls, 'call')} at {counted(len({case.label for case in self._cases}), 'shape')}"
