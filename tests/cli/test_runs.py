@@ -42,7 +42,7 @@ def test_a_result_is_stored_shown_and_applied_only_on_request(kopt):
 
 
 def test_an_applied_proposal_has_the_fingerprint_by_which_its_author_is_found(kopt):
-    file, replies = kopt.example("transpose.cu"), ROOT / "tests/recordings/replies/transpose"
+    file, replies = kopt.example("transpose.cu"), ROOT / "tests/recordings/replies/examples"
     run = kopt.json("optimize", file, *ON_CPU, *ONE_PROPOSAL, "--llm", f"replay:{replies}", "--apply")
     version = kopt.json("show", run["run_id"])["versions"][run["offer"]["version"]]
     (applied,) = kopt.json("check", file)["kernels"]

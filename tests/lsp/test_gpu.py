@@ -18,7 +18,7 @@ def home(tmp_path):
     kopt(tmp_path / "home", "daemon", "stop")
 
 
-@pytest.mark.parametrize("llm", ["none", f"replay:{ROOT}/tests/recordings/replies/transpose"], ids=["search", "model"])
+@pytest.mark.parametrize("llm", ["none", f"replay:{ROOT}/tests/recordings/replies/examples"], ids=["search", "model"])
 async def test_an_editor_makes_the_transpose_three_times_faster(tmp_path, home, llm):
     async with running_editor(tmp_path, home, llm=llm) as editor:
         buffer = editor.open("transpose.cu", example("transpose.cu"))
