@@ -20,6 +20,8 @@ def main() -> None:
     parser.add_argument("--stdio", action="store_true", help="accepted because some clients pass it")
     parser.parse_args()
     logging.basicConfig(level=logging.WARNING, stream=sys.stderr)
+    # It warns of each cancellation that comes after the answer, which the protocol allows.
+    logging.getLogger("pygls.protocol").setLevel(logging.ERROR)
     # The protocol gets a copy of stdout, so that nothing a library prints can corrupt a message.
     wire = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
