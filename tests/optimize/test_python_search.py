@@ -112,6 +112,16 @@ async def test_a_rejected_reply_is_repaired(store, first, problem):
     assert problem in model.asked["r1.p1.fix1"]
 
 
+async def test_a_device_too_small_for_torch_compile_costs_only_that_figure(store):
+    def script(text, options):
+        if options.compiled:
+            raise UnavailableError("Too little free memory.")
+        return 2.0
+
+    run, _ = await search(store, {"r1.p1": reply("any")}, ScriptedGate(script), rounds=1)
+    assert (run.speedup, run.offer.outcome.checks[-1].detail) == (2.0, "Too little free memory.")
+
+
 async def test_a_winner_must_also_pass_with_pytorchs_own_build(store):
     gate = ScriptedGate(lambda text, options: "no header" if options.stock_build else marked_speed(text, options))
     replies = {"r1.p1": reply("load_inline_speed_9"), "r1.p1.fix1": reply("speed_2")}

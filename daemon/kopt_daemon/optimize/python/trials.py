@@ -3,7 +3,7 @@
 from kopt_daemon.executors.base import Executor
 from kopt_daemon.model.base import digest
 from kopt_daemon.model.errors import InputError, KilledError, UnavailableError
-from kopt_daemon.model.outcome import Outcome
+from kopt_daemon.model.outcome import Check, Outcome
 from kopt_daemon.model.python import PythonEntry
 from kopt_daemon.model.python_target import PythonTarget
 from kopt_daemon.model.run import Version
@@ -66,6 +66,11 @@ class PythonTrials(Trials[PythonEntry]):
         except KilledError:
             raise
         except (InputError, UnavailableError) as error:
+            if options.compiled:
+                # A third contestant may be one too many for the device's memory, which is no fault of the entry.
+                outcome = await self._gate(entry, old, screening, compiled=False)
+                skipped = Check(name="torch.compile", status="not run", detail=str(error))
+                return outcome.model_copy(update={"checks": (*outcome.checks, skipped)})
             await self.check_original()
             return Outcome(verdict="invalid", reason=f"It could not be run here: {error}", device=self.executor.facts)
 

@@ -76,6 +76,8 @@ def move_in(quarters: Quarters) -> None:
     os.dup2(log, 2)
     os.environ |= {name: str(Path(quarters.cache, name.lower())) for name in _CACHES}
     os.environ |= {"HOME": quarters.scratch, "TMPDIR": quarters.scratch, "TORCH_CUDA_ARCH_LIST": quarters.arch}
+    # A build that is killed leaves a lock file, on which the next would wait for ever.
+    os.environ["TORCH_EXTENSIONS_DIR"] = str(Path(quarters.scratch, "torch_extensions"))
     os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
     tempfile.tempdir = None
     sys.dont_write_bytecode = True
