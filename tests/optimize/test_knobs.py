@@ -5,7 +5,7 @@ import pytest
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.launch import Geometry
 from kopt_daemon.model.source import Source
-from kopt_daemon.optimize.tuner.constants import discover_constants, set_constants
+from kopt_daemon.optimize.tuner.constants import current_value, discover_constants, set_constants
 from kopt_daemon.optimize.tuner.layout import learn_layout
 from kopt_daemon.source.kernels import find_kernels
 
@@ -79,3 +79,28 @@ def test_a_constant_is_set_where_it_gets_its_value(name, expected):
     text = set_constants(source, find_kernels(source)[0], {name: "7"}).text
     assert expected in text
     assert text.count("7") == 1
+
+
+CROWDED = """\
+// const int TILE = 1;
+#if 0
+#define TILE 2
+#else
+#define TILE 3
+#endif
+template <int WIDTH = 4> __global__ void first(int* x) { x[0] = TILE * WIDTH; }
+void run_first(int* x) { const int threads = 5; first<<<1, threads>>>(x); }
+#undef TILE
+#define TILE 6
+__device__ int helper() { constexpr int kDepth = 8; return kDepth; }
+template <int WIDTH = 9> __global__ void second(int* x) { x[0] = TILE * WIDTH * helper(); }
+void run_second(int* x) { const int threads = 10; second<<<1, threads>>>(x); }
+"""
+
+
+def test_a_constant_is_the_one_that_the_kernel_or_its_launch_sees():
+    source = Source(path="/project/k.cu", text=CROWDED)
+    first, second = find_kernels(source)
+    assert [current_value(source, first, name) for name in ("TILE", "WIDTH", "threads")] == ["3", "4", "5"]
+    values = [current_value(source, second, name) for name in ("TILE", "kDepth", "WIDTH", "threads")]
+    assert values == ["6", "8", "9", "10"]

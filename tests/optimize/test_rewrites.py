@@ -117,6 +117,11 @@ async def test_a_files_line_ends_tabs_and_comments_are_kept(cpu):
     assert "\n" not in text.replace("\r\n", "")
 
 
+async def test_a_new_constant_stands_apart_from_the_line_above(cpu):
+    _, space = await space_of(cpu, "flip", lambda text: text.replace(".h>\n\n", ".h>\n"))
+    assert ".h>\n\nconstexpr int kItemsPerThread = 2;\n\n//" in (await space.render({"coarsen-by": "x2"})).source.text
+
+
 async def run_on_cpu(cpu, tmp_path, kernel, provider=None):
     store = Store(tmp_path / "store.sqlite")
     try:

@@ -35,7 +35,8 @@ def _with_constants(head: str, constants: tuple[str, ...], line_end: str) -> str
     top = len(lines) - 1
     while top and re.match(r"\s*(//|/\*|\*)", lines[top - 1]):
         top -= 1
-    lines[top:top] = [line + line_end[:-1] for line in (*constants, "") if constants]
+    gap = [""] if top and lines[top - 1].strip() else []
+    lines[top:top] = [line + line_end[:-1] for line in (*gap, *constants, "") if constants]
     return "\n".join(lines)
 
 

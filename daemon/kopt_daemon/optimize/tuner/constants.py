@@ -1,5 +1,6 @@
 """Finds and sets the macros, constants and template arguments that are worth tuning."""
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 
@@ -7,10 +8,12 @@ from kopt_daemon.model.plan import Tunable
 from kopt_daemon.model.source import Kernel, Source
 from kopt_daemon.optimize.tuner.body import apply_edits, mentions
 from kopt_daemon.source.geometry_locals import declared_locals, used_only_in, uses_of
+from kopt_daemon.source.heads import Kind
 from kopt_daemon.source.kernels import find_kernels
 from kopt_daemon.source.launch_sites import LaunchSite
+from kopt_daemon.source.outline import Declaration
 from kopt_daemon.source.rewrite import edit_each_file
-from kopt_daemon.source.unit import recent_unit
+from kopt_daemon.source.unit import Unit, recent_unit
 from kopt_daemon.source.workspace_sites import every_launch_site
 
 _MACRO = r"(?m)^[ \t]*#[ \t]*define[ \t]+(?P<name>{name})[ \t]+\(?(?P<value>{value})\)?[ \t]*(?=//|/\*|\r?$)"
@@ -69,30 +72,61 @@ def _value_spans(source: Source, kernel: Kernel, name: str) -> list[tuple[str, i
         sites, index = every_launch_site(source, kernel), parameters.index(name)
         if arguments := [(site.source.path, *span) for site in sites for span in _argument(site, sites, kernel, index)]:
             return arguments
-    patterns = (_DEFAULT,) if name in parameters else (_MACRO, _CONSTANT)
-    found = [
-        match.span("value")
-        for pattern in patterns
-        for match in re.finditer(pattern.format(name=re.escape(name), value=r"\w+"), source.text)
-    ]
+        defaults = _matches(_DEFAULT, name, source.text)
+        return [(source.path, *span) for span in defaults if kernel.span.start <= span[0] < kernel.span.end]
+    return _definitions(source, kernel, name)
+
+
+def _definitions(source: Source, kernel: Kernel, name: str) -> list[tuple[str, int, int]]:
+    """Those that this kernel or its launches see: not a comment's, an inactive branch's or another launcher's."""
+    unit = recent_unit(source, kernel.project)
+    live = unit.main.definitions
+    macros = [span for span in _matches(_MACRO, name, source.text) if any(d.start <= span[0] < d.end for d in live)]
+    found = sorted(macros + _matches(_CONSTANT, name, unit.main.code))
     # A kernel's own constant hides the file's, and its launcher's copy of it is out of reach.
-    own = [span for span in found if kernel.span.start <= span[0] < kernel.span.end]
-    return [(source.path, *span) for span in own or found[:1]]
+    if own := [span for span in found if kernel.span.start <= span[0] < kernel.span.end]:
+        return [(source.path, *span) for span in own]
+    holders = {span: None if span in macros else _function_at(unit, span[0]) for span in found}
+    everywhere = [span for span in found if holders[span] is None]
+    nearest = [span for span in everywhere if span[0] < kernel.span.start][-1:] or everywhere[:1]
+    seen = [(source.path, *span) for span in nearest] + _in_launchers(source, kernel, name)
+    helpers = (
+        span for span, held in holders.items() if held and held.head.kind is Kind.FUNCTION and held.head.on_device
+    )
+    return seen or [(source.path, *span) for span in itertools.islice(helpers, 1)]
+
+
+def _in_launchers(source: Source, kernel: Kernel, name: str) -> list[tuple[str, int, int]]:
+    spans = []
+    for site in every_launch_site(source, kernel):
+        unit = recent_unit(site.source, kernel.project)
+        if function := _function_at(unit, site.span.start):
+            above = _matches(_CONSTANT, name, unit.main.code, function.start, site.span.start)
+            spans += [(site.source.path, *span) for span in above[-1:]]
+    return spans
+
+
+def _matches(pattern: str, name: str, text: str, start: int = 0, end: int | None = None) -> list[tuple[int, int]]:
+    compiled = re.compile(pattern.format(name=re.escape(name), value=r"\w+"))
+    return [match.span("value") for match in compiled.finditer(text, start, len(text) if end is None else end)]
+
+
+def _function_at(unit: Unit, offset: int) -> Declaration | None:
+    functions = (each for each in unit.declarations if each.head.kind in (Kind.FUNCTION, Kind.KERNEL))
+    return next((each for each in functions if each.start < offset < each.end), None)
 
 
 def _argument(site: LaunchSite, sites: Sequence[LaunchSite], kernel: Kernel, index: int) -> Iterator[tuple[int, int]]:
     """A literal template argument, or the literal that a constant of the launcher holds for these launches alone."""
     unit = recent_unit(site.source, kernel.project)
     code = unit.main.code
-    function = next(
-        ((each.start, each.end) for each in unit.declarations if each.start < site.span.start < each.end), None
-    )
+    function = _function_at(unit, site.span.start)
     for argument in site.template_arguments[index : index + 1]:
         if _LITERAL.fullmatch(argument.text):
             yield argument.span.start, argument.span.end
         elif function:
             holes = [(each.span.start, each.configuration.end) for each in sites if each.source == site.source]
-            private = used_only_in(code, declared_locals(code, function), holes)
+            private = used_only_in(code, declared_locals(code, (function.start, function.end)), holes)
             local = next((each for each in reversed(private) if argument.span.start in uses_of(code, each)), None)
             if local and local.name == argument.text and _LITERAL.fullmatch(value := local.value.strip()):
                 start = code.rindex(value, *local.declarator)

@@ -4,7 +4,8 @@ import asyncio
 import itertools
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 
 from kopt_daemon.executors.together import together
 from kopt_daemon.model.build import Prepared
@@ -83,6 +84,7 @@ async def run_sweep(trials: KernelTrials, sweep: Sweep, seconds: float) -> str:
         Combination(params=params, reason=each) if isinstance(each, str) else _row(trials, params, each.number)
         for params, each in zip(every, results, strict=True)
     ]
+    await _point_out_idle_names(trials, sweep, rows)
     rows.sort(key=lambda row: (-(row.speedup or 0), row.verdict is None, row.verdict in ("wrong", "invalid")))
     await journal.update(sweep=sweep.model_copy(update={"combinations": tuple(rows)}))
     return "the time budget is spent" if _OUT_OF_TIME in results else "every combination was tried"
@@ -104,6 +106,22 @@ def _numbers(condition: str, params: Mapping[str, str]) -> dict[str, Number]:
             raise InputError(f"`{condition}` uses `{name}`, whose value `{params[name]}` is no number. Leave it out.")
         numbers[name] = evaluate(params[name], {})
     return numbers
+
+
+async def _point_out_idle_names(trials: KernelTrials, sweep: Sweep, rows: Sequence[Combination]) -> None:
+    journal, source = trials.journal, trials.original.source
+    codes = [version.fingerprint for version in journal.versions]
+    # An original is built with more than a candidate is, so its own fingerprint matches none of theirs.
+    as_candidate = await trials.executor.prepare_candidate(trials.original, source.text, source.others)
+    codes[0] = as_candidate.builds[0].fingerprint if isinstance(as_candidate, Prepared) else None
+    for name in sweep.space:
+        by_the_others: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
+        for row in rows:
+            if row.version is not None and (code := codes[row.version]):
+                by_the_others[tuple(value for other, value in row.params.items() if other != name)].append(code)
+        compared = [alike for alike in by_the_others.values() if len(alike) > 1]
+        if compared and all(len(set(alike)) == 1 for alike in compared):
+            await journal.note(f"`{name}` changed neither the kernel's code nor its launch. Check that they use it.")
 
 
 async def _why_unfit(trials: KernelTrials, source: Source) -> str:
