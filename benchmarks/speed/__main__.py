@@ -8,6 +8,7 @@ import argparse
 import asyncio
 import io
 import json
+import signal
 import sys
 import tempfile
 import time
@@ -52,6 +53,7 @@ def main() -> int:
         parser.error(f"there is no part `{unknown[0]}`. Choose from: {', '.join(PARTS)}")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that no daemon is left holding the GPU.
     with tempfile.TemporaryDirectory() as scratch:
         plan = Plan(options.device, options.repeats, (options.keep or Path(scratch)).absolute())
         plan.keep.mkdir(parents=True, exist_ok=True)

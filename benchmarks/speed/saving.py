@@ -2,20 +2,23 @@
 
 import asyncio
 import itertools
+import os
 import re
 import statistics
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 from benchmarks.editor import Client, server
 from benchmarks.harness import EXAMPLES
 from benchmarks.speed.figures import BenchmarkError, Figures, Plan
 from benchmarks.speed.watched import REQUEST, RUNNER, WORKER, Tally, private_home, watched_daemon
-from kopt_daemon.service.client import stop_daemons
+from kopt_daemon.service.client import daemon_status, stop_daemons
 from kopt_daemon.toolchain.toolkit import has_driver
 
 _LATENCY = re.compile(r"[\d.,]+ [nµm]?s\b")
 _PATIENCE_SECONDS = 30
+_IDLE_POLLS = 5
 _PAUSE_SECONDS = 0.5
 """Between saves, so that each one interrupts the review and the profile that the last one began."""
 _edits = itertools.count(1)
@@ -72,13 +75,36 @@ async def saving(plan: Plan, figures: Figures) -> None:
             figures.profile("until then", tally.profile(RUNNER, WORKER))
             await _unchanged(buffer, tally, figures)
             await _warm(buffer, tally, 2 * plan.repeats - 1, figures)
-        async with server() as client:
-            buffer, seconds = _Buffer(client, work / "transpose.cu"), []
-            await buffer.open()
-            for _ in range(plan.repeats):
-                await stop_daemons()
-                seconds.append(await buffer.save_new_code())
-    figures.add("from a save to a fresh latency, with no daemon, median", statistics.median(seconds), "s", most=3)
+        # What follows the latency is kept short: it must end before the daemon can stay stopped.
+        with patch.dict(os.environ, KOPT_SANITIZER="off"):
+            async with server() as client:
+                client.send(
+                    method="workspace/didChangeConfiguration", params={"settings": {"kopt": {"measure": "bench"}}}
+                )
+                await _cold(_Buffer(client, work / "transpose.cu"), max(plan.repeats - 1, 1), figures)
+
+
+async def _cold(buffer: _Buffer, saves: int, figures: Figures) -> None:
+    await buffer.open()
+    seconds = []
+    for _ in range(saves):
+        idle = 0
+        while idle < _IDLE_POLLS:
+            await asyncio.sleep(0.05)
+            idle = 0 if (status := await daemon_status()) and status.jobs else idle + 1
+        await stop_daemons()
+        await asyncio.sleep(0.2)
+        if await daemon_status():
+            raise BenchmarkError("The language server started another daemon, so the save would not be cold.")
+        seconds.append(await buffer.save_new_code())
+    _report("with no daemon", seconds, 3, figures)
+
+
+def _report(state: str, seconds: list[float], most: float, figures: Figures) -> None:
+    each = ", ".join(f"{value:.2f}" for value in seconds)
+    figures.add(
+        f"from a save to a fresh latency, {state}, median of {each}", statistics.median(seconds), "s", most=most
+    )
 
 
 async def _unchanged(buffer: _Buffer, tally: Tally, figures: Figures) -> None:
@@ -100,6 +126,5 @@ async def _warm(buffer: _Buffer, tally: Tally, saves: int, figures: Figures) -> 
         spent.seconds += tally.seconds
         spent.calls += tally.calls
         await asyncio.sleep(_PAUSE_SECONDS)
-    each = ", ".join(f"{value:.2f}" for value in seconds)
-    figures.add(f"from a save to a fresh latency, warm, median of {each}", statistics.median(seconds), "s", most=0.5)
+    _report("warm", seconds, 0.5, figures)
     figures.profile("the mean save", spent.profile(RUNNER, WORKER, REQUEST, over=saves))

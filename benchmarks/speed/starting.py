@@ -25,7 +25,7 @@ async def starting(plan: Plan, figures: Figures) -> None:
     ):
         figures.add(f"{name}, median", statistics.median(_seconds(command) for _ in range(repeats)), "s", most=most)
     figures.profile("what `kopt compare` imports", _imports("kopt_daemon.cli.terminal, kopt_daemon.cli.measure"))
-    async with private_home() as work:
+    async with private_home(GPU_IDS="cpu") as work:
         seconds = []
         for _ in range(repeats):
             started = time.perf_counter()

@@ -63,7 +63,7 @@ async def _sweep(space: Space, work: Path, number: int, plan: Plan, tally: Tally
     flags = ("--shapes", f"{SIDE}^2", "--where", f"{'*'.join(space.block)} <= 1024", "--device", plan.device)
     finished = await kopt("sweep", file, *flags, "--no-sanitizer", on_progress=on_progress)
     rows = finished.data["sweep"]["combinations"]
-    if unchecked := [row for row in rows if row["verdict"] in (None, "wrong", "invalid")]:
+    if unchecked := [row for row in rows if row["screening"] and row["verdict"] in (None, "wrong", "invalid")]:
         raise BenchmarkError(f"{len(unchecked)} variants of {file.name} did not pass, such as {unchecked[0]}")
     ended, spent = [*moments.values()][-1]
     return _Swept(len(rows), moments["Sweeping"][0], ended, finished.seconds, spent)

@@ -77,9 +77,9 @@ class Tally:
 
 
 @asynccontextmanager
-async def private_home() -> AsyncIterator[Path]:
+async def private_home(**settings: str) -> AsyncIterator[Path]:
     """An empty folder to work in, and a KOPT_HOME that remembers nothing."""
-    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, KOPT_HOME=f"{folder}/home"):
+    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, settings, KOPT_HOME=f"{folder}/home"):
         work = Path(folder, "work")
         (work / ".git").mkdir(parents=True)
         try:
@@ -111,11 +111,13 @@ async def watched_daemon() -> AsyncIterator[Tally]:
     listener.listen()
     handlers = {kind: clocked(handler) for kind, handler in HANDLERS.items()}
     with patch.object(Child, "call", clocked_call), patch.dict(HANDLERS, handlers):
+        endings = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)}
         serving = asyncio.create_task(Server(address, idle_seconds=3600).run(listener))
         serving.add_done_callback(lambda _: os.close(lock))
         await asyncio.sleep(0)
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            asyncio.get_running_loop().remove_signal_handler(number)  # They must end the benchmark, not the server.
+        for number, ending in endings.items():  # They must end the benchmark, not the server.
+            asyncio.get_running_loop().remove_signal_handler(number)
+            signal.signal(number, ending)
         try:
             yield tally
         finally:
