@@ -81,9 +81,7 @@ class LocalExecutors:
             raise UnavailableError(_NO_GPU)
         rig = Rig(index)
         try:
-            # Opening a GPU takes a second, in which two workers can load: a save checks and times at once.
-            first, second = (self.workers.run(Priority.INTERACTIVE, jobs.warm_up) for _ in range(2))
-            toolkit, _, _ = await asyncio.gather(first, second, rig.start())
+            toolkit, _ = await asyncio.gather(self.workers.run(Priority.INTERACTIVE, jobs.warm_up), rig.start())
         except BaseException:
             await rig.close()
             raise
