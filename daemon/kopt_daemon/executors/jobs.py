@@ -20,9 +20,14 @@ def prepare_candidate(original: Prepared, text: str, others: tuple[Source, ...])
 
 
 def breaks_build(original: Prepared, edited: Source) -> str | None:
+    from kopt_daemon.source.embedded.heading import is_view
     from kopt_daemon.source.slicing import translation_units
     from kopt_daemon.toolchain import nvcc
 
+    if is_view(edited.text):
+        from kopt_daemon.runner.extension.launchers import breaks_launchers
+
+        return breaks_launchers(original.source, edited)
     units = translation_units(edited, original.project)
     return nvcc.breaks_build(original.source.changes_to(edited), units, original.arch)
 

@@ -87,9 +87,18 @@ def at_site(expression: str, kernel: Kernel, site: LaunchSite) -> str | None:
         return values[expression.strip()]
     types = {each.name for each in kernel.template_parameters if each.type in ("typename", "class")}
     bare = {name for name, value in values.items() if name in types or _POSTFIX.fullmatch(value)}
-    return replace_names(
-        expression.strip(), {name: text if name in bare else wrapped(text) for name, text in values.items()}
-    )
+    spelled = {name: text if name in bare else wrapped(text) for name, text in values.items()}
+    # `min(n, 1024)` does not compile once `n` is a tensor's `numel()`, which is wider than the parameter.
+    for each in kernel.parameters if re.search(r"\b(min|max)\s*\(", expression) else ():
+        kind = re.sub(r"\bconst\b", "", each.type).strip()
+        if each.name in values and re.fullmatch(r"[\w ]+", kind) and not _is_declared_as(values[each.name], kind, site):
+            spelled[each.name] = f"({kind}){spelled[each.name]}"
+    return replace_names(expression.strip(), spelled)
+
+
+def _is_declared_as(argument: str, kind: str, site: LaunchSite) -> bool:
+    declared = re.findall(rf"(\w+)\s+{re.escape(argument)}\s*[=,;)]", site.source.text[: site.span.start])
+    return declared[-1:] == kind.split()[-1:]
 
 
 def _indirect_use(source: Source, kernel: Kernel) -> int | None:

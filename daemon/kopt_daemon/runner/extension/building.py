@@ -14,7 +14,7 @@ from typing import TypeVar
 from kopt_daemon.model.base import digest
 from kopt_daemon.model.cache import mark_used
 from kopt_daemon.runner.extension.recipe import CPP_FILE, CUDA_FILE, Build, Recipe, UnsureError
-from kopt_daemon.runner.extension.splitting import Halves
+from kopt_daemon.runner.extension.splitting import Halves, host_prelude
 from kopt_daemon.runner.extension.toolset import NAME_MACRO, Toolset, toolset_for
 from kopt_daemon.source.preprocess import mask_literals
 from kopt_daemon.source.tokens import identifiers
@@ -24,8 +24,6 @@ ResultT = TypeVar("ResultT")
 
 _LOCK_WAIT_S = 180
 _SHARED_NAME = "kopt_extension"
-_PRELUDE = Path(__file__).with_name("host_prelude.h")
-_HOST_HEADERS = {"half": "cuda_fp16.h", "bfloat16": "cuda_bf16.h"}
 _TORCH_HEADER = "torch/extension.h"
 _BEYOND_TYPES = re.compile(r"\b(py|pybind11|PYBIND11_\w+|NoGradGuard|torch::(nn|cuda|autograd|fft|special|jit))\b")
 _LOOP = re.compile(r"\b(for|goto)\b|\bwhile\b(?!\s*\((0|false)\))")
@@ -114,8 +112,7 @@ class _Job:
         return (self._folder / "cuda.o").replace(entry)
 
     async def _cuda_objects(self, halves: Halves, host_text: str) -> list[Path]:
-        headers = "".join(f"#include <{name}>\n" for sign, name in _HOST_HEADERS.items() if sign in host_text)
-        host = self._host_object("host.cpp", host_text, self._tools.host_flags, _PRELUDE.read_text() + headers)
+        host = self._host_object("host.cpp", host_text, self._tools.host_flags, host_prelude(host_text))
         if not halves.templates:
             return await _together(host, self._device_object(halves, ()))
         host_object = await host

@@ -6,6 +6,7 @@ in the device half. So a mistake in the cut shows as a compile or link error, no
 
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from kopt_daemon.model.lexicon import COMMENT, LITERAL
 from kopt_daemon.model.source import Project, Source
@@ -227,6 +228,12 @@ class Halves:
             if edit[0] >= reached:
                 reached = edit[1]
                 yield edit
+
+
+def host_prelude(host_text: str) -> str:
+    """What must stand before the host half."""
+    headers = (name for sign in ("half", "bfloat16") if sign in host_text for name in _LIGHT_HEADERS[sign])
+    return Path(__file__).with_name("host_prelude.h").read_text() + "".join(f"#include <{name}>\n" for name in headers)
 
 
 def _without_comment(match: re.Match[str]) -> str:
