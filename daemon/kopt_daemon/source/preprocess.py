@@ -8,13 +8,14 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+from kopt_daemon.model.lexicon import COMMENT, LITERAL
 from kopt_daemon.source.conditions import Truth, evaluate_condition
 from kopt_daemon.source.files import read_text
 from kopt_daemon.source.flags import Flags
 from kopt_daemon.source.headers import HeaderSearch
 from kopt_daemon.source.library import is_library_header
 from kopt_daemon.source.macros import Lookup, Macro, expand, parse_macro
-from kopt_daemon.source.tokens import COMMENT, LITERAL, blank, tokens
+from kopt_daemon.source.tokens import blank, tokens
 
 _OPAQUE = re.compile(rf"(?=[/\"'R])(?:{COMMENT}|{LITERAL})")
 _DIRECTIVE = re.compile(r"^[ \t\f\v\ufeff]*+(#[ \t]*(\w*))((?:\\\r?\n|[^\n])*+)", re.MULTILINE)

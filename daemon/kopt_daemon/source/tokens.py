@@ -5,8 +5,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from functools import lru_cache
 
-from kopt_daemon.model.lexicon import COMMENT as COMMENT
-from kopt_daemon.model.lexicon import LITERAL as LITERAL
+from kopt_daemon.model.lexicon import COMMENT, LITERAL
 
 _TOKEN = re.compile(
     rf"{COMMENT}|\\\r?\n|(?P<token>{LITERAL}|\.?\d(?:[eEpP][+-]|'\w|[\w.])*|[\w$]+"
