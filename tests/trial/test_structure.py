@@ -181,9 +181,9 @@ def test_only_turns_that_happen_and_differ_are_taken(host, turns):
 
 
 def test_a_cu_file_takes_its_types_from_the_file_that_includes_it(tmp_path):
-    kernel = "__global__ void fill(real* x, int n) { if (threadIdx.x < n) x[threadIdx.x] = 1; }\n"
+    kernel = "__global__ void fill(real* x, int n) { if (threadIdx.x < n) x[threadIdx.x].re = 1; }\n"
     (tmp_path / "kernel.cu").write_text(kernel)
     (tmp_path / "main.cu").write_text(
-        '#define real double\n#include "kernel.cu"\nvoid run(real* x, int n) { fill<<<1, n>>>(x, n); }'
+        'struct real { double re, im; };\n#include "kernel.cu"\nvoid run(real* x, int n) { fill<<<1, n>>>(x, n); }'
     )
     assert built(kernel, tmp_path).plan.buffers[0].element == "f64"

@@ -131,7 +131,7 @@ class CaseMaker:
                 edited, but = launch.model_copy(update={"buffers": buffers}), {buffer.name: Contents.PADDED}
                 yield self.case(edited, but=but, guard="start", scalars={"padding": sentinel})
 
-    def _follows(self, launch: Launch, indices: Allocation, sentinel: int) -> bool:
+    def _follows(self, launch: Launch, indices: Allocation, sentinel: float) -> bool:
         """A stray access so far out may land in another buffer, where no guard notices it."""
         stray = indices.model_copy(update={"values": (sentinel, sentinel + 1)})
         buffers = tuple(stray if other is indices else other for other in launch.buffers)

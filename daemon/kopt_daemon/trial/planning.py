@@ -16,6 +16,7 @@ from kopt_daemon.source.annotation_checks import (
     with_constants,
 )
 from kopt_daemon.source.annotations import Annotations
+from kopt_daemon.source.context import unit_in_context
 from kopt_daemon.source.launch_draft import Draft
 from kopt_daemon.source.launch_inputs import guessed_launch
 from kopt_daemon.source.launch_sites import LaunchSite
@@ -47,7 +48,8 @@ class Planner:
         launch = route.follow(annotations, target.arch)
         sliced = target.slice([launch.instance]).text
         self._names = [launch.instance, *filled_symbols(unit, sliced, annotations.arguments)]
-        self._signature = read_signature(unit, kernel, launch.instance, self._names[1:])
+        whole = unit_in_context(target.source, target.project) if target.source.others else unit
+        self._signature = read_signature(whole, kernel, launch.instance, self._names[1:])
         if not self._signature.is_sorted:
             self._signature = self._compiled_signature()
         scope = kernel_scope(unit, kernel, launch.instance, target.arch)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from kopt_daemon.analysis.footprint import trace_footprint
 from kopt_daemon.model.build import Build, CompileFailure, Prepared, compiled_path
 from kopt_daemon.model.device import CPU
 from kopt_daemon.model.finding import Finding, QuickFix, Severity
@@ -107,6 +108,8 @@ def _builds(
     ranked = [each for _, each in sorted(zip(ranks, planners.values(), strict=True), key=lambda pair: pair[0])]
     room = MAX_BUILDS - len(builds)
     for index, planner in ranked[:room]:
+        if routes[index].turn and not builds:
+            continue  # A later turn only adds to the first.
         try:
             build = planner.build(index, captured.fixed_geometry)
             builds += [build] if not routes[index].turn or _has_small_launch(build) else []
@@ -120,10 +123,14 @@ def _builds(
 
 
 def _has_small_launch(build: Build) -> bool:
-    """A late turn of a loop may come only at sizes too large to verify."""
+    """A late turn of a loop may come only at sizes too large to verify, or have nothing left to do."""
     space = ShapeSpace(build, CPU)
     shape = space.nearest(space.round())
-    return bool(shape is not None and (launch := space.bound(shape)) and launch.size <= _SMALL_BYTES)
+    while shape is not None and (launch := space.bound(shape)):
+        if launch.size <= _SMALL_BYTES:
+            return any(use.written for use in trace_footprint(build.binary, launch).buffers.values())
+        shape = space.shrink(shape)
+    return False
 
 
 def _excused(error: UnplannedError | KernelError, route: Route) -> UnplannedError:

@@ -238,7 +238,8 @@ class ShapeSpace:
         # A small constant in the program is more likely a radius or a count of channels than a size.
         growing = [name for name in self._dealt if name not in seen or seen[name] >= min(64, max(seen.values()))]
         while growing:
-            name = min(growing, key=lambda name: shape[name] / (_PER_SEGMENT if name in self._totals else 1))
+            progress = {name: shape[name] / (_PER_SEGMENT if name in self._totals else 1) for name in growing}
+            name = min(progress, key=progress.__getitem__)
             larger = self._satisfying(shape | {name: shape[name] * 2})
             grown = self.bound(larger)
             if grown and launch.size < grown.size <= limit and self._is_moderate(grown) and self.launch(larger):

@@ -15,6 +15,7 @@ from kopt_daemon.model.source import Kernel
 from kopt_daemon.runner.backend import KernelFaultError
 from kopt_daemon.runner.messages import Case, Reference, Standard
 from kopt_daemon.runner.workbench import Workbench
+from kopt_daemon.source.files import read_text
 from kopt_daemon.source.promotion import promotions, with_constants_moved
 from kopt_daemon.trial.audit import first_difference
 from kopt_daemon.trial.binding import bind
@@ -93,9 +94,9 @@ async def expect(study: Study, case: Case) -> bool:
 def _reference(location: str, kernel: Kernel) -> Reference:
     path, _, function = location.rpartition(":")
     try:
-        text = Path(path).read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"The reference {path} cannot be read: {error}. Fix the `reference` annotation.") from error
+        text = read_text(Path(path))
+    except InputError as error:
+        raise InputError(f"The reference cannot be read. {error} Or fix the `reference` annotation.") from error
     return Reference(path=path, text=text, function=function, parameters=tuple(p.name for p in kernel.parameters))
 
 

@@ -58,6 +58,8 @@ def fit_products(
         factors, constant = found
         result.formulas[buffer] = Formula({tuple(factor.text for factor in factors): Fraction(constant)}, {})
         result.relations += [factor.needs for factor in factors if factor.needs]
+    if all_sizes and not any(use.written for uses in map(prober.uses.get, result.formulas) for use in uses or ()):
+        raise NoFitError("it writes nothing at small shapes")
     if unknown:
         raise NoFitError(f"no simple formula gives the size of `{unknown[0]}`", *unknown)
     for name in (name for name in names if name not in settings):
