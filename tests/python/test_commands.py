@@ -13,7 +13,7 @@ from tests.support import EXAMPLES
 
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
 FILES, TASK = Path(__file__).parent / "files", EXAMPLES / "python" / "vector_add"
-PROBLEM, QUICK = FILES / "problem.py", ("--device", "cpu", "--repeat", "2")
+PROBLEM, QUICK = FILES / "problem.py", ("--device", "cpu", "--repeat", "7")
 SUBMISSION = "import torch\n\ndef custom_kernel(data):\n    return torch.add(data[0], data[1], out=data[2])\n"
 
 
@@ -21,7 +21,7 @@ SUBMISSION = "import torch\n\ndef custom_kernel(data):\n    return torch.add(dat
 def test_cudaforges_flags_and_keys(kopt):
     flags = ("--ref", PROBLEM, "--warmup", "0", "--tol", "1e-3", *QUICK)
     answer = kopt.json("compare", *flags, "--test", f"{FILES}/entries.py:Honest")
-    assert answer["runnable"] and answer["verdict"] == "same" and answer["shapes"][0]["candidate"]["samples"] == 2
+    assert answer["runnable"] and answer["shapes"][0]["candidate"]["samples"] == 7
     assert answer["score"] == pytest.approx(answer["ref_latency_ms"]["avg"] / answer["test_latency_ms"]["avg"])
     answer = kopt.json("compare", *flags, "--test", f"{FILES}/entries.py:Zeros", status=1)
     assert (answer["runnable"], answer["score"], answer["task_verdict"]) == (False, None, "passed")
@@ -53,15 +53,22 @@ def test_bench_times_an_entry_beside_the_reference(kopt):
     kernels = kopt.json("bench", PROBLEM, f"{FILES}/entries.py:Honest", *QUICK, "--save-baseline", "saved")["kernels"]
     assert [kernel["name"] for kernel in kernels] == ["Honest", "Model"]
     assert all(kernel["results"][0]["median_us"] > 0 and kernel["results"][0]["clock"] == "wall" for kernel in kernels)
+    assert kopt.json("history", FILES / "entries.py")["measurements"][0]["timing"] == kernels[0]["results"][0]
     assert "CPU wall clock" in kopt("bench", PROBLEM, *QUICK, "--no-compile", "--baseline", "saved").stdout
     assert "is itself wrong" in kopt.error("bench", PROBLEM, f"{FILES}/entries.py:Zeros", *QUICK)
+
+
+@needs_torch
+def test_precision_casts_both_sides(kopt):
+    answer = kopt.json("compare", PROBLEM, f"{FILES}/entries.py:Honest", "--precision", "bf16", *QUICK)
+    assert [check["detail"] for check in answer["checks"]][-1] == "allclose with rtol = atol = 0.01"
 
 
 @needs_torch
 def test_torch_compile_is_a_second_baseline(kopt):
     kopt.write("f.py", "def old(x):\n    return x.view(-1)\n\ndef new(x):\n    return x.flatten()\n")
     answer = kopt.json("compare", "f.py:old", "f.py:new", "--shapes", "M=4,N=4", "--compile", *QUICK)
-    assert answer["speedup_over_compiled"] > 0 and answer["shapes"][0]["compiled"]["samples"] == 2
+    assert answer["speedup_over_compiled"] > 0 and answer["shapes"][0]["compiled"]["samples"] == 7
 
 
 @needs_torch

@@ -91,7 +91,9 @@ async def test_tricks_and_faults_are_caught(executor, name, verdict, words, task
 
 async def test_side_streams_must_wait_and_rejoin(executor):
     if not executor.facts.is_gpu:
-        pytest.skip("the CPU has no streams")
+        with pytest.raises(UnavailableError, match=r"CPU device cannot run this: entries\.py"):
+            await judge_entry(executor, "SideStream")
+        return
     for name in ("SideStream", "EarlySideStream", "UnjoinedSideStream"):
         for shapes in (None, "rows=4096,width=2048"):
             assert (await judge_entry(executor, name, shapes=shapes)).rejected, (name, shapes)
@@ -138,14 +140,13 @@ async def test_the_tolerance_follows_the_reference(executor, tmp_path, old, new,
         executor,
         tmp_path,
         f"old = lambda x: {old}\nnew = lambda x: {new}\ndef get_inputs(N):\n    return torch.randn(N)\n",
-        repeat=1,
     )
     assert outcome.rejected == rejected, outcome.reason
 
 
 async def test_contents_outside_the_references_domain_are_left_out(executor, tmp_path):
     text = "old = torch.sqrt\ndef new(x):\n    return x.abs().sqrt()\ndef get_inputs(N):\n    return torch.rand(N)\n"
-    outcome = await judge_functions(executor, tmp_path, text, repeat=1)
+    outcome = await judge_functions(executor, tmp_path, text)
     assert not outcome.rejected, outcome.reason
     assert ("other contents", "not run") in [(check.name, check.status) for check in outcome.checks]
 
@@ -316,5 +317,18 @@ async def test_a_task_with_many_right_answers_is_left_to_its_own_check(executor,
     )
     for body, verdict in (("-data.sqrt()", "passed"), ("data + 0", "failed")):
         (file := tmp_path / "submission.py").write_text(f"def custom_kernel(data):\n    return {body}\n")
-        outcome = await judge(executor, tmp_path, file, repeat=1)
+        outcome = await judge(executor, tmp_path, file)
         assert (outcome.task_verdict, outcome.rejected) == (verdict, verdict == "failed"), outcome.reason
+
+
+async def test_a_task_may_compute_its_reference_in_a_wider_type(executor, tmp_path):
+    (tmp_path / "task.yml").write_text("benchmarks: [{size: 999, seed: 1}]\n")
+    (tmp_path / "reference.py").write_text(
+        "import torch\ngenerate_input = lambda size, seed: torch.rand(size, device='cuda')\n"
+        "def ref_kernel(data):\n    return data.double().cumsum(0)\n"
+        "check_implementation = lambda data, sums: (bool((sums - ref_kernel(data)).abs().max() < 1), '')\n"
+    )
+    for body, rejected in (("data.cumsum(0)", False), ("data.cumsum(0).half()", True)):
+        (file := tmp_path / "submission.py").write_text(f"def custom_kernel(data):\n    return {body}\n")
+        outcome = await judge(executor, tmp_path, file)
+        assert (outcome.rejected, outcome.task_verdict) == (rejected, "passed"), outcome.reason

@@ -64,7 +64,7 @@ def _add_inspection(add: _AddCommand) -> None:
     _kernel_flags(bench)
     _optional(bench.add_argument("candidate", metavar="[CANDIDATE]", help="a Python candidate, beside its problem"))
     _shape_flags(bench)
-    _python_flags(bench)
+    _python_flags(bench, casting=True)
     bench.add_argument("--save-baseline", metavar="FILE", help="write the timings to FILE")
     bench.add_argument("--baseline", metavar="FILE", help="time at the shapes of FILE, and compare with it")
     bench.add_argument("--fail-slower", metavar="5%", help="exit with 1 if a kernel is this much slower than that")
@@ -84,10 +84,10 @@ def _add_inspection(add: _AddCommand) -> None:
     _optional(next(each for each in compare._actions if each.dest == "file"))
     compare.add_argument("--ref", metavar="FILE", help="ORIGINAL, as CudaForge spells it")
     compare.add_argument("--test", metavar="FILE", help="CANDIDATE, as CudaForge spells it")
-    compare.add_argument("--device-idx", dest="GPU_IDS", metavar="N", help="--device, as CudaForge spells it")
+    compare.add_argument("--device-idx", metavar="N", help="--device, as CudaForge spells it")
     _shape_flags(compare)
     _gate_flags(compare)
-    _python_flags(compare)
+    _python_flags(compare, casting=True)
 
     capture = add("capture", "capture:capture", "run a program, record its launches and rank its kernels")
     capture.add_argument("--kernel", dest="only", action="append", metavar="NAME", help="record only these kernels")
@@ -273,14 +273,16 @@ def _optional(positional: argparse.Action) -> None:
     positional.required = False
 
 
-def _python_flags(command: _Parser) -> None:
+def _python_flags(command: _Parser, casting: bool = False) -> None:
     add = command.add_argument_group("Python targets: problem.py, a task's folder, or file.py:function").add_argument
     add("--inputs", metavar="'f16[M,K], f16[K,N]'", help="a function's arguments, if its file has no get_inputs()")
     add("--tol", dest="tolerance", type=_share, metavar="1e-2", help="allow this share of the output's size")
+    if casting:
+        add("--precision", choices=["fp32", "fp16", "bf16"], help="cast a KernelBench model and its inputs")
     add("--tf32", action="store_true", help="allow TF32 matrix products, for the reference too")
     add("--compile", dest="compiled", action=argparse.BooleanOptionalAction, help="also time torch.compile")
     add("--warmup", type=_count, metavar="N", help="untimed calls at each shape (default: 3)")
-    add("--repeat", type=whole_number, metavar="N", help="timed calls at each shape (default: until it is clear)")
+    add("--repeat", type=whole_number, metavar="N", help="timed calls at each shape, at least 6 (default: as needed)")
     add(
         "--timeout", dest="seconds", type=whole_number, metavar="SECONDS", help="for an import or a call (default: 300)"
     )

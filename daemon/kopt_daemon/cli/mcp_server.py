@@ -70,6 +70,7 @@ class _Tools:
         """Verify an edited copy of a file against the original, then time both.
 
         The verdict is faster, same, slower, correct (verified but not timed), wrong or invalid, with a reason.
+        The original may also be a KernelBench problem.py, a GPU MODE task's folder, or file.py:function.
         """
         return await self._run(context, "compare", [original, candidate], kernel=kernel, shapes=shapes, device=device)
 

@@ -11,7 +11,7 @@ from kopt_daemon.service.protocol import BenchRequest, CheckRequest, CompareRequ
 from kopt_daemon.source.python_targets import is_python_target
 
 _PYTHON_FLAGS = {
-    **{name: f"--{name}" for name in ("inputs", "tf32", "warmup", "repeat", "unconfined")},
+    **{name: f"--{name}" for name in ("inputs", "tf32", "precision", "warmup", "repeat", "unconfined")},
     "tolerance": "--tol",
     "compiled": "--compile",
     "seconds": "--timeout",
@@ -62,6 +62,7 @@ async def compare(session: Session) -> Answer:
     named = [
         each for each in (options.ref, options.file, options.candidate, options.newer, options.test) if each is not None
     ]
+    options.GPU_IDS = options.GPU_IDS or options.device_idx
     if not 2 <= len(named) <= 3:
         raise InputError("Name the ORIGINAL and the CANDIDATE. See `kopt compare --help`.")
     if takes_as_python(options, named, most=2):
@@ -80,6 +81,6 @@ def takes_as_python(options: Namespace, named: list[str], most: int) -> bool:
         return True
     if len(named) > most:
         raise InputError(f"Unrecognized arguments: {named[-1]}. See `kopt {options.command} --help`.")
-    if flag := next((flag for name, flag in _PYTHON_FLAGS.items() if getattr(options, name)), None):
+    if flag := next((flag for name, flag in _PYTHON_FLAGS.items() if getattr(options, name, None)), None):
         raise InputError(f"{flag} is for Python targets, and {named[0]} is taken as CUDA. Leave it out.")
     return False

@@ -21,7 +21,7 @@ from kopt_daemon.source.python_targets import read_entry, read_problem, task_of
 if TYPE_CHECKING:
     from kopt_daemon.cli.screen import Screen
 
-_OPTIONS = ("tolerance", "tf32", "warmup", "repeat", "seconds", "unconfined", "compiled")
+_OPTIONS = ("tolerance", "tf32", "precision", "warmup", "repeat", "seconds", "unconfined", "compiled")
 
 
 def python_options(session: Session, settings: Settings, *, compiled: bool = False) -> PythonOptions:
@@ -36,6 +36,8 @@ def _read(options: Namespace, named: Sequence[str]) -> tuple[PythonProblem, list
     if task := task_of(first):
         first, others = task, list(named)
     problem = read_problem(first, options.shapes, options.inputs)
+    if options.precision and problem.kind != "kernelbench":
+        raise InputError("--precision is for KernelBench problems. A task or a function's inputs set their own types.")
     return problem, [read_entry(each, problem) for each in others], Path(problem.reference.path).parent
 
 

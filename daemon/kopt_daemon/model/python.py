@@ -72,9 +72,11 @@ class PythonOptions(Frozen):
     """Replaces KernelBench's own, and widens kopt's to this share of the output's size."""
     tf32: bool = False
     """Allows TF32 matrix products, for the reference and the candidate alike."""
+    precision: Literal["fp32", "fp16", "bf16"] | None = None
+    """Casts a KernelBench model and its floating inputs, as that project's option does."""
     warmup: int = 3
     repeat: int | None = None
-    """Timed calls at each shape. None stops when the result is clear."""
+    """Timed calls at each shape, of which there are at least six. None stops when the result is clear."""
     seconds: float = 300.0
     """The limit for loading a file, and for its first call at a shape: both may compile."""
     stock_build: bool = False

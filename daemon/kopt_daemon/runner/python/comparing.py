@@ -48,10 +48,11 @@ def all_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) ->
 class Expected:
     """One output of the reference."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
+    def __init__(self, tensor: torch.Tensor, single_precision: bool) -> None:
+        """An answer from `single_precision` inputs need be no finer than fp32, whatever its type."""
         self.tensor = tensor.contiguous()
         self.exact = not (tensor.is_floating_point() or tensor.is_complex())
-        self._epsilon = 0.0 if self.exact else float(torch.finfo(tensor.dtype).eps)
+        self._epsilon = 0.0 if self.exact else max(torch.finfo(tensor.dtype).eps, _FP32_EPSILON * single_precision)
         self.finite, self._scale = True, 1.0
         sample = []
         for (piece,) in _pieces(self.tensor):

@@ -37,7 +37,10 @@ class Contestant:
     def open(self, problem: PythonProblem, entry: PythonEntry | None, options: PythonOptions, compiled: bool) -> None:
         """With no entry it runs the reference, which is `compiled` or eager."""
         self._entry, self._compiled = entry, compiled
-        self.stage = Stage(problem, entry, self._device, options.tf32)
+        text = "".join(each.text for each in (entry.source, *entry.modules.values())) if entry else ""
+        # Poison makes torch.compile compile twice, and its own kernels leave nothing unwritten.
+        self._poisons = "torch.compile" not in text or "empty" in text
+        self.stage = Stage(problem, entry, self._device, options)
 
     def enter(self, case: PythonCase) -> None:
         if self._case is None or self.stage.constants(case) != self.stage.constants(self._case):
@@ -85,6 +88,7 @@ class Contestant:
         except (RejectedError, UnavailableError):
             raise
         except BaseException as error:
+            self.stage.require_device(error)
             if self.stage.is_crowded_out(error):
                 raise self.stage.too_large() from error
             builds = lacks_package(error) or "Compil" in type(error).__name__ or "Error building" in str(error)
@@ -130,7 +134,7 @@ class Contestant:
             else:
                 if manner == "held":
                     self._delay_inputs()
-                with poisoned_memory() if manner == "watched" else nullcontext():
+                with poisoned_memory() if manner == "watched" and self._poisons else nullcontext():
                     returned.append(self.invoke())
             breach = rules.stray_thread() if rules else None
             self._deliver(leaves(returned.pop()))
@@ -171,7 +175,9 @@ class Contestant:
         for output, place in zip(outputs, self._places, strict=True):
             if not isinstance(output, torch.Tensor):
                 output = torch.tensor(output, dtype=place.dtype)
-            if (output.shape, output.dtype) != (place.shape, place.dtype):
+            # Some tasks compute their reference in a wider type than they ask of a submission.
+            castable = self.stage.problem.kind == "gpumode" and output.is_floating_point() == place.is_floating_point()
+            if output.shape != place.shape or (output.dtype != place.dtype and not castable):
                 got, right = (f"{dtype_name(each.dtype)}{list(each.shape)}" for each in (output, place))
                 raise RejectedError("wrong", f"it returns {got} where the reference returns {right}")
             _COPY(place, output)

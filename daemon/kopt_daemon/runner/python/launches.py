@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import torch
+
 from kopt_daemon.model.errors import UnavailableError
 
 _LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas")
@@ -86,9 +88,11 @@ class Launches:
             kind = importlib.import_module("triton.runtime.interpreter").InterpretedFunction
             # An interpreter's times mean nothing, so the first configuration stands.
             importlib.import_module("triton.runtime.autotuner").Autotuner._bench = lambda *_, **__: [1.0] * 3
+            # torch.compile would trace the interpreter itself.
+            kind.run = torch.compiler.disable(self._counted(kind.run, note))
         else:
             kind = importlib.import_module("triton.runtime.jit").JITFunction
-        kind.run = self._counted(kind.run, note)
+            kind.run = self._counted(kind.run, note)
 
     def _hook_extensions(self) -> None:
         extensions: Any = importlib.import_module("torch.utils.cpp_extension")

@@ -1,10 +1,24 @@
 """Lets code that names `cuda` run on the CPU device, as every GPU MODE task does."""
 
+import re
 import sys
 from collections.abc import Callable, Collection
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+
+_NO_DRIVER = re.compile(r"not compiled with CUDA|No CUDA GPUs|no NVIDIA driver|0 active drivers|dummy base class")
+_NOT_INTERPRETED = re.compile(r"libdevice|inline_asm|tl\.extra")
+_STAND_IN = SimpleNamespace(name="CPU", multi_processor_count=8, major=9, minor=0, warp_size=32)
+"""Persistent kernels size their grid by the card, and must be right for any."""
+
+
+def wants_gpu(error: BaseException, text: str) -> bool:
+    """Whether an error on the CPU device may say nothing about the code that raised it."""
+    in_interpreter = type(error).__name__ == "InterpreterError"
+    lacking = "NotImplementedError" in str(error) or _NOT_INTERPRETED.search(text)
+    return bool(_NO_DRIVER.search(str(error)) or (in_interpreter and lacking))
 
 
 def _on_cpu(value: Any) -> Any:
@@ -38,4 +52,5 @@ def redirect_cuda(believers: Collection[str]) -> None:
     torch.Generator = Generator
     torch.cuda.synchronize = torch.cuda.set_device = lambda *_, **__: None
     torch.cuda.device = torch.cuda.device_of = lambda *_: torch.device("cpu")
+    torch.cuda.get_device_properties = lambda *_, **__: _STAND_IN
     _Redirect(believers).__enter__()

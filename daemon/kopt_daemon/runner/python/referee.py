@@ -56,7 +56,7 @@ class Referee:
         return [self._arena.descriptor] if self._arena and unsent else []
 
     def open(self, problem: PythonProblem, options: PythonOptions) -> None:
-        self._options, self._stage = options, Stage(problem, None, self._device, options.tf32)
+        self._options, self._stage = options, Stage(problem, None, self._device, options)
 
     def weigh(self, case: PythonCase) -> int:
         with self._stage.blaming_the_problem():
@@ -122,7 +122,8 @@ class Referee:
             raise InputError(
                 f"`{self._stage.problem.function}` returns no tensor and changes none: nothing to compare."
             )
-        expected = [Expected(each) for each in (*outputs, *(working.tensors()[number] for number in written))]
+        single = any(each.dtype == torch.float32 for each in (*pristine.tensors(), *self._weights()))
+        expected = [Expected(each, single) for each in (*outputs, *(working.tensors()[number] for number in written))]
         extents, end = lay_out([each.nbytes for each in (*pristine.storages, *outputs)])
         if not self._arena or self._arena.size < end:
             self._replace_arena(end)
@@ -136,7 +137,7 @@ class Referee:
             outputs=tuple(view_of(place, number) for number, place in enumerate(places, len(pristine.storages))),
             skeleton=pristine.skeleton,
             input_bytes=sum(each.nbytes for each in pristine.storages),
-            single_precision=any(each.dtype == torch.float32 for each in (*pristine.tensors(), *self._weights())),
+            single_precision=single,
         )
         blank = {number for number, values in pristine.floats().items() if _is_blank(values)}
         return _Round(contents, pristine, deal, structure, expected, written, changed | blank)

@@ -13,15 +13,16 @@ import numpy as np
 import torch
 
 from kopt_daemon.model.errors import InputError, UnavailableError
-from kopt_daemon.model.python import PythonCase, PythonEntry, PythonProblem
+from kopt_daemon.model.python import PythonCase, PythonEntry, PythonOptions, PythonProblem
 from kopt_daemon.model.source import Source
 from kopt_daemon.runner.python.launches import Launches
 from kopt_daemon.runner.python.loading import Modules, describe, lacks_package, load, refuse_installs
 from kopt_daemon.runner.python.messages import MemoryShortError
-from kopt_daemon.runner.python.no_gpu import redirect_cuda
+from kopt_daemon.runner.python.no_gpu import redirect_cuda, wants_gpu
 from kopt_daemon.source.python_inputs import INPUT_FUNCTIONS, parse_inputs
 
 SEED = 42
+_PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _LARGE_SHARE, _FAIR_SHARE = 0.05, 0.35
 
 
@@ -58,15 +59,18 @@ def poisoned_memory() -> Iterator[None]:
 class Stage:
     """One to a process. `entry` is what else will be loaded there."""
 
-    def __init__(self, problem: PythonProblem, entry: PythonEntry | None, device: torch.device, tf32: bool) -> None:
+    def __init__(
+        self, problem: PythonProblem, entry: PythonEntry | None, device: torch.device, options: PythonOptions
+    ) -> None:
         self.problem, self.device = problem, device
+        self._dtype = _PRECISIONS.get(options.precision or "")
         modules = {**(entry.modules if entry else {}), **problem.modules}
         own = [entry.source, *entry.modules.values()] if entry else [problem.reference, *problem.modules.values()]
         self.sources: Sequence[Source] = [problem.reference, *modules.values(), *own]
         Modules(modules)
         refuse_installs()
         torch.set_grad_enabled(False)
-        if tf32:
+        if options.tf32:
             torch.backends.cuda.matmul.allow_tf32 = True
         self.launches = Launches("".join(source.text for source in self.sources), device.type == "cpu")
         if device.type == "cpu" and any(re.search(r"\.cuda\b|['\"]cuda|is_cuda", each.text) for each in self.sources):
@@ -89,7 +93,7 @@ class Stage:
             seed_everything(SEED)
             arguments = self._moved(self.reference_module(case).get_init_inputs())
             seed_everything(SEED)
-            made = made(*arguments).to(self.device)
+            made = made(*arguments).to(self.device, self._dtype)
         function: Callable[..., Any] = made
         return function
 
@@ -136,7 +140,10 @@ class Stage:
 
     def _moved(self, values: Any) -> tuple[Any, ...]:
         values = values if isinstance(values, (tuple, list)) else [values]
-        return tuple(value.to(self.device) if isinstance(value, torch.Tensor) else value for value in values)
+        return tuple(self._placed(value) if isinstance(value, torch.Tensor) else value for value in values)
+
+    def _placed(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.device, self._dtype if tensor.is_floating_point() else None)
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":
@@ -160,9 +167,17 @@ class Stage:
         except (Exception, SystemExit) as error:
             if "can't allocate memory" in str(error):
                 raise self.too_large() from error
+            self.require_device(error)
             name = PurePath(self.problem.reference.path).name
             kind = UnavailableError if lacks_package(error) else InputError
             raise kind(f"The reference in {name} cannot run: {describe(error, self.sources)}.") from error
+
+    def require_device(self, error: BaseException) -> None:
+        """Raises `UnavailableError` if it is the CPU device that an error is due to."""
+        if self.device.type == "cpu" and wants_gpu(error, "".join(source.text for source in self.sources)):
+            raise UnavailableError(
+                f"The CPU device cannot run this: {describe(error, self.sources)}. Use a GPU."
+            ) from error
 
     def too_large(self) -> MemoryShortError:
         return MemoryShortError(

@@ -1,10 +1,13 @@
 """The gate and the stopwatch for Python targets."""
 
+from datetime import UTC, datetime
 from pathlib import PurePath
 
+from kopt_daemon.model.base import digest
 from kopt_daemon.model.breakdown import Breakdown
 from kopt_daemon.model.events import Progress
 from kopt_daemon.model.outcome import Outcome
+from kopt_daemon.model.run import Measurement
 from kopt_daemon.service.job import Job
 from kopt_daemon.service.protocol import PythonBench, PythonBenchRequest, PythonCompareRequest, PythonProfileRequest
 
@@ -19,6 +22,16 @@ async def bench(request: PythonBenchRequest, job: Job) -> PythonBench:
     executor = await job.shared.executor(request.settings)
     job.report(Progress(message=f"Timing {request.problem.name}"))
     timings = await executor.bench_python(request.problem, request.entry, request.options)
+    source = request.entry.source if request.entry else request.problem.reference
+    name = request.entry.name if request.entry else request.problem.function
+    # Other precision settings make another version of the same text.
+    version = digest(source.text, name, str(request.options.precision), str(request.options.tf32))
+    now = datetime.now(UTC)
+    for timing in timings.results:
+        measurement = Measurement(
+            file=source.path, kernel=name, fingerprint=version, timing=timing, device=executor.facts, measured_at=now
+        )
+        await job.store.add_measurement(measurement, source.text, shape_basis="")
     return PythonBench(timings=timings, device=executor.facts)
 
 

@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from kopt_daemon.analysis.sampling import MIN_ROUNDS, Estimate, aggregate, decide, speedup
+from kopt_daemon.analysis.sampling import Estimate, aggregate, decide, speedup
 from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.errors import InputError, UnavailableError
 from kopt_daemon.model.outcome import Check, Outcome, ShapeComparison, Timing, Verdict
@@ -98,10 +98,10 @@ class PythonTrial:
                     return self._untimed(self._verifiers[after])
                 rows = await self._measure(match, self._epsilon)
                 ratio = self._ratio(rows, before, after)
-                if self._decide(ratio, rows) == "faster" and ratio.low < _NARROW_WIN and not self._options.screening:
+                if decide(ratio, self._epsilon) == "faster" and ratio.low < _NARROW_WIN and not self._options.screening:
                     # The first measurement was selected for being good, so the second is the one reported.
                     rows = await self._measure(match, self._epsilon)
-                    held = self._decide(self._ratio(rows, before, after), rows) == "faster"
+                    held = decide(self._ratio(rows, before, after), self._epsilon) == "faster"
                     self._checks.append(Check(name="second measurement", status="passed" if held else "failed"))
         except RejectedError as fault:
             if old and before.faulted:
@@ -166,10 +166,6 @@ class PythonTrial:
             return "worst"
         return {"last": "last", "mean": "total time"}.get(self._problem.ranking or "", "geometric mean")
 
-    def _decide(self, ratio: Estimate, rows: Sequence[dict[Side, Series]]) -> Verdict:
-        enough = all(len(series.microseconds) >= MIN_ROUNDS for row in rows for series in row.values())
-        return decide(ratio, self._epsilon) if enough else "same"
-
     def _timed(self, rows: Sequence[dict[Side, Series]], before: Side, after: Side) -> Outcome:
         shapes = []
         for row, case in zip(rows, self._problem.benchmarks, strict=True):
@@ -181,7 +177,7 @@ class PythonTrial:
                 ShapeComparison(shape=case.shape, **sides, speedup=median, interval=(low, high), compiled=compiled)
             )
         ratio = self._ratio(rows, before, after)
-        verdict = self._decide(ratio, rows)
+        verdict = decide(ratio, self._epsilon)
         over_compiled = self._ratio(rows, self._compiled, after).median if self._compiled else None
         last = shapes[-1]
         where = f"{format_latency(last.original.median_us)} to {format_latency(last.candidate.median_us)}"
@@ -195,9 +191,7 @@ class PythonTrial:
         ]
         if over_compiled:
             sentences.append(f"{over_compiled:.2f}x that of torch.compile")
-        if last.candidate.samples < MIN_ROUNDS:
-            sentences.append(f"Fewer than {MIN_ROUNDS} samples can show no difference")
-        elif verdict == "same":
+        if verdict == "same":
             sentences.append(f"No difference beyond {self._epsilon:.0%} was shown")
         slower = [row for row in shapes if len(shapes) > 1 and row.interval[1] < 1 / (1 + self._epsilon)]
         sentences += [f"Slower at {row.candidate.label}: {row.speedup:.2f}x" for row in slower]

@@ -64,7 +64,7 @@ async def take_samples(
 def _wants_more(match: Match, every: Sequence[Series], epsilon: float | None, seconds: float) -> bool:
     rounds = len(every[0].microseconds)
     if match.options.repeat:
-        return rounds < match.options.repeat
+        return rounds < max(match.options.repeat, MIN_ROUNDS)
     if rounds >= MIN_ROUNDS and (match.options.screening or seconds > _PATIENCE_SECONDS):
         return False
     if epsilon is None:
