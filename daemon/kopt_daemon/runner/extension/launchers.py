@@ -1,5 +1,6 @@
 """Checks that an edit of a `load_inline` string leaves its host code compiling against the installed PyTorch."""
 
+import re
 import subprocess
 from pathlib import Path
 
@@ -11,10 +12,12 @@ from kopt_daemon.runner.extension.splitting import Halves, host_prelude
 from kopt_daemon.runner.extension.toolset import NAME_MACRO, installed_folders
 from kopt_daemon.source.embedded.heading import flags_of
 from kopt_daemon.source.flags import flags_for
+from kopt_daemon.source.tokens import identifiers
 from kopt_daemon.toolchain.host_compiler import find_compiler, first_error
 from kopt_daemon.toolchain.toolkit import include_folders
 
 _TIMEOUT_S = 120
+_TYPE_SENSITIVE = re.compile(r"\b(min|max|clamp)\b|\bdim3\s*\w*\s*=?\s*\{")
 
 
 def breaks_launchers(before: Source, after: Source) -> str | None:
@@ -39,9 +42,16 @@ def breaks_launchers(before: Source, after: Source) -> str | None:
 
     try:
         old, new = (Halves(each.path, opening + each.text, flags.defines).host() for each in (before, after))
-        log = errors(new) if old.split() != new.split() else ""
+        log = errors(new) if _may_not_compile(old, new) else ""
         if not log or errors(old):
             return None
     except (UnsureError, UnavailableError, subprocess.TimeoutExpired):
         return None
     return f"The extension in {Path(after.path).name} no longer builds: {first_error(log)}"
+
+
+def _may_not_compile(old: str, new: str) -> bool:
+    """PyTorch's headers take many seconds, which other arithmetic on the same names is not worth."""
+    known = set(old.split("\n"))
+    changed = "\n".join(line for line in new.split("\n") if line not in known)
+    return bool(identifiers(changed) - identifiers(old) - {"dim3"} or _TYPE_SENSITIVE.search(changed))
