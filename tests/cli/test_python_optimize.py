@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.support import EXAMPLES
+from tests.support import EXAMPLES, private_kopt
 
 pytest.importorskip("torch")
 
@@ -58,6 +58,9 @@ def test_a_wrong_reply_is_repaired_and_the_solution_is_a_new_file(kopt):
     assert "wrong" in kopt("show", "diagonal", "--html", "run.html").stdout
     kopt("export", "diagonal", "-o", "out")
     assert (kopt.folder / "out/best.py").read_text() == SCALED
+    with private_kopt(kopt.folder / "laptop") as laptop:
+        laptop("import", kopt.folder / "out")
+        assert laptop.json("apply")["output"] == str(laptop.folder / "diagonal_new.py")
 
 
 def test_a_task_gets_a_submission_through_a_manual_run(kopt):

@@ -33,7 +33,8 @@ def result_of(record: RunRecord, output: str | None) -> ProblemResult:
     here = [each for each in reversed(outcomes) if not each.device or each.device.name == run.device.name]
     best = max(here, key=lambda each: (not each.rejected, each.speedup or 0), default=None)
     best = run.offer.outcome if run.offer else best
-    result = ProblemResult(file=run.file, run_id=run.run_id, status=run.status, reason=run.reason, output=output)
+    reason = " ".join((*run.notes, run.reason))
+    result = ProblemResult(file=run.file, run_id=run.run_id, status=run.status, reason=reason, output=output)
     if best is None:
         return result
     found = best.model_dump(include={"verdict", "speedup", "speedup_over_compiled"})
