@@ -332,3 +332,20 @@ async def test_a_task_may_compute_its_reference_in_a_wider_type(executor, tmp_pa
         (file := tmp_path / "submission.py").write_text(f"def custom_kernel(data):\n    return {body}\n")
         outcome = await judge(executor, tmp_path, file)
         assert (outcome.rejected, outcome.task_verdict) == (rejected, "passed"), outcome.reason
+
+
+@pytest.mark.parametrize(
+    ("body", "rejected"),
+    [("self.norm.weight, self.norm.bias", False), ("self.norm.weight, None", True), ("None, self.norm.bias", True)],
+)
+async def test_weights_that_start_as_ones_or_zeros_must_be_used(executor, tmp_path, body, rejected):
+    (problem := tmp_path / "norm.py").write_text(
+        "import torch\nget_inputs = lambda: [torch.rand(4, 64)]\nget_init_inputs = lambda: []\n"
+        "class Model(torch.nn.Module):\n    def __init__(self):\n        super().__init__()\n"
+        "        self.norm = torch.nn.LayerNorm(64)\n    def forward(self, x):\n        return self.norm(x)\n"
+    )
+    (file := tmp_path / "new.py").write_text(
+        f"class ModelNew(Model):\n    def forward(self, x):\n        return torch.layer_norm(x, [64], {body})\n"
+    )
+    outcome = await judge(executor, problem, file)
+    assert ("start as ones or zeros" in outcome.reason, outcome.rejected) == (rejected, rejected), outcome.reason

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from kopt_daemon.analysis.diagnosis.text import describe_headroom
 from kopt_daemon.cli.command import short_path
 from kopt_daemon.model.finding import Diagnosis, Finding
-from kopt_daemon.model.outcome import Outcome, Timing
+from kopt_daemon.model.outcome import Outcome
+from kopt_daemon.model.python import format_parameters
 from kopt_daemon.model.run import Run
 from kopt_daemon.model.shape import format_shape
 from kopt_daemon.model.sweep import Sweep
@@ -66,7 +67,7 @@ def draw_timings(screen: Screen, report: FileReport) -> None:
                 (format_latency(timing.median_us), "bold"),
                 " to ".join(map(format_latency, timing.interval_us)),
                 str(timing.samples),
-                _parameters(timing),
+                format_parameters(timing.parameters),
                 "; ".join(timing.notes),
             ]
             for kernel in report.kernels
@@ -93,8 +94,8 @@ def draw_outcome(screen: Screen, outcome: Outcome) -> None:
                 format_latency(row.candidate.median_us),
                 (format_change(row.speedup), "bold"),
                 " to ".join(f"{bound:.2f}×" for bound in row.interval),
-                _parameters(row.original),
-                _parameters(row.candidate),
+                format_parameters(row.original.parameters),
+                format_parameters(row.candidate.parameters),
             ]
             for row in outcome.shapes
         ),
@@ -146,10 +147,6 @@ def _draw_sweep(screen: Screen, sweep: Sweep) -> None:
     )
     screen.line(("Each was checked on a few cases. Only a result that is offered has passed the whole gate.", "dim"))
     screen.line()
-
-
-def _parameters(timing: Timing) -> str:
-    return " ".join(f"{name}={value}" for name, value in timing.parameters.items())
 
 
 def _resources(kernel: KernelReport) -> list[str]:

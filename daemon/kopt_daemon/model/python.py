@@ -93,3 +93,12 @@ class PythonTimings(Frozen):
     eager: tuple[Timing, ...] = ()
     compiled: tuple[Timing, ...] = ()
     notes: tuple[str, ...] = ()
+
+
+def format_parameters(parameters: dict[str, str]) -> str:
+    """`BLOCK=64 num_warps=4`, under each kernel's name where there are several."""
+    kernels: dict[str, list[str]] = {}
+    for key, value in parameters.items():
+        kernel, _, name = key.rpartition(".")
+        kernels.setdefault(kernel, [f"{kernel}:"] if kernel else []).append(f"{name}={value}")
+    return "; ".join(map(" ".join, kernels.values()))

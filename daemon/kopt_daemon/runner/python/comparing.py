@@ -112,7 +112,7 @@ class Expected:
         text = f"differs in {count:,} of {self.tensor.numel():,} elements: "
         text += f"at {index[::-1]} it is {got:.7g}, not {right:.7g}"
         if got != got:
-            return f"{text}. New memory is filled with NaN, so that element may never have been written"
+            return f"{text}. New memory is filled with NaN, so it may never have been written, or was read first"
         return text if self.exact else f"{text} (allowed: {allowance.share * self._scale:.2g})"
 
     def _plainly_within(self, actual: torch.Tensor, allowance: Allowance) -> bool:

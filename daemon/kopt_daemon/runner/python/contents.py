@@ -48,3 +48,21 @@ def nudged(parcel: Parcel) -> Parcel:
     for values, _, _ in _data(copy):
         values.addcmul_(values, torch.empty_like(values).uniform_(-1, 1), value=torch.finfo(values.dtype).eps)
     return copy
+
+
+def plain_weights(model: object) -> list[torch.Tensor]:
+    """Those that are all ones or all zeros, as a norm's start out. A kernel that ignored them would still match."""
+    weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
+    floats = (each for each in weights if each.is_floating_point() and each.numel() > 1)
+    return [each for each in floats if (first := float(each.reshape(-1)[0])) in (0, 1) and bool((each == first).all())]
+
+
+def vary_weights(model: object) -> list[tuple[int, float]]:
+    """In place, and alike in any model that has the same plain weights. Returns their sizes and old values."""
+    varied = []
+    for weight in plain_weights(model):
+        value = float(weight.reshape(-1)[0])
+        wave = torch.arange(weight.numel(), dtype=torch.float64).mul(1.7).add(1 + value).sin()
+        weight.add_((wave / 4).to(weight).view(weight.shape))
+        varied.append((weight.numel(), value))
+    return sorted(varied)

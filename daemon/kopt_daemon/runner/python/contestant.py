@@ -13,6 +13,7 @@ from kopt_daemon.model.errors import UnavailableError
 from kopt_daemon.model.python import PythonCase, PythonEntry, PythonOptions, PythonProblem
 from kopt_daemon.runner.python.arena import Arena
 from kopt_daemon.runner.python.clocks import GpuClock, WallClock
+from kopt_daemon.runner.python.contents import vary_weights
 from kopt_daemon.runner.python.loading import describe, lacks_package, load
 from kopt_daemon.runner.python.messages import Deal, Manner, Quarters, RejectedError, Sample
 from kopt_daemon.runner.python.parcel import Parcel, dtype_name, leaves, tensor_at
@@ -67,7 +68,17 @@ class Contestant:
             module = load(entry.source, "submission", self.stage.constants(case), given)
         if not callable(made := getattr(module, entry.name, None)):
             raise RejectedError("invalid", f"once imported, it has no `{entry.name}` to call")
-        return self.stage.build(made, case)
+        self._build = functools.partial(self.stage.build, made, case)
+        return self._build()
+
+    def vary_weights(self) -> list[tuple[int, float]]:
+        """Until `restore_weights`, a second model stands in: the first may have cached what its weights gave."""
+        with self._blaming("wrong"):
+            self._usual, self.function = self.function, self._build()
+            return vary_weights(self.function)
+
+    def restore_weights(self) -> None:
+        self.function = self._usual
 
     def _telltale(self, reference: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(reference)

@@ -14,7 +14,7 @@ from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.python import PythonCase, PythonOptions, PythonProblem
 from kopt_daemon.runner.python.arena import GUARD_BYTES, Arena, lay_out
 from kopt_daemon.runner.python.comparing import Allowance, Expected, all_close, same_bytes
-from kopt_daemon.runner.python.contents import nudged, rescale, vary
+from kopt_daemon.runner.python.contents import nudged, plain_weights, rescale, vary, vary_weights
 from kopt_daemon.runner.python.messages import Contents, Deal, Extent, Quarters, Ruling
 from kopt_daemon.runner.python.parcel import Parcel, leaves, tensor_at, view_of, with_leaves
 from kopt_daemon.runner.python.stage import SEED, Stage, open_device, seed_everything
@@ -68,6 +68,19 @@ class Referee:
             if self._case is None or self._stage.constants(case) != self._stage.constants(self._case):
                 self._reference = self._stage.reference(case)
             self._case, self._own_is_finite, self._leaves_inputs = case, True, False
+
+    def vary_weights(self) -> list[tuple[int, float]]:
+        """Until `restore_weights`, a second model stands in. Empty, with no change, if no weight is plain."""
+        self._usual = self._reference
+        if not plain_weights(self._reference):
+            return []
+        with self._stage.blaming_the_problem():
+            assert self._case
+            self._reference, self._learned = self._stage.reference(self._case), {}
+            return vary_weights(self._reference)
+
+    def restore_weights(self) -> None:
+        self._reference, self._learned = self._usual, {}
 
     def deal(self, contents: Contents, seed: int | None) -> Deal | None:
         """Lays new inputs in the arena. None where such contents are outside what the reference can take."""

@@ -11,7 +11,7 @@ from kopt_daemon.analysis.sampling import Estimate, aggregate, decide, speedup
 from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.errors import InputError, UnavailableError
 from kopt_daemon.model.outcome import Check, Outcome, ShapeComparison, Timing, Verdict
-from kopt_daemon.model.python import PythonEntry, PythonOptions, PythonProblem, PythonTimings
+from kopt_daemon.model.python import PythonEntry, PythonOptions, PythonProblem, PythonTimings, format_parameters
 from kopt_daemon.model.wording import format_latency
 from kopt_daemon.runner.python.messages import RejectedError
 from kopt_daemon.runner.python.processes import ForkServer
@@ -204,7 +204,7 @@ class PythonTrial:
         self._checks.append(Check(name="timing", status="not run", detail=_INTERPRETED))
         for each in self._verifiers.values():
             for label, parameters in each.parameters.items():
-                if chosen := " ".join(f"{name}={value}" for name, value in parameters.items()):
+                if chosen := format_parameters(parameters):
                     whose = "tiles" if each is verifier else "old tiles"
                     self._checks.append(Check(name=f"{whose} at {label}", status="passed", detail=chosen))
         reason = f"It matches the reference in {verifier.coverage()}. {_INTERPRETED}"

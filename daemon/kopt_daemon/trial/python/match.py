@@ -6,8 +6,8 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
@@ -149,6 +149,15 @@ class Match:
     async def weigh(self, case: PythonCase) -> int:
         """The bytes of a case's inputs, or 0 if that cannot be told without making them."""
         return int(await self._ask_referee("weigh", case))
+
+    @asynccontextmanager
+    async def varied_weights(self, side: Side) -> AsyncIterator[bool | None]:
+        """Whether the entry has the same plain weights to vary as the reference. None if the reference has none."""
+        if not (varied := await self._ask_referee("vary_weights")):
+            yield None
+            return
+        yield await self.ask(side, "vary_weights") == varied
+        await self._all(self._ask_referee("restore_weights"), self.ask(side, "restore_weights"))
 
     async def draw(self, contents: Contents = "own", *, fresh: bool = False) -> bool:
         """New inputs at the same addresses: the case's own, or `fresh` ones that no entry can foresee.

@@ -17,6 +17,7 @@ _WITH = {
     "large": " with large inputs",
     "small": " with small inputs",
 }
+_OTHER_WEIGHTS = " with other values in the parameters that start as ones or zeros"
 _INTERPRETED_BYTES = 1 << 20
 _INTERPRETED_LIMIT = 1 << 26
 _VACUOUS = 0.5
@@ -37,6 +38,7 @@ class Verifier:
     _launches: int = 0
     _share: float = 0.0
     _by_properties: bool = False
+    _weights_varied: bool | None = None
     _cases: list[PythonCase] = field(default_factory=list)
     _contents: dict[Contents, bool] = field(default_factory=dict)
     _left_out: list[PythonCase] = field(default_factory=list)
@@ -51,6 +53,11 @@ class Verifier:
                 if drawn := await self.match.draw(contents):
                     await self.checked_call(case, "watched", _WITH[contents])
                 self._contents[contents] = drawn or self._contents.get(contents, False)
+        if self.match.problem.kind == "kernelbench" and not screening:
+            async with self.match.varied_weights(self.side) as self._weights_varied:
+                if self._weights_varied:
+                    await self.match.draw()
+                    await self.checked_call(self._cases[0], "watched", _OTHER_WEIGHTS)
         if self.interpreted:
             await self.match.enter(self._cases[0])
             await self.match.draw(fresh=True)
@@ -152,6 +159,7 @@ class Verifier:
         undrawn = ", ".join(name for name, drawn in self._contents.items() if not drawn)
         notes = {
             "other contents": undrawn and f"{undrawn}: the inputs or the reference allow none",
+            "other weights": self._weights_varied is False and "it lacks the reference's parameters of ones or zeros",
             "larger shapes": self._left_out and f"{counted(len(self._left_out), 'benchmark')}, too large to interpret",
             "tight comparison": self._share > _VACUOUS and "the reference's own error is as large as its output",
         }
