@@ -1,4 +1,4 @@
-"""How fast the editor feels: `python benchmarks/editor.py [--json]`.
+"""How fast the editor feels: `python benchmarks/editor.py [--cold] [--json]`.
 
 Drives the real server and daemon over stdio. Every time is wall-clock, from writing a message to parsing its answer.
 """
@@ -124,7 +124,6 @@ async def opening_and_typing(client: Client, folder: Path) -> Json:
         typing.append(await milliseconds(client.diagnostics(path, lambda found: not _has_error(found))))
         client.send(method="textDocument/didClose", params={"textDocument": {"uri": path.as_uri()}})
     return {
-        "first diagnostics, first file of a new server and daemon": opening[0],
         "first diagnostics, median": statistics.median(opening[1:]),
         "predicted findings after a keystroke, median": statistics.median(typing),
     }
@@ -173,10 +172,30 @@ async def large_file(client: Client, folder: Path) -> Json:
     return results
 
 
-async def measure(folder: Path) -> Json:
-    try:
+async def cold_starts(folder: Path) -> Json:
+    """Each example is the first file of a new server and a new daemon."""
+    ready, opening = [], []
+    for example in EXAMPLES:
+        path, started = folder / example.name, time.perf_counter()
         async with server() as client:
-            return await opening_and_typing(client, folder) | await large_file(client, folder)
+            ready.append(1000 * (time.perf_counter() - started))
+            client.open(path, example.read_text())
+            opening.append(await milliseconds(client.diagnostics(path, bool)))
+        await stop_daemons()
+    return {
+        "the server is ready, median": statistics.median(ready),
+        "first diagnostics with a new daemon, median": statistics.median(opening),
+        "first diagnostics with a new daemon, worst": max(opening),
+    }
+
+
+async def measure(folder: Path, only_cold: bool) -> Json:
+    try:
+        cold = await cold_starts(folder)
+        if only_cold:
+            return cold
+        async with server() as client:
+            return cold | await opening_and_typing(client, folder) | await large_file(client, folder)
     finally:
         await stop_daemons()
 
@@ -184,12 +203,14 @@ async def measure(folder: Path) -> Json:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true")
-    as_json = parser.parse_args().json
+    parser.add_argument("--cold", action="store_true", help="measure only the start")
+    options = parser.parse_args()
     gc.freeze()  # This client's own pauses are not the server's.
     with tempfile.TemporaryDirectory() as folder:
         os.environ["KOPT_HOME"] = f"{folder}/home"
-        results = asyncio.run(measure(Path(folder)))
-    print(json.dumps(results) if as_json else "\n".join(f"{ms:8.1f} ms  {name}" for name, ms in results.items()))
+        results = asyncio.run(measure(Path(folder), options.cold))
+    lines = (f"{ms:8.1f} ms  {name}" for name, ms in results.items())
+    print(json.dumps(results) if options.json else "\n".join(lines))
 
 
 if __name__ == "__main__":

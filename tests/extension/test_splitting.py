@@ -62,6 +62,7 @@ def test_a_launch_pushes_its_configuration_and_then_calls(callee):
     [
         "void sort(float* x) { thrust::sort(x, x + 1); }",
         "void each() { apply([] __device__(int i) {}); }",
+        "#if TORCH_VERSION_MAJOR >= 2\n#define TILE 32\n#endif",
         "#define MAKE(n) __global__ void n() {}\nMAKE(k)",
         "int mode() {\n#if __CUDACC_VER_MAJOR__ > 11\nreturn 1;\n#endif\n}",
     ],

@@ -32,6 +32,7 @@ _HOST_NAMESPACES = {"torch", "at", "c10", "py", "pybind11"}
 _NEEDS_NVCC = re.compile(
     r"__(CUDACC|NVCC)\w*|__(managed|global)__|thrust|cub|cutlass|cute|cuda(?!MemcpyToSymbol)\w*Symbol\w*"
 )
+_TESTS_TORCH_MACRO = re.compile(r"^\s*#\s*(el)?if(?:\\\r?\n|.)*\b(TORCH|C10|AT|CAFFE2|PYBIND11|PY)_", re.MULTILINE)
 _DEVICE_MARKS = {"__device__", "__constant__", "__shared__"}
 _KERNEL_ONLY = re.compile(
     r"\b(__launch_bounds__|__cluster_dims__|__maxnreg__)\s*(\((?:[^()]|\([^()]*\))*\))"
@@ -62,6 +63,8 @@ class Halves:
             raise UnsureError("it includes a header of its own")
         if any(piece.declaration and piece.declaration.expansion for piece in self._kernels):
             raise UnsureError("a macro defines a kernel")
+        if _TESTS_TORCH_MACRO.search(text):
+            raise UnsureError("a condition in it tests one of PyTorch's macros")
         self._hosted = self._host_pieces()
         self.names = {name for piece in pieces for name in piece.names}
         """All that the source declares at its top level."""
