@@ -27,7 +27,9 @@ _OPTIONS = ("tolerance", "tf32", "precision", "warmup", "repeat", "seconds", "un
 def python_options(session: Session, settings: Settings, *, compiled: bool = False) -> PythonOptions:
     """`compiled` stands unless a flag says otherwise."""
     given = {name: value for name in _OPTIONS if (value := getattr(session.options, name, None)) is not None}
-    return PythonOptions(epsilon=settings.epsilon, aggregator=settings.aggregator, **{"compiled": compiled} | given)
+    return PythonOptions.model_validate(
+        {"epsilon": settings.epsilon, "aggregator": settings.aggregator, "compiled": compiled} | given
+    )
 
 
 def _read(options: Namespace, named: Sequence[str]) -> tuple[PythonProblem, list[PythonEntry], Path]:

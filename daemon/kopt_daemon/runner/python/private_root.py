@@ -35,7 +35,7 @@ def enter_private_root(root: Path, readable: Sequence[Path], writable: Sequence[
 
 
 def _with_targets(paths: Sequence[Path]) -> set[Path]:
-    return {form for path in paths if path.exists() for form in (path, path.resolve())}
+    return {form for path in paths if os.access(path, os.F_OK) for form in (path, path.resolve())}
 
 
 def _unshare() -> None:
