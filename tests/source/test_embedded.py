@@ -111,6 +111,11 @@ def test_an_edit_keeps_fields_and_the_way_the_lines_are_written():
     assert '    "    x[0] = x[0] * 2;\\n"\n    "    x[1] = 0;\\n"\n    "}\\n"\n' in written
 
 
+def test_a_sum_of_many_lines_is_read():
+    (view,) = views_of("code = (" + '"// a line\\n" +\n' * 500 + f"{KERNEL!r}){CALL}")
+    assert find_kernels(view.source)[0].line == 501
+
+
 def test_each_call_is_an_extension_with_its_own_flags():
     first = FILES["plain"].replace("=code)", "=code, extra_cuda_cflags=['--use_fast_math', arch(), '-DN=%d' % 4])")
     views = views_of(first + FILES["raw"].replace("* 2", "* 3"))

@@ -3,6 +3,7 @@
 import ast
 import operator
 from collections.abc import Callable, Mapping
+from functools import reduce
 from typing import Any
 
 from kopt_daemon.source.embedded.literals import read_literals
@@ -77,7 +78,13 @@ class Evaluator:
             case ast.UnaryOp(op=ast.USub()):
                 return -of(node.operand)
             case ast.BinOp():
-                return _combined(node.op, of(node.left), of(node.right))
+                # A sum of many lines nests deeper than Python lets a function recurse.
+                steps = [node]
+                while isinstance(steps[-1].left, ast.BinOp):
+                    steps.append(steps[-1].left)
+                return reduce(
+                    lambda left, step: _combined(step.op, left, of(step.right)), steps[::-1], of(steps[-1].left)
+                )
             case ast.IfExp():
                 return of(node.body if plain(of(node.test)) else node.orelse)
             case ast.Name(id=name):
