@@ -187,3 +187,11 @@ def test_a_cu_file_takes_its_types_from_the_file_that_includes_it(tmp_path):
         'struct real { double re, im; };\n#include "kernel.cu"\nvoid run(real* x, int n) { fill<<<1, n>>>(x, n); }'
     )
     assert built(kernel, tmp_path).plan.buffers[0].element == "f64"
+
+
+@gate
+async def test_a_late_turn_that_changes_nothing_is_reported_and_left_out(compare):
+    text = flat("float* x, int n, int d", "x[i] += max(4 - d, 0)", "for (int d = 0; d < 99; ++d) if (n < 999) {launch}")
+    outcome = await compare(text, ("x[i] += max(4 - d, 0)", "x[i] = x[i] + max(4 - d, 0)"))
+    assert not outcome.rejected
+    assert any(check.status == "not run" and "writes nothing" in check.detail for check in outcome.checks)

@@ -39,6 +39,12 @@ class Trial:
         self._verifiers = [
             Verifier(study, build, limit - build.binary.resources.shared_bytes)
             for study, build in zip(studies, candidate.builds, strict=True)
+            if not study.left_out
+        ]
+        self._checks += [
+            Check(name="later turns of the host's loop", status="not run", detail=study.left_out)
+            for study in studies
+            if study.left_out
         ]
 
     async def run(self) -> Outcome:

@@ -41,6 +41,8 @@ class Study(CaseMaker):
     excluded: set[str] = field(default_factory=set)
     """Cases at which the original itself fails."""
     screened: dict[str, Timing] = field(default_factory=dict)
+    left_out: str = ""
+    """Why there are no cases."""
     compiler: Compiler | None = None
     _variants: tuple[Binary, ...] | None = None
 
@@ -60,6 +62,16 @@ class Study(CaseMaker):
 
 
 async def make_study(scout: Scout, kernel: Kernel, compiler: Compiler) -> Study:
+    """A later turn of a host loop may have nothing to do at small shapes. Its study then has no cases."""
+    try:
+        return await _make_study(scout, kernel, compiler)
+    except InputError as error:
+        if not scout.build.plan.turn:
+            raise
+        return Study(scout, left_out=str(error).partition(". ")[0])
+
+
+async def _make_study(scout: Scout, kernel: Kernel, compiler: Compiler) -> Study:
     budget = scout.small_budget
     awkward, even = [await scout.approach(shape, budget) for shape in (scout.space.awkward(), scout.space.round())]
     plan = scout.build.plan
