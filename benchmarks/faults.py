@@ -173,9 +173,7 @@ def main() -> int:
     print(f"{toll.reported} trials reported, {toll.lost} lost; stored verdicts: {dict(toll.verdicts)}")
     print(f"{toll.processes_left} processes left, {toll.damaged_files} files damaged")
     if seconds := toll.cancel_seconds:
-        print(
-            f"a dead editor's search ended in: median {statistics.median(seconds):.2f}, most {max(seconds):.2f} s"
-        )
+        print(f"a dead editor's search ended in: median {statistics.median(seconds):.2f}, most {max(seconds):.2f} s")
     return bool(toll.lost or toll.processes_left or toll.damaged_files or set(toll.verdicts) != {"correct"})
 
 
