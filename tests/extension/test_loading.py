@@ -45,6 +45,7 @@ def test_each_edit_compiles_its_own_part_and_the_launch_reaches_the_runtime(tmp_
     for number, edit in enumerate(edits):
         (tmp_path / f"{number}.cu").write_text(SOURCE.replace(*edit))
     env = {"CUDA_HOME": str(libraries.parent), "LD_LIBRARY_PATH": str(libraries), "TORCH_CUDA_ARCH_LIST": "9.0"}
+    env["CC"] = "gcc"
     env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     command = [sys.executable, HERE / "loading.py", *(f"{number}.cu" for number in range(len(edits)))]
     lines = subprocess.check_output(command, cwd=tmp_path, env=os.environ | env, text=True).splitlines()

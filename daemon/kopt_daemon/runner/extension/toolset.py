@@ -30,7 +30,7 @@ _DEVICE = re.compile(
 )
 _LINK = re.compile(r"-shared|-l[\w+]+|-fopenmp|-pthread")
 _TAKES_VALUE = re.compile(
-    r"--?(isystem|I|L|D|U|Xcompiler|compiler-options|Xptxas|ptxas-options|gencode|generate-code|arch|code|std|ftz|fmad"
+    r"--?(ccbin|isystem|I|L|D|U|Xcompiler|compiler-options|Xptxas|ptxas-options|gencode|generate-code|arch|code|std|ftz|fmad"
     r"|gpu-architecture|maxrregcount|prec-div|prec-sqrt|threads|t|diag-suppress)"
 )
 _FOLDER = re.compile(r"(-isystem|-I|-L)=?([\w/.+@-]+)")
@@ -67,6 +67,9 @@ def toolset_for(recipe: Recipe) -> Toolset:
     installed = installed_folders()
     host, device = [], []
     for flag in _joined(recipe.cuda_flags):
+        # PyTorch names $CC here, which is most often nvcc's own choice.
+        if flag.startswith("-ccbin=") and any(_names(flag[7:], shutil.which(each) or cxx) for each in ("gcc", "g++")):
+            continue
         if flag.startswith(("-Xcompiler=", "--compiler-options=")):
             for_host = _checked(re.split(r"[,\s]+", flag.partition("=")[2].strip("'\"")), _HOST, installed)
             host += for_host
