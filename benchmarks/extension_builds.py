@@ -3,15 +3,16 @@
 Needs a GPU, nvcc and PyTorch with CUDA. It starts from an empty cache, and runs every extension to check its output.
 """
 
-import json
 import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from kopt_daemon.runner.extension.hook import install, start_builder
+from kopt_daemon.runner.extension.recipe import Build
 
 SOURCES = Path(__file__).parents[1] / "tests" / "extension" / "sources"
 REPEATS = 3
@@ -36,28 +37,34 @@ def timed_build(name: str, text: str, function: str = "run", **options: Any) -> 
     return seconds
 
 
-def measure(folder: Path, baseline: bool) -> dict[str, object]:
+def builds(folder: Path, baseline: bool) -> Iterator[tuple[str, float, list[Build]]]:
+    """Each kind of edit, its median time, and how kopt built it."""
     plain = (SOURCES / "plain.cu").read_text()
-    results = {"PyTorch's own build": timed_build("own", plain, build_directory=str(folder))} if baseline else {}
+    if baseline:
+        yield "PyTorch's own build", timed_build("own", plain, build_directory=str(folder)), []
     (folder / "cache").mkdir()
     builder = start_builder(folder / "cache")
     install(builder, folder)
-    results["first build, empty cache"] = timed_build("first", plain)
+    repeats = range(REPEATS)
     edits = {
-        "device code changed": lambda n: timed_build(f"d{n}", plain.replace("UNROLL 2", f"UNROLL {3 + n}")),
-        "launcher changed": lambda n: timed_build(f"l{n}", plain.replace("1024", str(2048 << n))),
-        "new extension": lambda n: timed_build(f"n{n}", plain.replace("256", str(32 << n)), f"run{n}"),
-        "only the name changed": lambda n: timed_build(f"r{n}", plain),
+        "first build, empty cache": [(plain, "run")],
+        "device code changed": [(plain.replace("UNROLL 2", f"UNROLL {3 + n}"), "run") for n in repeats],
+        "only the name changed": [(plain, "run") for _ in repeats],
+        "launcher changed": [(plain.replace("1024", str(2048 << n)), "run") for n in repeats],
+        **{name: [((SOURCES / name).read_text(), "run")] for name in ("templates.cu", "symbols.cu")},
+        "new extension": [(plain.replace("256", str(32 << n)), f"run{n}") for n in repeats],
     }
-    results |= {name: statistics.median(map(edit, range(REPEATS))) for name, edit in edits.items()}
-    results |= {
-        f"{name}.cu": timed_build(name, (SOURCES / f"{name}.cu").read_text()) for name in ("templates", "symbols")
-    }
+    for title, versions in edits.items():
+        seconds = [timed_build(f"extension{len(builder.builds)}", *version) for version in versions]
+        yield title, statistics.median(seconds), builder.builds[-len(versions) :]
     builder.close()
-    fallbacks = [build.message for build in builder.builds if build.how in ("unsplit", "whole")]
-    return {"seconds": {name: round(value, 2) for name, value in results.items()}, "fell back": fallbacks}
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
-        print(json.dumps(measure(Path(temporary), "--no-baseline" not in sys.argv), indent=1))
+        for title, seconds, made in builds(Path(temporary), "--no-baseline" not in sys.argv):
+            print(
+                f"{seconds:7.2f} s  {title}",
+                *{f"({each.how} {each.message}".strip() + ")" for each in made},
+                flush=True,
+            )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.extension_builds import measure
+from benchmarks.extension_builds import builds
 from kopt_daemon.toolchain.process import find_tool
 
 HERE = Path(__file__).parent
@@ -58,4 +58,8 @@ def test_each_edit_compiles_its_own_part_and_the_launch_reaches_the_runtime(tmp_
 
 @pytest.mark.gpu
 def test_extensions_built_in_parts_compute_what_they_should(tmp_path):
-    assert measure(tmp_path, baseline=False)["fell back"] == []
+    assert {each.how for _, _, made in builds(tmp_path, baseline=False) for each in made} == {
+        "host",
+        "device",
+        "cached",
+    }
