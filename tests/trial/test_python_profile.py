@@ -53,6 +53,11 @@ async def test_findings_stand_on_the_files_own_kernel_and_the_clocks_are_left_al
     assert "--kernel-name transpose --launch-skip 2" in call
 
 
+async def test_a_triton_kernel_is_advised_on_its_tiles(tool):  # noqa: F811
+    (finding,) = (await dominant("@triton.jit\ndef transpose(x):\n    pass\n")).findings
+    assert (finding.line, "tile" in finding.fix, "threadIdx" in finding.fix) == (2, True, False)
+
+
 async def test_a_librarys_kernel_gets_a_bottleneck_but_no_advice_on_its_code(tool):  # noqa: F811
     kernel = await dominant("x = 1\n", others=1)
     assert (kernel.diagnosis.label, kernel.findings) == ("L2-bound", ())

@@ -54,9 +54,10 @@ def parse_python_reply(text: str, entry: str) -> Proposal | str:
 
 def _proposal(code: str, prose: str, tunables: tuple[Tunable, ...] = ()) -> Proposal:
     method = _METHOD.search(prose)
+    words = method[1].strip(" *_`.")[:100] if method else ""
     return Proposal(
         code=code,
-        method=method[1].strip(" *_`.")[:100] if method else "",
+        method=words.replace("`", "") if words.count("`") % 2 else words,
         reasoning=_METHOD.sub("", prose).strip(),
         tunables=tunables,
     )

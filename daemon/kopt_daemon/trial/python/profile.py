@@ -41,6 +41,18 @@ _METRICS = (*metrics.CLASSIFYING, *metrics.deeper_metrics(None, 0.0), _GRID_SIZE
 _NCU_SECONDS = 120.0
 _ABOUT_THE_LAUNCH = ("at-limit", "launch-bound", "small-grid")
 """All that a caller can act on in a library's kernel."""
+_TILE_FIXES = {
+    "uncoalesced-access": "Put the contiguous axis last in the tile. Where rows start unaligned, pad their stride to a "
+    "multiple of 16, or walk the flattened tensor.",
+    "narrow-access": "Let the compiler prove alignment: sizes and strides that are multiples of 16, tl.multiple_of on "
+    "offsets, and at least 16 bytes a thread in the tile.",
+    "bank-conflict": "The compiler lays out shared memory: try another tile shape, or avoid the transpose.",
+    "register-spill": "Use a smaller tile, or raise num_warps.",
+    "tensor-cores-unused": "Multiply tiles of 16 or more a side with tl.dot.",
+    "small-grid": "Use smaller tiles, or split the reduction across programs.",
+    "low-occupancy": "Try fewer num_stages, a smaller tile, or another num_warps.",
+}
+"""A kernel written in Python has tiles, and no threads to rearrange."""
 _NO_TRACE = "PyTorch's profiler saw no kernel. Either none is launched, or this machine does not let CUPTI trace."
 _ON_THE_CPU = "These are PyTorch's operators on the CPU. Kernels and bottlenecks take a GPU."
 _OTHER_LAUNCH = "Under ncu the kernel had another grid, as when autotuning chooses anew. Its counters may not match."
@@ -132,6 +144,8 @@ class PythonProfiler:
             evidence = replace(evidence, least_bytes=int(evidence.dram_bytes or 0) or None)
         found = diagnose(evidence if alone or evidence.least_bytes else replace(evidence, launch=_bare(launch)))
         findings = tuple(each for each in found.findings if own_line or each.code in _ABOUT_THE_LAUNCH)
+        if own_line and re.match(r"\s*def\b", self._source.text.split("\n")[own_line - 1]):
+            findings = tuple(f.model_copy(update={"fix": _TILE_FIXES.get(f.code, f.fix)}) for f in findings)
         # Without counters nothing is known of its arithmetic, so memory is a limit only where it is nearly reached.
         headroom = found.headroom if evidence.instructions or found.bound else None
         return found.model_copy(update={"findings": findings, "headroom": headroom, "note": note})
