@@ -38,6 +38,8 @@ from kopt_daemon.model.source import Source
 from kopt_daemon.source.python_targets import read_entry, read_problem
 
 R = TypeVar("R")
+Figures = tuple[float, float] | None
+"""An evaluator's mean and its fastest call, unless it rejects the candidate."""
 
 _TRIALS = 20
 _AGREEMENT = 0.1
@@ -52,7 +54,7 @@ def draw_problems(folder: Path) -> list[str]:
     return [str(file.relative_to(folder)) for files in levels for file in draw.sample(files, 10)]
 
 
-def kernelbench_us(problem: str, candidate: str) -> list[float | None]:
+def kernelbench_us(problem: str, candidate: str) -> list[Figures]:
     import torch
 
     # Its inputs would take several seconds each to make on the CPU.
@@ -63,7 +65,8 @@ def kernelbench_us(problem: str, candidate: str) -> list[float | None]:
         )
     gc.collect()
     torch.cuda.empty_cache()
-    return [result.runtime * 1000 if result and result.correctness and result.runtime > 0 else None]
+    timed = result.runtime_stats if result and result.correctness else None
+    return [(timed["mean"] * 1000, timed["min"] * 1000) if timed else None]
 
 
 def import_file(path: Path, name: str) -> Any:
@@ -74,7 +77,7 @@ def import_file(path: Path, name: str) -> Any:
     return module
 
 
-def gpumode_us(task: PythonProblem, submission: Any) -> list[float | None]:
+def gpumode_us(task: PythonProblem, submission: Any) -> list[Figures]:
     """What its eval.py does in benchmark mode, less the two processes that it starts."""
     import torch
 
@@ -83,7 +86,7 @@ def gpumode_us(task: PythonProblem, submission: Any) -> list[float | None]:
     cases = [evaluator.TestCase(args=dict(case.arguments), spec=case.label) for case in task.benchmarks]
     results = [evaluator._run_single_benchmark(case, False, 100, 10e9) for case in (cases[0], *cases)][1:]
     torch.cuda.empty_cache()
-    return [result.mean / 1000 if isinstance(result, evaluator.Stats) else None for result in results]
+    return [(each.mean / 1000, each.best / 1000) if isinstance(each, evaluator.Stats) else None for each in results]
 
 
 class Comparison:
@@ -94,7 +97,7 @@ class Comparison:
         self._gaps: list[float] = []
         self._started = time.monotonic()
         self._imported = self._threads.submit(importlib.import_module, "kernelbench.eval")
-        self._say("Target", "Verdict", "kopt, median µs", "Their evaluator, mean µs", "Difference", "Done at, s")
+        self._say("Target", "Verdict", "kopt, µs", "Evaluator, µs", "Difference", "Its fastest", "Done at, s")
 
     async def _theirs(self, function: Callable[..., R], calls: Sequence[Sequence[object]]) -> list[R]:
         await asyncio.wrap_future(self._imported)
@@ -111,10 +114,10 @@ class Comparison:
         if not outcome.shapes:
             self._say(name, f"{outcome.verdict}: {outcome.reason}")
         for row, other in zip(outcome.shapes, others, strict=False):
-            figures = ["it fails", ""]
+            figures = ["it fails", "", ""]
             if other:
-                self._gaps.append(row.candidate.median_us / other - 1)
-                figures = [f"{other:.1f}", f"{self._gaps[-1]:+.1%}"]
+                self._gaps.append(row.candidate.median_us / other[0] - 1)
+                figures = [f"{other[0]:.1f}", f"{self._gaps[-1]:+.1%}", f"{other[1]:.1f}"]
             title = f"{name}, {row.candidate.label}" if row.shape else name
             verdict, seconds = f"{outcome.verdict}, {row.speedup:.2f}x", time.monotonic() - self._started
             self._say(title, verdict, f"{row.candidate.median_us:.1f}", *figures, f"{seconds:.0f}")

@@ -44,6 +44,7 @@ class Contestant:
         self.stage = Stage(problem, entry, self._device, options)
 
     def enter(self, case: PythonCase) -> None:
+        self.stage.release_memory()
         if self._case is None or self.stage.constants(case) != self.stage.constants(self._case):
             with self._blaming("invalid"):
                 self.function = self._load(self._entry, case) if self._entry else self.stage.reference(case)

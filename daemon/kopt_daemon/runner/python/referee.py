@@ -65,6 +65,7 @@ class Referee:
     def enter(self, case: PythonCase) -> None:
         with self._stage.blaming_the_problem():
             self._round, self._learned = None, {}
+            self._stage.release_memory()
             if self._case is None or self._stage.constants(case) != self._stage.constants(self._case):
                 self._reference = self._stage.reference(case)
             self._case, self._own_is_finite, self._leaves_inputs = case, True, False
@@ -104,7 +105,9 @@ class Referee:
             elif self._own_is_finite and not finite:
                 return None
             self.reset()
-            self._stage.release_memory()
+            # The driver wipes freed memory in the background, which would slow a timed call that came next.
+            if seed is None:
+                self._stage.release_memory()
             return self._round.deal
 
     def _ensure_fresh(self, parcel: Parcel, seed: int) -> None:
@@ -194,7 +197,6 @@ class Referee:
             if not objection and not self._by_properties:
                 written = [tensor_at(played.deal.inputs[number], storages) for number in played.written]
                 objection, share = self._compare(played, outputs + written)
-            self._stage.release_memory()
         return Ruling(
             objection=objection,
             task_passed=passed,
@@ -221,6 +223,7 @@ class Referee:
             key, least = (played.contents, number), expected.least_allowance(longest) | stated
             if mismatch := expected.mismatch(got, least | self._learned.get(key, least)):
                 widen()
+                self._stage.release_memory()
                 mismatch = expected.mismatch(got, least | self._learned.get(key, least))
             if mismatch:
                 return f"{'the output' if len(actual) == 1 else f'output {number}'} {mismatch}", 0.0

@@ -41,9 +41,12 @@ async def take_samples(
         await verifier.checked_call(case, "held", _LATE)
     taken = {side: Series((await match.warm(side)).parameters) for side in match.sides}
     started = time.monotonic()
+    turns = list(taken.items())
     while _wants_more(match, list(taken.values()), epsilon, time.monotonic() - started):
         await match.draw(fresh=True)
-        for side, series in taken.items():
+        # Whatever the referee's work leaves behind must not always fall on the same side.
+        turns.reverse()
+        for side, series in turns:
             if side in verifiers:
                 sample, exchange = await verifiers[side].checked_call(
                     case, "timed", " on new contents at the same addresses"
