@@ -22,6 +22,9 @@ from kopt_daemon.runner.values import decode
 _FEW_OUTPUTS = 256
 _DRAWS = 8
 _CHEAP_SECONDS = 0.05
+_HUGE = (Contents.HUGE, Contents.HUGE_POSITIVE, Contents.HUGE_NEGATIVE)
+_TIPPING_ROUNDINGS = 256
+"""More than a reordered sum loses, and far less than one rounding to 16 bits."""
 
 
 @dataclass
@@ -146,8 +149,7 @@ class Baseline:
         draws = _DRAWS if few or self.observation.seconds < _CHEAP_SECONDS / _DRAWS else 1
         jitter = min(arithmetic_epsilon(self.outputs[name].original.element) for name in floats)
         for draw in range(1, draws + 1):
-            nudged = self._run_truth(scratch, jitter, draw) if self._has_truth else self._nudge(scratch, jitter, draw)
-            if nudged:
+            if nudged := self._nudge(scratch, jitter, draw):
                 jumps = sum(tally.jumps for tally in self._learn_from(nudged.views).values())
                 self._fragile = max(self._fragile, jumps)
             if few:
@@ -171,7 +173,25 @@ class Baseline:
         lost = any(distances[name].jumps > self.outputs[name].original.count / 2 for name in outputs)
         return lost and self.mismatches <= sum(distances[name].jumps for name in outputs)
 
-    def _nudge(self, scratch: Workspace, jitter: float, draw: int) -> Stage:
+    def hangs_on_near_ties(self, scratch: Workspace) -> bool:
+        """Whether the last difference may be a few chance ties among huge values, which any rounding tips.
+
+        Attention over huge inputs is a hard maximum, and in a rare row two scores lie within a rounding of each other.
+        """
+        floats = [self.outputs[name].original for name in self._float_outputs()]
+        is_huge = any(self.case.contents_of(name) in _HUGE for name in self.stage.views)
+        if not is_huge or not 0 < self.mismatches <= sum(view.count for view in floats) / 100:
+            return False
+        jitter = _TIPPING_ROUNDINGS * min(arithmetic_epsilon(view.element) for view in floats)
+        for draw in range(1, _DRAWS + 1):
+            distances = self._distances(nudged.views) if (nudged := self._nudge(scratch, jitter, draw)) else {}
+            if self.mismatches <= sum(distances[name].jumps for name in self._float_outputs() if distances):
+                return True
+        return False
+
+    def _nudge(self, scratch: Workspace, jitter: float, draw: int) -> Stage | None:
+        if self._has_truth:
+            return self._run_truth(scratch, jitter, draw)
         stage = Stage(self._subject.backend, self._probes, scratch.work, self.case)
         stage.fill()
         stage.fill([n for n, v in stage.views.items() if v.element in (Element.F32, Element.F64)], jitter, draw)

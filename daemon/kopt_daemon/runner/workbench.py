@@ -143,7 +143,8 @@ class Workbench:
             if self._baseline.case.timed:
                 self._scratch.release()
         comparison = self.compare()
-        return Comparison(unstable=True) if self._baseline.is_singular() else comparison
+        is_moot = self._baseline.is_singular() or self._baseline.hangs_on_near_ties(self._scratch)
+        return Comparison(unstable=True) if is_moot else comparison
 
     def truncation(self) -> Comparison:
         return Comparison(difference=truncation(self._subject, self._baseline))
