@@ -1,6 +1,6 @@
 """Optimizes the example kernels at their listed shapes: each speedup and its seconds, then the geometric mean.
 
-python -m benchmarks.optimizer [KERNEL...] [--llm replay:DIR [--replies-only]] [--rounds N] [--library] [--remember]
+python -m benchmarks.optimizer [KERNEL...] [--llm replay:DIR [--replies-only]] [--rounds N] [--library]
 """
 
 import argparse
@@ -27,26 +27,28 @@ from kopt_daemon.store.store import Store
 _NEAR_THE_BEST = 0.95
 
 
-async def measure(row: dict[str, str], settings: Settings, executor: Executor, store: Store, keep: Path | None) -> Run:
+async def measure(
+    file: Path, shapes: str, settings: Settings, executor: Executor, store: Store, keep: Path | None
+) -> Run:
     started, log = time.monotonic(), []
 
     def report(event: Event) -> None:
         log.append(f"{time.monotonic() - started:6.2f} {event.model_dump_json(exclude={'run_id', 'offer'})}\n")
 
-    original = await prepare(executor, EXAMPLES / row["kernel"])
+    original = await prepare(executor, file)
     provider = open_provider(settings.llm, None)
-    run = await optimize(original, shapes_of(original, row["shapes"]), settings, executor, store, provider, report)
+    run = await optimize(original, shapes_of(original, shapes), settings, executor, store, provider, report)
     seconds = time.monotonic() - started
     bar = _NEAR_THE_BEST * (run.speedup or 1.0)
     reached = next(version.number for version in await store.versions(run.run_id) if gain(version) >= bar)
     print(
-        f"{row['kernel']:20}{run.speedup or 1:8.2f}x{seconds:7.1f} s{run.trials:5} trials, "
+        f"{file.name:20}{run.speedup or 1:8.2f}x{seconds:7.1f} s{run.trials:5} trials, "
         f"near its best at {reached:<4}{run.offer.method if run.offer else run.verdict}",
         flush=True,
     )
     if keep:
         keep.mkdir(parents=True, exist_ok=True)
-        (keep / f"{row['kernel']}.log").write_text("".join(log) + (run.patch or ""))
+        (keep / f"{file.name}.log").write_text("".join(log) + (run.patch or ""))
     return run
 
 
@@ -78,9 +80,11 @@ async def main(options: argparse.Namespace) -> None:
                 skipped.enter_context(patch.object(KernelSubject, "tune", AsyncMock()))
                 skipped.enter_context(patch.object(executor, "profile", side_effect=UnavailableError("Skipped.")))
             for name in options.kernels or examples:
-                row, store = examples[name], Store(Path(folder, f"{'all' if options.remember else name}.sqlite"))
+                row, store = examples[name], Store(Path(folder, f"{name}.sqlite"))
                 try:
-                    run = await measure(row, settings, executor, store, options.keep)
+                    run = await measure(
+                        EXAMPLES / row["kernel"], row["shapes"], settings, executor, store, options.keep
+                    )
                 finally:
                     await store.close()
                 if row["best_us"] != row["draft_us"]:
@@ -101,7 +105,6 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=Budget().rounds)
     parser.add_argument("--proposals", type=int, default=Budget().proposals)
     parser.add_argument("--library", action="store_true", help="also time each kernel's PyTorch call")
-    parser.add_argument("--remember", action="store_true", help="let later kernels use what earlier ones taught")
     parser.add_argument("--seconds", type=float, help="the search's time budget for each kernel")
     parser.add_argument("--no-sanitizer", action="store_true")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="write each kernel's trials and patch here")
