@@ -20,10 +20,13 @@ test("latency, bottleneck, hot lines and history in both themes; restoring a ver
     await code.hover("rows + row", "Evidence");
     await code.screenshot("measured-finding");
 
+    await code.page.setViewportSize({ width: 1720, height: 860 });
     await code.command("kopt: Show History and Plots");
     await code.panel.locator(".history .chart").waitFor();
     await code.panel.locator("#roofline").waitFor();
+    await code.line("dim3 block").click();
     await code.page.mouse.move(0, 0);
+    await code.page.locator(".monaco-hover:visible").waitFor({ state: "detached" });
     await code.screenshot("measured-dark");
     await code.command("Preferences: Toggle between Light/Dark Themes");
     await code.panel.locator("body.vscode-light").waitFor();
