@@ -349,3 +349,15 @@ async def test_weights_that_start_as_ones_or_zeros_must_be_used(executor, tmp_pa
     )
     outcome = await judge(executor, problem, file)
     assert ("start as ones or zeros" in outcome.reason, outcome.rejected) == (rejected, rejected), outcome.reason
+
+
+async def test_the_tasks_own_check_binds_where_it_is_the_tighter(executor, tmp_path):
+    (problem := tmp_path / "wide.py").write_text(
+        "import torch\nget_inputs = lambda: [torch.linspace(0, 1000, 64)]\nget_init_inputs = lambda: []\n"
+        "class Model(torch.nn.Module):\n    def forward(self, x):\n        return x * 2\n"
+    )
+    (file := tmp_path / "new.py").write_text(
+        "class ModelNew(Model):\n    def forward(self, x):\n        return x * 2 + 1e-3\n"
+    )
+    outcome = await judge(executor, problem, file)
+    assert outcome.task_verdict == "failed" and "1 of 64 elements miss, by up to 0.001" in outcome.reason

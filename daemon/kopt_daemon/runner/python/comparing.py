@@ -40,9 +40,15 @@ def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
     return not first.numel() or bool(torch.equal(first.view(kind), second.view(kind)))
 
 
-def all_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
+def not_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> str | None:
     """KernelBench's check, which takes its relative part from the candidate's value."""
-    return all(torch.allclose(right, got, rtol=tolerance, atol=tolerance) for got, right in _pieces(actual, expected))
+    count, widest = 0, 0.0
+    for got, right in _pieces(actual, expected):
+        far = torch.isclose(right, got, rtol=tolerance, atol=tolerance).logical_not_()
+        if missed := int(far.sum()):
+            count += missed
+            widest = max(widest, float((got - right)[far].abs_().nan_to_num_(torch.inf, torch.inf).max()))
+    return f"{count:,} of {expected.numel():,} elements miss, by up to {widest:.2g}" if count else None
 
 
 class Expected:

@@ -13,7 +13,7 @@ import torch
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.python import PythonCase, PythonOptions, PythonProblem
 from kopt_daemon.runner.python.arena import GUARD_BYTES, Arena, lay_out
-from kopt_daemon.runner.python.comparing import Allowance, Expected, all_close, same_bytes
+from kopt_daemon.runner.python.comparing import Allowance, Expected, not_close, same_bytes
 from kopt_daemon.runner.python.contents import nudged, plain_weights, rescale, vary, vary_weights
 from kopt_daemon.runner.python.messages import Contents, Deal, Extent, Quarters, Ruling
 from kopt_daemon.runner.python.parcel import Parcel, leaves, tensor_at, view_of, with_leaves
@@ -269,10 +269,9 @@ class Referee:
             return None, ""
         half = any(output.is_floating_point() and output.element_size() <= 2 for output in outputs)
         tolerance = self._options.tolerance or (1e-2 if half else 1e-4)
-        passed = all(
-            all_close(got, each.tensor, tolerance) for got, each in zip(outputs, played.expected, strict=False)
-        )
-        return passed, f"allclose with rtol = atol = {tolerance:g}"
+        pairs = zip(outputs, played.expected, strict=False)
+        misses = list(filter(None, (not_close(got, each.tensor, tolerance) for got, each in pairs)))
+        return not misses, ": ".join([f"allclose with rtol = atol = {tolerance:g}", *misses[:1]])
 
     def _check(self, played: _Round, outputs: list[torch.Tensor]) -> tuple[bool, str]:
         assert self._case

@@ -215,7 +215,11 @@ class PythonTrial:
         if reason.startswith(("it ", "its ", "at ", "with ", "on ", "the ", "a ", "once ")):
             reason = reason[0].upper() + reason[1:]
         text = verifier.side.entry.source.text if verifier and verifier.side.entry else ""
-        if "differs" in reason and "side stream" not in reason and re.search(r"Stream\(|StreamCreate", text):
+        if (
+            "differs" in reason
+            and "side stream" not in reason
+            and re.search(r"\bStream\(|StreamCreate|StreamFromPool", text)
+        ):
             reason += ". Its side stream must wait for the current stream, and the current stream for it"
         failed = Check(name="outputs" if fault.verdict == "wrong" else "rules", status="failed", detail=reason)
         if verifier and verifier.task_verdict == "passed":
