@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from kopt_daemon.runner.extension.building import build
+from kopt_daemon.runner.extension.building import _lightened, build
 from kopt_daemon.runner.extension.recipe import Recipe, UnsureError
 from kopt_daemon.runner.extension.splitting import Halves
 
@@ -100,3 +100,19 @@ async def test_a_text_is_compiled_once_and_a_mistake_is_told_as_one(tmp_path):
     assert (await build(replace(RECIPE, cpp_flags=["-fPIC", "-DA=1"]), tmp_path)).library != first.library
     broken = await build(replace(RECIPE, cpp="int f() { return x; }"), tmp_path)
     assert broken.how == "failed" and "main.cpp:1" in broken.message
+
+
+@pytest.mark.parametrize(
+    ("text", "headers"),
+    [
+        ("#include <torch/extension.h>\ntorch::Tensor f();", ["types"]),
+        ("#include <torch/extension.h>\nPYBIND11_MODULE(m, m) {}", ["types", "pybind", "Exceptions"]),
+        ("#include <torch/extension.h>\nauto f = torch::nn::functional::relu;", []),
+        ("#define N 4\n#include <torch/extension.h>", []),
+        ("int f();", []),
+    ],
+)
+def test_host_code_gets_the_lightest_headers_that_mean_the_same(text, headers):
+    precompiled, code = _lightened(text)
+    assert [Path(line).stem for line in precompiled.splitlines()] == headers
+    assert code == (text.replace("#include <torch/extension.h>", "") if headers else text)

@@ -24,8 +24,11 @@ ResultT = TypeVar("ResultT")
 
 _LOCK_WAIT_S = 180
 _SHARED_NAME = "kopt_extension"
-_TORCH_HEADER = "torch/extension.h"
-_BEYOND_TYPES = re.compile(r"\b(py|pybind11|PYBIND11_\w+|NoGradGuard|torch::(nn|cuda|autograd|fft|special|jit))\b")
+_FULL_HEADER = re.compile(r"#\s*include\s*[<\"]torch/extension\.h[>\"]")
+_TENSORS = "#include <torch/types.h>\n"
+_BINDINGS = _TENSORS + "#include <torch/csrc/utils/pybind.h>\n#include <torch/csrc/Exceptions.h>\n"
+_BINDS = re.compile(r"\b(py|pybind11|PYBIND11_\w+)\b")
+_NEEDS_FULL_HEADER = re.compile(r"\b(NoGradGuard|TORCH_VERSION\w*|torch::(nn|cuda|autograd|fft|special|jit|python))\b")
 _LOOP = re.compile(r"\b(for|goto)\b|\bwhile\b(?!\s*\((0|false)\))")
 _OUTSIDE_FILE = re.compile(r"#\s*(include(_next)?|import|embed)\b\s*+(?![<\"][\w+-]+([./][\w+-]+)*[>\"])|\.incbin")
 _FIRST_ERROR = re.compile(r"^(\S*?)[(:](\d+)[):\d]*: (?:fatal |catastrophic )?error\b[^:]*: (.*)", re.MULTILINE)
@@ -123,32 +126,38 @@ class _Job:
     async def _host_object(self, name: str, text: str, flags: Sequence[str], prelude: str = "") -> Path:
         flags = [*_with_optimization(flags, text), NAME_MACRO + self._name]
         entry = self._entry(".o", prelude, text, *flags)
-        if not mark_used(entry):
-            self.compiled.add("host")
-            (self._folder / name).write_text(f'{prelude}#line 1 "{name}"\n{text}\n', "utf-8")
-            await self._run(
-                self._tools.cxx, *flags, *await self._precompiled(text, flags), "-c", name, "-o", f"{name}.o"
-            )
-            (self._folder / f"{name}.o").replace(entry)
-        return entry
+        if mark_used(entry):
+            return entry
+        self.compiled.add("host")
 
-    async def _precompiled(self, text: str, flags: Sequence[str]) -> list[str]:
-        """The flags that bring in PyTorch's header ready parsed, if the text includes it before anything of its own."""
-        opening = re.match(r"(\s*(#\s*include[^\n]*|//[^\n]*))*", text)
-        included = re.findall(r"[<\"](\S+)[>\"]", opening[0] if opening else "")
-        # One header serves both, unless that would let code build which lacks an include.
-        if _TORCH_HEADER not in included and ("torch/types.h" not in included or _BEYOND_TYPES.search(text)):
+        async def compile_with(headers: str, code: str) -> Path:
+            (self._folder / name).write_text(f'{prelude}#line 1 "{name}"\n{code}\n', "utf-8")
+            ready = await self._precompiled(headers, flags)
+            await self._run(self._tools.cxx, *flags, *ready, "-c", name, "-o", f"{name}.o")
+            return (self._folder / f"{name}.o").replace(entry)
+
+        headers, code = _lightened(text)
+        try:
+            return await compile_with(headers, code)
+        except CompileError:
+            if not headers or name != CPP_FILE:  # The host half has nvcc to fall back on.
+                raise
+        return await compile_with("", text)
+
+    async def _precompiled(self, headers: str, flags: Sequence[str]) -> list[str]:
+        """The flags that bring in these `#include` lines ready parsed."""
+        if not headers:
             return []
         # The compiler itself passes over a precompiled header that a macro would have changed.
         shared = [
             flag for flag in flags if not re.match(r"-[DU](?!TORCH_API|_GLIBCXX|PYBIND|NDEBUG)|-[Ww]|-std=", flag)
         ]
         shared += [flag for flag in flags if flag.startswith("-std=")][-1:]
-        header = self._entry(".h", *sorted(set(shared)))
+        header = self._entry(".h", headers, *sorted(set(shared)))
         compiled = header.with_suffix(".h.gch")
         async with _alone(header.with_suffix(".lock")):
             if not mark_used(header):
-                header.write_text(f"#include <{_TORCH_HEADER}>\n")
+                header.write_text(headers)
             if not mark_used(compiled):
                 await self._run(self._tools.cxx, *shared, "-x", "c++-header", str(header), "-o", compiled.name)
                 (self._folder / compiled.name).replace(compiled)
@@ -184,13 +193,13 @@ class _Job:
         name, flags = undefined[1], _with_optimization(self._tools.host_flags, "")
         if name in halves.names or name.startswith("gpu") or re.search(r"using\s+namespace", halves.host()):
             return False
-        includes = "".join(re.findall(r"^\s*#\s*include.*\n", halves.host(), re.MULTILINE))
+        headers, includes = _lightened("".join(re.findall(r"^\s*#\s*include.*\n", halves.host(), re.MULTILINE)))
         if re.search(r"(ATen|c10|THC)/.*\.cuh", self._recipe.cuda):
             return False
         (self._folder / "probe.cpp").write_text(f"{includes}#ifdef {name}\n#error\n#endif\nnamespace {name} {{}}\n")
         try:
             await self._run(
-                self._tools.cxx, *flags, *await self._precompiled(includes, flags), "-fsyntax-only", "probe.cpp"
+                self._tools.cxx, *flags, *await self._precompiled(headers, flags), "-fsyntax-only", "probe.cpp"
             )
         except CompileError:
             return False
@@ -236,8 +245,23 @@ def _of_unchanged_text(error: CompileError) -> CompileError:
     return MistakeError(str(error)) if is_sure else CompileError(str(error))
 
 
+def _lightened(text: str) -> tuple[str, str]:
+    """The part of PyTorch's headers that the text needs, and the text without its `#include` of them all.
+
+    Even when they are precompiled, all of them take four times as long as the tensors' alone.
+    """
+    opening = re.match(r"(\s*(#\s*include[^\n]*|//[^\n]*))*", text)
+    included = opening[0] if opening else ""
+    if not _NEEDS_FULL_HEADER.search(text):
+        if _FULL_HEADER.search(included):
+            return _BINDINGS if _BINDS.search(text) else _TENSORS, _FULL_HEADER.sub("", text)
+        if "<torch/types.h>" in included:
+            return _TENSORS, text
+    return "", text
+
+
 def _with_optimization(flags: Sequence[str], text: str) -> list[str]:
-    """Each level needs a precompiled header of its own, of 800 MB, and code without a loop gains next to nothing."""
+    """Each level needs a huge precompiled header of its own, and code without a loop gains next to nothing."""
     levels = [flag for flag in flags if re.fullmatch(r"-O[0-3s]?", flag)]
     optimized = levels[-1:] not in ([], ["-O0"]) and _LOOP.search(mask_literals(text))
     return [*(flag for flag in flags if flag not in levels), *(["-O3"] if optimized else [])]
