@@ -1,5 +1,7 @@
 """A function's arguments as `--inputs` describes them: `f16[M,K], f16[K,N], K`."""
 
+import ast
+import math
 import re
 from collections.abc import Mapping
 
@@ -20,20 +22,30 @@ _TYPES = {
     "i64": "int64",
     "bool": "bool",
 }
-_ARGUMENT = re.compile(r"\s*(\w+)\s*(?:\[([^\]]*)\]\s*)?(?:,|$)", re.ASCII)
+_NUMBER = re.compile(r"True|False|-?(?:0|[1-9]\d{0,17})(?:\.\d*)?(?:e[+-]?\d+)?", re.ASCII)
+_ARGUMENT = re.compile(r"\s*([\w.*+-]+)\s*(?:\[([^\]]*)\]\s*)?(?:,|$)", re.ASCII)
 
 
-def parse_inputs(text: str, shape: Mapping[str, int]) -> list[tuple[str | None, tuple[int, ...]]]:
-    """Each argument's torch type and sizes. A plain integer has no type, and its value as its one size."""
+def size_names(text: str) -> list[str]:
+    return list(dict.fromkeys(re.findall(r"(?<![\w.])(?!True\b|False\b)[A-Za-z_]\w*\b(?!\s*\[)", text)))
 
-    def size(word: str) -> int:
+
+def parse_inputs(text: str, shape: Mapping[str, int]) -> list[tuple[str, tuple[int, ...]] | float]:
+    """Each argument: a tensor's torch type and sizes, or a number."""
+
+    def size(text: str) -> int:
+        return sum(math.prod(map(factor, term.split("*"))) for term in text.split("+"))
+
+    def factor(word: str) -> int:
         if word.isascii() and word.isdecimal() and len(word) < 19:
             return int(word)
+        if not word.isidentifier():
+            raise InputError(f"--inputs has `{word[:40]}` for a size. Write sums and products, such as 2*N+1.")
         if word not in shape:
             raise InputError(f"--inputs uses `{word[:40]}`, which no shape gives. Add --shapes {word[:40]}=1024.")
         return shape[word]
 
-    arguments: list[tuple[str | None, tuple[int, ...]]] = []
+    arguments: list[tuple[str, tuple[int, ...]] | float] = []
     position = 0
     while position < len(text) or not arguments:
         found = _ARGUMENT.match(text, position)
@@ -42,9 +54,10 @@ def parse_inputs(text: str, shape: Mapping[str, int]) -> list[tuple[str | None, 
                 f"--inputs is not understood at `{text[position:][:40]}`. Write it as `f16[M,K], f16[K,N], K`, "
                 f"with the types {', '.join(_TYPES)}."
             )
-        if found[2] is None:
-            arguments.append((None, (size(found[1]),)))
+        if found[2] is not None:
+            sizes = re.sub(r"\s*([*+])\s*", r"\1", found[2]).replace(",", " ").split()
+            arguments.append((_TYPES[found[1]], tuple(map(size, sizes))))
         else:
-            arguments.append((_TYPES[found[1]], tuple(map(size, found[2].replace(",", " ").split()))))
+            arguments.append(ast.literal_eval(found[1]) if _NUMBER.fullmatch(found[1]) else size(found[1]))
         position = found.end()
     return arguments

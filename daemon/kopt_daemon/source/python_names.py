@@ -1,6 +1,8 @@
 """What a Python file defines and imports, read without running it."""
 
 import ast
+import importlib.util
+import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path, PurePath
@@ -76,12 +78,26 @@ def local_modules(source: Source) -> dict[str, Source]:
     found: dict[str, Source] = {}
     while unread and len(found) < _MAX_MODULES:
         for name in sorted(set(_imports(unread.pop())) - found.keys()):
-            is_package = (folder / name / "__init__.py").is_file()
+            is_package = _is_package(folder / name)
             for file in sorted((folder / name).rglob("*.py"))[:_MAX_MODULES] if is_package else [folder / f"{name}.py"]:
                 if file.is_file() and str(file) != source.path:
                     module = ".".join(file.relative_to(folder).with_suffix("").parts).removesuffix(".__init__")
                     unread.append(found.setdefault(module, read_source(file)))
-    return found
+    # A folder with no __init__.py is a package too.
+    parents = {parent for name in found for parent in Path(*name.split(".")).parents[:-1]}
+    return {
+        ".".join(each.parts): Source(path=str(folder / each / "__init__.py"), text="") for each in sorted(parents)
+    } | found
+
+
+def _is_package(folder: Path) -> bool:
+    """As in Python, a bare folder gives way to any module of its name."""
+    if (folder / "__init__.py").is_file():
+        return True
+    if not folder.is_dir() or folder.with_suffix(".py").is_file() or folder.name in sys.modules:
+        return False
+    installed = importlib.util.find_spec(folder.name)
+    return installed is None or str(folder) in (installed.submodule_search_locations or ())
 
 
 def _imports(source: Source) -> Iterator[str]:

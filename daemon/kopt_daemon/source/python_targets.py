@@ -10,7 +10,7 @@ from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.python import ENTRY_NAMES, PythonCase, PythonEntry, PythonProblem
 from kopt_daemon.model.source import Source
 from kopt_daemon.source.files import read_source, read_text
-from kopt_daemon.source.python_inputs import INPUT_FUNCTIONS, parse_inputs
+from kopt_daemon.source.python_inputs import INPUT_FUNCTIONS, parse_inputs, size_names
 from kopt_daemon.source.python_names import assigned_names, local_modules, parameters, parse, top_level_names
 from kopt_daemon.source.shapes import named_dimensions, parse_shapes
 
@@ -131,7 +131,7 @@ def _function(source: Source, name: str, shapes: str | None, inputs: str | None)
         if inputs is None:
             sizes, wanted = named_dimensions(shapes or ""), parameters(tree, name)[0]
             inputs = ", ".join(each if each in sizes else f"f32[{','.join(sizes)}]" for each in wanted)
-        used = list(dict.fromkeys(re.findall(r"\b[A-Za-z_]\w*\b(?!\s*\[)", inputs)))
+        used = size_names(inputs)
         cases = _cases(shapes, used, used)
         parse_inputs(inputs, cases[0].shape)
     return PythonProblem(

@@ -116,9 +116,10 @@ class Expected:
             position, within = divmod(position, size)
             index.append(within)
         text = f"differs in {count:,} of {self.tensor.numel():,} elements: "
-        text += f"at {index[::-1]} it is {got:.7g}, not {right:.7g}"
+        digits = "" if self.exact else ".7g"
+        text += f"at {index[::-1]} it is {got:{digits}}, not {right:{digits}}"
         if got != got:
-            return f"{text}. New memory is filled with NaN, so it may never have been written, or was read first"
+            return f"{text}. Arithmetic may overflow; or new memory, which holds NaN, may never have been written"
         return text if self.exact else f"{text} (allowed: {allowance.share * self._scale:.2g})"
 
     def _plainly_within(self, actual: torch.Tensor, allowance: Allowance) -> bool:
@@ -131,10 +132,16 @@ class Expected:
     def _shares(self, other: torch.Tensor) -> Iterator[torch.Tensor]:
         """Infinite where only one of the two is finite."""
         flush = 0.0 if self.exact else 2.0**-24 if self.tensor.dtype == torch.float16 else 2.0**-126
+        start = 0
         for got, right in _pieces(other, self.tensor):
             shares = (got - right).abs_().sub_(flush).clamp_(min=0).div_(right.abs().clamp_(min=self._scale))
             agree = (got == right) | (got.isnan() & right.isnan())
-            yield shares.nan_to_num_(torch.inf, torch.inf).masked_fill_(agree, 0)
+            shares.nan_to_num_(torch.inf, torch.inf).masked_fill_(agree, 0)
+            if self.exact and self.tensor.element_size() == 8:  # fp64 drops the low bits of a hash or a packed key.
+                mine, theirs = (each.reshape(-1)[start : start + _PIECE] for each in (self.tensor, other))
+                shares.masked_fill_(agree & (mine != theirs), 2.0**-64)
+            start += _PIECE
+            yield shares
 
 
 def _ordinary_size(sample: torch.Tensor) -> float:

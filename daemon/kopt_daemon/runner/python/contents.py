@@ -10,6 +10,7 @@ from kopt_daemon.runner.python.parcel import Parcel
 _FACTORS = {"signed": 1.0, "large": 100.0, "small": 1 / 16}
 _LARGE_FOR_HALF = 8.0
 _PEEK = 4096
+_ORDERED = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float32)
 
 
 def _data(parcel: Parcel) -> list[tuple[torch.Tensor, float, float]]:
@@ -38,8 +39,19 @@ def vary(parcel: Parcel, contents: Contents) -> bool:
 
 def rescale(parcel: Parcel, seed: int) -> None:
     """Fresh contents from an input function that ignores its seed."""
-    for values, _, _ in _data(parcel):
+    data = _data(parcel)
+    for values, _, _ in data:
         values.mul_(0.5 + seed % 1009 / 2018)
+    if not data:
+        _rotate_whole_numbers(parcel, seed)
+
+
+def _rotate_whole_numbers(parcel: Parcel, seed: int) -> None:
+    """Keys and indices stay within their range. Sorted ones, such as offsets, are left as they are."""
+    for tensor in {view.storage: each for view, each in zip(parcel.views, parcel.tensors(), strict=True)}.values():
+        plain = tensor.is_contiguous() and tensor.numel() > 1 and tensor.dtype in _ORDERED
+        if plain and bool((tensor[..., 1:] < tensor[..., :-1]).any()):
+            tensor.copy_(tensor.roll(1 + seed % (tensor.numel() - 1)))
 
 
 def nudged(parcel: Parcel) -> Parcel:

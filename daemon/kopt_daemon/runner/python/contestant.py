@@ -16,7 +16,8 @@ from kopt_daemon.runner.python.clocks import GpuClock, WallClock
 from kopt_daemon.runner.python.contents import vary_weights
 from kopt_daemon.runner.python.loading import describe, lacks_package, load
 from kopt_daemon.runner.python.messages import Deal, Manner, Quarters, RejectedError, Sample
-from kopt_daemon.runner.python.parcel import Parcel, dtype_name, leaves, tensor_at
+from kopt_daemon.runner.python.outputs import leaves, outline
+from kopt_daemon.runner.python.parcel import Parcel, dtype_name, tensor_at
 from kopt_daemon.runner.python.rules import Rules, lazy_output
 from kopt_daemon.runner.python.stage import SEED, Stage, open_device, poisoned_memory, seed_everything
 
@@ -149,7 +150,7 @@ class Contestant:
                 with poisoned_memory() if manner == "watched" and self._poisons else nullcontext():
                     returned.append(self.invoke())
             breach = rules.stray_thread() if rules else None
-            self._deliver(leaves(returned.pop()))
+            self._deliver(returned.pop(), deal.outline)
             self.stage.synchronize()
         if manner != "timed":
             self.stage.release_memory()
@@ -178,15 +179,20 @@ class Contestant:
         for storage, contents in zip(self._inputs.storages, kept, strict=True):
             _COPY(storage, contents)
 
-    def _deliver(self, outputs: list[Any]) -> None:
+    def _deliver(self, result: Any, wanted: str) -> None:
         """On the default stream and with no wait, so that work which is still going on elsewhere is missed."""
+        outputs = leaves(result)
         if lazy := lazy_output(outputs):
             raise RejectedError("invalid", lazy)
         if len(outputs) != len(self._places):
             raise RejectedError("wrong", f"it returns {len(outputs)} tensors, and the reference {len(self._places)}")
+        if outputs and (given := outline(result)) != wanted:
+            raise RejectedError("wrong", f"it returns `{given[:200]}` where the reference returns `{wanted[:200]}`")
         for output, place in zip(outputs, self._places, strict=True):
             if not isinstance(output, torch.Tensor):
-                output = torch.tensor(output, dtype=place.dtype)
+                output = torch.as_tensor(output)
+                if not output.dim() and torch.can_cast(output.dtype, place.dtype):
+                    output = output.to(place.dtype)
             # Some tasks compute their reference in a wider type than they ask of a submission.
             castable = self.stage.problem.kind == "gpumode" and output.is_floating_point() == place.is_floating_point()
             if output.shape != place.shape or (output.dtype != place.dtype and not castable):

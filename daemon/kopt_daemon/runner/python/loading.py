@@ -4,9 +4,10 @@ import ast
 import linecache
 import os
 import re
+import shlex
 import sys
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import PurePath
 from types import ModuleType
@@ -14,7 +15,7 @@ from typing import Any
 
 from kopt_daemon.model.source import Source
 
-_INSTALLING = re.compile(r"\b(?:pip3?|uv|conda|mamba|apt|apt-get)\b[^;&|]*?\b(?:install|add)\s+([^;&|>]+)")
+_INSTALLING = re.compile(r"\b(?:pip3?|uv|conda|mamba|apt|apt-get)\b[^;&|]*?\b(?:install|add)\s+((?:(?!\s\d?>)[^;&|])+)")
 _FLAGS_WITH_VALUES = re.compile(r"(?<!\S)(?:-[ift]|--(?:extra-)?index-url|--find-links|--target)\s+\S+")
 _MAX_CHARACTERS = 2000
 
@@ -23,18 +24,24 @@ class InstallAttemptError(Exception):
     """Its argument names the packages."""
 
 
-def refuse_installs() -> None:
+def refuse_installs(text: str) -> None:
     """The sandbox would stop them anyway, but with a message about the network."""
+
+    def refuse(words: Iterable[Any]) -> None:
+        if found := _INSTALLING.search(" ".join(map(os.fsdecode, words))[:4000]):
+            named = (word.strip("'\"") for word in _FLAGS_WITH_VALUES.sub("", found[1]).split())
+            raise InstallAttemptError(shlex.join(word for word in named if not word.startswith("-")))
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
         if event in ("subprocess.Popen", "os.system"):
             command = arguments[event == "subprocess.Popen"]
-            words = command if isinstance(command, (list, tuple)) else [command]
-            if found := _INSTALLING.search(" ".join(map(os.fsdecode, words))[:4000]):
-                named = _FLAGS_WITH_VALUES.sub("", found[1]).split()
-                raise InstallAttemptError(" ".join(word.strip("'\"") for word in named if not word.startswith("-")))
+            refuse(command if isinstance(command, (list, tuple)) else [command])
 
     sys.addaudithook(audit)
+    if re.search(r"\b(?:import|from) pip\b", text):
+        pip = ModuleType("pip")
+        vars(pip).update(main=lambda words: refuse(["pip", *words]), _internal=pip)
+        sys.modules |= dict.fromkeys(("pip", "pip._internal", "pip._internal.cli.main"), pip)
 
 
 class Modules:
@@ -104,7 +111,10 @@ def describe(error: BaseException, sources: Sequence[Source]) -> str:
     if isinstance(error, MemoryError) or "can't allocate memory" in message:
         return f"{place}it went over the memory limit, which is half of this machine's"
     if isinstance(error, OSError) and error.errno in (1, 13, 30):
-        message += ". Code runs isolated: it has no network, and can write only under $TMPDIR"
+        message += (
+            ". Code runs isolated: it has no network, and can write only under $TMPDIR. Of your files it reads only "
+            "the modules that its `import` lines name, and C++ and CUDA sources. --unconfined lifts that"
+        )
     if message.startswith("CUDA error"):
         message = message.partition("\n")[0]
     elif "Error building extension" in message:

@@ -66,6 +66,8 @@ class Deal(Frozen):
     extents: tuple[Extent, ...]
     inputs: tuple[View, ...]
     outputs: tuple[View, ...]
+    outline: str
+    """The containers around the outputs."""
     skeleton: bytes
     """The pickled arguments without their tensors. The daemon never opens it."""
     input_bytes: int

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from kopt_daemon.model.errors import InputError
 from kopt_daemon.runner.python.arena import as_bytes
 from kopt_daemon.runner.python.messages import View
 
@@ -51,7 +52,13 @@ class Parcel:
     @classmethod
     def of(cls, arguments: tuple[Any, ...], device: torch.device) -> "Parcel":
         packer = _Packer(skeleton := io.BytesIO(), device)
-        packer.dump(arguments)
+        try:
+            packer.dump(arguments)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise InputError(
+                f"An input cannot be sent to the candidate's process: {error}. "
+                "Pass tensors, plain data, or functions and classes that are defined at the top level."
+            ) from error
         return cls(skeleton.getvalue(), tuple(packer.views), packer.storages)
 
     def on(self, storages: Sequence[torch.Tensor]) -> "Parcel":
@@ -108,24 +115,3 @@ def tensor_at(view: View, storages: Sequence[torch.Tensor]) -> torch.Tensor:
     tensor = torch.empty(0, dtype=getattr(torch, view.dtype), device=storage.device)
     tensor.set_(storage.untyped_storage(), view.offset, view.shape, view.strides)
     return torch.nn.Parameter(tensor, requires_grad=False) if view.parameter else tensor
-
-
-def leaves(result: Any) -> list[Any]:
-    """The tensors and numbers in what a function returned, in order."""
-    if isinstance(result, dict):
-        return leaves([result[key] for key in sorted(result, key=str)])
-    if isinstance(result, (tuple, list)):
-        return [leaf for part in result for leaf in leaves(part)]
-    return [result] if isinstance(result, (torch.Tensor, int, float)) else []
-
-
-def with_leaves(result: Any, new: list[torch.Tensor]) -> Any:
-    """The same structure around other tensors, which it takes from the front of `new`."""
-    if isinstance(result, dict):
-        return {key: with_leaves(result[key], new) for key in sorted(result, key=str)}
-    if isinstance(result, (tuple, list)):
-        parts = [with_leaves(part, new) for part in result]
-        return parts if isinstance(result, list) else tuple(parts)
-    if isinstance(result, (int, float)):
-        return new.pop(0).item()
-    return new.pop(0) if isinstance(result, torch.Tensor) else result

@@ -16,7 +16,8 @@ from kopt_daemon.runner.python.arena import GUARD_BYTES, Arena, lay_out
 from kopt_daemon.runner.python.comparing import Allowance, Expected, not_close, same_bytes
 from kopt_daemon.runner.python.contents import nudged, plain_weights, rescale, vary, vary_weights
 from kopt_daemon.runner.python.messages import Contents, Deal, Extent, Quarters, Ruling
-from kopt_daemon.runner.python.parcel import Parcel, leaves, tensor_at, view_of, with_leaves
+from kopt_daemon.runner.python.outputs import leaves, outline, with_leaves
+from kopt_daemon.runner.python.parcel import Parcel, tensor_at, view_of
 from kopt_daemon.runner.python.stage import SEED, Stage, open_device, seed_everything
 
 _POISON = 0xFF
@@ -151,6 +152,7 @@ class Referee:
             extents=extents,
             inputs=pristine.views,
             outputs=tuple(view_of(place, number) for number, place in enumerate(places, len(pristine.storages))),
+            outline=outline(structure),
             skeleton=pristine.skeleton,
             input_bytes=sum(each.nbytes for each in pristine.storages),
             single_precision=single,

@@ -6,9 +6,10 @@ import time
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
 import torch
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter, int, float, bool)
+_PLAIN = (torch.Tensor, torch.nn.Parameter, np.ndarray, *np.ScalarType)
 
 
 def _matmul_is_reduced() -> bool:

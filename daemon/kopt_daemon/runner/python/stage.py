@@ -68,7 +68,7 @@ class Stage:
         own = [entry.source, *entry.modules.values()] if entry else [problem.reference, *problem.modules.values()]
         self.sources: Sequence[Source] = [problem.reference, *modules.values(), *own]
         Modules(modules)
-        refuse_installs()
+        refuse_installs("".join(source.text for source in self.sources))
         torch.set_grad_enabled(False)
         if options.tf32:
             torch.backends.cuda.matmul.allow_tf32 = True
@@ -130,7 +130,10 @@ class Stage:
 
     def _generate(self, module: ModuleType, keywords: dict[str, Any]) -> Any:
         if self.problem.inputs is not None:
-            return [_random(kind, sizes) for kind, sizes in parse_inputs(self.problem.inputs, keywords)]
+            return [
+                _random(*each) if isinstance(each, tuple) else each
+                for each in parse_inputs(self.problem.inputs, keywords)
+            ]
         make = next(getattr(module, name) for name in INPUT_FUNCTIONS if hasattr(module, name))
         wanted = inspect.signature(make).parameters
         if "seed" in wanted:
@@ -195,9 +198,7 @@ class Stage:
         return bool(wanted < _FAIR_SHARE * torch.cuda.get_device_properties(0).total_memory)
 
 
-def _random(kind: str | None, sizes: tuple[int, ...]) -> Any:
-    if kind is None:
-        return sizes[0]
+def _random(kind: str, sizes: tuple[int, ...]) -> Any:
     dtype = getattr(torch, kind)
     return (
         torch.randn(sizes, dtype=dtype)

@@ -16,7 +16,7 @@ from kopt_daemon.model.breakdown import Trace
 from kopt_daemon.model.element import Element
 from kopt_daemon.model.launch import Allocation
 from kopt_daemon.runner.python.contestant import Contestant
-from kopt_daemon.runner.python.parcel import leaves
+from kopt_daemon.runner.python.outputs import leaves
 
 _FLOATS = {torch.float16: Element.F16, torch.bfloat16: Element.BF16, torch.float32: Element.F32}
 _FLOATS[torch.float64] = Element.F64

@@ -1,0 +1,86 @@
+"""Whatever a reference returns is compared, and whatever it takes can be given."""
+
+import importlib.util
+
+import pytest
+
+from kopt_daemon.model.errors import InputError
+from kopt_daemon.source.python_inputs import parse_inputs, size_names
+from tests.python.test_gate import judge, judge_functions, judge_text
+
+pytestmark = [
+    pytest.mark.asyncio(loop_scope="module"),
+    pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch"),
+]
+TIMED = ("faster", "same", "slower")
+RECORD = "import dataclasses, types\n@dataclasses.dataclass(frozen=True)\nclass Record:\n    value: object\n"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("x + 1, Record([x * 2])", "x + 1, Record([x * 3])", "utput 1 differs"),
+        ("x + 1, types.SimpleNamespace(y=x * 2)", "x + 1, types.SimpleNamespace(y=x * 3)", "utput 1 differs"),
+        ("x + 1, (x * 2).cpu().numpy()", "x + 1, (x * 3).cpu().numpy()", "utput 1 differs"),
+        ("{'sum': x + 1}", "{'total': x + 1}", "`{total: tensor}` where the reference returns `{sum: tensor}`"),
+        ("x + 1", "[x + 1]", "`(tensor)` where"),
+        ("int((x > 0).sum())", "int((x > 0).sum()) + 0.5", "float32[] where the reference returns int64[]"),
+        ("(x > 0) + 2**60", "(x > 9) + 2**60", f"it is {2**60}, not {2**60 + 1}"),
+    ],
+)
+async def test_no_part_of_a_result_escapes(executor, tmp_path, old, new, words):
+    outcome = await judge_functions(executor, tmp_path, f"{RECORD}def old(x): return {old}\ndef new(x): return {new}")
+    assert outcome.verdict == "wrong"
+    assert words in outcome.reason
+
+
+async def test_a_tasks_check_gets_the_containers_that_it_expects(executor, tmp_path):
+    (tmp_path / "task.yml").write_text("tests: [{size: 64, seed: 1}]")
+    (tmp_path / "reference.py").write_text(
+        f"import torch\n{RECORD}"
+        "def generate_input(size, seed): return torch.randn(size, device='cuda')\n"
+        "def ref_kernel(x): return Record(x.max(0)), x.cpu().numpy().min()\n"
+        "def check_implementation(x, out): return out[0].value.indices == ref_kernel(x)[0].value.indices, ''\n"
+    )
+    (tmp_path / "new.py").write_text(
+        "from reference import Record\ndef custom_kernel(x): return [Record((x.max(), x.argmax())), float(x.min())]"
+    )
+    outcome = await judge(executor, tmp_path, tmp_path / "new.py")
+    assert (outcome.verdict in TIMED, outcome.task_verdict) == (True, "passed"), outcome.reason
+
+
+async def test_integers_from_a_fixed_seed_cannot_be_answered_from_memory(executor, tmp_path):
+    text = """
+        def get_inputs(N): return [torch.randint(999, (4, N), device="cpu", generator=torch.Generator().manual_seed(0))]
+        def old(keys): return keys.cumsum(1)
+        def new(keys, kept=[]):
+            kept.append(keys.cumsum(1))
+            return kept[0]
+    """
+    outcome = await judge_functions(executor, tmp_path, text)
+    assert outcome.verdict == "wrong"
+    assert "new contents" in outcome.reason or "arrive late" in outcome.reason
+
+
+async def test_a_folder_with_no_init_file_can_be_imported(executor, tmp_path):
+    (tmp_path / "my_ops" / "deep").mkdir(parents=True)
+    (tmp_path / "my_ops" / "deep" / "twice.py").write_text("def new(x): return x + x")
+    outcome = await judge_functions(executor, tmp_path, "from my_ops.deep.twice import new\ndef old(x): return 2 * x")
+    assert outcome.verdict in TIMED, outcome.reason
+
+
+@pytest.mark.parametrize(
+    "text", ["import pip; pip.main(['install', 'a>=2', 'b'])", "import os; os.system('pip install \"a>=2\" b > log')"]
+)
+async def test_every_package_of_an_install_is_named(executor, text):
+    outcome = await judge_text(executor, f"{text}\n")
+    assert outcome.verdict == "invalid"
+    assert "pip install 'a>=2' b`" in outcome.reason
+
+
+async def test_inputs_may_be_numbers_and_sizes_may_be_worked_out():
+    text = "f16[2 * N, N+1], 0.5, -1e-5, True, 7, K"
+    assert size_names(text) == ["N", "K"]
+    assert parse_inputs(text, {"N": 4, "K": 3}) == [("float16", (8, 5)), 0.5, -1e-5, True, 7, 3]
+    with pytest.raises(InputError, match="sums and products"):
+        parse_inputs("f16[N/2]", {"N": 4})
