@@ -4,8 +4,10 @@ import importlib.util
 
 import pytest
 
-from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.errors import InputError, UnavailableError
+from kopt_daemon.model.source import Source
 from kopt_daemon.source.python_inputs import parse_inputs, size_names
+from kopt_daemon.source.python_names import declared_kernel, parse
 from tests.python.test_gate import judge, judge_functions, judge_text
 
 pytestmark = [
@@ -84,3 +86,30 @@ async def test_inputs_may_be_numbers_and_sizes_may_be_worked_out():
     assert parse_inputs(text, {"N": 4, "K": 3}) == [("float16", (8, 5)), 0.5, -1e-5, True, 7, 3]
     with pytest.raises(InputError, match="sums and products"):
         parse_inputs("f16[N/2]", {"N": 4})
+
+
+@pytest.mark.parametrize(
+    ("new", "right"),
+    [("(x * (1 / 0.039)).round()", True), ("(x / 0.039 + 0.01).round()", False), ("spoiled(x / 0.039)", False)],
+)
+async def test_a_quantizer_may_round_a_boundary_the_other_way(executor, tmp_path, new, right):
+    text = f"""
+        def spoiled(x): return torch.cat([x[:-1].round(), x[-1:].round() + 2])
+        def old(x): return (x / 0.039).round().int()
+        def new(x): return {new}.int()
+    """
+    outcome = await judge_functions(executor, tmp_path, text, "N=400000")
+    assert (outcome.verdict in TIMED) == right, outcome.reason
+
+
+@pytest.mark.parametrize("guard", ["assert x.is_cuda", "if x.device.type != 'cuda':\n        raise ValueError('no')"])
+async def test_asking_for_a_gpu_is_no_fault(executor, tmp_path, guard):
+    if executor.facts.is_gpu:
+        pytest.skip("the guard passes")
+    with pytest.raises(UnavailableError, match="Use a GPU"):
+        await judge_functions(executor, tmp_path, f"def old(x): return -x\ndef new(x):\n    {guard}\n    return -x")
+
+
+@pytest.mark.parametrize("text", ["from triton import jit\n@jit", "import triton as t, re\nre.compile('a')\n@t.jit"])
+async def test_a_kernel_is_seen_under_any_import(text):
+    assert declared_kernel(parse(Source(path="a.py", text=f"{text}\ndef decoy(): pass"))) == "the kernel `decoy`"

@@ -109,7 +109,8 @@ class _Batch:
 
         results = await asyncio.gather(*map(attempt, paths))
         if len(self.errors) == len(paths):
-            raise self.errors[0]
+            # What the machine lacks comes before one file's fault.
+            raise min(self.errors, key=lambda error: isinstance(error, InputError))
         data = {
             "folder": self.suite.folder,
             "problems": [result.model_dump(mode="json") for result in results],

@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.source import Source
 from kopt_daemon.source.files import read_source
 
+ASKS_FOR_CUDA = re.compile(r"""is_available|\.type\s*(?:[=!]=|(?:not )?in)\s*[(\[{]?['"]cuda""")
 _MAX_MODULES = 200
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
@@ -60,13 +62,24 @@ def parameters(tree: ast.Module, function: str) -> tuple[list[str], list[str]]:
 
 def declared_kernel(tree: ast.Module) -> str | None:
     """The first kernel or extension that the file defines, if every launch of one could be counted."""
-    words = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    attributes = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+    words = {node.attr for node in attributes if not (isinstance(node.value, ast.Name) and node.value.id == "re")}
     if words & {"compile", "warmup", "CDLL", "ops", "triton_op"}:
         return None
+    imported = {
+        alias.asname or alias.name: f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
+        for node in ast.walk(tree)
+        if isinstance(node, (ast.Import, ast.ImportFrom))
+        for alias in node.names
+    }
+
+    def spelled_out(node: ast.expr) -> str:
+        return re.sub(r"^\w+", lambda first: imported.get(first[0], first[0]), ast.unparse(node))
+
     for node in ast.walk(tree):
-        if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] == "load_inline":
+        if isinstance(node, ast.Call) and spelled_out(node.func).rpartition(".")[2] == "load_inline":
             return f"the extension of line {node.lineno}"
-        decorators = map(ast.unparse, node.decorator_list) if isinstance(node, ast.FunctionDef) else ()
+        decorators = map(spelled_out, node.decorator_list) if isinstance(node, ast.FunctionDef) else ()
         if any(each.startswith(("triton.jit", "tilelang.jit")) for each in decorators):
             return f"the kernel `{getattr(node, 'name', '')}`"
     return None

@@ -12,7 +12,7 @@ _PIECE = 1 << 26
 _SAMPLE = 1 << 16
 _OUTLIER_GAP = 4096.0
 _JUMP = 0.01
-_RARE = 0.01
+_RARE, _RARE_STEPS = 0.01, 0.001
 _FEW_ELEMENTS = 4096
 _FP32_EPSILON = 2.0**-23
 
@@ -22,9 +22,11 @@ class Allowance:
     share: float = 0.0
     spare: int = 0
     """How many elements may be further off, because the reference's own jump when it is rounded otherwise."""
+    steps: int = 0
+    """How many integers may be off by one, because they are rounded from values that lie on a boundary."""
 
     def __or__(self, other: "Allowance") -> "Allowance":
-        return Allowance(max(self.share, other.share), max(self.spare, other.spare))
+        return Allowance(max(self.share, other.share), max(self.spare, other.spare), max(self.steps, other.steps))
 
 
 def _pieces(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
@@ -93,6 +95,19 @@ class Expected:
             return Allowance(0.0 if self.exact else factor * smooth, 4 * jumps)
         return None if truth else Allowance(0.0 if self.exact else min(factor, 8) * widest)
 
+    def allowance_for_steps(self, other: torch.Tensor) -> Allowance:
+        """From a run on inputs a little way off. Empty unless that moves integers by one, as in a quantizer."""
+        return Allowance(steps=min(4 * self._steps(other), int(_RARE_STEPS * self.tensor.numel())))
+
+    def _steps(self, other: torch.Tensor) -> int:
+        """How many elements are off by one. 0 if any is further off."""
+        count = 0
+        for got, right in _pieces(other, self.tensor):
+            if float((gaps := (got - right).abs()).max()) > 1:
+                return 0
+            count += int(gaps.count_nonzero())
+        return count
+
     @property
     def is_small(self) -> bool:
         """So few elements may all be close to the truth by luck."""
@@ -107,7 +122,7 @@ class Expected:
             if (value := float(shares.max())) > worst:
                 worst, position = value, start + int(shares.argmax())
             start += shares.numel()
-        if count <= allowance.spare:
+        if count <= allowance.spare or (count <= allowance.steps and self._steps(actual)):
             return None
         position //= 2 if self.tensor.is_complex() else 1
         got, right = (each.reshape(-1)[position].item() for each in (actual, self.tensor))

@@ -54,11 +54,12 @@ def _rotate_whole_numbers(parcel: Parcel, seed: int) -> None:
             tensor.copy_(tensor.roll(1 + seed % (tensor.numel() - 1)))
 
 
-def nudged(parcel: Parcel) -> Parcel:
-    """A copy in which each value is a rounding away."""
+def nudged(parcel: Parcel, least: float = 0.0) -> Parcel:
+    """A copy in which each value is a rounding away, or up to the share `least` if that is more."""
     copy = parcel.copy()
     for values, _, _ in _data(copy):
-        values.addcmul_(values, torch.empty_like(values).uniform_(-1, 1), value=torch.finfo(values.dtype).eps)
+        share = max(torch.finfo(values.dtype).eps, least)
+        values.addcmul_(values, torch.empty_like(values).uniform_(-1, 1), value=share)
     return copy
 
 

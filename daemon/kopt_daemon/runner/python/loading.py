@@ -124,4 +124,5 @@ def describe(error: BaseException, sources: Sequence[Source]) -> str:
         message += f"\n{type(error.__cause__).__name__}: {error.__cause__}"
     if len(message) > _MAX_CHARACTERS:
         message = f"{message[: _MAX_CHARACTERS // 4]} … {message[-_MAX_CHARACTERS * 3 // 4 :]}"
-    return f"{place}{type(error).__name__}: {message.removesuffix('.')}"
+    message = message.removesuffix(".") or (frames[-1].line or "" if frames else "")
+    return f"{place}{type(error).__name__}: {message}".removesuffix(": ")

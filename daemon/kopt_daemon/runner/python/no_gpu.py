@@ -1,12 +1,16 @@
 """Lets code that names `cuda` run on the CPU device, as every GPU MODE task does."""
 
+import linecache
 import re
 import sys
+import traceback
 from collections.abc import Callable, Collection
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+
+from kopt_daemon.source.python_names import ASKS_FOR_CUDA
 
 _NO_DRIVER = re.compile(r"not compiled with CUDA|No CUDA GPUs|no NVIDIA driver|0 active drivers|dummy base class")
 _NOT_INTERPRETED = re.compile(r"libdevice|inline_asm|tl\.extra")
@@ -18,7 +22,19 @@ def wants_gpu(error: BaseException, text: str) -> bool:
     """Whether an error on the CPU device may say nothing about the code that raised it."""
     in_interpreter = type(error).__name__ == "InterpreterError"
     lacking = "NotImplementedError" in str(error) or _NOT_INTERPRETED.search(text)
-    return bool(_NO_DRIVER.search(str(error)) or (in_interpreter and lacking))
+    return bool(_NO_DRIVER.search(str(error)) or (in_interpreter and lacking) or _insists_on_cuda(error, text))
+
+
+def _insists_on_cuda(error: BaseException, text: str) -> bool:
+    """The error comes from an `assert`, or an `if` and `raise`, that asks for a GPU."""
+    if not (frames := traceback.extract_tb(error.__traceback__)):
+        return False
+    line = frames[-1].line or ""
+    if line.startswith("raise"):
+        line = linecache.getline(frames[-1].filename, (frames[-1].lineno or 0) - 1)
+    # Beside Triton and TileLang kernels `is_cuda` is true, so it is not what failed.
+    asks = ASKS_FOR_CUDA.search(line) or ("is_cuda" in line and not re.search("triton|tilelang", text))
+    return bool(asks and line.lstrip().startswith(("assert", "if ")))
 
 
 def _on_cpu(value: Any) -> Any:

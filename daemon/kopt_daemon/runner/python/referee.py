@@ -5,6 +5,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,7 @@ from kopt_daemon.runner.python.stage import SEED, Stage, open_device, seed_every
 
 _POISON = 0xFF
 _NUDGES = 2
+_BOUNDARY_WIDTH = 2.0**-17
 _LARGE_BYTES = 1 << 30
 
 
@@ -236,7 +238,7 @@ class Referee:
         def widen(make: Callable[[], Parcel], function: Callable[[], Any], numbers: set[int], truth: bool) -> set[int]:
             try:
                 parcel = make()
-                outputs = self._answer(function(), parcel)[1] + [parcel.tensors()[each] for each in played.written]
+                outputs = self._rerun(played, function(), parcel)
                 found = {n: played.expected[n].allowance_from(outputs[n], truth=truth) for n in numbers}
             except Exception:  # It has no fp64 form, or that does not fit.
                 return set()
@@ -256,6 +258,15 @@ class Referee:
             for turn in range(_NUDGES):
                 seed_everything(turn)
                 widen(lambda: nudged(played.pristine), lambda: self._reference, unsure, False)
+        if integers := [n for n, each in enumerate(played.expected) if each.exact]:
+            with suppress(Exception):
+                outputs = self._rerun(played, self._reference, nudged(played.pristine, _BOUNDARY_WIDTH))
+                for number in integers:
+                    key, found = (played.contents, number), played.expected[number].allowance_for_steps(outputs[number])
+                    self._learned[key] = found | self._learned.get(key, found)
+
+    def _rerun(self, played: _Round, function: Callable[..., Any], parcel: Parcel) -> list[torch.Tensor]:
+        return self._answer(function, parcel)[1] + [parcel.tensors()[each] for each in played.written]
 
     def _in_double(self) -> Any:
         is_model = isinstance(self._reference, torch.nn.Module)

@@ -212,7 +212,7 @@ class PythonTrial:
 
     def _rejected(self, fault: RejectedError, verifier: Verifier | None) -> Outcome:
         reason = str(fault)
-        if reason.startswith(("it ", "its ", "at ", "with ", "on ", "the ", "a ", "once ")):
+        if reason.startswith(("it ", "its ", "at ", "with ", "on ", "the ", "a ", "once ", "output ")):
             reason = reason[0].upper() + reason[1:]
         text = verifier.side.entry.source.text if verifier and verifier.side.entry else ""
         if (

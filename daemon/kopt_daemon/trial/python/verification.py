@@ -8,7 +8,7 @@ from kopt_daemon.model.outcome import Check
 from kopt_daemon.model.python import ENTRY_NAMES, PythonCase
 from kopt_daemon.model.wording import counted
 from kopt_daemon.runner.python.messages import Contents, Manner, RejectedError, Ruling, Sample
-from kopt_daemon.source.python_names import declared_kernel, parse, top_level_names
+from kopt_daemon.source.python_names import ASKS_FOR_CUDA, declared_kernel, parse, top_level_names
 from kopt_daemon.trial.python.match import Match, Side
 
 _HARDER: tuple[Contents, ...] = ("signed", "large", "small")
@@ -116,7 +116,7 @@ class Verifier:
             raise RejectedError("invalid", f"it falls back on PyTorch, because its own kernel fails: {last.swallowed}")
         # A file with several functions to choose from may hold kernels for the others.
         if entry.name in ENTRY_NAMES.values() and (kernel := declared_kernel(parse(entry.source))):
-            if not self.match.facts.is_gpu and "is_available" in entry.source.text:
+            if not self.match.facts.is_gpu and ASKS_FOR_CUDA.search(entry.source.text):
                 raise UnavailableError(f"With no GPU the candidate never launches {kernel}. Run it on a GPU.")
             raise RejectedError(
                 "invalid", f"it falls back on PyTorch, and never launches {kernel}. Call it, or remove it"
