@@ -98,7 +98,9 @@ class PythonTrial:
                     return self._untimed(self._verifiers[after])
                 rows = await self._measure(match, self._epsilon)
                 ratio = self._ratio(rows, before, after)
-                if decide(ratio, self._epsilon) == "faster" and ratio.low < _NARROW_WIN and not self._options.screening:
+                # A busy machine can move the wall clock by any factor.
+                is_doubtful = ratio.low < _NARROW_WIN or not match.facts.is_gpu
+                if decide(ratio, self._epsilon) == "faster" and is_doubtful and not self._options.screening:
                     # The first measurement was selected for being good, so the second is the one reported.
                     rows = await self._measure(match, self._epsilon)
                     held = decide(self._ratio(rows, before, after), self._epsilon) == "faster"
