@@ -60,8 +60,8 @@ class KernelState:
     history: tuple[Measurement, ...] = ()
     search: Search | None = None
     job: Job | None = None
-    lenses: tuple[Site, list[tuple[str, str]], bytes] | None = None
-    """The last ones sent: for which version, their titles and commands, and their JSON."""
+    lenses: tuple[tuple[object, ...], bytes] | None = None
+    """The last ones sent: what they were made from, and their JSON."""
 
 
 @dataclass(eq=False)

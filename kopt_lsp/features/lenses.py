@@ -1,5 +1,7 @@
 """The line above each kernel."""
 
+import operator
+
 from lsprotocol import types
 
 from kopt_daemon.report.words import format_verdict
@@ -25,14 +27,14 @@ def register(server: KoptServer) -> None:
 
 def _lenses(view: KernelView) -> bytes:
     """A large file has over a thousand lenses and is asked for them at every change, so each kernel keeps its last."""
-    site, wanted = view.site, entries(view)
-    if view.state.lenses is None or view.state.lenses[:2] != (site, wanted):
-        start = site.snapshot.index.position(site.span.start)
-        made = [
-            types.CodeLens(types.Range(start, start), commands.command(title, name, site)) for title, name in wanted
-        ]
-        view.state.lenses = (site, wanted, encode_items(made))
-    return view.state.lenses[2]
+    site, state = view.site, view.state
+    # All that `entries` reads. Each is replaced, never changed, so identity tells whether the lenses still hold.
+    basis = (site, state.job, state.timed, state.diagnosis, state.review, state.report, view.offer)
+    if state.lenses is None or not all(map(operator.is_, state.lenses[0], basis)):
+        place = types.Range(start := site.snapshot.index.position(site.span.start), start)
+        made = [types.CodeLens(place, commands.command(title, name, site)) for title, name in entries(view)]
+        state.lenses = (basis, encode_items(made))
+    return state.lenses[1]
 
 
 def entries(view: KernelView) -> list[tuple[str, str]]:
