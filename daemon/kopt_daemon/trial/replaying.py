@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,11 @@ from kopt_daemon.toolchain.sanitizer import SanitizerTool, sanitize
 
 Runs = Sequence[tuple[Binary, Sequence[Case]]]
 _SANITIZER_SECONDS = 120.0
+_GROUP_BARRIER = re.compile(r"\bbar(?:rier)?(?:\.cta)?\.(?:sync|arrive)\S*\s+[%\w]+\s*,")
+_UNEVEN_BARRIERS = (
+    ". racecheck also reports races across a __syncthreads when groups of warps have passed their named barriers a "
+    "different number of times. Give every group the same number, or use __syncthreads alone"
+)
 
 
 @contextmanager
@@ -38,6 +44,12 @@ async def run_sanitizers(facts: DeviceFacts, candidate: Runs, original: Runs) ->
         result = await run(tool, candidate)
         if result.status == "failed" and (before := await run(tool, original)).status == "failed":
             return Check(name=tool, status="not run", detail=f"the original fails it too: {before.detail}")
+        if tool == "racecheck" and result.status == "failed" and _has_group_barriers(candidate):
+            return result.model_copy(update={"detail": result.detail + _UNEVEN_BARRIERS})
         return result
 
     return await asyncio.gather(*map(check, get_args(SanitizerTool)))
+
+
+def _has_group_barriers(runs: Runs) -> bool:
+    return any(_GROUP_BARRIER.search(binary.ptx) for binary, _ in runs)
