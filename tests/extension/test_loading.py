@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks.extension_builds import builds
 from kopt_daemon.toolchain.process import find_tool
+from kopt_daemon.toolchain.toolkit import include_folders
 
 HERE = Path(__file__).parent
 SOURCE = """\
@@ -31,8 +32,8 @@ def test_each_edit_compiles_its_own_part_and_the_launch_reaches_the_runtime(tmp_
     pytest.importorskip("torch")
     libraries = tmp_path / "cuda" / "lib64"
     libraries.mkdir(parents=True)
-    for part in ("bin", "include"):
-        (tmp_path / "cuda" / part).symlink_to(Path(find_tool("nvcc")).resolve().parents[1] / part)
+    (tmp_path / "cuda" / "bin").symlink_to(Path(find_tool("nvcc")).resolve().parent)
+    (tmp_path / "cuda" / "include").symlink_to(include_folders()[0])
     for name, source in (("cudart", HERE / "mock_runtime.cpp"), ("c10_cuda", os.devnull), ("torch_cuda", os.devnull)):
         subprocess.run(["g++", "-shared", "-fPIC", "-x", "c++", source, "-o", libraries / f"lib{name}.so"], check=True)
     edits = [

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from kopt_daemon.runner.extension.recipe import Recipe, UnsureError
 from kopt_daemon.toolchain.process import find_tool
+from kopt_daemon.toolchain.toolkit import include_folders
 
 NAME_MACRO = "-DTORCH_EXTENSION_NAME="
 
@@ -55,7 +56,8 @@ def installed_folders() -> list[Path]:
     folders = [Path(sysconfig.get_path("include", scheme="posix_prefix"))]
     folders += map(Path, (torch.submodule_search_locations or ()) if torch else ())
     folders += [Path(nvcc).parents[1], Path(nvcc).resolve().parents[1]] if nvcc else []
-    return [folder.resolve() for folder in folders]
+    folders += [headers.parent for headers in include_folders()]  # nvcc may be a wrapper, far from its toolkit.
+    return list(dict.fromkeys(folder.resolve() for folder in folders))
 
 
 def toolset_for(recipe: Recipe) -> Toolset:
