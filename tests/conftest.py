@@ -2,9 +2,14 @@ import os
 
 import pytest
 import pytest_asyncio
+from hypothesis import settings
 
 from benchmarks.harness import open_device
 from kopt_daemon.store.store import Store
+
+# A commit passes or fails the same way each time. `--hypothesis-profile default` explores new examples.
+settings.register_profile("repeatable", derandomize=True)
+settings.load_profile("repeatable")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from kopt_daemon.model.source import Source
@@ -49,6 +49,7 @@ def test_the_intact_code_gives_a_launcher():
 
 @settings(deadline=None, max_examples=200)
 @given(st.dictionaries(PLACES, st.sampled_from(["", *sorted(set(HOST))]), max_size=4))
+@example({41: ""})
 def test_damaged_code_gives_a_closed_launcher_or_a_reason(damage):
     for entry in entries(damage.get(index, word) for index, word in enumerate(HOST)):
         assert not SYMBOL.search(entry) and "= None" not in entry

@@ -188,7 +188,7 @@ class Walk:
 
     def _simple(self, text: str, role: Role) -> None:
         if alias := _ALIAS.fullmatch(text):
-            self.names.types[alias["name"] or alias["new"]] = self.names.translate(alias["type"] or alias["old"])
+            self.names.types[alias["name"] or alias["new"]] = self.names.translate(alias["type"] or alias["old"] or "")
             return
         if enumeration := _ENUMERATION.fullmatch(text):
             for name, _, value in (item.partition("=") for item in split_list(enumeration[1]) if "=" in item):
