@@ -5,7 +5,8 @@ import pytest
 
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.source import FileChange
-from kopt_daemon.source.files import MAX_SOURCE_BYTES, read_source, write_changes
+from kopt_daemon.source.decoding import MAX_SOURCE_BYTES
+from kopt_daemon.source.files import read_source, write_changes
 
 
 @pytest.mark.parametrize(

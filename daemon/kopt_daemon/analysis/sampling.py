@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from kopt_daemon.model.outcome import Aggregator
+from kopt_daemon.model.choices import Aggregator
 
 MIN_ROUNDS = 6
 """The fewest samples whose range holds the median with 95% confidence."""

@@ -45,6 +45,8 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
 
     for add_group in (_add_inspection, _add_search, _add_drafting, _add_store, _add_operations, _add_cluster):
         add_group(add)
+        if arguments and arguments[0] in commands.choices:
+            break  # The whole grammar takes 10 ms to build.
     options = parser.parse_args(arguments)
     if options.run_command is None:
         parser.error(f"name a command: {', '.join(commands.choices)}")
@@ -114,7 +116,7 @@ def _add_search(add: _AddCommand) -> None:
     optimize.add_argument("--for-gpu", metavar="'H100, Triton 3.6'", help="write Python for a GPU that is elsewhere")
     optimize.add_argument("--fresh", action="store_true", help="start a folder of problems over")
 
-    sweep = add("sweep", "sweep:sweep", "check and time every combination of the constants that you name")
+    sweep = add("sweep", "search:optimize", "check and time every combination of the constants that you name")
     _kernel_flags(sweep)
     _shape_flags(sweep)
     for flag, name, value, summary in (

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kopt_daemon.cli.command import Answer, Session
+from kopt_daemon.cli.inputs import setting_flags
 from kopt_daemon.executors.cluster.extra import require_extra
 from kopt_daemon.model.cache import cache_limit
 from kopt_daemon.model.errors import InputError
@@ -16,7 +17,7 @@ from kopt_daemon.service.settings import load_cluster_host
 
 
 async def certificates(session: Session) -> Answer:
-    cluster, _ = load_cluster_host(session.flags())
+    cluster, _ = load_cluster_host(setting_flags(session.options))
     if not cluster.encrypted:
         raise InputError("A tcp:// address uses no certificates. Write it as HOST or HOST:PORT.")
     require_extra("cryptography")
@@ -33,7 +34,7 @@ async def certificates(session: Session) -> Answer:
 
 
 async def scheduler(session: Session) -> None:
-    cluster, _ = load_cluster_host(session.flags())
+    cluster, _ = load_cluster_host(setting_flags(session.options))
     require_extra()
     from kopt_daemon.executors.cluster.nodes import run_scheduler
 
@@ -41,7 +42,7 @@ async def scheduler(session: Session) -> None:
 
 
 async def worker(session: Session) -> None:
-    cluster, device = load_cluster_host(session.flags())
+    cluster, device = load_cluster_host(setting_flags(session.options))
     cache_limit()
     require_extra()
     from kopt_daemon.executors.cluster.nodes import run_workers

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+from kopt_daemon.cli.inputs import plain_path, settings_for
 from kopt_daemon.model.events import Report
 from kopt_daemon.model.settings import Settings
 from kopt_daemon.model.source import Source
 from kopt_daemon.service.client import DaemonClient
+from kopt_daemon.service.framing import Json
 from kopt_daemon.service.protocol import KernelRequest, Request, ResultT
-from kopt_daemon.service.settings import load_settings
 from kopt_daemon.source.embedded.heading import is_python, is_view
 from kopt_daemon.source.files import read_source
 
@@ -33,6 +34,8 @@ class Session:
     options: Namespace
     client: DaemonClient
     report: Report
+    fields: Json | None
+    """Those of the command's request about CUDA kernels, from `kernel_request`."""
 
     async def run(self) -> Answer | None:
         module, _, function = self.options.run_command.partition(":")
@@ -46,31 +49,9 @@ class Session:
             return cast(ResultT, await call_on_strings(request, self.call))
         return await self.client.call(request, self.report)
 
-    def flags(self) -> dict[str, object]:
-        """The settings that flags override."""
-        given = {name: value for name, value in vars(self.options).items() if name.isupper() and value is not None}
-        # A command that asks no model is not held up by a model's settings.
-        return given if "LLM_PROVIDER" in self.options else given | {"LLM_PROVIDER": "none"}
-
     def settings(self, folder: Path, overrides: dict[str, object] | None = None) -> tuple[Settings, str | None]:
-        settings, key = load_settings(folder, self.flags() | (overrides or {}), fallback=Path.cwd())
-        includes = [f"-I{Path(each).expanduser().absolute()}" for each in getattr(self.options, "includes", None) or ()]
-        defines = [f"-D{each}" for each in getattr(self.options, "defines", None) or ()]
-        project = settings.project.model_copy(update={"flags": (*settings.project.flags, *includes, *defines)})
-        return settings.model_copy(update={"project": project}), key
-
-    def kernel_fields(self) -> dict[str, Any]:
-        """The fields of a `KernelRequest`, and the key where the command asks a model."""
-        source = open_source(self.options.file)
-        settings, key = self.settings(Path(source.path).parent)
-        fields = {"source": source, "settings": settings, "kernel": self.options.kernel, "line": self.options.line}
-        return fields | {"shapes": getattr(self.options, "shapes", None)} | ({"api_key": key} if key else {})
-
-
-def plain_path(path: str | Path) -> Path:
-    """Absolute and free of `..`, so that a file has one name in the store."""
-    absolute = Path(path).expanduser().absolute()
-    return absolute.parent.resolve() / absolute.name if ".." in absolute.parts else absolute
+        data, key = settings_for(self.options, folder, overrides)
+        return Settings.model_validate(data), key
 
 
 def open_source(path: str | Path) -> Source:

@@ -9,9 +9,9 @@ from pydantic import ValidationError
 from kopt_daemon.cli.plain import SCHEMA_VERSION
 from kopt_daemon.model.base import Frozen
 from kopt_daemon.model.errors import InputError
+from kopt_daemon.service.framing import MESSAGE_LIMIT
 from kopt_daemon.service.protocol import describe_invalid
-from kopt_daemon.service.rpc import MESSAGE_LIMIT
-from kopt_daemon.source.files import read_text
+from kopt_daemon.source.decoding import read_text
 
 DocumentT = TypeVar("DocumentT", bound=Frozen)
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING
 
-from kopt_daemon.cli.command import Answer, Session, open_source, plain_path, short_path
+from kopt_daemon.cli.command import Answer, Session, open_source, short_path
+from kopt_daemon.cli.inputs import plain_path
 from kopt_daemon.cli.views import status_word
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.run import Measurement

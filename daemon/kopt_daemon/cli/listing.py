@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
-from kopt_daemon.cli.command import Answer, Session, open_source, plain_path, short_path
+from kopt_daemon.cli.command import Answer, Session, open_source, short_path
+from kopt_daemon.cli.inputs import plain_path
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.source import Kernel, Project, Source
 from kopt_daemon.source.embedded.heading import is_python

@@ -7,6 +7,7 @@ import json
 import os
 import signal
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 from itertools import takewhile
 
@@ -34,9 +35,7 @@ def _run(arguments: Sequence[str], as_json: bool) -> int:
     try:
         options = parse_arguments(arguments)
         _travel_light(options.command)
-        from kopt_daemon.cli.terminal import run_in_terminal
-
-        return run_in_terminal(options)
+        return _start(options)
     except KeyboardInterrupt:
         searching = {"optimize", "tune", "sweep", "resume", "new", "run"} & set(arguments[:2])
         hint = " `kopt resume` continues the search." if searching else ""
@@ -52,6 +51,22 @@ def _run(arguments: Sequence[str], as_json: bool) -> int:
     except Exception as error:
         message = f"kopt failed on its own account ({error!r:.300}). Please report it, with the command that you ran."
         return _fail(message, UnavailableError.exit_status, as_json)
+
+
+def _start(options: Namespace) -> int:
+    import logging
+
+    from kopt_daemon.cli.kernel_requests import kernel_request
+    from kopt_daemon.service.head_start import send_ahead
+    from kopt_daemon.source.embedded.heading import is_python
+
+    logging.basicConfig(format="kopt: %(message)s")
+    method, fields = kernel_request(options)
+    # The CUDA in a Python file's strings takes several requests.
+    head_start = send_ahead(method, fields) if fields and not is_python(fields["source"]["path"]) else None
+    from kopt_daemon.cli.terminal import run_in_terminal
+
+    return run_in_terminal(options, fields, head_start)
 
 
 def _travel_light(command: str | None) -> None:

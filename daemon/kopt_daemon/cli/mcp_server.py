@@ -12,6 +12,7 @@ from pydantic import Field
 
 from kopt_daemon.cli.arguments import parse_arguments
 from kopt_daemon.cli.command import Session
+from kopt_daemon.cli.kernel_requests import kernel_request
 from kopt_daemon.cli.plain import SCHEMA_VERSION
 from kopt_daemon.cli.progress import describe_event
 from kopt_daemon.model.errors import KoptError
@@ -100,7 +101,7 @@ class _Tools:
         relay = asyncio.create_task(_relay(events, context))
         try:
             options = parse_arguments([command, *given, "--", *paths])
-            answer = await Session(options, self._client, events.put_nowait).run()
+            answer = await Session(options, self._client, events.put_nowait, kernel_request(options)[1]).run()
         except KoptError as error:
             raise ToolError(str(error)) from None
         finally:

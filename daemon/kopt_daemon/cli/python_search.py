@@ -7,8 +7,9 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kopt_daemon.cli.command import Answer, Session, plain_path, short_path
+from kopt_daemon.cli.command import Answer, Session, short_path
 from kopt_daemon.cli.documents import write_file
+from kopt_daemon.cli.inputs import plain_path
 from kopt_daemon.cli.python import python_options
 from kopt_daemon.cli.views import draw_run
 from kopt_daemon.model.errors import InputError
@@ -17,7 +18,8 @@ from kopt_daemon.model.python_target import PythonTarget
 from kopt_daemon.model.run import Commission, Run
 from kopt_daemon.model.source import FileChange
 from kopt_daemon.service.protocol import PythonOptimizeRequest
-from kopt_daemon.source.files import read_text, write_changes
+from kopt_daemon.source.decoding import read_text
+from kopt_daemon.source.files import write_changes
 from kopt_daemon.source.python_targets import is_problem, read_entry, read_problem, task_of
 
 if TYPE_CHECKING:

@@ -1,44 +1,38 @@
-"""`kopt optimize`, `resume` and `apply`."""
+"""`kopt optimize`, `sweep`, `resume` and `apply`."""
 
 from __future__ import annotations
 
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kopt_daemon.cli.command import Answer, Session, open_source, plain_path, short_path
-from kopt_daemon.cli.measure import takes_as_python
+from kopt_daemon.cli.command import Answer, Session, open_source, short_path
+from kopt_daemon.cli.inputs import plain_path, refuse_output, setting_flags
+from kopt_daemon.cli.kernel_requests import is_suite
 from kopt_daemon.cli.patches import encoded_patch
 from kopt_daemon.cli.transfer import RUN_FILE, import_run
 from kopt_daemon.cli.views import draw_run
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.records import RunRecord
-from kopt_daemon.model.run import Commission, Offer, Run
+from kopt_daemon.model.run import Offer, Run
 from kopt_daemon.model.settings import Settings
 from kopt_daemon.model.source import FileChange
 from kopt_daemon.service.protocol import ListRunsRequest, LoadRunRequest, OptimizeRequest, ResumeRequest
 from kopt_daemon.source.files import write_changes
-from kopt_daemon.source.python_targets import is_python_target
 
 if TYPE_CHECKING:
     from kopt_daemon.cli.screen import Screen
 
 
 async def optimize(session: Session) -> Answer:
-    options = session.options
-    if Path(options.file).expanduser().is_dir() and not is_python_target(options.file):
+    if session.fields:
+        return conclude(await session.call(OptimizeRequest(**session.fields)), session.options.apply)
+    if is_suite(session.options):
         from kopt_daemon.cli import suite
 
         return await suite.optimize(session)
-    if takes_as_python(options, [each for each in (options.file, options.candidate) if each is not None], most=1):
-        from kopt_daemon.cli import python_search
+    from kopt_daemon.cli import python_search
 
-        return await python_search.optimize(session)
-    _refuse_output(options.output)
-    if options.for_gpu:
-        raise InputError("--for-gpu is for Python targets. Leave it out.")
-    commission = Commission(operator=session.options.operator, task=session.options.task or "")
-    run = await session.call(OptimizeRequest(**session.kernel_fields(), commission=commission))
-    return conclude(run, session.options.apply)
+    return await python_search.optimize(session)
 
 
 async def resume(session: Session) -> Answer:
@@ -54,7 +48,7 @@ async def resume(session: Session) -> Answer:
 
         return await suite.resume(session, run, settings, key)
     if not run.python:
-        _refuse_output(options.output)
+        refuse_output(options.output)
     request = ResumeRequest(run_id=run.run_id, settings=settings, api_key=key, unconfined=options.unconfined)
     return conclude(await session.call(request), options.apply, options.output)
 
@@ -65,18 +59,13 @@ async def _latest_in_folder(session: Session, wanted: str) -> Run | None:
     return next((run for run in runs if folder in (run.file, run.suite and run.suite.folder)), None)
 
 
-def _refuse_output(output: str | None) -> None:
-    if output not in (None, "-"):
-        raise InputError("-o is for Python targets. A CUDA kernel's result is a patch, which --apply writes.")
-
-
 async def apply(session: Session) -> Answer:
     run = (await session.call(LoadRunRequest(run=session.options.run))).run
     if not run.offer:
         raise InputError(f"The run {run.run_id} has no result to apply. `kopt list --accepted` shows those that do.")
     output = session.options.output
     if not run.python:
-        _refuse_output(output)
+        refuse_output(output)
     return conclude(run, apply=output is None, output=output)
 
 
@@ -106,7 +95,7 @@ def _resumed_settings(session: Session, record: RunRecord) -> tuple[Settings, st
     run = record.run
     file = run.python.problem.reference.path if run.python else run.file
     folder = Path(run.suite.folder) if run.suite else Path(file).parent
-    settings, key = session.settings(folder, remembered | session.flags())
+    settings, key = session.settings(folder, remembered | setting_flags(session.options))
     extended = settings.budget.model_copy(update={"rounds": settings.budget.rounds + session.options.extra_iters})
     return settings.model_copy(update={"project": stored.project, "budget": extended}), key
 

@@ -8,7 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kopt_daemon.cli.command import Answer, Session, plain_path, short_path
+from kopt_daemon.cli.command import Answer, Session, short_path
+from kopt_daemon.cli.inputs import plain_path
 from kopt_daemon.cli.progress import describe_event
 from kopt_daemon.cli.python import python_options
 from kopt_daemon.cli.python_search import NO_FILE, write_result
@@ -23,7 +24,8 @@ from kopt_daemon.model.settings import Settings
 from kopt_daemon.model.suite import ProblemResult, fast_p, median_speedup, result_of
 from kopt_daemon.model.wording import counted, format_latency
 from kopt_daemon.service.protocol import ListRunsRequest, LoadRunRequest, PythonOptimizeRequest, ResumeRequest
-from kopt_daemon.source.python_targets import TASK_FILE, is_problem, read_problem
+from kopt_daemon.source.python_targets import is_problem, read_problem
+from kopt_daemon.source.target_names import TASK_FILE
 
 if TYPE_CHECKING:
     from kopt_daemon.cli.screen import Piece, Screen

@@ -8,11 +8,12 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from kopt_daemon.cli.command import open_source, plain_path
+from kopt_daemon.cli.command import open_source
+from kopt_daemon.cli.inputs import plain_path
 from kopt_daemon.model.element import Element
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.task import DEFAULT_DTYPE, Reference, Task, parse_dtype, reference_beside
-from kopt_daemon.source.files import read_text
+from kopt_daemon.source.decoding import read_text
 from kopt_daemon.source.shapes import check_spelling
 from kopt_daemon.source.structured import read_fields
 

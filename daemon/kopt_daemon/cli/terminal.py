@@ -2,7 +2,6 @@
 
 import asyncio
 import importlib
-import logging
 import sys
 from argparse import Namespace
 
@@ -13,12 +12,13 @@ from kopt_daemon.cli.plain import SCHEMA_VERSION
 from kopt_daemon.cli.progress import progress_on_stderr
 from kopt_daemon.model.events import Event
 from kopt_daemon.service.client import DaemonClient
+from kopt_daemon.service.framing import Json
+from kopt_daemon.service.head_start import HeadStart
 
 
-def run_in_terminal(options: Namespace) -> int:
-    logging.basicConfig(format="kopt: %(message)s")
+def run_in_terminal(options: Namespace, fields: Json | None, head_start: HeadStart | None) -> int:
     # Ctrl-C cancels this task, and with it the daemon's job.
-    answer = asyncio.run(_answer(options))
+    answer = asyncio.run(_answer(options, fields, head_start))
     if answer is None:
         return 0
     if options.json:
@@ -32,7 +32,7 @@ def run_in_terminal(options: Namespace) -> int:
     return answer.status
 
 
-async def _answer(options: Namespace) -> Answer | None:
+async def _answer(options: Namespace, fields: Json | None, head_start: HeadStart | None) -> Answer | None:
     with progress_on_stderr() as show:
 
         def report(event: Event) -> None:
@@ -40,5 +40,5 @@ async def _answer(options: Namespace) -> Answer | None:
             if not options.json:
                 importlib.import_module("kopt_daemon.cli.screen")  # Now, while the daemon works, it costs no time.
 
-        async with DaemonClient() as client:
-            return await Session(options, client, report).run()
+        async with DaemonClient(head_start) as client:
+            return await Session(options, client, report, fields).run()

@@ -20,7 +20,7 @@ from kopt_daemon.model.settings import Settings
 from kopt_daemon.model.source import Source
 from kopt_daemon.model.task import FirstDraft, Reference, Task, Writers, dtype_name
 from kopt_daemon.source.annotations import read_annotations
-from kopt_daemon.source.files import read_text
+from kopt_daemon.source.decoding import read_text
 from kopt_daemon.source.kernels import find_kernels, select_kernels
 from kopt_daemon.source.standalone.recognize import without_harness
 

@@ -3,11 +3,11 @@
 from typing import Literal, TypeAlias
 
 from kopt_daemon.model.base import Frozen
+from kopt_daemon.model.choices import Aggregator
 from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.shape import Shape, WeightedShape
 
 Verdict: TypeAlias = Literal["faster", "same", "slower", "correct", "wrong", "invalid"]
-Aggregator: TypeAlias = Literal["mean", "worst", "weighted"]
 
 
 class Timing(Frozen):

@@ -3,7 +3,8 @@
 from typing import Any, Literal, TypeAlias
 
 from kopt_daemon.model.base import Frozen
-from kopt_daemon.model.outcome import Aggregator, Timing
+from kopt_daemon.model.choices import Aggregator
+from kopt_daemon.model.outcome import Timing
 from kopt_daemon.model.shape import Shape
 from kopt_daemon.model.source import Source
 

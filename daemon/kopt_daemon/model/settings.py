@@ -1,15 +1,13 @@
 """One client's settings. They travel with each request, so the daemon holds none of its own."""
 
-from typing import Literal
-
 from kopt_daemon.model.base import Frozen
+from kopt_daemon.model.choices import Aggregator, ProviderName
 from kopt_daemon.model.cluster import Cluster
-from kopt_daemon.model.outcome import Aggregator
 from kopt_daemon.model.source import Project
 
 
 class ModelSettings(Frozen):
-    provider: Literal["none", "openai", "anthropic", "replay", "manual", "editor"] = "none"
+    provider: ProviderName = "none"
     """`editor` asks the client, which answers with the editor's own language model."""
     model: str | None = None
     base_url: str | None = None

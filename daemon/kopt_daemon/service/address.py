@@ -6,9 +6,9 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from kopt_daemon.model.errors import UnavailableError
 from kopt_daemon.model.home import state_folder
@@ -37,8 +37,7 @@ def _stamps(folder: str) -> Iterator[str]:
                 yield f"{entry.path} {status.st_size} {status.st_mtime_ns}"
 
 
-@dataclass(frozen=True)
-class Address:
+class Address(NamedTuple):
     socket: Path
 
     @classmethod

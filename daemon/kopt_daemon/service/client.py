@@ -15,8 +15,10 @@ from pydantic import Field, TypeAdapter
 from kopt_daemon.model.errors import UnavailableError
 from kopt_daemon.model.events import Event, Report
 from kopt_daemon.service.address import Address
+from kopt_daemon.service.framing import MESSAGE_LIMIT, Json
+from kopt_daemon.service.head_start import CALL_ID, HeadStart
 from kopt_daemon.service.protocol import DaemonStatus, Request, ResultT, StatusRequest, StopRequest
-from kopt_daemon.service.rpc import MESSAGE_LIMIT, ConnectionLostError, Json, Peer
+from kopt_daemon.service.rpc import ConnectionLostError, Peer
 from kopt_daemon.service.spawn import spawn_daemon
 
 AskModel: TypeAlias = Callable[[str, str], Awaitable[str]]
@@ -40,6 +42,7 @@ class _Connection:
         self.retired = False
         """The daemon left because it was idle, so it began none of the calls that are still open."""
         self._calls: dict[int, _Callbacks] = {}
+        self._begun: int | None = None
 
     @classmethod
     async def dial(cls, address: Address) -> Self | None:
@@ -49,13 +52,24 @@ class _Connection:
         except OSError:
             return None
 
+    @classmethod
+    async def adopt(cls, head_start: HeadStart) -> Self:
+        """The next call must be the one that was sent ahead, and be made before anything else is awaited."""
+        connection = cls(*await asyncio.open_unix_connection(sock=head_start.connection, limit=MESSAGE_LIMIT))
+        connection._begun = CALL_ID
+        return connection
+
     async def call(
         self, request: Request[ResultT], on_event: Report | None = None, ask_model: AskModel | None = None
     ) -> ResultT:
-        call_id = self.peer.new_id()
+        call_id = self._begun or self.peer.new_id()
         self._calls[call_id] = _Callbacks(on_event, ask_model)
         try:
-            result = await self.peer.call(call_id, request.method, request.model_dump(mode="json"))
+            if self._begun:
+                self._begun = None
+                result = await self.peer.answer_to(call_id)
+            else:
+                result = await self.peer.call(call_id, request.method, request.model_dump(mode="json"))
         finally:
             del self._calls[call_id]
         return cast(ResultT, request.result_type.model_validate(result))
@@ -85,7 +99,9 @@ class _Connection:
 class DaemonClient:
     """Calls may overlap. Cancelling the task that awaits one cancels its job. Each call reconnects if it must."""
 
-    def __init__(self) -> None:
+    def __init__(self, head_start: HeadStart | None = None) -> None:
+        """With a `head_start`, the first call must be the request that it sent."""
+        self._head_start = head_start
         self._connection: _Connection | None = None
         self._connecting = asyncio.Lock()
 
@@ -101,7 +117,7 @@ class DaemonClient:
     ) -> ResultT:
         """The request's result. Raises the `InputError` or `UnavailableError` that the daemon met."""
         while True:
-            connection = await self._connected()
+            connection = await self._adopted(request) or await self._connected()
             try:
                 return await connection.call(request, on_event, ask_model)
             except ConnectionLostError:
@@ -120,6 +136,14 @@ class DaemonClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    async def _adopted(self, request: Request[ResultT]) -> _Connection | None:
+        head_start, self._head_start = self._head_start, None
+        if head_start is None:
+            return None
+        assert head_start.method == request.method
+        self._connection = await _Connection.adopt(head_start)
+        return self._connection
 
     async def _connected(self) -> _Connection:
         async with self._connecting:

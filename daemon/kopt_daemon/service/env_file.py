@@ -7,7 +7,7 @@ from pathlib import Path
 from dotenv.parser import parse_stream
 
 from kopt_daemon.model.errors import InputError
-from kopt_daemon.source.files import read_text
+from kopt_daemon.source.decoding import read_text
 
 SIZE_LIMIT = 1_000_000
 

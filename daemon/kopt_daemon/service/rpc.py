@@ -1,19 +1,17 @@
-"""JSON-RPC 2.0, one message to a line. Either end may call the other, and calls overlap."""
+"""JSON-RPC 2.0. Either end may call the other, and calls overlap."""
 
 import asyncio
 import itertools
 import json
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from kopt_daemon.model.errors import InputError, KoptError, UnavailableError
+from kopt_daemon.service.framing import TOO_LARGE, Json, framed
 
-MESSAGE_LIMIT = 64 << 20
-_TOO_LARGE = f"The message is over kopt's limit of {MESSAGE_LIMIT >> 20} MiB. Work on a smaller file."
 _PARSE_ERROR = -32700
 
-Json: TypeAlias = dict[str, Any]
 Responder: TypeAlias = Callable[[int, str, Json], Awaitable[Json]]
 """Answers a call, given its id, method and parameters. A `KoptError` travels back to the caller."""
 Listener: TypeAlias = Callable[[str, Json], None]
@@ -47,6 +45,10 @@ class Peer:
         if self.closed:
             raise ConnectionLostError("The connection closed.")
         self._send({"id": call_id, "method": method, "params": params})
+        return await self.answer_to(call_id)
+
+    async def answer_to(self, call_id: int) -> Json:
+        """For a call that has been sent."""
         answer: asyncio.Future[Json] = asyncio.get_running_loop().create_future()
         self._awaited[call_id] = answer
         try:
@@ -70,18 +72,16 @@ class Peer:
         await asyncio.shield(self._reading)
 
     def _send(self, message: Json) -> None:
-        data = json.dumps({"jsonrpc": "2.0", **message}, separators=(",", ":")).encode()
-        if len(data) > MESSAGE_LIMIT:
-            raise InputError(_TOO_LARGE)
+        line = framed(message)
         if not self.closed:
-            self._writer.write(data + b"\n")
+            self._writer.write(line)
 
     async def _read(self) -> None:
         try:
             while True:
                 self._receive(await self._reader.readuntil(b"\n"))
         except asyncio.LimitOverrunError:
-            self._send_error(None, InputError.exit_status, _TOO_LARGE)
+            self._send_error(None, InputError.exit_status, TOO_LARGE)
         except (asyncio.IncompleteReadError, OSError):
             pass
         finally:

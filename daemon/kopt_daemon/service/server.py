@@ -16,10 +16,11 @@ from pydantic import ValidationError
 from kopt_daemon.model.base import Frozen
 from kopt_daemon.model.errors import InputError, KoptError, UnavailableError
 from kopt_daemon.service.address import Address
+from kopt_daemon.service.framing import MESSAGE_LIMIT, Json
 from kopt_daemon.service.job import Job, Shared
 from kopt_daemon.service.protocol import DaemonStatus, Request, StatusRequest, StopRequest, describe_invalid
 from kopt_daemon.service.routes import HANDLERS
-from kopt_daemon.service.rpc import MESSAGE_LIMIT, Json, Peer
+from kopt_daemon.service.rpc import Peer
 
 _SHUTDOWN_SECONDS = 10.0
 _REQUESTS: dict[str, type[Request[Any]]] = {kind.method: kind for kind in HANDLERS}

@@ -9,8 +9,9 @@ from pathlib import Path
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.run import Offer
 from kopt_daemon.model.source import FileChange, Kernel, Project, Source, Span, TextEdit
+from kopt_daemon.source.decoding import saved_encoding
 from kopt_daemon.source.embedded.heading import flags_of, is_view
-from kopt_daemon.source.files import read_source, saved_encoding
+from kopt_daemon.source.files import read_source
 from kopt_daemon.source.headers import project_root
 from kopt_daemon.source.kernels import find_kernels
 from kopt_daemon.source.lines import changed_lines, common_length, with_line_ends_of

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.source import Project
-from kopt_daemon.source.files import read_text
+from kopt_daemon.source.decoding import read_text
 
 _DATABASE = "compile_commands.json"
 _MAX_DATABASE_BYTES = 500_000_000

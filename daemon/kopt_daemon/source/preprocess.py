@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from kopt_daemon.model.lexicon import COMMENT, LITERAL
 from kopt_daemon.source.conditions import Truth, evaluate_condition
-from kopt_daemon.source.files import read_text
+from kopt_daemon.source.decoding import read_text
 from kopt_daemon.source.flags import Flags
 from kopt_daemon.source.headers import HeaderSearch
 from kopt_daemon.source.library import is_library_header

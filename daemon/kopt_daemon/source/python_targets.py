@@ -1,7 +1,6 @@
 """Reads Python targets as people name them: `problem.py`, a task's folder, or `file.py:function`."""
 
 import ast
-import re
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 from typing import Any
@@ -9,34 +8,22 @@ from typing import Any
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.python import ENTRY_NAMES, PythonCase, PythonEntry, PythonProblem
 from kopt_daemon.model.source import Source
-from kopt_daemon.source.files import read_source, read_text
+from kopt_daemon.source.decoding import read_text
+from kopt_daemon.source.files import read_source
 from kopt_daemon.source.python_inputs import INPUT_FUNCTIONS, parse_inputs, size_names
 from kopt_daemon.source.python_names import assigned_names, local_modules, parameters, parse, top_level_names
 from kopt_daemon.source.shapes import named_dimensions, parse_shapes
+from kopt_daemon.source.target_names import TASK_FILE, is_python_target, split_target
 
-TASK_FILE = "task.yml"
 _KERNELBENCH_NAMES = ("Model", "get_inputs", "get_init_inputs")
 _TASK_NAMES = ("generate_input", "ref_kernel", "check_implementation")
 _MAX_TASK_BYTES = 1_000_000
 _MAX_CASES = 256
 
 
-def _split(text: str) -> tuple[Path, str | None]:
-    named = re.fullmatch(r"(.*\.py):([^/]*)", text, re.DOTALL)
-    path = Path(named[1] if named else text).expanduser().absolute()
-    return path.parent.resolve() / path.name if path.name != ".." else path.resolve(), named[2] if named else None
-
-
-def is_python_target(text: str) -> bool:
-    path = _split(text)[0]
-    return (
-        path.suffix == ".py" or path.name == TASK_FILE or any((path / n).is_file() for n in (TASK_FILE, "reference.py"))
-    )
-
-
 def is_problem(text: str) -> bool:
     """A task's folder, or a file that defines `Model` and `get_inputs`."""
-    path, function = _split(text)
+    path, function = split_target(text)
     if path.suffix != ".py" or function is not None:
         return function is None and is_python_target(text)
     try:
@@ -47,7 +34,7 @@ def is_problem(text: str) -> bool:
 
 def task_of(text: str) -> str | None:
     """For a file that defines `custom_kernel`, the task's folder in which or under which it lies."""
-    path, function = _split(text)
+    path, function = split_target(text)
     if function is not None or path.suffix != ".py" or "custom_kernel" not in top_level_names(parse(read_source(path))):
         return None
     if folder := next((each for each in path.parents[:4] if (each / TASK_FILE).is_file()), None):
@@ -56,7 +43,7 @@ def task_of(text: str) -> str | None:
 
 
 def read_problem(text: str, shapes: str | None = None, inputs: str | None = None) -> PythonProblem:
-    path, function = _split(text)
+    path, function = split_target(text)
     if function is not None:
         return _function(read_source(path), function, shapes, inputs)
     if inputs is not None:
@@ -80,7 +67,7 @@ def read_problem(text: str, shapes: str | None = None, inputs: str | None = None
 
 def read_entry(text: str, problem: PythonProblem) -> PythonEntry:
     """A syntax error is left for the gate, which calls it `invalid`."""
-    path, function = _split(text)
+    path, function = split_target(text)
     source, name = read_source(path), function or ENTRY_NAMES.get(problem.kind, problem.function)
     if path.suffix != ".py":
         raise InputError(f"{path.name} is not a Python file. Name a .py file that defines `{name}`.")

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from kopt_daemon.model.errors import InputError
-from kopt_daemon.source.files import read_text
+from kopt_daemon.source.decoding import read_text
 
 _SIZE_LIMIT = 1_000_000
 

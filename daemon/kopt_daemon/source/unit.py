@@ -6,8 +6,8 @@ from pathlib import Path
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.recent import Recent
 from kopt_daemon.model.source import Project, Source
+from kopt_daemon.source.decoding import MAX_SOURCE_BYTES
 from kopt_daemon.source.embedded.heading import flags_of
-from kopt_daemon.source.files import MAX_SOURCE_BYTES
 from kopt_daemon.source.flags import Flags, flags_for
 from kopt_daemon.source.headers import HeaderSearch
 from kopt_daemon.source.outline import Declaration, outline

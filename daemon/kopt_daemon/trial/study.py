@@ -15,7 +15,7 @@ from kopt_daemon.model.source import Kernel
 from kopt_daemon.runner.backend import KernelFaultError
 from kopt_daemon.runner.messages import Case, Reference, Standard
 from kopt_daemon.runner.workbench import Workbench
-from kopt_daemon.source.files import read_text
+from kopt_daemon.source.decoding import read_text
 from kopt_daemon.source.promotion import promotions, with_constants_moved
 from kopt_daemon.trial.audit import first_difference
 from kopt_daemon.trial.binding import bind
