@@ -40,6 +40,7 @@ def main() -> None:
     gc.freeze()
     gc.enable()
     server.start_io(sys.stdin.buffer, wire)
+    sys.exit(server.protocol.exit_status)
 
 
 if __name__ == "__main__":

@@ -28,6 +28,8 @@ REDRAW_DUTY = 0.1
 
 
 class KoptServer(LanguageServer):
+    protocol: Wire
+
     def __init__(self) -> None:
         super().__init__(
             "kopt", installed_version(), types.TextDocumentSyncKind.Full, protocol_cls=Wire, converter_factory=converter

@@ -3,14 +3,28 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, EnumType
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
+from cattrs import Converter
 from lsprotocol import types
 from pygls.exceptions import JsonRpcException
 from pygls.protocol import LanguageServerProtocol, default_converter
 
-converter = cache(default_converter)
+
+@cache
+def converter() -> Converter:
+    """The protocol's enumerations grow, and it asks that an unknown value be kept rather than refused."""
+    made: Converter = default_converter()  # type: ignore[no-untyped-call]
+    for kind in vars(types).values():
+        if isinstance(kind, EnumType):
+            made.register_structure_hook(kind, _member_or_value)
+    return made
+
+
+def _member_or_value(value: object, kind: type[Enum]) -> object:
+    return next((member for member in kind if member.value == value), value)
 
 
 @dataclass(frozen=True)
@@ -24,7 +38,9 @@ def encode_items(items: Sequence[object]) -> bytes:
 
 
 class Wire(LanguageServerProtocol):
-    _initialized = False
+    _phase: Literal["new", "running", "ending"] = "new"
+    exit_status = 0
+    """pygls swallows the one that it exits with."""
 
     def structure_message(self, data: dict[str, Any]) -> Any:
         """Parameters may be left out, and a request with bad ones is still owed an answer."""
@@ -42,18 +58,20 @@ class Wire(LanguageServerProtocol):
         """Before `initialize` and after `shutdown`, a request gets the error that the protocol names for that."""
         if message is None:
             return
-        method, is_request = getattr(message, "method", None), hasattr(message, "id")
-        starts = method == types.INITIALIZE and not self._initialized
-        if (
-            starts
-            or method in (None, types.EXIT)
-            or (self._initialized and not self._shutdown and method != types.INITIALIZE)
-        ):
-            self._initialized |= starts
-            super().handle_message(message)
-        elif is_request:
-            code = types.ErrorCodes.InvalidRequest if self._initialized else types.ErrorCodes.ServerNotInitialized
-            self._send_response(message.id, None, types.ResponseError(code.value, f"{method} is out of turn."))
+        method = getattr(message, "method", None)
+        if method == types.EXIT:
+            self.exit_status = 0 if self._phase == "ending" else 1
+        elif method == types.INITIALIZE and self._phase == "new":
+            self._phase = "running"
+        elif method == types.SHUTDOWN and self._phase == "running":
+            self._phase = "ending"
+        elif method and (self._phase != "running" or method == types.INITIALIZE):
+            if hasattr(message, "id"):
+                codes = types.ErrorCodes
+                code = codes.ServerNotInitialized if self._phase == "new" else codes.InvalidRequest
+                self._send_response(message.id, None, types.ResponseError(code.value, f"{method} is out of turn."))
+            return
+        super().handle_message(message)
 
     def _send_data(self, data: Any) -> None:
         result = getattr(data, "result", None)
