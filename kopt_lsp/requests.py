@@ -48,5 +48,6 @@ def take_snapshot(server: KoptServer, uri: str, version: int | None, source: Sou
 
 
 def _workspace_folder(server: KoptServer, file: Path) -> str | None:
-    folders = [*(to_fs_path(uri) for uri in server.workspace.folders), server.workspace.root_path]
+    # The keys of `folders` are unquoted already, and would be unquoted twice.
+    folders = [*(to_fs_path(each.uri) for each in server.workspace.folders.values()), server.workspace.root_path]
     return max((folder for folder in folders if folder and file.is_relative_to(folder)), key=len, default=None)

@@ -72,6 +72,8 @@ class Document:
     """The offset of the last edit. Kernels near it are checked and measured first."""
     recheck: set[str] = field(default_factory=set)
     """Kernels to check again though their text stands: a header or a setting may have changed."""
+    just_saved: set[str] = field(default_factory=set)
+    """Kernels that no measuring pass has reached since a save. Those that were edited are owed a review."""
     measure_after_change: bool = False
     """Set while an edit of kopt's own is on its way to the buffer."""
     published: bool = False

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from lsprotocol import types
 
 from kopt_daemon.model.errors import InputError
-from kopt_daemon.model.finding import QuickFix
+from kopt_daemon.model.finding import Finding, QuickFix
 from kopt_daemon.model.source import FileChange, Source
 from kopt_daemon.report.words import format_verdict
 from kopt_lsp import commands, editing
@@ -22,8 +22,10 @@ def register(server: KoptServer) -> None:
     def code_action(params: types.CodeActionParams) -> Sequence[types.CodeAction | types.Command]:
         document = server.documents.get(params.text_document.uri)
         lines = range(params.range.start.line, params.range.end.line + 1)
-        selected = [view for view in (views(document) if document else ()) if _overlap(view.site.lines, lines)]
-        found = [fix for view in selected for fix in _quick_fixes(server, view, lines)]
+        everyone = list(views(document)) if document else []
+        selected = [view for view in everyone if _overlap(view.site.lines, lines)]
+        # Outside any kernel, the lines may be in a helper of any of them.
+        found = list(_quick_fixes(server, selected or everyone, lines))
         found += [action for view in selected for action in kernel_actions(view, named=len(selected) > 1)]
         only = params.context.only
         found = [item for item in found if not only or any(_is_kind(item.kind, kind) for kind in only)]
@@ -61,25 +63,36 @@ def _is_kind(kind: str | None, wanted: str) -> bool:
     return kind is not None and (kind == wanted or kind.startswith(wanted + "."))
 
 
-def _quick_fixes(server: KoptServer, view: KernelView, lines: range) -> Iterator[types.CodeAction]:
-    """A prediction's fix stays on offer after a measurement has replaced the prediction."""
-    titles = set()
-    for learned in (view.state.diagnosis, view.state.report):
-        if learned is None or not view.site.same_code(learned.site):
-            continue
-        for finding in learned.value.findings:
-            fix, line = finding.quick_fix, view.site.follow(learned.site, finding.line)
-            if fix is None or line is None or line - 1 not in lines or fix.title in titles:
+def _quick_fixes(server: KoptServer, kernels: Sequence[KernelView], lines: range) -> Iterator[types.CodeAction]:
+    offered = set()
+    for view in kernels:
+        for source, finding, fix in _repairs(view):
+            if finding.line - 1 not in lines or (fix.title, finding.line) in offered:
                 continue
             try:
-                rewrites = editing.rebased(server, [_change(learned.site.source, fix)], view.site.kernel.name)
+                rewrites = editing.rebased(server, [_change(source, fix)], view.site.kernel.name)
             except InputError:
                 continue  # A Python file's strings cannot hold this fix.
             if rewrites:
-                titles.add(fix.title)
-                solved = for_finding(view.site.snapshot.index, finding.model_copy(update={"line": line}))
+                offered.add((fix.title, finding.line))
+                solved = for_finding(view.site.snapshot.index, finding)
                 edit = editing.workspace_edit(server, rewrites)
                 yield types.CodeAction(fix.title, Kind.QuickFix, [solved], is_preferred=True, edit=edit)
+
+
+def _repairs(view: KernelView) -> Iterator[tuple[Source, Finding, QuickFix]]:
+    """Each fix with the text that it edits, and its finding on today's line.
+
+    A prediction's fix stays on offer after a measurement has replaced the prediction.
+    """
+    for learned in (view.state.diagnosis, view.state.report):
+        if learned is None:
+            continue
+        for finding in learned.value.findings:
+            if not (finding.quick_fix and view.site.same_code(learned.site)):
+                continue
+            if line := view.site.follow(learned.site, finding.line):
+                yield learned.site.source, finding.model_copy(update={"line": line}), finding.quick_fix
 
 
 def _change(source: Source, fix: QuickFix) -> FileChange:

@@ -33,11 +33,11 @@ def register(server: KoptServer) -> None:
     commands.on_command(server, commands.PROFILE, _profile_on_request)
 
 
-def measure_soon(server: KoptServer, document: Document, *, review: bool = False) -> None:
-    server.start_pass(document, "measure", partial(_measure_document, server, document, review))
+def measure_soon(server: KoptServer, document: Document) -> None:
+    server.start_pass(document, "measure", partial(_measure_document, server, document))
 
 
-async def _measure_document(server: KoptServer, document: Document, review: bool) -> None:
+async def _measure_document(server: KoptServer, document: Document) -> None:
     if not document.snapshot.sites:
         return
     try:
@@ -50,7 +50,8 @@ async def _measure_document(server: KoptServer, document: Document, review: bool
         return
     order = nearest_first(document)
     for view in order:
-        if review:
+        if view.site.id in document.just_saved:
+            document.just_saved.remove(view.site.id)
             view.state.unreviewed_since = view.state.unreviewed_since or view.stale
         await _automatically(server, document, view, "Timing", partial(_run, kind=BenchRequest))
     # A review takes the whole gate, so every latency goes out first.
@@ -95,10 +96,11 @@ async def _automatically(
         except KoptError as error:
             view.state.problem = Learned(view.site, str(error))
 
-    job, now = view.state.job, view_of(document, view.site.id)
-    if job and job.automatic and job.site.same_code(view.site):
+    job, search = view.state.job, view.state.search
+    # A search is too long to wait for, and measures when it ends. A job of kopt's own on older code is displaced.
+    if job and (job.site.same_code(view.site) if job.automatic else not (search and search.running)):
         await asyncio.wait([job.task])
-        job = view.state.job
+    job, now = view.state.job, view_of(document, view.site.id)
     # A kernel that is being typed in waits for the next save.
     if now and now.site.same_code(view.site) and (job is None or job.automatic):
         await asyncio.wait([start_job(server, document, view, activity, work, automatic=True)])

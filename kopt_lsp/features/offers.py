@@ -54,6 +54,7 @@ async def _apply(server: KoptServer, document: Document, view: KernelView) -> No
     if search.running and view.state.job:
         view.state.job.task.cancel()
         await asyncio.wait([view.state.job.task])
+        rewrites = _rewrites(server, view, offer)  # The user may have typed meanwhile.
     await editing.apply(server, document, rewrites, f"Optimize {view.site.kernel.name}")
     discard(server, document, view)
 

@@ -65,12 +65,10 @@ def register(server: KoptServer) -> None:
         document = server.documents.get(params.text_document.uri)
         if document is None:
             return
-        source = document.snapshot.source
         for other in server.documents.values():
-            may_launch = any(site.kernel.name in source.text for site in other.snapshot.sites.values())
-            may_affect = not is_python(source.path) and (may_launch or Path(source.path).suffix != ".cu")
-            if other is document or may_affect:
-                _start_over(server, other, review=other is document)
+            if other is document or _may_affect(document.snapshot.source, other):
+                _start_over(server, other)
+        document.just_saved = set(document.snapshot.sites)
 
     @server.feature(types.TEXT_DOCUMENT_DID_CLOSE)
     def closed(params: types.DidCloseTextDocumentParams) -> None:
@@ -92,14 +90,22 @@ def _is_plain_python(document: Document) -> bool:
     return is_python(source.path) and not (document.published or may_hold_cuda(source.text))
 
 
-def _start_over(server: KoptServer, document: Document, *, review: bool = False) -> None:
+def _may_affect(saved: Source, other: Document) -> bool:
+    """Any header may. A `.cu` file does if the other includes it, or if it launches one of the other's kernels."""
+    path, snapshot = Path(saved.path), other.snapshot
+    if path.suffix != ".cu":
+        return not is_python(saved.path)
+    return path.name in snapshot.source.text or any(site.kernel.name in saved.text for site in snapshot.sites.values())
+
+
+def _start_over(server: KoptServer, document: Document) -> None:
     """The daemon knows which headers and flags changed, and answers from its store where none did."""
     if _is_plain_python(document):
         return
     before = document.snapshot
     document.snapshot = take_snapshot(server, before.uri, before.version, before.source)
     check_afresh(server, document)
-    measure_soon(server, document, review=review)
+    measure_soon(server, document)
 
 
 def _forget(server: KoptServer, uri: str) -> None:

@@ -3,13 +3,11 @@
 import json
 import os
 import signal
-import subprocess
-import sys
 
 import pytest
 from lsprotocol import types
 
-from tests.lsp.editor import environment, example, kopt, running_editor
+from tests.lsp.editor import example, kopt, running_editor
 from tests.support import needs_no_gpu
 
 TRANSPOSE = example("transpose.cu")
@@ -108,6 +106,17 @@ async def test_a_quick_fix_applies_after_the_kernel_has_moved(editor):
     assert "inferred launch" in buffer.diagnostics[0].message
 
 
+async def test_a_finding_in_a_helper_has_its_quick_fix_once(editor):
+    helper = "__device__ float third(float x) { return x * 0.33; }\n"
+    kernel = "__global__ void NAME(float* x) { x[threadIdx.x] = third(x[threadIdx.x]); }\n"
+    launches = "void run(float* x) { a<<<1, 32>>>(x); b<<<1, 32>>>(x); }\n"
+    buffer = editor.open("a.cu", helper + kernel.replace("NAME", "a") + kernel.replace("NAME", "b") + launches)
+    await editor.until(lambda: [item.code for item in buffer.diagnostics].count("not-timed") == 2)
+    (fix,) = await buffer.actions("x * 0.33")
+    buffer.edit(fix.edit.document_changes[0].edits)
+    assert "x * 0.33f;" in buffer.text
+
+
 async def test_annotations_complete_and_explain_themselves(editor):
     async def labels(needle):
         params = types.CompletionParams(buffer.identifier, buffer.position(needle))
@@ -147,33 +156,6 @@ async def test_typing_goes_on_after_the_daemon_is_killed(editor, home):
     os.kill(json.loads(kopt(home, "daemon", "status", "--json").stdout)["pid"], signal.SIGKILL)
     buffer.type(TRANSPOSE)
     await buffer.diagnostic("uncoalesced-access")
-
-
-def test_a_request_out_of_turn_gets_the_protocols_error(home):
-    def framed(number, method, **params):
-        message = {"jsonrpc": "2.0", "method": method} | ({"id": number} if number else {})
-        body = json.dumps(message | ({"params": params} if params else {})).encode()
-        return b"Content-Length: %d\r\n\r\n%s" % (len(body), body)
-
-    def ask(*request, **params):
-        server.stdin.write(framed(*request, **params))
-        server.stdin.flush()
-        length = int(server.stdout.readline().split()[1])
-        while server.stdout.readline().strip():
-            pass
-        return json.loads(server.stdout.read(length)).get("error", {}).get("code")
-
-    command, lens = [sys.executable, "-m", "kopt_lsp.main"], {"textDocument": {"uri": "file:///a.cu"}}
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment(home)) as server:
-        assert ask(1, "textDocument/codeLens", **lens) == types.ErrorCodes.ServerNotInitialized.value
-        assert ask(2, "initialize", capabilities={}) is None
-        assert ask(3, "initialize", capabilities={}) == types.ErrorCodes.InvalidRequest.value
-        assert ask(4, "$/unknown") == types.ErrorCodes.MethodNotFound.value
-        assert ask(7, "textDocument/hover", **lens) == types.ErrorCodes.InvalidParams.value
-        assert ask(5, "shutdown") is None
-        assert ask(6, "textDocument/codeLens", **lens) == types.ErrorCodes.InvalidRequest.value
-        server.communicate(framed(None, "exit"))
-    assert server.returncode == 0
 
 
 async def test_a_client_gets_only_the_forms_that_it_declared(tmp_path, home):

@@ -13,10 +13,14 @@ from kopt_daemon.model.errors import InputError, UnavailableError
 from kopt_daemon.model.events import Diagnosed, Measured
 from kopt_daemon.model.finding import Diagnosis
 from kopt_daemon.model.outcome import Outcome, Timing
-from kopt_daemon.model.run import Measurement
+from kopt_daemon.model.run import Measurement, Offer
+from kopt_daemon.model.source import FileChange, Source
 from kopt_daemon.service.protocol import EditReview, FileReport, History, KernelReport, LaunchSummary
 from kopt_lsp.assembly import build_server
 from kopt_lsp.features.lenses import entries
+from kopt_lsp.jobs import start_job
+from kopt_lsp.requests import settings_for
+from kopt_lsp.state import Search
 from kopt_lsp.view import views
 
 TEXT = "__global__ void a(int* x) { *x = 1; }\n__global__ void b(int* x) { *x = 2; }\n"
@@ -63,11 +67,14 @@ class Session:
         self.server.daemon = self.daemon
         self.server.protocol.set_writer(StdoutWriter(self.wire))
 
-    async def send(self, method, request=False, **params):
-        """Returns once the server has nothing left to do but wait."""
+    def post(self, method, request=False, **params):
         message = {"jsonrpc": "2.0", "method": method, "params": params} | ({"id": 1} if request else {})
         protocol = self.server.protocol
         protocol.handle_message(json.loads(json.dumps(message), object_hook=protocol.structure_message))
+
+    async def send(self, method, request=False, **params):
+        """Returns once the server has nothing left to do but wait."""
+        self.post(method, request, **params)
         await self.settle()
 
     async def settle(self):
@@ -76,7 +83,10 @@ class Session:
 
     async def open(self, **options):
         await self.send("initialize", True, capabilities={}, initializationOptions={"debounceMs": 0} | options)
-        item = {"uri": self.uri, "languageId": "cuda", "version": 1, "text": TEXT}
+        await self.open_file(self.uri, TEXT)
+
+    async def open_file(self, uri, text):
+        item = {"uri": uri, "languageId": "cuda", "version": 1, "text": text}
         await self.send("textDocument/didOpen", textDocument=item)
 
     async def type(self, text):
@@ -144,6 +154,74 @@ async def test_a_review_that_a_second_save_cuts_short_keeps_its_baseline(session
         await session.save()
         assert session.lenses()[1].startswith("50.0 µs")
     assert baselines == ["f", "f"]
+
+
+async def test_saving_all_files_at_once_still_reviews_the_edit(session, tmp_path):
+    await session.open()
+    await session.open_file(header := (tmp_path / "h.cuh").as_uri(), "")
+    await session.type(TEXT.replace("= 2", "= 3"))
+    session.post("textDocument/didSave", textDocument={"uri": session.uri})
+    await session.send("textDocument/didSave", textDocument={"uri": header})
+    assert "review_edit b" in session.daemon.asked
+
+
+@pytest.mark.parametrize(("name", "asked"), [("helpers.cu", ["bench a", "bench b"]), ("unrelated.cu", [])])
+async def test_saving_a_cu_file_measures_those_that_include_it(session, tmp_path, name, asked):
+    await session.open(measure="bench")
+    await session.type('#include "helpers.cu"\n' + TEXT)
+    await session.open_file(other := (tmp_path / name).as_uri(), "#define N 1\n")
+    session.daemon.asked.clear()
+    await session.send("textDocument/didSave", textDocument={"uri": other})
+    assert session.daemon.asked == asked
+
+
+async def test_a_save_during_a_requested_profile_is_measured_after_it(session):
+    await session.open(measure="bench")
+    session.daemon.gpu_free.clear()
+    await session.run("kopt.profile", "a")
+    await session.type(TEXT.replace("= 1", "= 3"))
+    await session.save()
+    session.daemon.gpu_free.set()
+    await session.settle()
+    assert session.lenses()[0] == "50.0 µs (18% slower) · n=8"
+
+
+@pytest.mark.parametrize("name", ["C#", "100%25", "why?"])
+async def test_a_workspace_folder_is_the_root_whatever_its_name(session, tmp_path, name):
+    folder = tmp_path / name
+    await session.send("initialize", True, capabilities={}, workspaceFolders=[{"uri": folder.as_uri(), "name": name}])
+    settings, _ = settings_for(session.server, Source(path=str(folder / "k.cu"), text=""))
+    assert settings.project.root == str(folder)
+
+
+async def test_typing_while_a_search_winds_down_is_not_overwritten(session, tmp_path):
+    async def slow_to_end():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await session.type("// typed\n" + TEXT)
+
+    await session.open(measure="off")
+    document, view = session.server.find(session.uri, "b")
+    change = FileChange(path=str(tmp_path / "k.cu"), before=TEXT, after=TEXT.replace("= 2", "= 1 + 1"))
+    outcome = Outcome(verdict="correct", reason="")
+    offer = Offer(version=1, author="model", method="", reasoning="", changes=(change,), outcome=outcome)
+    view.state.search = Search(offer=offer, reviewed=offer)
+    start_job(session.server, document, view, "Optimizing", slow_to_end)
+    await session.settle()
+    await session.run("kopt.applyOffer", "b")
+    await session.settle()
+    (edit,) = json.loads(session.wire.getvalue().split(b'"changes": ')[1].split(b"]}")[0] + b"]}")[session.uri]
+    assert edit["range"]["start"]["line"] == 2
+
+
+async def test_nothing_starts_once_shutdown_was_asked_for(session):
+    await session.open()
+    session.daemon.asked.clear()
+    session.post("shutdown", True)
+    await asyncio.sleep(0)
+    await session.save()
+    assert session.daemon.asked == []
 
 
 async def test_a_result_that_arrives_after_an_edit_is_not_shown_as_current(session):
