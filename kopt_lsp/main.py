@@ -7,16 +7,18 @@ import logging
 import os
 import sys
 from contextlib import suppress
+from functools import partial
+from importlib import import_module
 
+from kopt_daemon import __version__
 from kopt_daemon.model.errors import KoptError
 from kopt_daemon.service.address import Address
 from kopt_daemon.service.spawn import spawn_daemon
-from kopt_lsp.version import installed_version
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="kopt-lsp", description="The kopt language server. An editor starts it.")
-    parser.add_argument("--version", action="version", version=f"kopt-lsp {installed_version()}")
+    parser.add_argument("--version", action="version", version=f"kopt-lsp {__version__}")
     parser.add_argument("--stdio", action="store_true", help="accepted because some clients pass it")
     parser.parse_args()
     logging.basicConfig(level=logging.WARNING, stream=sys.stderr)
@@ -33,6 +35,7 @@ def main() -> None:
         spawn_daemon(Address.of_this_build(), to_compile=True)
     gc.disable()
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
+    _load_protocol_types()
     from kopt_lsp.assembly import build_server
 
     server = build_server()
@@ -41,6 +44,22 @@ def main() -> None:
     gc.enable()
     server.start_io(sys.stdin.buffer, wire)
     sys.exit(server.protocol.exit_status)
+
+
+def _load_protocol_types() -> None:
+    """lsprotocol has attrs compile methods for over 500 classes, which would be half of the server's start.
+
+    Messages are only built, read and converted, so they get `__init__` alone. Two of them are then equal only if they
+    are one object, except for `Position`, `Range` and `Location`, which bring their own comparison.
+    """
+    import attrs
+
+    define = attrs.define
+    attrs.define = partial(define, eq=False, repr=False, slots=False, on_setattr=attrs.setters.NO_OP)
+    try:
+        import_module("lsprotocol.types")
+    finally:
+        attrs.define = define
 
 
 if __name__ == "__main__":

@@ -11,13 +11,13 @@ from pygls.capabilities import get_capability  # type: ignore[attr-defined]
 from pygls.exceptions import JsonRpcException
 from pygls.lsp.server import LanguageServer
 
+from kopt_daemon import __version__
 from kopt_daemon.model.device import DeviceFacts
 from kopt_daemon.model.errors import InputError, KoptError
 from kopt_daemon.service.client import DaemonClient
 from kopt_lsp.markup import unlinked
 from kopt_lsp.options import Options
 from kopt_lsp.state import Document
-from kopt_lsp.version import installed_version
 from kopt_lsp.view import KernelView, view_of
 from kopt_lsp.wire import Wire, converter
 
@@ -32,7 +32,7 @@ class KoptServer(LanguageServer):
 
     def __init__(self) -> None:
         super().__init__(
-            "kopt", installed_version(), types.TextDocumentSyncKind.Full, protocol_cls=Wire, converter_factory=converter
+            "kopt", __version__, types.TextDocumentSyncKind.Full, protocol_cls=Wire, converter_factory=converter
         )
         self.options = Options()
         self.daemon = DaemonClient()
