@@ -90,7 +90,7 @@ class PythonTimings(Frozen):
     """One row for each benchmark."""
 
     results: tuple[Timing, ...]
-    """The entry's, or with none the reference's. Empty if it ran in an interpreter."""
+    """The entry's, or with none the reference's."""
     eager: tuple[Timing, ...] = ()
     compiled: tuple[Timing, ...] = ()
     notes: tuple[str, ...] = ()

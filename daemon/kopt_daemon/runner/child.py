@@ -48,7 +48,7 @@ def load_data(pickled: bytes) -> Any:
     return _DataOnly(io.BytesIO(pickled)).load()
 
 
-def _frame(value: object) -> bytes:
+def frame(value: object) -> bytes:
     data = pickle.dumps(value)
     return len(data).to_bytes(4, "little") + data
 
@@ -86,7 +86,7 @@ class Child:
 
     async def call(self, function: Callable[..., Any], *arguments: object, seconds: float) -> Any:
         """Kills the child on a time-out, and on a cancellation unless the answer is about to come."""
-        exchange = asyncio.ensure_future(self._exchange(_frame((function, arguments))))
+        exchange = asyncio.ensure_future(self._exchange(frame((function, arguments))))
         try:
             await asyncio.wait([exchange], timeout=seconds)
         except asyncio.CancelledError:
@@ -132,10 +132,14 @@ class Child:
         await self._process.communicate()
 
 
-def serve(invoke: Callable[..., object]) -> None:
-    """The child's side: answers each request with `invoke(function, *arguments)` until the parent goes."""
+def die_with_parent() -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def serve(invoke: Callable[..., object]) -> None:
+    """The child's side: answers each request with `invoke(function, *arguments)` until the parent goes."""
+    die_with_parent()
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     # A kernel's printf must not reach the replies.
     nowhere = os.open(os.devnull, os.O_RDWR)
@@ -152,5 +156,5 @@ def serve(invoke: Callable[..., object]) -> None:
         except Exception as unexpected:
             traceback.print_exc()
             error = KoptError(f"kopt failed inside: {unexpected!r}. Please report it, with the daemon's log.")
-        replies.write(_frame((result, error)))
+        replies.write(frame((result, error)))
         replies.flush()

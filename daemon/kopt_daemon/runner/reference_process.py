@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import os
 import pickle
 import subprocess
 from collections.abc import Callable
@@ -13,7 +12,7 @@ import torch
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.runner.child import load_data, python_command, serve
 from kopt_daemon.runner.messages import Reference
-from kopt_daemon.runner.sandbox import confine
+from kopt_daemon.runner.sandbox import confine, machine_memory
 
 _Packed: TypeAlias = tuple[str, tuple[int, ...], bytes]
 """A tensor's type, shape and contents."""
@@ -114,7 +113,7 @@ class ConfinedReferences:
 @functools.cache
 def _enter() -> None:
     # At a timed shape it works on gigabytes of doubles.
-    confine(memory=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2)
+    confine(memory=machine_memory() // 2)
 
 
 def _invoke(function: Callable[..., Any], *arguments: object) -> Any:

@@ -49,8 +49,12 @@ def forbid_new_privileges() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
+def machine_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def _limit_resources(memory: int | None) -> None:
-    memory = memory or min(_MAX_MEMORY_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2)
+    memory = memory or min(_MAX_MEMORY_BYTES, machine_memory() // 2)
     limit_memory({resource.RLIMIT_DATA: memory, resource.RLIMIT_FSIZE: _MAX_FILE_BYTES})
 
 

@@ -21,6 +21,7 @@ from types import ModuleType
 from typing import Any
 
 from kopt_daemon.model.home import child_environment, state_folder
+from kopt_daemon.runner.child import python_command
 from kopt_daemon.runner.extension.recipe import Build, Recipe, UnsureError, read_recipe
 
 _TORCH_MODULE = "torch.utils.cpp_extension"
@@ -54,7 +55,7 @@ def start_builder(cache: Path | None = None, *, confined: bool = True) -> Builde
     """Call it before confinement, and before any of the candidate's code has run."""
     cache = cache or state_folder("cache", "extensions")
     (their_requests, requests), (replies, their_replies) = os.pipe(), os.pipe()
-    command = [sys.executable, "-P", "-m", "kopt_daemon.runner.extension.serving", str(cache), str(confined)]
+    command = python_command("kopt_daemon.runner.extension.serving", str(cache), str(confined))
     subprocess.Popen(command, stdin=their_requests, stdout=their_replies, env=child_environment())
     os.close(their_requests)
     os.close(their_replies)

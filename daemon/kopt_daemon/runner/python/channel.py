@@ -2,18 +2,14 @@
 
 import asyncio
 import os
-import pickle
 import socket
 from collections.abc import Sequence
+
+from kopt_daemon.runner.child import frame
 
 _HEADER = 4
 _MAX_BYTES = 1 << 28
 _MAX_DESCRIPTORS = 2
-
-
-def _frame(value: object) -> bytes:
-    data = pickle.dumps(value)
-    return len(data).to_bytes(_HEADER, "little") + data
 
 
 class Channel:
@@ -58,7 +54,7 @@ class Channel:
             os.close(self._descriptors.pop())
 
     def _begin(self, value: object, descriptors: Sequence[int]) -> bytes:
-        data = _frame(value)
+        data = frame(value)
         sent = socket.send_fds(self.connection, [data], descriptors) if descriptors else self.connection.send(data)
         return data[sent:]
 

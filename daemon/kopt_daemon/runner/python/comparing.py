@@ -8,13 +8,15 @@ from dataclasses import dataclass
 
 import torch
 
+from kopt_daemon.analysis.tolerance import FORMATS, JUMP
+from kopt_daemon.model.element import Element
+
 _PIECE = 1 << 26
 _SAMPLE = 1 << 16
 _OUTLIER_GAP = 4096.0
-_JUMP = 0.01
 _RARE, _RARE_STEPS = 0.01, 0.001
 _FEW_ELEMENTS = 4096
-_FP32_EPSILON = 2.0**-23
+_FP32_EPSILON = FORMATS[Element.F32].epsilon
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ class Expected:
 
         None if it is too far from the fp64 run for that to be the same computation, as with dropout.
         """
-        jump = max(_JUMP, 8 * self._epsilon)
+        jump = max(JUMP, 8 * self._epsilon)
         jumps, smooth, widest = 0, 0.0, 0.0
         for shares in self._shares(other):
             far = shares > jump
@@ -146,7 +148,8 @@ class Expected:
 
     def _shares(self, other: torch.Tensor) -> Iterator[torch.Tensor]:
         """Infinite where only one of the two is finite."""
-        flush = 0.0 if self.exact else 2.0**-24 if self.tensor.dtype == torch.float16 else 2.0**-126
+        element = {torch.float16: Element.F16, torch.float64: Element.F64}.get(self.tensor.dtype, Element.F32)
+        flush = 0.0 if self.exact else FORMATS[element].smallest
         start = 0
         for got, right in _pieces(other, self.tensor):
             shares = (got - right).abs_().sub_(flush).clamp_(min=0).div_(right.abs().clamp_(min=self._scale))

@@ -6,7 +6,6 @@ import importlib
 import importlib.util
 import os
 import pickle
-import signal
 import socket
 import sys
 import tempfile
@@ -17,21 +16,17 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from kopt_daemon.model.errors import KoptError, UnavailableError
+from kopt_daemon.runner.child import die_with_parent
 from kopt_daemon.runner.extension.hook import install, start_builder
 from kopt_daemon.runner.python.channel import Channel
 from kopt_daemon.runner.python.isolation import isolate
 from kopt_daemon.runner.python.messages import Quarters
 from kopt_daemon.runner.python.processes import LOG_NAME
 
-_PR_SET_PDEATHSIG = 1
 _SPARE = "--spare"
 _ROLES = ("kopt_daemon.runner.python.referee", "kopt_daemon.runner.python.contestant")
 _WORTH_PRELOADING = ("torch.utils.cpp_extension", "torch._dynamo", "torch._inductor.config", "triton.language")
 _CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TILELANG_CACHE_DIR", "CUDA_CACHE_PATH", "XDG_CACHE_HOME")
-
-
-def _die_with_parent() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _preload(device: str) -> None:
@@ -86,7 +81,7 @@ def move_in(quarters: Quarters) -> None:
 def settle(quarters: Quarters) -> None:
     builder = start_builder(Path(quarters.extensions), confined=quarters.confined) if quarters.extensions else None
     isolate(quarters)
-    _die_with_parent()
+    die_with_parent()
     if builder:
         install(builder, Path(quarters.scratch))
 
@@ -119,7 +114,7 @@ def _named(location: str) -> Any:
 
 def _live(descriptor: int, role: str, quarters: Quarters, device: str) -> NoReturn:
     try:
-        _die_with_parent()
+        die_with_parent()
         os.set_inheritable(descriptor, False)
         move_in(quarters)
         _serve(Channel(socket.socket(fileno=descriptor)), role, quarters, device)
@@ -130,7 +125,7 @@ def _live(descriptor: int, role: str, quarters: Quarters, device: str) -> NoRetu
 
 
 def main() -> None:
-    _die_with_parent()
+    die_with_parent()
     descriptor, device = int(sys.argv[1]), sys.argv[2]
     trouble = None
     try:

@@ -14,7 +14,15 @@ from pathlib import Path
 from kopt_daemon.model.errors import UnavailableError
 from kopt_daemon.runner.python.messages import Quarters
 from kopt_daemon.runner.python.private_root import enter_private_root
-from kopt_daemon.runner.sandbox import EVERY_RIGHT, READ_FOLDER, RUN, forbid_new_privileges, limit_memory, restrict_to
+from kopt_daemon.runner.sandbox import (
+    EVERY_RIGHT,
+    READ_FOLDER,
+    RUN,
+    forbid_new_privileges,
+    limit_memory,
+    machine_memory,
+    restrict_to,
+)
 from kopt_daemon.runner.syscall_filter import refuse_system_calls
 
 _SYSTEM = (
@@ -32,7 +40,7 @@ _MONITOR_PERFORMANCE = 1 << (38 - 32)
 
 def isolate(quarters: Quarters) -> None:
     """For good. Raises `UnavailableError` if the system cannot, unless the user has agreed to do without."""
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = machine_memory()
     limit_memory({resource.RLIMIT_DATA: memory // 2, resource.RLIMIT_FSIZE: memory // 2})
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")

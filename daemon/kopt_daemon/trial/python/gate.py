@@ -1,6 +1,5 @@
 """The one way to a verdict on Python code: verify, time, and time a narrow winner again."""
 
-import os
 import re
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
@@ -15,6 +14,7 @@ from kopt_daemon.model.python import PythonEntry, PythonOptions, PythonProblem, 
 from kopt_daemon.model.wording import format_latency
 from kopt_daemon.runner.python.messages import RejectedError
 from kopt_daemon.runner.python.processes import ForkServer
+from kopt_daemon.runner.sandbox import machine_memory
 from kopt_daemon.source.python_names import assigned_names, parse
 from kopt_daemon.trial.python.match import Match, Side
 from kopt_daemon.trial.python.timing import WALL_CLOCK, Series, summarize, take_samples
@@ -52,8 +52,7 @@ class Venue:
 
 
 async def _require_memory(match: Match) -> None:
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if (size := await match.weigh(match.problem.benchmarks[0])) * _CPU_COPIES > memory:
+    if (size := await match.weigh(match.problem.benchmarks[0])) * _CPU_COPIES > machine_memory():
         names = ", ".join(assigned_names(parse(match.problem.reference)))
         raise UnavailableError(
             f"The inputs of {match.problem.name} take {size / 2**30:.1f} GiB, and a trial needs several copies, which "
