@@ -18,27 +18,31 @@ QUESTION = Question(name="k.r1.p1", system="rules", prompt="make it fast")
 both = pytest.mark.parametrize("api", ["openai", "anthropic"])
 
 
-def success(api, text="answer", truncated=False, input_tokens=11):
+def success(api, text="answer", truncated=False, input_tokens=11, refusal=None):
     if api == "openai":
-        choice = {"index": 0, "message": {"content": text}, "finish_reason": "length" if truncated else "stop"}
+        message = {"content": text, "refusal": refusal}
+        choice = {"index": 0, "message": message, "finish_reason": "length" if truncated else "stop"}
         usage = {"prompt_tokens": input_tokens, "completion_tokens": 7}
         return 200, {}, json.dumps({"choices": [choice], "usage": usage})
-    message = {"id": "m", "role": "assistant", "content": [], "usage": {"input_tokens": 11, "output_tokens": 0}}
-    stop = "max_tokens" if truncated else "end_turn"
+    usage = {"input_tokens": input_tokens, "output_tokens": 0}
+    message = {"id": "m", "role": "assistant", "content": [], "usage": usage}
+    stop = {"stop_reason": "max_tokens" if truncated else "end_turn"}
+    if refusal:
+        stop = {"stop_reason": "refusal", "stop_details": {"type": "refusal", "explanation": refusal}}
     events = [
         {"type": "message_start", "message": message},
         {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}},
         {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": text}},
         {"type": "content_block_stop", "index": 0},
-        {"type": "message_delta", "delta": {"stop_reason": stop}, "usage": {"output_tokens": 7}},
+        {"type": "message_delta", "delta": stop, "usage": {"output_tokens": 7}},
         {"type": "message_stop"},
     ]
     stream = "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events)
     return 200, {"Content-Type": "text/event-stream"}, stream
 
 
-def failure(status, message, **headers):
-    return status, headers, json.dumps({"error": {"message": message}})
+def failure(status, message, fields=None, **headers):
+    return status, headers, json.dumps({"error": {"message": message, **(fields or {})}})
 
 
 @contextmanager
@@ -87,8 +91,40 @@ async def test_a_reply_carries_its_text_and_tokens(api, truncated):
     assert requests[0]["messages"][-1] == {"role": "user", "content": "make it fast"}
 
 
-async def test_a_reasoning_model_gets_the_limit_under_the_name_it_takes():
-    refusal = failure(400, "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead.")
+@both
+async def test_a_refusal_is_no_reply_to_repair(api):
+    with server(success(api, "```cuda", refusal="Against the policy.")) as (url, requests):
+        reply = await ask(api, url)
+    assert (reply.text, reply.refusal, reply.output_tokens, len(requests)) == ("", "Against the policy.", 7, 1)
+
+
+@both
+async def test_a_server_may_count_no_tokens(api):
+    with server(success(api, input_tokens=None)) as (url, _):
+        assert (await ask(api, url)).input_tokens == 0
+
+
+@both
+async def test_half_a_character_can_still_be_stored(api):
+    with server(success(api, "a\ud83d")) as (url, _):
+        assert '"a?"' in (await ask(api, url)).model_dump_json()
+
+
+async def test_content_may_come_in_parts():
+    parts = [{"type": "thinking", "thinking": []}, {"type": "text", "text": "answer"}]
+    with server(success("openai", parts)) as (url, _):
+        assert (await ask("openai", url)).text == "answer"
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        failure(400, "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead."),
+        failure(400, "Unsupported parameter.", {"param": "max_tokens"}),
+        (422, {}, json.dumps({"detail": [{"loc": ["body", "max_tokens"], "msg": "Extra inputs are not permitted"}]})),
+    ],
+)
+async def test_a_reasoning_model_gets_the_limit_under_the_name_it_takes(refusal):
     with server(refusal, success("openai")) as (url, requests):
         await ask("openai", url)
     assert [[name for name in request if "tokens" in name] for request in requests] == [
@@ -106,8 +142,16 @@ async def test_a_limit_that_is_always_refused_ends_in_one_error(api):
 
 
 @both
-@pytest.mark.parametrize(("header", "wait"), [("7", 7), ("Wed, 21 Oct 2015 07:28:00 GMT", 0), ("soon", 0.5)])
-async def test_retry_after_is_honoured(api, header, wait, monkeypatch):
+@pytest.mark.parametrize(
+    ("headers", "wait"),
+    [
+        ({"Retry_After": "7"}, 7),
+        ({"Retry_After": "Wed, 21 Oct 2015 07:28:00 GMT"}, 0),
+        ({"Retry_After": "soon"}, 0.5),
+        ({"Retry_After_Ms": "6500", "Retry_After": "7"}, 6.5),
+    ],
+)
+async def test_retry_after_is_honoured(api, headers, wait, monkeypatch):
     waits = []
 
     class Clock:
@@ -116,7 +160,7 @@ async def test_retry_after_is_honoured(api, header, wait, monkeypatch):
             waits.append(seconds)
 
     monkeypatch.setattr(retry, "asyncio", Clock)
-    with server(failure(429, "slow down", Retry_After=header), success(api)) as (url, _):
+    with server(failure(429, "slow down", **headers), success(api)) as (url, _):
         assert (await ask(api, url)).text == "answer"
     assert waits == [wait]
 
@@ -128,6 +172,12 @@ async def test_retry_after_is_honoured(api, header, wait, monkeypatch):
         (failure(429, "You exceeded your current quota"), "quota is spent", 1),
         (failure(429, "enforced_spend_limit_reached"), "quota is spent", 1),
         (failure(429, "credit_balance_exhausted"), "quota is spent", 1),
+        (failure(429, "No.", {"code": "insufficient_quota"}), "quota is spent", 1),
+        (failure(400, "Too long.", {"code": "context_length_exceeded"}), "16384 tokens", 1),
+        (failure(400, "prompt is too long"), "16384 tokens", 1),
+        (failure(500, "broken", X_Should_Retry="false"), "broken", 1),
+        (failure(400, "not yet", X_Should_Retry="true", Retry_After="0"), "busy", retry.ATTEMPTS),
+        ((404, {}, json.dumps({"error": "model not loaded"})), "model not loaded.*_MODEL", 1),
         (failure(429, "Rate limit reached. See /account/billing", Retry_After="0"), "busy", retry.ATTEMPTS),
         (failure(401, f"Incorrect API key provided: {KEY}"), "_API_KEY", 1),
         (failure(404, "no such model"), "_MODEL", 1),
@@ -148,6 +198,27 @@ async def test_an_answer_from_the_wrong_kind_of_server_is_explained(api, answer,
     monkeypatch.setattr(retry, "ATTEMPTS", 1)
     with server(answer) as (url, _), pytest.raises(UnavailableError, match="_BASE_URL"):
         await ask(api, url)
+
+
+async def test_an_error_under_status_200_is_told_and_tried_again():
+    with server(failure(200, "upstream overloaded", {"code": 502}), success("openai")) as (url, _):
+        assert (await ask("openai", url)).text == "answer"
+    with server(failure(200, "no credit", {"code": 402})) as (url, _), pytest.raises(UnavailableError, match="credit"):
+        await ask("openai", url)
+
+
+@both
+async def test_a_failed_connection_gives_its_cause(api, monkeypatch):
+    monkeypatch.setattr(retry, "ATTEMPTS", 1)
+    with server(success(api)) as (url, _), pytest.raises(UnavailableError, match="SSL"):
+        await ask(api, url.replace("http:", "https:"))
+
+
+@both
+async def test_a_connection_is_not_awaited_as_long_as_a_reply(api):
+    provider = open_provider(ModelSettings(provider=api, model="m", base_url="http://127.0.0.1"), KEY)
+    await provider.close()
+    assert provider._client.timeout.connect < 60 < provider._client.timeout.read
 
 
 async def test_a_stream_that_breaks_off_is_asked_for_again():

@@ -4,7 +4,7 @@ import anthropic
 from anthropic.types import Message
 
 from kopt_daemon.llm.base import Question, Reply
-from kopt_daemon.llm.retry import REPLY_TIMEOUT_S, RequestError, with_retries
+from kopt_daemon.llm.retry import CONNECT_TIMEOUT_S, REPLY_TIMEOUT_S, RequestError, with_retries
 
 HOSTED_URL = "https://api.anthropic.com"
 _TOKEN_LIMITS = (32_000, 8192, 4096)
@@ -15,8 +15,9 @@ class AnthropicProvider:
     def __init__(self, model: str, base_url: str | None, api_key: str) -> None:
         self._model = model
         self._key = api_key
+        timeout = anthropic.Timeout(REPLY_TIMEOUT_S, connect=CONNECT_TIMEOUT_S)
         self._client = anthropic.AsyncAnthropic(
-            api_key=api_key, base_url=base_url or HOSTED_URL, max_retries=0, timeout=REPLY_TIMEOUT_S
+            api_key=api_key, base_url=base_url or HOSTED_URL, max_retries=0, timeout=timeout
         )
         self._limits = list(_TOKEN_LIMITS)
 
@@ -37,23 +38,29 @@ class AnthropicProvider:
             ) as stream:
                 message = await stream.get_final_message()
         except anthropic.APIStatusError as error:
-            if error.status_code == 400 and "max_tokens" in error.message and limit > _TOKEN_LIMITS[-1]:
+            failure = RequestError.answered(error.status_code, error.body, error.response.headers)
+            if failure.status == 400 and "max_tokens" in str(failure) and limit > _TOKEN_LIMITS[-1]:
                 self._limits = [lower for lower in self._limits if lower < limit]
                 return await self._send(question)
-            raise RequestError(error.message, error.status_code, error.response.headers.get("retry-after")) from None
+            raise failure from None
         except Exception as error:
             # Once a stream has begun, the SDK lets its HTTP library's errors and its own assertions through.
-            raise RequestError(str(error) or "the server's answer is not a message stream.") from None
+            raise RequestError.unanswered(error) from None
         return _reply(message)
 
 
 def _reply(message: Message) -> Reply:
     if message.stop_reason is None:
         raise RequestError("the stream ended before the reply did.")
-    cached = (message.usage.cache_read_input_tokens or 0) + (message.usage.cache_creation_input_tokens or 0)
+    usage, refusal = message.usage, None
+    if message.stop_reason == "refusal":
+        # Older releases of the SDK have no details.
+        refusal = getattr(getattr(message, "stop_details", None), "explanation", None) or "it gave no reason."
+    read = (usage.input_tokens, usage.cache_read_input_tokens, usage.cache_creation_input_tokens)
     return Reply(
-        text="".join(block.text for block in message.content if block.type == "text"),
-        input_tokens=message.usage.input_tokens + cached,
-        output_tokens=message.usage.output_tokens,
+        text="" if refusal else "".join(block.text for block in message.content if block.type == "text"),
+        input_tokens=sum(filter(None, read)),
+        output_tokens=usage.output_tokens or 0,
         truncated=message.stop_reason in ("max_tokens", "model_context_window_exceeded"),
+        refusal=refusal,
     )

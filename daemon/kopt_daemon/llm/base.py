@@ -2,6 +2,8 @@
 
 from typing import Protocol
 
+from pydantic import field_validator
+
 from kopt_daemon.model.base import Frozen
 from kopt_daemon.model.errors import UnavailableError
 
@@ -19,6 +21,14 @@ class Reply(Frozen):
     output_tokens: int = 0
     truncated: bool = False
     """The model ran into its length limit."""
+    refusal: str | None = None
+    """Why the model declined. There is then no text, since a repair would not change its mind."""
+
+    @field_validator("text", "refusal")
+    @classmethod
+    def _storable(cls, text: str | None) -> str | None:
+        """JSON can carry half of a surrogate pair, which the store cannot."""
+        return text and text.encode(errors="replace").decode()
 
 
 class ReplyPendingError(UnavailableError):

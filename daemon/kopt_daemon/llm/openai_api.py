@@ -6,7 +6,7 @@ import openai
 from openai.types.chat import ChatCompletion
 
 from kopt_daemon.llm.base import Question, Reply
-from kopt_daemon.llm.retry import CONTEXT_FIX, REPLY_TIMEOUT_S, RequestError, with_retries
+from kopt_daemon.llm.retry import CONNECT_TIMEOUT_S, CONTEXT_FIX, REPLY_TIMEOUT_S, RequestError, with_retries
 from kopt_daemon.model.errors import UnavailableError
 
 HOSTED_URL = "https://api.openai.com/v1"
@@ -21,8 +21,9 @@ class OpenAIProvider:
     def __init__(self, model: str, base_url: str | None, api_key: str) -> None:
         self._model = model
         self._key = api_key
+        timeout = openai.Timeout(REPLY_TIMEOUT_S, connect=CONNECT_TIMEOUT_S)
         self._client = openai.AsyncOpenAI(
-            api_key=api_key, base_url=base_url or HOSTED_URL, max_retries=0, timeout=REPLY_TIMEOUT_S
+            api_key=api_key, base_url=base_url or HOSTED_URL, max_retries=0, timeout=timeout
         )
         # Ollama ignores the newer name without a word, so other servers are offered the older one first.
         self._limits = ["max_tokens", "max_completion_tokens"] if base_url else ["max_completion_tokens"]
@@ -45,23 +46,37 @@ class OpenAIProvider:
                 **limit,
             )
         except openai.APIStatusError as error:
-            if limit and error.status_code in (400, 422) and "tokens" in error.message:
+            failure = RequestError.answered(error.status_code, error.body, error.response.headers)
+            if limit and failure.status in (400, 422) and "tokens" in str(failure):
                 self._limits = [name for name in self._limits if name not in limit]
                 return await self._send(question)
-            raise RequestError(error.message, error.status_code, error.response.headers.get("retry-after")) from None
+            raise failure from None
         except (openai.APIError, ValueError) as error:
-            raise RequestError(str(error)) from None
+            raise RequestError.unanswered(error) from None
         return _reply(completion)
 
 
 def _reply(completion: object) -> Reply:
-    # The SDK validates nothing: a proxy's HTML page arrives as a string, and its error object as no choices.
+    # The SDK validates nothing: a proxy's HTML page arrives as a string, and its error object as an extra field.
+    if error := getattr(completion, "error", None):
+        code = error.get("code") if isinstance(error, dict) else None
+        raise RequestError.answered(code if isinstance(code, int) else 200, error)
     if not isinstance(completion, ChatCompletion) or not completion.choices or not completion.choices[0].message:
         raise RequestError("the server's answer is not a chat completion.", status=404)
     choice, usage = completion.choices[0], completion.usage
+    filtered = "the server's content filter stopped the reply." if choice.finish_reason == "content_filter" else None
+    refusal = choice.message.refusal or filtered
     return Reply(
-        text=choice.message.content or choice.message.refusal or "",
+        text="" if refusal else _text(choice.message.content),
         input_tokens=(usage and usage.prompt_tokens) or 0,
         output_tokens=(usage and usage.completion_tokens) or 0,
         truncated=choice.finish_reason == "length",
+        refusal=refusal,
     )
+
+
+def _text(content: object) -> str:
+    """Some servers give a list of parts, with the model's thinking among them."""
+    if isinstance(content, list):
+        return "".join(_text(part.get("text")) for part in content if isinstance(part, dict))
+    return content if isinstance(content, str) else ""
