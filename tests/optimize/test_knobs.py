@@ -6,6 +6,8 @@ from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.launch import Geometry
 from kopt_daemon.model.source import Source
 from kopt_daemon.optimize.tuner.constants import current_value, discover_constants, set_constants
+from kopt_daemon.optimize.tuner.draft import Draft
+from kopt_daemon.optimize.tuner.guards import without_early_return
 from kopt_daemon.optimize.tuner.layout import learn_layout
 from kopt_daemon.source.kernels import find_kernels
 
@@ -104,3 +106,19 @@ def test_a_constant_is_the_one_that_the_kernel_or_its_launch_sees():
     assert [current_value(source, first, name) for name in ("TILE", "WIDTH", "threads")] == ["3", "4", "5"]
     values = [current_value(source, second, name) for name in ("TILE", "kDepth", "WIDTH", "threads")]
     assert values == ["6", "8", "9", "10"]
+
+
+@pytest.mark.parametrize(
+    ("test", "opposite"),
+    [
+        ("i >= n || i < 0", "i < n && i >= 0"),
+        ("state->done", "!(state->done)"),
+        ("value < 0 || value >= n", "!(value < 0 || value >= n)"),
+        ("i > limit", "!(i > limit)"),
+        ("point.x < 0", "!(point.x < 0)"),
+    ],
+)
+def test_a_guard_is_turned_round_without_changing_what_becomes_of_nan(test, opposite):
+    head = "__global__ void k(float* x, int n, float limit, State* state, float2 point)"
+    kernel = f"{head} {{\n    int i = 0;\n    auto value = x[i];\n    if ({test}) return;\n    x[i] = 1;\n}}"
+    assert f"if ({opposite}) {{" in without_early_return(Draft(kernel, None, kernel)).kernel

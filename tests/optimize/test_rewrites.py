@@ -122,6 +122,27 @@ async def test_a_new_constant_stands_apart_from_the_line_above(cpu):
     assert ".h>\n\nconstexpr int kItemsPerThread = 2;\n\n//" in (await space.render({"coarsen-by": "x2"})).source.text
 
 
+@pytest.mark.parametrize(
+    "above",
+    [
+        "/*\n  Transposes,\n\n  and halves.\n*/",
+        "// kopt: assume h > 1\n\n// Transposes.",
+        "/* Transposes. */\n// kopt: assume h > 1\n",
+    ],
+)
+async def test_a_new_constant_goes_above_the_kernels_comments_and_annotations(cpu, above):
+    trials, space = await space_of(cpu, "flip", lambda text: text.replace("// Transposes, and halves.", above))
+    source = (await space.render({"coarsen-by": "x2"})).source
+    assert f"kItemsPerThread = 2;\n\n{above}\n__global__" in source.text
+    assert not hasattr(await trials.build(source), "verdict")
+
+
+async def test_a_new_constant_stays_out_of_a_comment_that_begins_beside_code(cpu):
+    above = "struct Unused {};  /* One,\n * and two. */\n"
+    _, space = await space_of(cpu, "flip", lambda text: text.replace("// Transposes, and halves.\n", above))
+    assert f"{above}\nconstexpr int kItems" in (await space.render({"coarsen-by": "x2"})).source.text
+
+
 async def run_on_cpu(cpu, tmp_path, kernel, provider=None):
     store = Store(tmp_path / "store.sqlite")
     try:

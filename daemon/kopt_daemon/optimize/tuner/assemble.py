@@ -3,12 +3,15 @@
 import re
 
 from kopt_daemon.model.build import Prepared
+from kopt_daemon.model.lexicon import only_code
 from kopt_daemon.model.source import Kernel, Source
 from kopt_daemon.optimize.tuner.draft import Draft
 from kopt_daemon.optimize.tuner.layout import AXES, Layout
 from kopt_daemon.source.kernels import counterpart
 from kopt_daemon.source.rewrite import rewrite_launches
 from kopt_daemon.source.workspace_sites import every_launch_site
+
+_ANNOTATION = re.compile(r"\s*//+!?\s*kopt\s*:")
 
 
 def assemble(base: Prepared, draft: Draft, before: Layout | None) -> Source | None:
@@ -31,13 +34,17 @@ def assemble(base: Prepared, draft: Draft, before: Layout | None) -> Source | No
 
 def _with_constants(head: str, constants: tuple[str, ...], line_end: str) -> str:
     """They go above the kernel's comments, because annotations must stay next to it."""
-    lines = head.split("\n")
-    top = len(lines) - 1
-    while top and re.match(r"\s*(//|/\*|\*)", lines[top - 1]):
-        top -= 1
-    gap = [""] if top and lines[top - 1].strip() else []
-    lines[top:top] = [line + line_end[:-1] for line in (*gap, *constants, "") if constants]
-    return "\n".join(lines)
+    if not constants:
+        return head
+    # Here a block comment is one line, however many it takes.
+    code = only_code(head)
+    top = end = code.rfind("\n") + 1
+    while end and not code[(start := code.rfind("\n", 0, end - 1) + 1) : end].strip():
+        if (end == top and head[start:end].strip()) or _ANNOTATION.match(head, start, end):
+            top = start
+        end = start
+    gap = [""] if head[:top].removesuffix("\n").rpartition("\n")[2].strip() else []
+    return head[:top] + "".join(line + line_end for line in (*gap, *constants, "")) + head[top:]
 
 
 def _with_block_variable(source: Source, kernel: Kernel, draft: Draft, resized: bool) -> Source | None:

@@ -8,13 +8,12 @@ from pathlib import Path
 import jinja2
 from tree_sitter import Node
 
+from kopt_daemon.source.lines import Replacement, apply_replacements
 from kopt_daemon.source.syntax import descendants, parse_code
 
 LOOPS = ("for_statement", "while_statement", "do_statement", "for_range_loop")
 COOPERATION = re.compile(r"__sync\w+|__shared__|__shfl\w*|__ballot\w*|__any\w*|__all\w*|\bwmma\b|\bcg::|\.sync\(")
 BUILTIN = re.compile(r"\b(threadIdx|blockIdx|blockDim|gridDim)\.([xyz])\b")
-
-Edit = tuple[int, int, str]
 
 
 class Body:
@@ -50,10 +49,10 @@ class Body:
         line = self._margin(node)
         return line[: len(line) - len(line.lstrip())]
 
-    def excerpt(self, start: int, end: int, edits: Iterable[Edit] = ()) -> str:
+    def excerpt(self, start: int, end: int, edits: Iterable[Replacement] = ()) -> str:
         """Top-level statements with their comments, edited and moved to the left margin."""
         inside = [(low - start, high - start, text) for low, high, text in edits if start <= low and high <= end]
-        return apply_edits(self.text[start:end], inside).strip().replace("\n" + self.indent, "\n")
+        return apply_replacements(self.text[start:end], inside).strip().replace("\n" + self.indent, "\n")
 
     @property
     def end(self) -> int:
@@ -87,13 +86,7 @@ def ancestors(node: Node) -> Iterator[Node]:
         parent = parent.parent
 
 
-def apply_edits(text: str, edits: Iterable[Edit]) -> str:
-    for start, end, replacement in sorted(edits, reverse=True):
-        text = text[:start] + replacement + text[end:]
-    return text
-
-
-def replacing(node: Node, text: str) -> Edit:
+def replacing(node: Node, text: str) -> Replacement:
     return node.start_byte, node.end_byte, text
 
 
@@ -127,7 +120,7 @@ def thread_index(body: Body, axis: str, threads: str | None = None) -> tuple[Nod
     return None
 
 
-def returns_as_continues(body: Body) -> list[Edit] | None:
+def returns_as_continues(body: Body) -> list[Replacement] | None:
     """The edits that let the statements move into a loop, or None if one returns from inside a loop of its own."""
     returns = body.find("return_statement")
     if any(

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 
 from kopt_daemon.model.plan import Tunable
 from kopt_daemon.model.source import Kernel, Source
-from kopt_daemon.optimize.tuner.body import apply_edits, mentions
+from kopt_daemon.optimize.tuner.body import mentions
 from kopt_daemon.source.geometry_locals import declared_locals, used_only_in, uses_of
 from kopt_daemon.source.heads import Kind
 from kopt_daemon.source.kernels import find_kernels
 from kopt_daemon.source.launch_sites import LaunchSite
+from kopt_daemon.source.lines import apply_replacements
 from kopt_daemon.source.outline import Declaration
 from kopt_daemon.source.rewrite import edit_each_file
 from kopt_daemon.source.unit import Unit, recent_unit
@@ -60,7 +61,9 @@ def set_constants(source: Source, kernel: Kernel, values: dict[str, str]) -> Sou
     edits = {span: value for name, value in values.items() for span in _value_spans(source, kernel, name)}
 
     def edited(file: Source) -> str:
-        return apply_edits(file.text, [(*span[1:], value) for span, value in edits.items() if span[0] == file.path])
+        return apply_replacements(
+            file.text, [(*span[1:], value) for span, value in edits.items() if span[0] == file.path]
+        )
 
     return edit_each_file(source, edited)
 

@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from kopt_daemon.optimize.tuner.body import Body, Edit, apply_edits, unused_name
+from kopt_daemon.optimize.tuner.body import Body, unused_name
 from kopt_daemon.optimize.tuner.layout import Layout
+from kopt_daemon.source.lines import Replacement, apply_replacements
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,8 @@ class Draft:
     def body(self) -> Body:
         return Body(self.kernel)
 
-    def edited(self, *edits: Edit) -> "Draft":
-        return replace(self, kernel=apply_edits(self.kernel, edits))
+    def edited(self, *edits: Replacement) -> "Draft":
+        return replace(self, kernel=apply_replacements(self.kernel, edits))
 
     def local_name(self, name: str) -> str:
         return unused_name(name, self.kernel)

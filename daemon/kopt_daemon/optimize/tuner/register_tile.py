@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 from tree_sitter import Node
 
-from kopt_daemon.optimize.tuner.body import COOPERATION, Body, Edit, children, mentions, replacing, thread_index
+from kopt_daemon.optimize.tuner.body import COOPERATION, Body, children, mentions, replacing, thread_index
 from kopt_daemon.optimize.tuner.draft import Draft
 from kopt_daemon.optimize.tuner.guards import is_guard, with_early_return
 from kopt_daemon.optimize.tuner.layout import AXES, Layout
+from kopt_daemon.source.lines import Replacement
 from kopt_daemon.source.syntax import descendants
 
 _ZEROED = re.compile(r"([\w:]+)\s+(\w+)\s*=\s*0[.0f]*\s*;")
@@ -66,7 +67,7 @@ def _index(draft: Draft, layout: Layout, number: int, count: str) -> _Index | No
     )
 
 
-def _edits(body: Body, loop: Node, x: _Index, y: _Index) -> list[Edit] | None:
+def _edits(body: Body, loop: Node, x: _Index, y: _Index) -> list[Replacement] | None:
     position = body.statements.index(loop)
     before, after = body.statements[:position], body.statements[position + 1 :]
     guards = [node for node in before if is_guard(body.of(node))]

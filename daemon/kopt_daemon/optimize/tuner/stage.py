@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
-from kopt_daemon.optimize.tuner.body import BUILTIN, Edit, replacing, returns_as_continues, thread_index
+from kopt_daemon.optimize.tuner.body import BUILTIN, replacing, returns_as_continues, thread_index
 from kopt_daemon.optimize.tuner.draft import Draft
 from kopt_daemon.optimize.tuner.layout import WARP, Axis, Layout
 from kopt_daemon.optimize.tuner.single_store import only_store, without_unused
+from kopt_daemon.source.lines import Replacement
 
 
 def stage_store(draft: Draft, value: str) -> Draft | None:
@@ -22,7 +23,7 @@ def stage_store(draft: Draft, value: str) -> Draft | None:
     draft, rows = draft.with_constant("kTileRows", int(value))
     tile, step, line = (draft.local_name(name) for name in ("tile", "step", "line"))
 
-    def phase(edit: Edit, x: str, y: str) -> str:
+    def phase(edit: Replacement, x: str, y: str) -> str:
         roles = {"threadIdx.x": x, "threadIdx.y": y, "blockDim.x": size, "blockDim.y": size}
         recast = [(*match.span(), roles[match[0]]) for match in BUILTIN.finditer(body.text) if match[0] in roles]
         return without_unused(body.excerpt(body.block.start_byte + 1, body.end, [edit, *continues, *recast]))

@@ -5,11 +5,12 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from kopt_daemon.optimize.tuner.body import LOOPS, Body, Edit, mentions, replacing
+from kopt_daemon.optimize.tuner.body import LOOPS, Body, mentions, replacing
 from kopt_daemon.optimize.tuner.draft import Draft
 from kopt_daemon.optimize.tuner.elementwise import Elementwise, Stream, find_elementwise, find_stream
 from kopt_daemon.optimize.tuner.guards import without_early_return
 from kopt_daemon.optimize.tuner.single_store import without_unused
+from kopt_daemon.source.lines import Replacement
 from kopt_daemon.source.syntax import descendants
 
 WIDTHS = ("16", "32", "8")
@@ -34,7 +35,7 @@ def vectorize(draft: Draft, value: str) -> Draft | None:
         return None
     draft, lanes = draft.with_constant("kLanes", count)
     draft, pack = draft.with_declaration("Pack", lambda name: body.render("pack", name=name, lanes=lanes))
-    edits: list[Edit] = [replacing(found.statement, _tiles(draft, found, streams, lanes, pack))]
+    edits: list[Replacement] = [replacing(found.statement, _tiles(draft, found, streams, lanes, pack))]
     if declaration := found.declaration:
         following = body.text[declaration.end_byte :]
         edits.append((declaration.start_byte, len(body.text) - len(following.lstrip()), ""))
@@ -67,7 +68,7 @@ def _tiles(draft: Draft, found: Elementwise, streams: Sequence[Stream], lanes: s
     )
 
 
-def _work(body: Body, found: Elementwise, edits: Sequence[Edit]) -> str:
+def _work(body: Body, found: Elementwise, edits: Sequence[Replacement]) -> str:
     work = found.work
     if work.type != "compound_statement":
         return body.excerpt(work.start_byte, work.end_byte, edits)

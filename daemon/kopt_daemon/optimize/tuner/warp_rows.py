@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from tree_sitter import Node
 
-from kopt_daemon.optimize.tuner.body import COOPERATION, Body, Edit, mentions, replacing, thread_index
+from kopt_daemon.optimize.tuner.body import COOPERATION, Body, mentions, replacing, thread_index
 from kopt_daemon.optimize.tuner.draft import Draft
 from kopt_daemon.optimize.tuner.guards import with_early_return
 from kopt_daemon.optimize.tuner.layout import WARP
+from kopt_daemon.source.lines import Replacement
 from kopt_daemon.source.syntax import descendants
 
 _EFFECTS = ("assignment_expression", "update_expression")
@@ -40,7 +41,7 @@ def warp_per_row(draft: Draft, _value: str) -> Draft | None:
     return replace(draft.edited(*edits), layout=layout.with_axis(0, replace(axis, tile=axis.tile // WARP)))
 
 
-def _store_once(body: Body, statement: Node, lane: str) -> list[Edit] | None:
+def _store_once(body: Body, statement: Node, lane: str) -> list[Replacement] | None:
     """Every lane runs the statements between loops, but only one may store."""
     if not any(_is_memory(body, effect) for effect in descendants(statement, *_EFFECTS)):
         return []
@@ -49,7 +50,7 @@ def _store_once(body: Body, statement: Node, lane: str) -> list[Edit] | None:
     return [(statement.start_byte, statement.start_byte, f"if ({lane} == 0) ")]
 
 
-def _share_loop(draft: Draft, loop: Node, lane: str) -> list[Edit] | None:
+def _share_loop(draft: Draft, loop: Node, lane: str) -> list[Replacement] | None:
     body = draft.body
     start = re.fullmatch(r"[\w ]+ (\w+)\s*=\s*(.+);", body.field(loop, "initializer"))
     initializer, update, inside = (loop.child_by_field_name(name) for name in ("initializer", "update", "body"))
