@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Iterable
-from datetime import UTC
 
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.finding import Bound
 from kopt_daemon.model.lesson import Lesson
+from kopt_daemon.store.sql import moment
 from kopt_daemon.store.store import Store
 
 _CONSIDERED = 1000
@@ -26,7 +26,7 @@ class Knowledge:
                     lesson_id=lesson.lesson_id,
                     kernel_key=lesson.kernel_key,
                     words=" ".join((*words, lesson.bound or "", *lesson.traits)).casefold(),
-                    learned_at=lesson.learned_at.astimezone(UTC).isoformat(timespec="microseconds"),
+                    learned_at=moment(lesson.learned_at),
                     data=lesson.model_dump_json(),
                 )
 
@@ -39,8 +39,9 @@ class Knowledge:
         """Forgets all of them, or none if one is unknown."""
         async with self._database.transaction() as session:
             for lesson_id in dict.fromkeys(lesson_ids):
-                if not await session.run("forget_lesson", lesson_id=lesson_id):
+                if not await session.run("find_lesson", lesson_id=lesson_id):
                     raise InputError(f"There is no lesson {lesson_id}. `kopt knowledge` lists those there are.")
+                await session.run("forget_lesson", lesson_id=lesson_id)
 
     async def recall(
         self, kernel_key: str, traits: Iterable[str], bound: Bound | None, device: str

@@ -1,6 +1,7 @@
-"""Reads the SQL files beside this one."""
+"""Reads the SQL files beside this one, and spells times for them."""
 
 import re
+from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
 
@@ -21,3 +22,8 @@ def migrations() -> list[list[str]]:
     """Each migration's statements, in order. A store's version is the number of migrations applied to it."""
     scripts = (path.read_text("utf-8") for path in sorted(_FOLDER.glob("migrations/*.sql")))
     return [[part for part in re.split(r"(?<=;)\n(?=\S|\n)", script) if part.strip()] for script in scripts]
+
+
+def moment(time: datetime) -> str:
+    """Text that sorts as the times do."""
+    return time.astimezone(UTC).isoformat(timespec="microseconds")

@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from pathlib import Path
 
 from kopt_daemon.model.base import digest
@@ -16,6 +15,7 @@ from kopt_daemon.model.run import Exchange, Measurement, Run, Version
 from kopt_daemon.model.settings import Settings
 from kopt_daemon.model.shape import Shape, WeightedShape
 from kopt_daemon.store.database import Database, Session
+from kopt_daemon.store.sql import moment
 
 
 class Store:
@@ -109,7 +109,7 @@ class Store:
                 run_id=run.run_id,
                 file=run.file,
                 kernel=run.kernel,
-                started_at=_moment(run.started_at),
+                started_at=moment(run.started_at),
                 accepted_version=run.offer.version if run.offer else None,
                 settings=record.settings.model_dump_json(),
                 shapes=json.dumps([shape.model_dump() for shape in record.shapes]),
@@ -165,10 +165,6 @@ def _key(fingerprint: str, device: str, shape: Shape) -> dict[str, str]:
     return {"fingerprint": fingerprint, "device": device, "shape": json.dumps(shape, sort_keys=True)}
 
 
-def _moment(time: datetime) -> str:
-    return time.astimezone(UTC).isoformat(timespec="microseconds")
-
-
 def _record(data: str, shape_basis: str, text_digest: str) -> MeasurementRecord:
     measurement = Measurement.model_validate_json(data)
     return MeasurementRecord(measurement=measurement, shape_basis=shape_basis, text_digest=text_digest)
@@ -200,7 +196,7 @@ async def _add_measurement(session: Session, measurement: Measurement, shape_bas
         **_key(measurement.fingerprint, measurement.device.name, measurement.timing.shape),
         kernel_id=await _follow(session, measurement.file, measurement.kernel, measurement.fingerprint),
         shape_basis=shape_basis,
-        measured_at=_moment(measurement.measured_at),
+        measured_at=moment(measurement.measured_at),
         text_digest=text_digest,
         data=measurement.model_dump_json(),
     )

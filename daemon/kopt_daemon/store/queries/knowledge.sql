@@ -15,9 +15,13 @@ ORDER BY learned_at DESC, lesson_id;
 SELECT data FROM lessons WHERE kernel_key = :kernel_key
 UNION ALL
 SELECT * FROM (
-    SELECT json_remove(data, '$.change') FROM lessons WHERE kernel_key != :kernel_key
+    SELECT json_remove(data, '$.change', '$.other_changes') FROM lessons WHERE kernel_key != :kernel_key
     ORDER BY learned_at DESC LIMIT :limit
 );
 
+-- name: find_lesson
+-- Not RETURNING, which SQLite lacks before 3.35.
+SELECT 1 FROM lessons WHERE lesson_id = :lesson_id;
+
 -- name: forget_lesson
-DELETE FROM lessons WHERE lesson_id = :lesson_id RETURNING lesson_id;
+DELETE FROM lessons WHERE lesson_id = :lesson_id;
