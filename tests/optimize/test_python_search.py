@@ -14,6 +14,7 @@ from kopt_daemon.model.settings import Budget, Settings
 from kopt_daemon.model.source import Source
 from kopt_daemon.model.suite import ProblemResult, fast_p, median_speedup, result_of
 from kopt_daemon.optimize.methods import catalogue
+from kopt_daemon.optimize.python.constants import find_choices, set_constant
 from kopt_daemon.optimize.python.search import optimize, resume
 from kopt_daemon.optimize.python.subject import METHODS
 from kopt_daemon.optimize.python.traits import TRAITS, find_traits
@@ -167,6 +168,26 @@ async def test_a_submissions_tiles_are_tuned_against_it(store):
     assert (run.speedup, run.offer.outcome.speedup_over_eager) == (3.0, 6.0)
 
 
+@pytest.mark.parametrize(
+    ("text", "choices"),
+    [
+        ("# kopt: tune EVEN in 0, 1\nEVEN = 1\n", {"EVEN": (0,)}),
+        ("# kopt: tune A in 1, 2; B in 3, 4; tune C in 5\nA = 1\nB = 3\nC = 1\n", {"A": (2,), "B": (4,), "C": (5,)}),
+        ("STAGES = 1\nBLOCK: tl.constexpr = tl.constexpr(1_024)\n", {"STAGES": (2, 4), "BLOCK": (2048, 4096, 512)}),
+        ('TILE = 4\n"""\nTILE = 16\nBLOCK = 8\n"""\n', {"TILE": (8, 16, 2)}),
+        ("USE_TILE = True\nBLOCK = 2 * 32\nTILE = round(8)\n", {}),
+        ("BLOCK = 8\ndef broken(:\n", {}),
+    ],
+)
+def test_the_values_to_try(text, choices):
+    assert find_choices(text, discover=True) == choices
+
+
+def test_a_constant_is_set_where_it_last_gets_its_value():
+    text = '\x0c# µ\r\nTILE = 2\r\nµ = 1; TILE = tl.constexpr(4)\r\n"""\nTILE = 4\n"""\n'
+    assert set_constant(text, "TILE", 16) == text.replace("(4)", "(16)")
+
+
 async def test_a_resumed_run_asks_nothing_twice_and_takes_no_consent_from_the_store(store):
     run, model = await search(store, {"r1.p1": reply("speed_2"), "r2.p1": reply("speed_3")}, rounds=1, proposals=1)
     gate, settings = ScriptedGate(), Settings(budget=Budget(rounds=2, proposals=1))
@@ -197,6 +218,7 @@ def test_a_reply_gives_its_last_whole_file():
     assert code(f"import torch\n{solution('draft')}", whole, "ModelNew()(x)\n") == whole
     assert code("x = 1\n", kernel, solution("a")) == f"{kernel}\n\n{solution('a')}"
     assert code("  import torch\n  ModelNew = torch.nn.ReLU\n") == "import torch\nModelNew = torch.nn.ReLU\n"
+    assert code("y = x * sigmoid(x), so\n", solution("a")) == solution("a")
     assert "ended inside" in parse_python_reply(f"```python\n{whole}", "ModelNew")
 
 

@@ -14,6 +14,7 @@ _IMPORT = re.compile(r"^(?:import|from) \w", re.MULTILINE)
 _METHOD = re.compile(r"^[ \t#*_>-]*method[*_ \t]*[:：][*_ \t]*(.+)$", re.IGNORECASE | re.MULTILINE)
 _ANNOTATION = re.compile(r"^[ \t]*//[ \t]*kopt:(?![ \t]*launch\b)[^\n]*\n?|[ \t]*//[ \t]*kopt:[ \t]*tune\b[^\n]*", re.M)
 _TUNE = re.compile(r"\btune[ \t]+(\w+)[ \t]+in[ \t]+([^;\n]+)")
+_UNCLOSED = "The reply ended inside its code block. Reason less, and keep the code short."
 
 
 class Proposal(Frozen):
@@ -30,7 +31,7 @@ def parse_reply(text: str) -> Proposal | str:
     annotated = _final_code(blocks)
     code = _ANNOTATION.sub("", annotated)
     if unclosed and "__global__" not in code:
-        return "The reply ended inside its code block. Reason less, and keep the code short."
+        return _UNCLOSED
     if not code.strip():
         return "The reply holds no code. Give the whole kernel in one ```cuda block."
     return _proposal(code, prose, _tunables(annotated))
@@ -43,13 +44,14 @@ def parse_python_reply(text: str, entry: str) -> Proposal | str:
     defines = re.compile(rf"^(?:(?:class|def)[ \t]+{re.escape(entry)}\b|{re.escape(entry)}[ \t]*=)", re.MULTILINE)
     last = max((index for index, block in enumerate(blocks) if defines.search(block)), default=None)
     if last is None and unclosed:
-        return "The reply ended inside its code block. Reason less, and keep the code short."
+        return _UNCLOSED
     if last is None:
         return f"The reply holds no code that defines `{entry}`. Give the whole file in one ```python block."
     first = last
     while first and not _IMPORT.search(blocks[first]) and not defines.search(blocks[first - 1]):
         first -= 1
-    return _proposal("\n\n".join(blocks[first : last + 1]), prose)
+    # Without an import they are no start of a file, but a formula or a quotation.
+    return _proposal("\n\n".join(blocks[first : last + 1]) if _IMPORT.search(blocks[first]) else blocks[last], prose)
 
 
 def _proposal(code: str, prose: str, tunables: tuple[Tunable, ...] = ()) -> Proposal:

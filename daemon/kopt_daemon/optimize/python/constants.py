@@ -1,38 +1,61 @@
 """Tunes the integer constants at the top level of a Python file, one after another."""
 
+import ast
 import re
 import time
 from dataclasses import replace
 
+from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.run import Version
+from kopt_daemon.model.source import Source
 from kopt_daemon.optimize.journal import gain
 from kopt_daemon.optimize.python.trials import PythonTrials
 from kopt_daemon.optimize.trials import Origin
+from kopt_daemon.source.embedded.scopes import Scopes
+from kopt_daemon.source.python_names import parse
 
-_CONSTANT = re.compile(r"(?m)^(\w+)(?:[ \t]*:[^=\n]+)?[ \t]*=[ \t]*(?:\w+\.constexpr\()?(\d+)\)?[ \t]*(?:#.*)?\r?$")
-_DECLARED = re.compile(r"#[ \t]*kopt:[ \t]*tune[ \t]+(\w+)[ \t]+in[ \t]+([\d, \t]+)")
+_DECLARATION = re.compile(r"#[ \t]*kopt:[ \t]*tune\b(.*)")
+_ITEM = re.compile(r"(\w+)[ \t]+in[ \t]+([\d, \t]+)")
 _NAMED_LIKE_A_TILE = re.compile(r"(?i)(?:^|_)(?:block|tile|warps|stages)(?:_|$)")
 
 
 def find_choices(text: str, discover: bool) -> dict[str, tuple[int, ...]]:
     """The other values to try: those that `# kopt: tune` lists and, with `discover`, a tile's half and multiples."""
-    current = {name: int(value) for name, value in _CONSTANT.findall(text)}
-    choices: dict[str, tuple[int, ...]] = {
-        name: (value * 2, value * 4, value // 2)
+    current = {name: int(text[start:end], 0) for name, (start, end) in _constants(text).items()}
+    choices = {
+        name: tuple(filter(None, (value * 2, value * 4, value // 2)))
         for name, value in current.items()
         if discover and _NAMED_LIKE_A_TILE.search(name) and value.bit_count() == 1
     }
-    choices |= {name: tuple(map(int, re.findall(r"\d+", values))) for name, values in _DECLARED.findall(text)}
+    declared = _ITEM.findall(";".join(_DECLARATION.findall(text)))
+    choices |= {name: tuple(map(int, re.findall(r"\d+", values))) for name, values in declared}
     return {
-        name: tuple(value for value in values if value and value != current[name])
+        name: tuple(value for value in values if value != current[name])
         for name, values in choices.items()
         if name in current
     }
 
 
 def set_constant(text: str, name: str, value: int) -> str:
-    found = [match for match in _CONSTANT.finditer(text) if match[1] == name][-1]
-    return f"{text[: found.start(2)]}{value}{text[found.end(2) :]}"
+    start, end = _constants(text)[name]
+    return f"{text[:start]}{value}{text[end:]}"
+
+
+def _constants(text: str) -> dict[str, tuple[int, int]]:
+    """Where each name is last given an integer literal, bare or in `tl.constexpr(...)`."""
+    try:
+        tree = parse(Source(path="", text=text))
+    except InputError:
+        return {}
+    scopes, spans = Scopes(text, tree), {}
+    for statement in tree.body:
+        match statement:
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), value=value):
+                if isinstance(value, ast.Call) and value.args and ast.unparse(value.func).endswith(".constexpr"):
+                    value = value.args[0]
+                if isinstance(value, ast.Constant) and type(value.value) is int:
+                    spans[name] = scopes.start(value), scopes.end(value)
+    return spans
 
 
 async def descend(
