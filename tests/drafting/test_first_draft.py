@@ -1,5 +1,7 @@
 """What drafting does on systems and with replies that the command's tests cannot arrange."""
 
+import asyncio
+import re
 import sys
 
 import pytest
@@ -9,9 +11,10 @@ from kopt_daemon.drafting.first_draft import first_draft
 from kopt_daemon.executors.local import LocalExecutors
 from kopt_daemon.llm.base import Reply
 from kopt_daemon.model.element import Element
-from kopt_daemon.model.errors import UnavailableError
+from kopt_daemon.model.errors import KilledError, UnavailableError
 from kopt_daemon.model.outcome import Check, Outcome
-from kopt_daemon.model.settings import Settings
+from kopt_daemon.model.settings import Budget, Settings
+from kopt_daemon.model.source import Source
 from kopt_daemon.model.task import Task
 
 SOFTMAX = built_in_operators()["softmax"].kernel({"x": Element.F16, "y": Element.F16})
@@ -24,7 +27,8 @@ class Model:
 
     async def complete(self, question):
         self.prompts.append(question.prompt)
-        return Reply(text=self.replies.pop(0), output_tokens=10) if self.replies else None
+        reply = self.replies.pop(0) if self.replies else None
+        return Reply(text=reply, output_tokens=10) if isinstance(reply, str) else reply
 
 
 class Unconfined:
@@ -51,9 +55,9 @@ def draft(device, tmp_path):
     async def devices(_settings):
         return device
 
-    async def run(operator, model, **fields):
+    async def run(operator, model, settings=None, **fields):
         task = Task(operator=operator, path=str(tmp_path / f"{operator}.cu"), **fields)
-        return await first_draft(task, Settings(), devices, model, lambda _: None)
+        return await first_draft(task, settings or Settings(), devices, model, lambda _: None)
 
     return run
 
@@ -86,3 +90,48 @@ async def test_a_launch_cannot_narrow_a_built_in_operators_shapes(draft):
     model = Model(f"```cuda\n{narrowed}```", f"```cuda\n{SOFTMAX}```")
     assert (await draft("softmax", model)).author == "model"
     assert "It must run at every shape" in model.prompts[1]
+
+
+async def test_a_killed_check_is_not_the_models_to_repair(draft, device, monkeypatch):
+    async def killed(*_):
+        raise KilledError("The runner was killed.")
+
+    pytest.importorskip("torch")
+    model = Model(f"```cuda\n{SOFTMAX}```")
+    with monkeypatch.context() as patch, pytest.raises(KilledError):
+        patch.setattr(device, "judge", killed)
+        await draft("softmax", model)
+    assert ((await draft("softmax", model)).author, len(model.prompts)) == ("model", 1)
+
+
+async def test_the_time_budget_ends_a_question_that_is_under_way(draft):
+    class Silent:
+        async def complete(self, _question):
+            await asyncio.Event().wait()
+
+    pytest.importorskip("torch")
+    with pytest.raises(UnavailableError, match=r"budget of 0\.2 s"):
+        await asyncio.wait_for(draft("softmax", Silent(), Settings(budget=Budget(seconds=0.2))), 20)
+
+
+async def test_a_refusal_is_told(draft):
+    pytest.importorskip("torch")
+    written = await draft("rows", Model(Reply(text="", refusal="Against the policy.")), description="softmax")
+    assert (written.status, "Against the policy" in written.reason) == ("failed", True)
+
+
+async def test_a_reference_is_repaired_as_python_and_found_before_its_test(draft):
+    pytest.importorskip("torch")
+    tested = f"{REFERENCE}\n```python\ndef test():\n    reference(x)\n```"
+    model = Model(REFERENCE.replace("(x):", "(x)"), tested)
+    await draft("rows", model, description="softmax")
+    assert "```python\ndef reference(x)\n" in model.prompts[1]
+    assert "# The truth" in model.prompts[2]
+
+
+async def test_a_seeds_copy_finds_its_setup_function(draft, tmp_path):
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src" / "inputs.py").write_text("def make(B, N):\n    return {}\n")
+    text = SOFTMAX.replace("__global__", "// kopt: setup inputs.py:make\n__global__")
+    written = await draft("rows", None, seed=Source(path=str(tmp_path / "src" / "seed.cu"), text=text))
+    assert re.findall("kopt: setup.*", written.text) == ["kopt: setup src/inputs.py:make"]

@@ -93,7 +93,7 @@ class ScriptedModel:
         reply = self.replies.get(name)
         if isinstance(reply, Exception):
             raise reply
-        return None if reply is None else Reply(text=reply, input_tokens=1000, output_tokens=100)
+        return Reply(text=reply, input_tokens=1000, output_tokens=100) if isinstance(reply, str) else reply
 
     async def close(self):
         pass

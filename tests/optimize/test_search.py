@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from kopt_daemon.llm.base import Reply, ReplyPendingError
 from kopt_daemon.llm.folders import Manual
 from kopt_daemon.model.errors import InputError, KilledError, UnavailableError
 from kopt_daemon.model.finding import Finding
@@ -322,3 +323,25 @@ async def test_a_tuner_that_lost_a_trial_to_kills_runs_again_on_resume(store):
     assert not any(version.outcome.rejected for version in (await store.versions(run.run_id))[1:])
     run = await resume(run.run_id, Settings(), ScriptedExecutor(executor.script), store, None, lambda _: None)
     assert run.speedup == 3.0
+
+
+async def test_a_refusal_is_told_and_not_sent_for_repair(store):
+    model = ScriptedModel({"r1.p1": Reply(text="", refusal="Against the policy.", input_tokens=5)})
+    run = await search(store, model=model, rounds=1, proposals=1)
+    assert (list(model.asked), run.usage.input_tokens) == (["r1.p1"], 5)
+    assert "Against the policy." in run.notes[0]
+
+
+async def test_the_limit_of_one_gpu_does_not_end_the_search_on_another(store):
+    finding = Finding(code="at-limit", line=2, severity="info", message="", basis="measured")
+    model = ScriptedModel({"r1.p1": proposal("speed_2")})
+    run = await search(store, executor=ScriptedExecutor(findings=(finding,)), model=model)
+    other = ScriptedExecutor(facts=GPU.model_copy(update={"name": "Another GPU"}))
+    assert (await resume(run.run_id, Settings(), other, store, model, lambda _: None)).speedup == 2.0
+
+
+async def test_a_gain_counts_for_its_round_though_the_run_waited_in_between(store):
+    replies = {"r1.p1": proposal("speed_2"), "r1.p2": ReplyPendingError("r1.p2.reply.md")}
+    run = await search(store, model=ScriptedModel(replies), proposals=2)
+    model = ScriptedModel({"r1.p2": "", "r2.p1": proposal("speed_1"), "r3.p1": proposal("speed_3")})
+    assert (await resume(run.run_id, Settings(), ScriptedExecutor(), store, model, lambda _: None)).speedup == 3.0

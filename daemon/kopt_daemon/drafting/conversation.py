@@ -5,11 +5,13 @@ import shutil
 from kopt_daemon.llm.base import Provider, Question, Reply
 from kopt_daemon.llm.prompts import render
 from kopt_daemon.model.base import digest
+from kopt_daemon.model.cache import keep_text
 from kopt_daemon.model.errors import UnavailableError
 from kopt_daemon.model.home import state_folder
 from kopt_daemon.model.run import Exchange, Usage
 from kopt_daemon.model.settings import Settings
 from kopt_daemon.model.task import Task
+from kopt_daemon.optimize.asking import answer
 from kopt_daemon.optimize.budget import Allowance
 
 
@@ -21,22 +23,24 @@ class Conversation:
         self._folder = state_folder("drafts") / digest(task.operator, settings.llm.model_dump_json())
         self.exchanges: list[Exchange] = []
 
-    async def ask(self, name: str, prompt: str) -> str | None:
-        """None if a recording has no such reply, or a person skipped it."""
+    async def ask(self, name: str, prompt: str) -> Reply | None:
+        """None if a recording has no such reply."""
         kept = self._folder / f"{digest(name, prompt)}.json"
         try:
             reply: Reply | None = Reply.model_validate_json(kept.read_bytes())
         except (OSError, ValueError):
             self._require_budget()
-            reply = await self._provider.complete(Question(name=name, system=render("draft_system"), prompt=prompt))
+            question = Question(name=name, system=render("draft_system"), prompt=prompt)
+            reply = await answer(self._provider, question, self._allowance)
         if reply is None:
+            self._require_budget()
             return None
         if self._keeps_replies:
             self._folder.mkdir(mode=0o700, exist_ok=True)
-            kept.write_text(reply.model_dump_json(), "utf-8")
+            keep_text(kept, reply.model_dump_json())
         usage = self._allowance.priced(reply.input_tokens, reply.output_tokens)
         self.exchanges.append(Exchange(name=name, prompt=prompt, reply=reply.text, usage=usage))
-        return reply.text if reply.text.strip() else None
+        return reply
 
     def forget(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)

@@ -1,6 +1,7 @@
 """Chooses who writes the kernel and its reference, and lets no unchecked draft through."""
 
 import importlib.util
+import os
 import re
 import tempfile
 from collections.abc import Awaitable, Callable
@@ -28,6 +29,7 @@ Devices = Callable[[Settings], Awaitable[Executor]]
 
 _NEEDS_TORCH = "Checking a draft against a reference needs PyTorch. Install torch beside kopt."
 _REFERENCE_LINE = re.compile(r"(?m)^[ \t]*//+!?\s*kopt\s*:\s*reference\b.*\n")
+_SETUP_FILE = re.compile(r"(?m)^([ \t]*//+!?\s*kopt\s*:\s*setup[ \t]+)(.+?\.py)(?=:)")
 
 
 def validate(task: Task) -> None:
@@ -56,6 +58,15 @@ async def first_draft(
 def _operator(task: Task) -> Operator | None:
     """The user's own reference or kernel decides what an operator means, whatever its name."""
     return None if task.reference or task.seed else built_in_operators().get(task.operator.lower())
+
+
+def _copied(seed: Source, path: str) -> Source:
+    """The copy may lie in another folder, from which the paths in its annotations would lead nowhere."""
+
+    def moved(setup: re.Match[str]) -> str:
+        return setup[1] + os.path.relpath(Path(seed.path).parent / setup[2], Path(path).parent)
+
+    return Source(path=path, text=_SETUP_FILE.sub(moved, _REFERENCE_LINE.sub("", seed.text)))
 
 
 def _has_torch() -> bool:
@@ -104,8 +115,7 @@ class _Drafter:
             reference = self._optional_reference(operator)
         elif reference is None:
             self._notes.append("With no --reference, your kernel itself is the truth for every proposal.")
-        # The copy lies in another folder, from which the path in that annotation would lead nowhere.
-        source = Source(path=task.path, text=_REFERENCE_LINE.sub("", seed.text))
+        source = _copied(seed, task.path)
         copied = find_kernels(source, project)[find_kernels(seed, project).index(kernel)]
         try:
             return self._result(await self._check(Drafted(source, copied), reference), "user", reference)

@@ -1,6 +1,5 @@
 """Has a model write a reference and a kernel, and repair them a bounded number of times."""
 
-import ast
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
@@ -9,12 +8,13 @@ from typing import TypeVar
 from kopt_daemon.drafting.checking import Drafted, UnconfinedError
 from kopt_daemon.drafting.conversation import Conversation
 from kopt_daemon.llm.prompts import render
-from kopt_daemon.llm.replies import code_blocks, final_code
-from kopt_daemon.model.errors import InputError, KoptError
+from kopt_daemon.llm.replies import code_blocks, final_code, parse_python_reply
+from kopt_daemon.model.errors import InputError, KilledError, KoptError
 from kopt_daemon.model.events import Progress, Report
 from kopt_daemon.model.source import Project, Source
 from kopt_daemon.model.task import Reference
 from kopt_daemon.source.kernels import find_kernels
+from kopt_daemon.source.python_names import parse
 
 ResultT = TypeVar("ResultT")
 
@@ -64,37 +64,36 @@ class Writer:
                 offer = "\nIf the reference is at fault, add all of it, corrected, in a python block." * repairable
                 raise InputError(f"{error}{offer}") from None
 
-        question = render("draft_kernel", reference=reference, extents=extents, **self.values)
+        question = render("draft_kernel", reference=reference, **self.values)
         return await self._pursue("draft", question, accept)
 
     async def _pursue(self, what: str, question: str, accept: Callable[[str], Awaitable[ResultT]]) -> ResultT:
         name, prompt, problem = f"{self.operator}.{what}", question, f"it gave no reply to {self.operator}.{what}"
         for attempt in range(1, REPAIRS + 2):
             self.report(Progress(message=f"Asking the model: {name}"))
-            if (reply := await self.conversation.ask(name, prompt)) is None:
+            reply = await self.conversation.ask(name, prompt)
+            if reply and reply.refusal:
+                problem = f"it declined: {reply.refusal}"
+            if reply is None or not reply.text.strip():
                 break
             try:
-                return await accept(reply)
-            except UnconfinedError:
+                return await accept(reply.text)
+            except (UnconfinedError, KilledError):
                 raise
             except KoptError as error:
                 problem = str(error)
             name = f"{self.operator}.{what}.fix{attempt}"
-            code = "\n".join(code_blocks(reply, {"python", "py"})) + final_code(reply)
+            code = {"python": "\n".join(code_blocks(reply.text, {"python", "py"})), "cuda": final_code(reply.text)}
             prompt = render("repair", question=question, code=code, problem=problem)
         raise NoDraftError(f"The model wrote no usable {what}: {problem.splitlines()[0].rstrip('.')}.")
 
     def _reference_in(self, reply: str, path: str) -> Reference:
-        blocks = code_blocks(reply, {"python", "py", ""})
-        text = next((block for block in reversed(blocks) if "def " in block), "")
-        try:
-            defined = [node.name for node in ast.parse(text).body if isinstance(node, ast.FunctionDef)]
-        except (SyntaxError, ValueError, RecursionError) as error:
-            raise InputError(f"The reference is not valid Python: {error}") from None
-        if "reference" not in defined:
-            raise InputError("The reply needs one ```python block that defines a function named `reference`.")
+        proposal = parse_python_reply(reply, "reference")
+        if isinstance(proposal, str):
+            raise InputError(proposal)
+        parse(Source(path=path, text=proposal.code))
         header = "# Written by a model, from the task's words. Check that it computes what you meant.\n"
-        return Reference(path=path, text=header + text, function="reference", author="model")
+        return Reference(path=path, text=header + proposal.code, function="reference", author="model")
 
     def _kernel_in(self, reply: str, extents: str | None) -> Drafted:
         # A draft may describe its buffers. It never sets its tolerance, its assumptions or its truth.

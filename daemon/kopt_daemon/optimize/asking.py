@@ -3,13 +3,28 @@
 import asyncio
 import math
 
-from kopt_daemon.llm.base import Provider, Question, ReplyPendingError
+from kopt_daemon.llm.base import Provider, Question, Reply, ReplyPendingError
 from kopt_daemon.model.errors import UnavailableError
 from kopt_daemon.model.run import Exchange
 from kopt_daemon.optimize.budget import Allowance
 from kopt_daemon.optimize.journal import Journal
 
 REPLY_LIMIT = 1_000_000
+
+
+async def answer(provider: Provider, question: Question, allowance: Allowance) -> Reply | None:
+    """None if a recording has no such reply, or the time ran out."""
+    seconds = allowance.seconds()
+    try:
+        async with asyncio.timeout(None if math.isinf(seconds) else seconds):
+            reply = await provider.complete(question)
+    except TimeoutError:
+        return None
+    if reply and len(reply.text) > REPLY_LIMIT:
+        raise UnavailableError(
+            f"A reply is over kopt's limit of {REPLY_LIMIT:,} characters. Check the server or the file."
+        )
+    return reply
 
 
 class Asker:
@@ -30,14 +45,9 @@ class Asker:
         if self.failure or self._allowance.exhausted(self._journal.run.usage):
             return None
         await self._journal.exchange(exchange)
-        seconds = self._allowance.seconds()
+        question = Question(name=exchange.name, system=self._system, prompt=exchange.prompt)
         try:
-            async with asyncio.timeout(None if math.isinf(seconds) else seconds):
-                reply = await self._provider.complete(
-                    Question(name=exchange.name, system=self._system, prompt=exchange.prompt)
-                )
-        except TimeoutError:
-            return None
+            reply = await answer(self._provider, question, self._allowance)
         except ReplyPendingError as pending:
             self.awaited.append(str(pending))
             return None
@@ -46,12 +56,11 @@ class Asker:
             return None
         if reply is None:
             return None
-        if len(reply.text) > REPLY_LIMIT:
-            self.failure = f"A reply is over kopt's limit of {REPLY_LIMIT:,} characters. Check the server or the file."
-            return None
-        if reply.truncated:
-            await self._journal.note("A reply was cut off at the model's length limit.")
         usage = self._allowance.priced(reply.input_tokens, reply.output_tokens)
         # A reply that was paid for is stored even if the run is cancelled at this very moment.
         await asyncio.shield(self._journal.exchange(exchange.model_copy(update={"reply": reply.text, "usage": usage})))
+        if reply.truncated:
+            await self._journal.note("A reply was cut off at the model's length limit.")
+        if reply.refusal:
+            await self._journal.note(f"The model declined a question: {reply.refusal}")
         return reply.text

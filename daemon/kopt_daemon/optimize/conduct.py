@@ -48,6 +48,8 @@ async def reopen(record: RunRecord, settings: Settings, device: DeviceFacts, sto
     if record.run.device.name != device.name:
         # What was measured on another device says nothing here, so the stored replies are judged again.
         await journal.update(offer=None, patch=None, speedup=None, tuned=False, rounds=0)
+        for version in [each for each in journal.versions if each.diagnosis]:
+            await journal.keep(version.model_copy(update={"diagnosis": None}))
     offer = journal.run.offer
     await journal.update(status="running", device=device, verdict=offer and offer.outcome.verdict, reason="", notes=())
     if offer:

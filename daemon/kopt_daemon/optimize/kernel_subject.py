@@ -25,7 +25,7 @@ _POLISH_SECONDS = 8.0
 
 
 class KernelSubject:
-    templates = Templates("system", "propose", "repair")
+    templates = Templates("system", "propose", "cuda")
 
     def __init__(self, trials: KernelTrials) -> None:
         self.trials = trials

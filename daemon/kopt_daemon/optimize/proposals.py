@@ -52,8 +52,8 @@ class Proposer:
             problem = proposal if isinstance(proposal, str) else await self._try(proposal, first)
             if problem is None:
                 break
-            code = proposal.code if isinstance(proposal, Proposal) else ""
-            prompt = render(self.subject.templates.repair, question=first.prompt, code=code, problem=problem)
+            code = {self.subject.templates.language: proposal.code} if isinstance(proposal, Proposal) else {}
+            prompt = render("repair", question=first.prompt, code=code, problem=problem)
             exchange = first.model_copy(update={"name": f"{first.name}.fix{attempt}", "prompt": prompt})
         return True
 

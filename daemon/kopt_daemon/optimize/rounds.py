@@ -30,17 +30,16 @@ class Rounds:
         journal, budget = self._journal, self._journal.settings.budget
         idle = 0
         for number in range(journal.run.rounds + 1, budget.rounds + 1):
-            before = journal.run.offer
             if stop := await self._round(number):
                 return stop
             if not journal.interrupted:
                 await journal.update(rounds=number)
             await self._memory.learn()
             offer = journal.run.offer
-            gained = offer is not None and offer != before and offer.author == "model"
-            if gained and journal.run.speedup is None:
+            if offer and offer.author == "model" and offer.outcome.speedup is None:
                 return "a proposal passed, and only a GPU can tell a better one"
-            idle = 0 if gained else idle + 1
+            # By the version's own round, since the offer may date from before the run was resumed.
+            idle = 0 if offer and journal.versions[offer.version].round == number else idle + 1
             if idle == _PLATEAU and number < budget.rounds:
                 return f"{_PLATEAU} rounds in a row brought no gain"
         return f"the budget of {counted(budget.rounds, 'round')} is spent"

@@ -25,7 +25,8 @@ class Briefing:
 class Templates:
     system: str
     propose: str
-    repair: str
+    language: str
+    """What a prompt calls the code that it quotes."""
 
 
 class Subject(Protocol):

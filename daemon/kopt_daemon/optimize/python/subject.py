@@ -31,7 +31,7 @@ _WHOLE_CALL = 0.95
 
 
 class PythonSubject:
-    templates = Templates("python_system", "python_propose", "python_repair")
+    templates = Templates("python_system", "python_propose", "python")
 
     def __init__(self, trials: PythonTrials) -> None:
         self.trials = trials
