@@ -37,6 +37,22 @@ def test_cmakes_response_files_are_read(tmp_path):
     assert flags(tmp_path, {"command": "nvcc --options-file ../includes.rsp"}).include_folders == ("/opt/y",)
 
 
-def test_a_broken_database_is_named(tmp_path):
+@pytest.mark.parametrize("entry", [{}, {"command": 5}])
+def test_a_broken_database_is_named(tmp_path, entry):
     with pytest.raises(InputError, match=r"compile_commands\.json is not a compilation database"):
-        flags(tmp_path, {})
+        flags(tmp_path, entry)
+
+
+@pytest.mark.parametrize(
+    ("written", "defines"),
+    [
+        ("-O3\xa0-DA=1\xa0-D\xa0B", ("A=1", "B")),
+        ("'-DA=x\xa0y'", ("A=x\xa0y",)),
+        ("-DA=1,B=2 -DC,D", ("A=1", "B=2", "C", "D")),
+        ("-DA -DB -DC -UA,B", ("C",)),
+        (r"'-DA=1\,B=2' '-DF(x,y)=x' -DT=int,float", ("A=1,B=2", "F(x,y)=x", "T=int,float")),
+        ("""'-DA="x,y=1"'""", ('A="x,y=1"',)),
+    ],
+)
+def test_every_definition_in_a_command_is_found(tmp_path, written, defines):
+    assert flags(tmp_path, {"command": f"nvcc {written} -c a.cu"}).defines == defines

@@ -26,6 +26,7 @@ _VALUED = {
     **dict.fromkeys(("-Xcompiler", "--compiler-options", "-Xlinker", "-Xptxas", "-Xcudafe", "-ccbin", "-o"), ""),
 }  # fmt: skip
 _SWITCHES = {"use_fast_math", "extra-device-vectorization", "restrict"}
+_NEXT_DEFINITION = re.compile(r'"[^"]*"|\([^()]*\)|\\,|(,)(?=\w+=)')
 _OPTION_VALUE = re.compile(r"true|false|\d+|c\+\+(17|20)")
 
 
@@ -73,10 +74,21 @@ def _setting_words(flag: str) -> list[str]:
 def _split(line: str | list[str]) -> list[str]:
     if isinstance(line, list):
         return [str(word) for word in line]
+    words = shlex.shlex(line, posix=True)
+    words.commenters, words.whitespace_split = "", True
+    words.whitespace += "\xa0"  # Commands get pasted from web pages.
     try:
-        return shlex.split(line)
+        return list(words)
     except ValueError:
         return line.split()
+
+
+def _macros(value: str) -> list[str]:
+    """nvcc takes lists: `A,B` and `A=1,B=2`. Any other comma is left in the value, as other compilers leave it."""
+    if bare := re.match(r"(\w+),", value):
+        return [bare[1], *_macros(value[bare.end() :])]
+    marked = _NEXT_DEFINITION.sub(lambda found: "\0" if found[1] else found[0].removeprefix("\\"), value)
+    return marked.split("\0")
 
 
 def _allowed(words: Sequence[str], folder: Path, nested: bool = False) -> Iterator[tuple[str, str]]:
@@ -98,7 +110,9 @@ def _allowed(words: Sequence[str], folder: Path, nested: bool = False) -> Iterat
             yield from ((flag, os.path.normpath(folder / part)) for part in parts)
         elif flag == "-include":
             yield flag, str(folder / value) if (folder / value).is_file() else value
-        elif flag in ("-D", "-U") or (flag.startswith("--") and _OPTION_VALUE.fullmatch(value)):
+        elif flag in ("-D", "-U"):
+            yield from ((flag, macro) for macro in _macros(value))
+        elif flag.startswith("--") and _OPTION_VALUE.fullmatch(value):
             yield flag, value
 
 
@@ -139,6 +153,8 @@ def _read_database(database: Path, _modified: int, _size: int) -> dict[Path, _Co
         for entry in json.loads(text.strip() or "[]"):
             folder = database.parent / entry.get("directory", ".")
             command = _Command(folder, entry.get("arguments") or entry["command"])
+            if not isinstance(command.line, str | list):
+                raise TypeError
             commands.setdefault((folder / entry["file"]).resolve(), command)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         cause = str(error) if isinstance(error, ValueError) else "each entry needs a `file` and a `command`"
