@@ -34,6 +34,7 @@ def k(name):
         ("#define BEGIN namespace v1 {\n#define END }\nBEGIN\n" + k("a") + "END\n" + k("b"), "v1::a:4 b:6"),
         (f"#if 0\n{k('a')}#elif defined(X) || 2 >> 1 == 1\n{k('b')}#else\n{k('c')}#endif", "b:4"),
         (f"#ifdef NEVER\n#if 1\n{k('a')}#endif\n#endif\n#ifdef __CUDACC__\n{k('b')}#endif", "b:7"),
+        (f"#if defined(__has_include) && __has_include(<cuda_fp16.h>)\n{k('a')}#endif", "a:2"),
         (f"#if __CUDA_ARCH__ >= 800\n{k('a')}#else\n{k('a')}#endif", "a:2"),
         ("__global__ void a(\n#ifdef X\nfloat x) {\n#else\nint x) {\n#endif\n}\n" + k("b"), "a:1 b:8"),
         (f'// {k("a")}/* {k("b")} */ auto s = R"x(")\n{k("c")})x"; char q = \'"\'; int n = 1\'0\'0;\n{k("d")}', "d:6"),

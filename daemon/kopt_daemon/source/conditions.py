@@ -58,15 +58,18 @@ def _resolve_queries(words: list[str], lookup: Lookup, has_include: Callable[[st
         if word in ("defined", "__has_include") and index + 1 < len(words):
             end = closing(words, index + 1) if words[index + 1] == "(" else index + 1
             subject = "".join(words[index + 1 : end + 1]).strip("()")
-            if word == "defined" and lookup(subject) is None and (subject in _GUESSES or _COMPILER_SET.match(subject)):
-                result += ["(", subject, "!=", "0", ")"]
-            else:
-                result.append(str(int(lookup(subject) is not None if word == "defined" else has_include(subject))))
+            result += _defined(subject, lookup) if word == "defined" else [str(int(has_include(subject)))]
             index = end
         else:
             result.append({"and": "&&", "or": "||", "not": "!", "true": "1"}.get(word, word))
         index += 1
     return result
+
+
+def _defined(name: str, lookup: Lookup) -> list[str]:
+    if lookup(name) is not None or name == "__has_include":
+        return ["1"]
+    return ["(", name, "!=", "0", ")"] if name in _GUESSES or _COMPILER_SET.match(name) else ["0"]
 
 
 def _conditional(pending: list[str]) -> int:
