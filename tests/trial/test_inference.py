@@ -24,6 +24,8 @@ GEOMETRIES = {
         (1, 128),
     ),
     "loop": (launcher("int t = 1; while (t < n && t < 512) t *= 2; fill<<<1, t>>>(x, n);"), {"n": 100}, (1, 128)),
+    "do loop": (launcher("int t = 1; do { t *= 2; } while (t < n); fill<<<1, t>>>(x, n);"), {"n": 100}, (1, 128)),
+    "do loop, once": (launcher("int t = 32; do t *= 2; while (t < n); fill<<<1, t>>>(x, n);"), {"n": 3}, (1, 64)),
     "loop on a dim3": (launcher("dim3 g(n); while (g.x > 30) g.x >>= 1; fill<<<g, 32>>>(x, n);"), {"n": 100}, (25, 32)),
     "outside test": ("bool ok(int);" + launcher("if (ok(n)) fill<<<n, 32>>>(x, n);"), {"n": 3}, (3, 32)),
     "stored query": (

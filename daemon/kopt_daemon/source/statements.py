@@ -10,7 +10,9 @@ from kopt_daemon.source.tokens import is_identifier, spell, split_commas, tokens
 
 _NEXT = re.compile(r"[^\s;]")
 _CONTROL = re.compile(r"(if|for|while|switch)\b\s*(?:constexpr\s*)?\(")
-_PREFIX = re.compile(r"(?:do|try|else)\b|catch\s*\([^)]*\)")
+_DO = re.compile(r"do\b")
+_WHILE = re.compile(r"\s*while\s*\(")
+_PREFIX = re.compile(r"(?:try|else)\b|catch\s*\([^)]*\)")
 _LABEL = re.compile(r"case\b((?:[^:]|::)*+):|default\s*:")
 _ELSE = re.compile(r"\s*else\b")
 _MARK = re.compile(r"[;(\[{]")
@@ -62,6 +64,8 @@ def _statement(code: str, start: int, end: int, depth: int) -> Statement:
         return Statement("block", start, last + 1, "", parse_statements(code, start + 1, last, depth + 1))
     if label := _LABEL.match(code, start, end):
         return Statement("case", start, label.end(), (label[1] or "").strip())
+    if _DO.match(code, start, end):
+        return _do_loop(code, start, end, depth)
     if prefix := _PREFIX.match(code, start, end):
         return _statement(code, prefix.end(), end, depth + 1)
     if not (control := _CONTROL.match(code, start, end)):
@@ -72,6 +76,18 @@ def _statement(code: str, start: int, end: int, depth: int) -> Statement:
     otherwise = (_statement(code, following.end(), end, depth + 1),) if following else ()
     kind: Literal["if", "for", "while", "switch"] = control[1]  # type: ignore[assignment]
     return Statement(kind, start, (body, *otherwise)[-1].end, code[control.end() : last], (body,), otherwise)
+
+
+def _do_loop(code: str, start: int, end: int, depth: int) -> Statement:
+    """As its body, and then a `while` loop with the same body."""
+    body = _statement(code, start + len("do"), end, depth + 1)
+    if not (test := _WHILE.match(code, body.end, end)):
+        return body
+    last = min(closing(code, test.end() - 1), end)
+    condition, after = code[test.end() : last], _simple(code, last + 1, end).end
+    if condition.strip() in ("0", "false"):
+        return Statement("block", start, after, "", (body,))
+    return Statement("block", start, after, "", (body, Statement("while", body.end, after, condition, (body,))))
 
 
 def _simple(code: str, start: int, end: int) -> Statement:
