@@ -211,3 +211,12 @@ async def test_a_models_launch_is_verified_stored_and_written_in_each_files_enco
     after = before.replace("(count + THREADS - 1) / THREADS", "(count + 127) / 128")
     assert (tmp_path / "run.cu").read_bytes() == after.encode("utf-16")
     assert (resumed.offer, resumed.trials) == (run.offer, run.trials)
+
+
+@pytest.mark.parametrize("crowd", ["env/lib/site-packages", "external"])
+def test_a_crowd_of_folders_does_not_hide_a_launch(tmp_path, crowd):
+    for folder in (".git", "src/kernels", "src/main", *(f"{crowd}/{number}" for number in range(2100))):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "src/main/run.cu").write_text(PROTOTYPE + RUN)
+    source = Source(path=str(tmp_path / "src/kernels/k.cu"), text=KERNEL)
+    assert [Path(each.path).name for each in with_users(source, find_kernels(source)[0]).others] == ["run.cu"]

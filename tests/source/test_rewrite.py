@@ -57,6 +57,7 @@ def test_launches_are_rewritten_in_their_own_terms(edit, before, after):
     "text",
     [
         "// kopt: launch <<<n, 1>>>\n" + KERNEL,
+        launcher("k<<<1, 1>>>(p, m);|k<<<GRID_AND_BLOCK>>>(p, m);"),
         KERNEL + "__global__ void parent(float* p) { k<<<1, 1>>>(p, 1); }",
         launcher("k<<<1, 1>>>(p, m++);"),
         "#define GO(a, b) a##b<<<1, 1>>>(p, m)\n" + launcher("k<<<1, 1>>>(p, m);|GO(k, );"),
@@ -200,3 +201,8 @@ def test_restoring_a_kernel_leaves_later_work_alone(edit):
     later = "\n__global__ void added(int* y) { *y = 1; }\n"
     restored = edit(lambda source, *rest: source.edited(restore_kernel(source, *rest)), MERGED + later, FILE)
     assert restored == FILE.replace("<cstdio>\n", "<cstdio>\n#include <cuda_fp16.h>\n") + later
+
+
+def test_a_candidate_that_ends_in_half_a_declaration_is_refused():
+    source = Source(path="/nowhere/a.cu", text=KERNEL)
+    assert "host code" in rule_violation(source, find_kernels(source)[0], source.edited(KERNEL + "static const"))

@@ -13,6 +13,7 @@ from kopt_daemon.source.tokens import tokens
 from kopt_daemon.source.unit import load_unit
 
 DEVICE_SPACES = frozenset({"__device__", "__constant__", "__shared__", "__managed__"})
+_BEFORE_A_TYPE = ("static", "inline", "const", "std", "::")
 
 
 class FileParts:
@@ -66,6 +67,6 @@ def _is_device_code(piece: Piece) -> bool:
         declares_object = head.has_body and "typedef" not in words and tokens(piece.text)[-2] not in ("}", ")")
         return piece.device_text == piece.text and not declares_object
     if head.kind is Kind.VARIABLE and words.isdisjoint(DEVICE_SPACES | {"constexpr"}):
-        first = next(word for word in tokens(piece.text) if word not in ("static", "inline", "const", "std", "::"))
+        first = next((word for word in tokens(piece.text) if word not in _BEFORE_A_TYPE), "")
         return first in BUILT_IN_TYPES or first.endswith("_t") or first in ("dim3", "uint", "auto")
     return not ("__attribute__" in words and words & {"constructor", "destructor"})

@@ -14,6 +14,7 @@ _TYPE = r"(?:const\s+|unsigned\s+|signed\s+|struct\s+|long\s+)*[\w:]+(?:<[^()]*>
 _C_CAST = re.compile(rf"\(\s*({_TYPE})\)\s*(?=[\w(])")
 _NAMED_CAST = re.compile(r"(?:static|reinterpret|const)_cast\s*<([^()]*)>\s*(?=\()")
 _FUNCTION_CAST = re.compile(r"(int|unsigned|long|float|double|size_t|u?int\d+_t|uint)\s*(?=\()")
+_OPERAND_START = re.compile(r"\s*(\w)")
 _SIMPLE_OPERAND = re.compile(r"[\w.:]+")
 
 
@@ -66,13 +67,25 @@ def split_pieces(code: str, start: int, end: int) -> tuple[Piece, ...]:
             position = closing(code, mark.start()) + 1
         elif re.match(r"\w<[^<=]", code[mark.start() - 1 : position + 1]):
             angle = closing_angle(code, mark.start())
-            position = angle if angle is not None and angle < end else position
+            if angle is not None and angle < end and not _are_comparisons(code, mark.start(), angle):
+                position = angle
     last = piece(code, start, end)
     return (*items, last) if items or last.text else ()
 
 
+def _are_comparisons(code: str, less: int, greater: int) -> bool:
+    """As in `a<b, c>0` and `a<b?1:2, c>d`. A declaration, such as `Pair<A, B> x`, has neither a number nor a `?`."""
+    operand = _OPERAND_START.match(code, greater + 1)
+    return bool(operand and (operand[1].isdigit() or "?" in code[less:greater]))
+
+
 def split_list(text: str) -> list[str]:
     return [item.text for item in split_pieces(text, 0, len(text))]
+
+
+def template_arguments(instance: str) -> list[str]:
+    """Those of a name such as `ops::scale<float, 4>`."""
+    return split_list(instance.partition("<")[2][:-1])
 
 
 def identifiers(text: str) -> list[str]:

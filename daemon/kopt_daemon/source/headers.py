@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from collections.abc import Iterator
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -80,11 +81,19 @@ def project_root(folder: Path, project: Project) -> Path | None:
     return next((up for up in [folder, *folder.parents] if any(_exists(up / mark) for mark in _ROOT_MARKS)), None)
 
 
+def project_folders(root: Path, near: Path) -> Iterator[tuple[str, list[str]]]:
+    """Each folder with its files' names. Those around `near` come first, since callers stop early in a large tree."""
+    towards = {str(folder) for folder in (near, *near.parents)}
+    for folder, children, names in os.walk(root):
+        kept = (child for child in children if not _SKIPPED.fullmatch(child) or f"{folder}/{child}" in towards)
+        children[:] = sorted(kept, key=lambda child: (f"{folder}/{child}" not in towards, child))
+        yield folder, names
+
+
 @lru_cache(maxsize=4)
 def _files_by_name(root: Path, _period: int) -> dict[str, list[str]]:
     index: dict[str, list[str]] = {}
-    for folder, children, names in islice(os.walk(root), _MAX_INDEXED_FOLDERS):
-        children[:] = sorted(child for child in children if not _SKIPPED.fullmatch(child))
+    for folder, names in islice(project_folders(root, root), _MAX_INDEXED_FOLDERS):
         for name in names:
             index.setdefault(name, []).append(f"{folder}/{name}")
     return index

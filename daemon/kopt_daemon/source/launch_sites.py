@@ -6,8 +6,9 @@ from functools import lru_cache
 
 from kopt_daemon.model.source import Kernel, Project, Source, Span
 from kopt_daemon.source.fragments import Piece, closing, piece, split_pieces
+from kopt_daemon.source.host_names import declarations_of
 from kopt_daemon.source.kernels import find_kernels, parameter_types
-from kopt_daemon.source.tokens import line_of
+from kopt_daemon.source.tokens import line_of, split_commas
 from kopt_daemon.source.unit import Unit, recent_unit
 
 _OPEN = re.compile(r"<[ \t]*<[ \t]*<")
@@ -43,9 +44,24 @@ def find_launch_sites(source: Source, kernel: Kernel) -> tuple[LaunchSite, ...]:
     rivals = [each for each in find_kernels(source, kernel.project) if each.qualified_name == kernel.qualified_name]
     if len(rivals) > 1:
         named = [site for site in named if _matches(site, kernel) >= max(_matches(site, each) for each in rivals)]
-    # Fewer arguments mean another overload if this one is launched in full, and default arguments otherwise.
-    complete = [site for site in named if len(site.arguments) == len(kernel.parameters)]
-    return tuple(complete or (site for site in named if len(site.arguments) < len(kernel.parameters)))
+    return tuple(site for site in named if _takes_as_many(kernel, site))
+
+
+def launch_pattern(name: str) -> re.Pattern[str]:
+    """Matches from a kernel's name to its `<<<`, whatever follows."""
+    return re.compile(rf"\b{re.escape(name)}\s*(<[^;]*)?<\s*<\s*<")
+
+
+def _takes_as_many(kernel: Kernel, site: LaunchSite) -> bool:
+    """Fewer arguments mean default ones, unless a shorter overload takes them."""
+    given, wanted = len(site.arguments), len(kernel.parameters)
+    if given >= wanted:
+        return given == wanted
+    return not any(
+        given <= len(split_commas(each.head.parameters)) < wanted
+        for _, each in declarations_of(recent_unit(site.source, kernel.project), kernel.name)
+        if "::".join((*each.scope, *each.head.qualifiers, kernel.name)) == kernel.qualified_name
+    )
 
 
 def _matches(site: LaunchSite, kernel: Kernel) -> int:

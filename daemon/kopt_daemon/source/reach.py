@@ -9,7 +9,7 @@ from kopt_daemon.source.fragments import identifiers, replace_names, wrapped
 from kopt_daemon.source.heads import Kind
 from kopt_daemon.source.host_names import declarations_of
 from kopt_daemon.source.launch_constants import spelled_at
-from kopt_daemon.source.launch_sites import LaunchSite, find_launch_sites
+from kopt_daemon.source.launch_sites import LaunchSite, all_launch_sites, find_launch_sites, launch_pattern
 from kopt_daemon.source.macro_launches import launches_by_macros
 from kopt_daemon.source.macros import expand
 from kopt_daemon.source.preprocess import File, mask_literals
@@ -52,7 +52,7 @@ def _out_of_reach(source: Source, kernel: Kernel) -> str | None:
         return f"another kernel launches it, at {place_of(source, nested.line, kernel)}"
     if sites and not any(declarations_of(unit, kernel.name)):
         return f"{place_of(source, sites[0].line, kernel)} launches it without including its declaration"
-    if line := _indirect_use(source, kernel) or _inactive_launch(unit.main, kernel):
+    if line := _indirect_use(source, kernel) or _unread_launch(source, kernel) or _inactive_launch(unit.main, kernel):
         return f"{place_of(source, line, kernel)} launches it in a way that kopt cannot rewrite"
     return None
 
@@ -119,9 +119,16 @@ def _indirect_use(source: Source, kernel: Kernel) -> int | None:
     return None
 
 
+def _unread_launch(source: Source, kernel: Kernel) -> int | None:
+    """The line of a launch whose parts kopt cannot tell apart, as when one macro gives both grid and block."""
+    read = {site.configuration.start for site in all_launch_sites(source, kernel.project)}
+    launches = launch_pattern(kernel.name).finditer(recent_unit(source, kernel.project).main.code)
+    return next((line_of(source.text, each.start()) for each in launches if each.end() not in read), None)
+
+
 def _inactive_launch(file: File, kernel: Kernel) -> int | None:
     """The line of a launch that other build flags would switch on."""
-    launch = re.compile(rf"\b{re.escape(kernel.name)}\s*(<[^;]*)?<\s*<\s*<")
+    launch = launch_pattern(kernel.name)
     for start, end in file.dead + file.unlikely:
         found = launch.search(mask_literals(file.text[start:end]))
         if found and not re.search(r"#\s*if\s+0\b.*$", file.text[max(0, start - 100) : start]):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.source import Kernel, Source
 from kopt_daemon.source.annotations import Annotations
-from kopt_daemon.source.fragments import split_list
+from kopt_daemon.source.fragments import split_list, template_arguments
 from kopt_daemon.source.host_scope import Call, HostScope, call_chains, deduce, follow
 from kopt_daemon.source.host_values import Variable
 from kopt_daemon.source.launch_sites import LaunchSite
@@ -63,7 +63,7 @@ class Route:
 
     def follow(self, annotations: Annotations, arch: str) -> HostLaunch:
         """Each call gives a fresh scope, which the caller may change."""
-        given = split_list(self.instance.partition("<")[2][:-1])
+        given = template_arguments(self.instance)
         presets = dict(zip(self.chain[0].template_arguments, given, strict=False))
         scope = follow(self.chain, self.unit, arch, presets, self.dispatched, self.turn)
         header = annotations.source.text[annotations.kernel.span.start : annotations.kernel.name_span.start]
@@ -99,7 +99,7 @@ def kernel_scope(unit: Unit, kernel: Kernel, instance: str, arch: str) -> HostSc
     """What names mean inside an instance of the kernel: constants, macros and its template arguments."""
     scope = follow([Call(None, kernel.span.end, [], [])], unit, arch)
     scope.names.scope = tuple(kernel.qualified_name.split("::")[:-1])
-    for parameter, value in zip(kernel.template_parameters, split_list(instance.partition("<")[2][:-1]), strict=False):
+    for parameter, value in zip(kernel.template_parameters, template_arguments(instance), strict=False):
         scope.names.types[parameter.name] = value
     return scope
 

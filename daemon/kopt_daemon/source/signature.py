@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 
 from kopt_daemon.model.element import Element
 from kopt_daemon.model.source import Kernel
-from kopt_daemon.source.fragments import closing, split_list
+from kopt_daemon.source.fragments import closing, template_arguments
 from kopt_daemon.source.heads import QUALIFIERS, Kind
 from kopt_daemon.source.host_names import declarations_of
 from kopt_daemon.source.launcher import types_entry
@@ -81,7 +81,7 @@ class Signature:
 
 
 def read_signature(unit: Unit, kernel: Kernel, instance: str, symbols: Sequence[str]) -> Signature:
-    given = split_list(instance.partition("<")[2][:-1])
+    given = template_arguments(instance)
     types = {parameter.name: value for parameter, value in zip(kernel.template_parameters, given, strict=False)}
     parameters = []
     for index, (name, parameter) in enumerate(zip(parameter_names(kernel), kernel.parameters, strict=True)):

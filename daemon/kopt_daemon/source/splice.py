@@ -9,6 +9,7 @@ from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.source import Kernel, Source
 from kopt_daemon.source.heads import Kind
 from kopt_daemon.source.kernels import counterpart
+from kopt_daemon.source.launch_sites import launch_pattern
 from kopt_daemon.source.lines import (
     Replacement,
     apply_replacements,
@@ -238,7 +239,7 @@ def _same_overload(new: Piece, old: Piece) -> bool:
 
 
 def _launchers(symbols: Symbols, kernel: Kernel) -> list[Piece]:
-    launch = re.compile(rf"\b{re.escape(kernel.name)}\s*(<[^;]*)?<\s*<\s*<")
+    launch = launch_pattern(kernel.name)
     return [piece for piece in symbols.pieces if piece.head.kind is Kind.FUNCTION and launch.search(piece.text)]
 
 

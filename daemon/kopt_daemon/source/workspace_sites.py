@@ -11,7 +11,7 @@ from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.source import Kernel, Source
 from kopt_daemon.source.embedded.heading import is_view
 from kopt_daemon.source.files import read_source
-from kopt_daemon.source.headers import project_root
+from kopt_daemon.source.headers import project_folders, project_root
 from kopt_daemon.source.heads import Kind
 from kopt_daemon.source.host_names import declarations_of
 from kopt_daemon.source.launch_sites import LaunchSite, find_launch_sites
@@ -34,7 +34,8 @@ def with_users(source: Source, kernel: Kernel) -> Source:
         return source
     own = Path(source.path).resolve()
     root = project_root(own.parent, kernel.project)
-    files = _files(root, _MAX_FOLDERS) if root else _files(own.parent, 1)
+    folders = islice(project_folders(root or own.parent, own.parent), _MAX_FOLDERS if root else 1)
+    files = (Path(folder, name) for folder, names in folders for name in names if name.endswith(_SUFFIXES))
     naming = {path.resolve() for path in files if _may_name(path, kernel.name)} - {own}
     found = [each for path in sorted(naming) for each in _with_definers(path, source, kernel)]
     namesakes = {path for _, definers in found for path in definers} - {own}
@@ -65,12 +66,6 @@ def defines_namesake(other: Source, kernel: Kernel) -> bool:
 
 def _nearness(path: Path, other: str) -> int:
     return len(os.path.commonpath([path, other]))
-
-
-def _files(root: Path, folders: int) -> Iterator[Path]:
-    for folder, children, names in islice(os.walk(root), folders):
-        children[:] = sorted(child for child in children if child[0] != "." and child not in ("node_modules", "venv"))
-        yield from (Path(folder, name) for name in sorted(names) if name.endswith(_SUFFIXES))
 
 
 def _may_name(path: Path, name: str) -> bool:

@@ -7,7 +7,7 @@ from kopt_daemon.model.build import Build
 from kopt_daemon.model.expression import FUNCTIONS, NAME
 from kopt_daemon.model.plan import Launcher, Slot, StructSlots
 from kopt_daemon.model.source import Kernel, Parameter
-from kopt_daemon.source.fragments import split_list
+from kopt_daemon.source.fragments import template_arguments
 from kopt_daemon.source.launch_draft import WHOLE_BUFFER
 from kopt_daemon.source.launcher import read_entry
 from kopt_daemon.source.tokens import identifiers
@@ -59,7 +59,7 @@ class LaunchFunction:
 
     def __init__(self, kernel: Kernel, build: Build, own: Arithmetic, given: Arithmetic) -> None:
         self._plan, self._given = build.plan, given
-        arguments = split_list(build.instance.partition("<")[2][:-1])
+        arguments = template_arguments(build.instance)
         self._template = dict(zip((each.name for each in kernel.template_parameters), arguments, strict=False))
         self.pointers: dict[str, str] = {}
         """Each buffer's type."""
