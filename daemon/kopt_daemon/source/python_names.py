@@ -14,6 +14,7 @@ from kopt_daemon.source.files import read_source
 
 ASKS_FOR_CUDA = re.compile(r"""is_available|\.type\s*(?:[=!]=|(?:not )?in)\s*[(\[{]?['"]cuda""")
 _MAX_MODULES = 200
+_BINDING = (ast.stmt, ast.excepthandler, ast.withitem, ast.match_case, ast.Tuple, ast.List, ast.Starred)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
@@ -38,7 +39,7 @@ def top_level_names(tree: ast.AST) -> set[str]:
             names.add(node.asname or node.name)
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             names.add(node.id)
-        elif isinstance(node, (ast.stmt, ast.excepthandler, ast.Tuple)):
+        elif isinstance(node, _BINDING):
             names |= top_level_names(node)
     return names
 
@@ -55,9 +56,12 @@ def parameters(tree: ast.Module, function: str) -> tuple[list[str], list[str]]:
     found = [each.args for each in tree.body if isinstance(each, ast.FunctionDef) and each.name == function]
     if not found:
         return [], ["**"]
-    positional = [each.arg for each in (*found[-1].posonlyargs, *found[-1].args)]
-    others = [each.arg for each in found[-1].kwonlyargs] + ["**"] * bool(found[-1].kwarg)
-    return positional[: len(positional) - len(found[-1].defaults)], positional + others
+    declared = found[-1]
+    positional = [each.arg for each in (*declared.posonlyargs, *declared.args)]
+    keywords = {each.arg: default for each, default in zip(declared.kwonlyargs, declared.kw_defaults, strict=True)}
+    required = positional[: len(positional) - len(declared.defaults)]
+    required += [name for name, default in keywords.items() if default is None]
+    return required, [*positional, *keywords, *["**"] * bool(declared.kwarg)]
 
 
 def declared_kernel(tree: ast.Module) -> str | None:
@@ -93,8 +97,8 @@ def local_modules(source: Source) -> dict[str, Source]:
         for name in sorted(set(_imports(unread.pop())) - found.keys()):
             is_package = _is_package(folder / name)
             for file in sorted((folder / name).rglob("*.py"))[:_MAX_MODULES] if is_package else [folder / f"{name}.py"]:
-                if file.is_file() and str(file) != source.path:
-                    module = ".".join(file.relative_to(folder).with_suffix("").parts).removesuffix(".__init__")
+                module = ".".join(file.relative_to(folder).with_suffix("").parts).removesuffix(".__init__")
+                if module not in found and file.is_file() and str(file) != source.path:
                     unread.append(found.setdefault(module, read_source(file)))
     # A folder with no __init__.py is a package too.
     parents = {parent for name in found for parent in Path(*name.split(".")).parents[:-1]}
