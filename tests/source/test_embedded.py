@@ -40,8 +40,15 @@ FILES = {
     '    def f(self):\n        load_inline("m", "", self.CODE)\nM().f()',
     "wrapped": f'def build(name, text):\n    return load_inline(name, "", [text])\nbuild("m", text="""\n{KERNEL}""")',
     "made": f'def make(n=2):\n    return f"""\n{DOUBLED.replace("2", "{n}")}"""\ncode = make(){CALL}',
+    "used as a key": f'N, seen = 2, {{}}\nseen[N] = 1\ncode = f"""{DOUBLED.replace("2", "{N}")}"""{CALL}',
+    "on self": f'class M:\n    def f(self):\n        self.parts = ["#define A 1"]\n'
+    f'        self.parts.append("""{KERNEL}""")\n        load_inline("m", "", self.parts)\nM().f()',
+    "filled in a function": f'code = ["#define A 1"]\ndef f():\n    code.append("""{KERNEL}""")\n'
+    '    load_inline("m", "", code)\nf()',
     "packed": f'options = dict(name="m", cpp_sources="", cuda_sources="""\n{KERNEL}""")\nload_inline(**options)',
 }
+FILES["replace a line"] = f'code = """\n#define A 1\n{KERNEL}""".replace("A 1\\n", "A 2\\n"){CALL}'
+FILES["replace a CRLF line"] = FILES["replace a line"].replace("\n", "\r\n")
 FILES["CRLF"] = FILES["plain"].replace("\n", "\r\n")
 AWKWARD = """
 #define SAY(text) \\
@@ -125,6 +132,23 @@ def test_each_call_is_an_extension_with_its_own_flags():
     assert not load_unit(views_of(FILES["plain"].replace("float", "at::Half"))[0].source).flags.defines
 
 
+@pytest.mark.parametrize(
+    ("before", "flags"),
+    [
+        ("", "['-DA=1'] + arch() + ['-DB=' + size(), '-DC']"),
+        ("first = ['-DA=1', arch()]", "[*first, '-DC']"),
+        ("flags = ['-DA=1']\nif hopper():\n    flags.append('-DB')\nflags += [arch(), '-DC']", "flags"),
+        ("flags = [arch()]\n" + "flags = flags + flags\n" * 24, "['-DA=1', '-DC'] + flags"),
+    ],
+    ids=["sum", "starred", "variable", "too long"],
+)
+def test_a_flag_that_needs_the_program_to_run_costs_no_other(before, flags):
+    (view,) = views_of(f"{before}\n" + FILES["plain"].replace("=code)", f"=code, extra_cuda_cflags={flags}, **more)"))
+    found = load_unit(view.source).flags
+    assert [each for each in found.defines if not each.startswith("__CUDA")] == ["A=1", "C"]
+    assert "torch/types.h" in found.forced_includes
+
+
 def test_an_edit_is_refused_where_it_would_change_an_extension_that_was_not_checked():
     text = FILES["made"] + "load_inline('other', '', make(4))\n"
     view = views_of(text)[0]
@@ -149,6 +173,7 @@ def test_a_result_is_rebased_over_python_edits_and_held_after_kernel_edits():
         ('HEADER + "__global__"', "`HEADER` comes from another module"),
         ('"__global__"\nif os.getenv("A"):\n    code = "other"', "depends on how the program runs"),
         ('"__global__"\nfor n in (1, 2):\n    code += "x"', "depends on how the program runs"),
+        ('["__global__"]\ndef more():\n    code.append("x")\nmore()', "depends on how the program runs"),
         ('"__global__" + str(9 ** 9 ** 9)', "is known only when"),
         ('"__global__"\n' + "code = code + code\n" * 60, "too many steps"),
         ('again()\ndef again():\n    return "__global__" + again()\ncode = again()', "refers to itself"),

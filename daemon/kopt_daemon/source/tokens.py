@@ -89,20 +89,20 @@ def split_commas(words: Sequence[str], brackets: str = "([{<") -> list[list[str]
 
 
 @lru_cache(maxsize=64)
-def _line_starts(text: str) -> list[int]:
+def line_starts(text: str) -> list[int]:
     return [0, *(match.end() for match in _LINE_END.finditer(text))]
 
 
 def line_of(text: str, offset: int) -> int:
     """The 1-based line of an offset. Only CR and LF end lines: a form feed does not."""
-    return bisect_right(_line_starts(text), offset)
+    return bisect_right(line_starts(text), offset)
 
 
 def line_start(text: str, offset: int) -> int:
-    return _line_starts(text)[line_of(text, offset) - 1]
+    return line_starts(text)[line_of(text, offset) - 1]
 
 
 def split_lines(text: str) -> list[str]:
     """The lines, each with its own line end."""
-    starts = _line_starts(text)
+    starts = line_starts(text)
     return [line for start, end in zip(starts, [*starts[1:], len(text)], strict=True) if (line := text[start:end])]

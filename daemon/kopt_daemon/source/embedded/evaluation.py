@@ -3,6 +3,7 @@
 import ast
 import operator
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import reduce
 from typing import Any
 
@@ -55,6 +56,36 @@ class Evaluator:
                 return self.value(call.args[position], frames)
         packs = (self.value(keyword.value, frames) for keyword in call.keywords if keyword.arg is None)
         return next((pack[name] for pack in packs if isinstance(pack, dict) and name in pack), None)
+
+    def known_items(self, node: ast.AST, frames: Frames) -> list[Any]:
+        """A list, less the items and parts that are known only when the program runs."""
+        with suppress(UnreadableError):
+            value = self.value(node, frames)
+            return value if isinstance(value, list) else [value]
+        parts: list[ast.AST] = []
+        match node:
+            case ast.List(elts=[ast.Starred(value=inner)]):
+                parts = [inner]
+            case ast.List(elts=items) | ast.Tuple(elts=items) if len(items) > 1:
+                parts = [ast.List([item]) for item in items]
+            case ast.BinOp(op=ast.Add()):
+                parts = [node.left, node.right]
+            case ast.Name(id=name):
+                parts = self._certain_parts(name, node)
+        return [item for part in parts if self._steps <= _MOST_STEPS for item in self.known_items(part, frames)]
+
+    def _certain_parts(self, name: str, place: ast.AST) -> list[ast.AST]:
+        """The lists that a variable is certain to have been given since it was last assigned."""
+        parts: list[ast.AST] = []
+        for write in self._scopes.visible(name, place)[1]:
+            if not isinstance(write, ast.AugAssign | ast.Call):
+                parts = []
+            match write if self._scopes.is_certain(write, place) else None:
+                case ast.Assign(value=part) | ast.AnnAssign(value=ast.expr() as part) | ast.AugAssign(value=part):
+                    parts.append(part)
+                case ast.Call(func=ast.Attribute(attr="append" | "extend" as method), args=[part]):
+                    parts.append(part if method == "extend" else ast.List([part]))
+        return parts
 
     def _value(self, node: ast.AST, frames: Frames, place: ast.AST) -> Any:
         def of(inner: ast.AST) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 from kopt_daemon.source.embedded.strings import Text, joined
 
+_LINE_END = r"(?:\r\n?|\n)"
 _FORMAT_FIELD = re.compile(r"\{\{|\}\}|\{(\w*)([^{}]*)\}|[{}]")
 _PERCENT_FIELD = re.compile(r"%(?:\((\w+)\))?([-+ #0]*\d{0,3}(?:\.\d{1,3})?[a-zA-Z%])")
 
@@ -35,7 +36,9 @@ def call_method(text: Text, name: str, arguments: Sequence[Any], keywords: Mappi
     if name in ("substitute", "safe_substitute"):
         return text.substituted(_dollar_fields(text.value, {**(arguments[0] if arguments else {}), **keywords}), "$")
     if name == "replace" and len(arguments) == 2 and plain(arguments[0]):
-        places = re.finditer(re.escape(plain(arguments[0])), text.value)
+        # To Python every line end in a literal is LF, whatever the file has.
+        lines = re.split(_LINE_END, plain(arguments[0]))
+        places = re.finditer(_LINE_END.join(map(re.escape, lines)), text.value)
         return text.substituted((*place.span(), formatted(arguments[1], "")) for place in places)
     if name == "join" and isinstance(arguments[0], list):
         separator = Text(tuple(run._replace(style=None, verbatim=False) for run in text.runs))

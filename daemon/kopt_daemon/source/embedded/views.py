@@ -6,20 +6,19 @@ cannot, as when strings are joined against the file's order, `View.file_line` st
 
 import ast
 import re
-import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.source import Source, Span
 from kopt_daemon.source.embedded.evaluation import Evaluator, Frames, called_name
 from kopt_daemon.source.embedded.heading import heading
 from kopt_daemon.source.embedded.scopes import Function, Scopes
 from kopt_daemon.source.embedded.strings import Run, Text, UnreadableError, joined, unwritten
 from kopt_daemon.source.embedded.templates import plain
+from kopt_daemon.source.python_names import parse
 from kopt_daemon.source.tokens import line_of, split_lines
 
 _LOADER = "load_inline"
@@ -68,7 +67,7 @@ def read_embedded(file: Source) -> Embedded:
     """Raises InputError if the file is not Python."""
     if not may_hold_cuda(file.text):
         return Embedded()
-    scopes = Scopes(file.text, _parse(file))
+    scopes = Scopes(file.text, parse(file))
     aliases = (node for node in scopes.parents if isinstance(node, ast.alias) and node.name == _LOADER)
     names = {_LOADER, *(alias.asname for alias in aliases)}
     views: dict[str, View] = {}
@@ -81,17 +80,6 @@ def read_embedded(file: Source) -> Embedded:
             except (UnreadableError, RecursionError) as error:
                 obstacles.append(_obstacle(file, scopes.start(call), error))
     return Embedded(tuple(views.values()), tuple(dict.fromkeys(obstacles)))
-
-
-def _parse(file: Source) -> ast.Module:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # C's escapes are often none of Python's.
-            return ast.parse(file.text)
-    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        place = f"{file.path}:{getattr(error, 'lineno', None) or 1}"
-        cause = getattr(error, "msg", None) or "it cannot be parsed"
-        raise InputError(f"{place}: {cause}. kopt reads the CUDA in its strings once it is valid Python.") from error
 
 
 def _callers(call: ast.Call, scopes: Scopes) -> list[Frames]:
@@ -120,15 +108,18 @@ def _view(file: Source, call: ast.Call, evaluator: Evaluator, frames: Frames) ->
 
 def _flags(call: ast.Call, evaluator: Evaluator, frames: Frames) -> Iterator[str]:
     """A flag that is known only at run time is left out: most of those name the architecture or a folder."""
-    with suppress(UnreadableError):
-        yield from () if evaluator.argument(call, None, "no_implicit_headers", frames) else _IMPLICIT_HEADERS
+
+    def given(name: str) -> list[Any]:
+        if written := next((each.value for each in call.keywords if each.arg == name), None):
+            return evaluator.known_items(written, frames)
+        with suppress(UnreadableError):
+            packed = evaluator.argument(call, None, name, frames)
+            return packed if isinstance(packed, list) else [packed]
+        return []
+
+    yield from () if any(given("no_implicit_headers")) else _IMPLICIT_HEADERS
     for name, prefix in (("extra_cuda_cflags", ""), ("extra_include_paths", "-I")):
-        written = next((each.value for each in call.keywords if each.arg == name), None)
-        for item in written.elts if isinstance(written, ast.List | ast.Tuple) else [None]:
-            with suppress(UnreadableError):
-                value = plain(evaluator.value(item, frames) if item else evaluator.argument(call, None, name, frames))
-                values = value if isinstance(value, list) else [value]
-                yield from (prefix + each for each in values if isinstance(each, str) and each)
+        yield from (prefix + each for each in plain(given(name)) if isinstance(each, str) and each)
 
 
 def _aligned(source: str, code: Text) -> Iterator[Run]:
