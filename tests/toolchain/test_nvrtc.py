@@ -46,3 +46,8 @@ def test_an_unknown_architecture_lists_the_known_ones():
 def test_a_launch_from_device_code_is_named_as_the_cause():
     text = "__global__ void k(float* x) { child<<<1, 1>>>(x); }"
     assert "from device code" in compile_program(Program(text=text, names=("k",)), "sm_90").message
+
+
+def test_a_line_that_a_warning_quotes_is_not_taken_for_the_error():
+    text = '__global__ void k(int* x) { printf("error: %d"); }\n__global__ void j() { missing(); }'
+    assert "missing" in compile_program(Program(text=text, names=("k",)), "sm_90").message

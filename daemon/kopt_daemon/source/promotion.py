@@ -76,7 +76,7 @@ def promotions(program: Program) -> Iterator[tuple[Program, frozenset[Element]]]
     """Programs to try in turn, the widest first, each with the types that it holds as doubles."""
     prelude = (files("kopt_daemon.source") / "promotion.cuh").read_text()
     choices = [(_SINGLE, frozenset({Element.F32}))]
-    code = " ".join((program.text, *program.names, *program.flags))
+    code = " ".join((program.text, *program.names))
     narrow = {name: wide for name, wide in (_HALF | _PAIRS).items() if name != "half" or not _NAMED_HALF.search(code)}
     if _rename(code, narrow) != _rename(code, {}):
         choices.insert(0, (_SINGLE | narrow, frozenset({Element.F32, Element.F16, Element.BF16})))
@@ -84,6 +84,6 @@ def promotions(program: Program) -> Iterator[tuple[Program, frozenset[Element]]]
         promoted = Program(
             text=prelude + _rename(program.text, names),
             names=tuple(_rename(name, names) for name in program.names),
-            flags=tuple(_rename(flag, names) if flag.startswith("-D") else flag for flag in program.flags),
+            flags=program.flags,
         )
         yield promoted, widened

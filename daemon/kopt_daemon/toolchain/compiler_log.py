@@ -6,8 +6,9 @@ from pathlib import Path
 from kopt_daemon.model.build import MISSING_HEADER_NOTE, CompileFailure, Program, Resources
 from kopt_daemon.model.errors import UnavailableError
 
+# An indented line is source that a message quotes.
 _ERROR = re.compile(
-    r"^(?:(?P<file>.+?)(?:\((?P<line>\d+)\)|:(?P<gcc_line>\d+):\d+): (?:catastrophic |fatal )?error[^:\n]*"
+    r"^(?![ \t])(?:(?P<file>.+?)(?:\((?P<line>\d+)\)|:(?P<gcc_line>\d+):\d+): (?:catastrophic |fatal )?error[^:\n]*"
     r"|.*\b(?:error|fatal)\s*): (?P<text>.+)",
     re.MULTILINE | re.IGNORECASE,
 )

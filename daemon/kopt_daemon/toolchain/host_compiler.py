@@ -3,6 +3,7 @@
 import fcntl
 import functools
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -17,6 +18,7 @@ from kopt_daemon.toolchain.process import raise_if_killed
 
 EMULATION = Path(__file__).with_name("emulation")
 _TIME_LIMIT_S = 120
+_ERROR = re.compile(r"^\S.*?\b(?:error: |undefined (?:reference|symbol))")
 _INSTALL = "Install g++ 11 or later, or set CXX to one."
 
 _COMMON = "-w -fPIC -fvisibility=hidden -fno-exceptions -fno-rtti -fno-stack-protector -U_FORTIFY_SOURCE"
@@ -93,7 +95,7 @@ def find_compiler(user: str = "The CPU device") -> HostCompiler:
 
 def first_error(log: str) -> str:
     lines = log.strip().splitlines() or ["no message"]
-    return next((line for line in lines if "error" in line or "undefined" in line), lines[0]).strip()
+    return next((line for line in lines if _ERROR.search(line)), lines[0]).strip()
 
 
 @functools.cache

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from kopt_daemon.model.build import Program
+from kopt_daemon.model.lexicon import COMMENT, LITERAL
 
 # What these declare is either built in, or beyond the CPU device and then reported where a kernel uses it.
 _DROPPED_HEADERS = (
@@ -12,6 +13,7 @@ _DROPPED_HEADERS = (
     r"(?:cub|thrust)/[\w/.]+|cuda/(?:atomic|barrier|pipeline)"
 )
 _DROPPED_INCLUDE = re.compile(rf'^[ \t]*#[ \t]*include[ \t]*[<"](?:{_DROPPED_HEADERS})[>"]', re.MULTILINE)
+_COMMENT_OR_LITERAL = re.compile(f"(?P<comment>{COMMENT})|{LITERAL}")
 _STANDARD_INCLUDE = re.compile(r"(#[ \t]*include[ \t]*<)cuda/std/")
 _ASM = re.compile(r'\b(?:asm|__asm|__asm__)\b(?P<gap>(?:\s|volatile\b|__volatile__\b)*)\((?P<empty>\s*""\s*(?=[:)]))?')
 _NESTED = r"(?:[^()]|\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\))*"
@@ -28,7 +30,8 @@ def export_name(index: int) -> str:
 
 
 def host_source(program: Program) -> str:
-    text = _STANDARD_INCLUDE.sub(r"\1", _DROPPED_INCLUDE.sub("", program.text))
+    text = _COMMENT_OR_LITERAL.sub(_without_comment, program.text)
+    text = _STANDARD_INCLUDE.sub(r"\1", _DROPPED_INCLUDE.sub("", text))
     text = _ALIGNED_SHARED.sub(lambda match: "__shared__" + "\n" * match[0].count("\n"), text)
     text = _ASM.sub(_replace_asm, text)
     text = _BOUNDED_KERNEL.sub(_check_bounds, text)
@@ -36,11 +39,16 @@ def host_source(program: Program) -> str:
         f"KOPT_DESCRIBE({export_name(index)}, {name if _FUNCTION_POINTER.match(name) else '&' + name})"
         for index, name in enumerate(program.names)
     ]
-    return "\n".join([*_definitions(program.flags), '#line 1 "kernel.cu"', text, '#line 1 "<exports>"', *exports, ""])
+    return "\n".join(['#line 1 "kernel.cu"', text, '#line 1 "<exports>"', *exports, ""])
 
 
 def language_standard(flags: Sequence[str]) -> str:
     return "-std=c++20" if any(flag.endswith("c++20") for flag in flags) else "-std=c++17"
+
+
+def _without_comment(match: re.Match[str]) -> str:
+    """An empty comment keeps the lines, and a directive around it whole."""
+    return "/*" + "\n" * match[0].count("\n") + "*/" if match["comment"] else match[0]
 
 
 def _replace_asm(match: re.Match[str]) -> str:
@@ -49,16 +57,5 @@ def _replace_asm(match: re.Match[str]) -> str:
 
 
 def _check_bounds(match: re.Match[str]) -> str:
-    bounds = re.sub(r"//.*|[\\\n]", " ", match["bounds"])
+    bounds = re.sub(r"[\\\n]", " ", match["bounds"])
     return f"{match[0]} kopt::check_launch_bounds({bounds});"
-
-
-def _definitions(flags: Sequence[str]) -> list[str]:
-    """Macros go in the text: on the command line they would invalidate the precompiled header."""
-    lines = []
-    for flag in re.sub(r"(?m)^(-[DU])\n", r"\1", "\n".join(flags)).splitlines():
-        if match := re.fullmatch(r"(?:-D|--define-macro=)([^=]+)(?:=(.*))?", flag):
-            lines.append(f"#define {match[1]} {'1' if match[2] is None else match[2]}")
-        elif match := re.fullmatch(r"(?:-U|--undefine-macro=)(\w+)", flag):
-            lines.append(f"#undef {match[1]}")
-    return lines

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from kopt_daemon.model.errors import UnavailableError
 from kopt_daemon.runner.backend import KernelFaultError
 
 SHARED = "__shared__ int s[64]; "
@@ -99,3 +100,13 @@ def test_stack_overflow_is_a_fault(run):
 )
 def test_launch_limits(run, launch, expected):
     assert expected in fault_of(run, "", **launch)
+
+
+def test_launch_bounds_in_a_comment_bind_nothing(run):
+    body = "// Slower with __launch_bounds__(32)\nif (t < n) { out[t] = 1; }"
+    assert run(body, bounds="/* __launch_bounds__(32) */") == [1] * 64
+
+
+def test_what_cannot_run_is_named_even_in_a_function_called_error(run):
+    with pytest.raises(UnavailableError, match="cannot run `missing`"):
+        run("error_norm();", "__device__ void error_norm() { missing(); }")

@@ -18,12 +18,12 @@ COUNTER = Program(
     __device__ int total;
     static __constant__ int step[2];
     struct Term { char sign; double size; };
-    template <int N, class T> __global__ void add(char c, Term term) { total += N * step[1] * c * term.size * SCALE; }
+    template <int N, class T> __global__ void add(char c, Term term) { total += N * step[1] * c * term.size * 10; }
     }
     extern "C" __global__ void crash() { __trap(); }
     """,
     names=("ns::add<2, float>", "crash", "ns::total", "ns::step"),
-    flags=("-DSCALE=10", "--use_fast_math"),
+    flags=("--use_fast_math",),
 )
 
 
