@@ -129,8 +129,18 @@ def test_a_quick_fix_removes_its_finding(body, code, after):
     assert (finding.code, after in text, findings_in(text)) == (code, True, ())
 
 
-def test_a_tile_that_is_also_used_flat_is_not_padded():
-    (finding,) = findings_in(kernel(TILE + " + (&s[0][0])[t];"))
+@pytest.mark.parametrize(
+    "body",
+    [
+        TILE + " + (&s[0][0])[t];",
+        TILE.replace("s[t / 32][t % 32] = x[i]", "(float4&)s[t / 8][t % 8 * 4] = ((float4*)x)[i]\n") + ";",
+        TILE.replace("s[t / 32][t % 32] = x[i]", "QUAD(s[t / 8][t % 8 * 4]) = QUAD(x[i * 4])\n") + ";",
+        TILE.replace("float", "__align__(16) float") + ";",
+    ],
+    ids=["flat", "cast", "cast in a macro", "aligned"],
+)  # fmt: skip
+def test_a_tile_that_is_also_used_in_another_layout_is_not_padded(body):
+    (finding,) = findings_in("#define QUAD(v) (*(float4*)&(v))" + kernel(body))
     assert (finding.code, finding.quick_fix) == ("bank-conflict", None)
 
 

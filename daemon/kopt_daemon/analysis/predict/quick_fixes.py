@@ -9,6 +9,7 @@ from kopt_daemon.model.source import Span, TextEdit
 
 _DOUBLE_LITERAL = re.compile(r"(?<![\w.])(?:(?:\d+\.\d*|\.\d+)(?:[eE][-+]?\d+)?|\d+[eE][-+]?\d+)(?![\w.])")
 _SUBSCRIPT = r"\s*\[((?:[^\[\]]|\[[^\[\]]*\])*)\]"
+_ALIGNMENT = re.compile(r"\b(?:alignas|__align__|aligned)\b")
 _MANGLED_LOCAL = re.compile(r"E(\d+)(?=[A-Za-z_])")
 
 
@@ -27,12 +28,15 @@ def suffix_literals(context: Context, line: int) -> QuickFix | None:
 
 def pad_tile(context: Context, pattern: Pattern) -> QuickFix | None:
     """Only for an array that the kernel always subscripts in full, since a pointer into it would see the new layout."""
-    name, span = _array_name(context, pattern), context.prepared.kernel.span
+    symbols = context.kernel.graph.variables_of(pattern.site)
+    symbol = symbols.pop() if len(symbols) == 1 else ""
+    name, span = _array_name(symbol), context.prepared.kernel.span
     if name is None or not pattern.stride or pattern.stride % 2:
         return None
     code = context.code_in(span)
     uses = list(re.finditer(rf"(&[\s(]*)?\b{name}\b((?:{_SUBSCRIPT})*)", code))
-    if not uses or not re.search(r"__shared__[^;]*$", code[: uses[0].start()]):
+    declaration = code[: uses[0].start()].rpartition(";")[2] + code[uses[0].end() :].partition(";")[0] if uses else ""
+    if "__shared__" not in declaration or _ALIGNMENT.search(declaration) or _has_vector_access(context, symbol):
         return None
     ranks = {len(re.findall(_SUBSCRIPT, use[2])) for use in uses}
     line = context.span_of(pattern.line)
@@ -49,9 +53,14 @@ def pad_tile(context: Context, pattern: Pattern) -> QuickFix | None:
     return QuickFix(title=f"Pad the rows of `{name}` by {padding}", edits=edits)
 
 
-def _array_name(context: Context, pattern: Pattern) -> str | None:
+def _has_vector_access(context: Context, symbol: str) -> bool:
+    """A cast, often hidden in a macro, reads several elements as one. Padding would leave it misaligned."""
+    graph = context.kernel.graph
+    element_size = graph.kernel.variables[symbol].alignment
+    return any(site.width > element_size and symbol in graph.variables_of(site) for site in graph.observed)
+
+
+def _array_name(symbol: str) -> str | None:
     """A function's own shared array is mangled as `_ZZ<function>E<length><name>`."""
-    symbols = context.kernel.graph.variables_of(pattern.site)
-    symbol = symbols.pop() if len(symbols) == 1 else ""
     ends = (match for match in _MANGLED_LOCAL.finditer(symbol) if match.end() + int(match[1]) == len(symbol))
     return next((symbol[match.end() :] for match in ends), None)
