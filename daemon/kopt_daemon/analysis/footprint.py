@@ -89,7 +89,7 @@ def misbehaviour(binary: Binary, launch: Launch) -> str | None:
     kernel = slice_kernel(binary.ptx, binary.entry)
     if kernel is None:
         return None
-    tracer = BoundsTracer(kernel, binary, launch, _edges(launch.geometry.grid, 1), "usual")
+    tracer = _corner_tracer(kernel, binary, launch)
     tracer.run(kernel.blocks, _QUICK_BUDGET)
     for (site, region), touch in tracer.touches.items():
         buffer = tracer.buffers.get(region)
@@ -103,7 +103,7 @@ def stray_access(binary: Binary, launch: Launch) -> str | None:
     kernel = slice_kernel(binary.ptx, binary.entry)
     if kernel is None:
         return None
-    tracer = BoundsTracer(kernel, binary, launch, _edges(launch.geometry.grid, 1), "usual")
+    tracer = _corner_tracer(kernel, binary, launch)
     tracer.run(kernel.blocks, _BUDGET, loop_limit=2)
     for (site, region), touch in tracer.touches.items():
         if region in tracer.buffers and touch.low < -_STRAY_BYTES and not kernel.address_guesses(site):
@@ -116,7 +116,7 @@ def filled_to_the_end(binary: Binary, launch: Launch) -> set[str]:
     kernel = slice_kernel(binary.ptx, binary.entry)
     if kernel is None:
         return set()
-    tracer = BoundsTracer(kernel, binary, launch, _edges(launch.geometry.grid, 1), "usual")
+    tracer = _corner_tracer(kernel, binary, launch)
     tracer.run(kernel.blocks, _QUICK_BUDGET, loop_limit=2)
     writes = (
         (tracer.buffers.get(region), touch) for (site, region), touch in tracer.touches.items() if site.kind != "load"
@@ -129,7 +129,7 @@ def bytes_moved(binary: Binary, launch: Launch) -> int | None:
     kernel = slice_kernel(binary.ptx, binary.entry)
     if kernel is None or kernel.has_untraceable:
         return None
-    tracer = BoundsTracer(kernel, binary, launch, _edges(launch.geometry.grid, 1), "usual")
+    tracer = _corner_tracer(kernel, binary, launch)
     if not tracer.run(kernel.blocks, _BUDGET, loop_limit=2):
         return None
     passes = set()
@@ -139,6 +139,10 @@ def bytes_moved(binary: Binary, launch: Launch) -> int | None:
                 return None
             passes |= {(region, kind) for kind in ("load", "store") if site.kind in (kind, "atomic")}
     return sum(tracer.buffers[region].size for region, _ in passes) or None
+
+
+def _corner_tracer(kernel: SlicedKernel, binary: Binary, launch: Launch) -> BoundsTracer:
+    return BoundsTracer(kernel, binary, launch, _edges(launch.geometry.grid, 1), "usual")
 
 
 def _highs(footprint: Footprint) -> dict[str, int]:

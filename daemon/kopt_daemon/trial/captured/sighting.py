@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from kopt_daemon.model.build import Binary
@@ -56,7 +57,7 @@ class Sighting:
 def sightings(target: Target, limit: int) -> list[Sighting]:
     """The kernel's instances in the nearest capture that has any, the most GPU time first."""
     for stored in captures_for(target.source.path, target.project.root):
-        found = [each for each, _ in zip(_sightings_in(stored, target), range(limit), strict=False)]
+        found = list(islice(_sightings_in(stored, target), limit))
         if found:
             return found
     return []
