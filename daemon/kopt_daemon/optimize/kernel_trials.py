@@ -53,7 +53,9 @@ class KernelTrials(Trials[Prepared]):
                 return None
             if isinstance(built, Prepared) and (twin := self._by_binary.get(self._identity(built))) is not None:
                 return self.journal.versions[twin]
-            return await self._add(source, built, origin, screening=True)
+            version = await self._next_version(source, built, origin, screening=True)
+        await self.journal.record(version)  # Meanwhile the next variant has the device.
+        return version
 
     async def _build(self, source: Source) -> Prepared | Outcome:
         built = await self._prepare(source)
@@ -73,8 +75,10 @@ class KernelTrials(Trials[Prepared]):
     def _identify(self, built: Prepared) -> tuple[Source, str]:
         return built.source, built.builds[0].fingerprint
 
-    async def _add(self, source: Source, built: Prepared | Outcome, origin: Origin, screening: bool) -> Version:
-        version = await super()._add(source, built, origin, screening)
+    async def _next_version(
+        self, source: Source, built: Prepared | Outcome, origin: Origin, screening: bool
+    ) -> Version:
+        version = await super()._next_version(source, built, origin, screening)
         if isinstance(built, Prepared):
             self._by_binary.setdefault(self._identity(built), version.number)
         return version

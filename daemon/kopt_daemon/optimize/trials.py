@@ -111,12 +111,18 @@ class Trials(ABC, Generic[BuiltT]):
             return await _outlasting_kills(lambda: self._judge_winner(built, version))
 
     async def _add(self, source: Source, built: BuiltT | Outcome, origin: Origin, screening: bool) -> Version:
+        version = await self._next_version(source, built, origin, screening)
+        await self.journal.record(version)
+        return version
+
+    async def _next_version(self, source: Source, built: BuiltT | Outcome, origin: Origin, screening: bool) -> Version:
+        """It must be recorded before anything else is awaited, or another would take its number."""
         if isinstance(built, Outcome):
             outcome, fingerprint = built, None
         else:
             outcome = await _outlasting_kills(lambda: self._judge(built, screening))
             source, fingerprint = self._identify(built)
-        version = Version(
+        return Version(
             number=len(self.journal.versions),
             text=source.text,
             others=source.others,
@@ -124,8 +130,6 @@ class Trials(ABC, Generic[BuiltT]):
             outcome=outcome,
             **asdict(origin),
         )
-        await self.journal.record(version)
-        return version
 
 
 async def _outlasting_kills(job: Callable[[], Awaitable[R]]) -> R:

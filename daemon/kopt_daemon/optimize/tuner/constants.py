@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from kopt_daemon.model.plan import Tunable
 from kopt_daemon.model.source import Kernel, Source
@@ -27,6 +27,9 @@ _SOUNDS_TUNABLE = re.compile(
 _SOUNDS_FIXED = re.compile(r"warp|rad|halo", re.IGNORECASE)
 _LITERAL = re.compile(r"\d+|true|false")
 _LARGEST = 1024
+
+Places = dict[tuple[str, int, int], str]
+"""The name whose value stands at each path, start and end."""
 
 
 def discover_constants(source: Source, kernel: Kernel, device_code: str) -> tuple[Tunable, ...]:
@@ -58,7 +61,15 @@ def current_value(source: Source, kernel: Kernel, name: str) -> str | None:
 
 
 def set_constants(source: Source, kernel: Kernel, values: dict[str, str]) -> Source:
-    edits = {span: value for name, value in values.items() for span in _value_spans(source, kernel, name)}
+    return set_at(source, value_places(source, kernel, values), values)
+
+
+def value_places(source: Source, kernel: Kernel, names: Iterable[str]) -> Places:
+    return {span: name for name in names for span in _value_spans(source, kernel, name)}
+
+
+def set_at(source: Source, places: Places, values: dict[str, str]) -> Source:
+    edits = {span: values[name] for span, name in places.items()}
 
     def edited(file: Source) -> str:
         return apply_replacements(

@@ -19,7 +19,7 @@ from kopt_daemon.model.wording import counted
 from kopt_daemon.optimize.finalists import offer_best
 from kopt_daemon.optimize.kernel_trials import KernelTrials
 from kopt_daemon.optimize.trials import Origin
-from kopt_daemon.optimize.tuner.constants import current_value, set_constants
+from kopt_daemon.optimize.tuner.constants import current_value, set_at, value_places
 from kopt_daemon.optimize.tuner.timed import MARGIN
 from kopt_daemon.trial.binding import geometry_of
 
@@ -65,12 +65,13 @@ async def run_sweep(trials: KernelTrials, sweep: Sweep, seconds: float) -> str:
     journal, original = trials.journal, trials.original
     deadline, room = time.monotonic() + seconds, asyncio.Semaphore(_IN_FLIGHT)
     every = await asyncio.to_thread(list, _combinations(sweep))
+    places = await asyncio.to_thread(value_places, original.source, original.kernel, sweep.space)
 
     async def screen(params: _Params) -> Version | str:
         async with room:
             if time.monotonic() > deadline:
                 return _OUT_OF_TIME
-            source = await asyncio.to_thread(set_constants, original.source, original.kernel, params)
+            source = set_at(original.source, places, params)
             method = ", ".join(f"{name} = {value}" for name, value in params.items())
             version = await trials.screen(source, Origin("tuner", method, parameters=params), deadline)
             return version or (_OUT_OF_TIME if time.monotonic() > deadline else await _why_unfit(trials, source))
