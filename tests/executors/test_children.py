@@ -10,6 +10,7 @@ import pytest
 from kopt_daemon.executors.turns import Priority
 from kopt_daemon.executors.workers import Workers
 from kopt_daemon.model.errors import InputError, KilledError, KoptError, UnavailableError
+from kopt_daemon.runner.child import Batch, Child, ChildDiedError
 from kopt_daemon.source.files import read_source
 
 
@@ -80,3 +81,51 @@ async def test_a_busy_child_dies_with_its_parent():
 async def test_a_worker_that_keeps_being_killed_is_not_a_crash(run, number):
     with pytest.raises(KilledError, match="3 times"):
         await run(signal.raise_signal, number)
+
+
+@pytest.fixture
+async def child():
+    started = await Child.start("kopt_daemon.executors.worker")
+    yield started
+    await started.close()
+
+
+async def test_a_batch_ends_at_a_result_that_it_names_or_at_an_error(child, tmp_path):
+    after = (os.mkdir, (tmp_path / "reached",))
+    child.send_ahead(Batch([(abs, (0,)), (abs, (-2,)), after], bool))
+    assert (await child.call(abs, 0, seconds=60), child.is_ahead) == (0, True)
+    assert (await child.call(abs, -2, seconds=60), child.is_ahead) == (2, False)
+    child.send_ahead(Batch([(int, ("x",)), after], bool))
+    with pytest.raises(KoptError, match="ValueError"):
+        await child.call(int, "x", seconds=60)
+    assert await child.call(os.listdir, tmp_path, seconds=60) == []
+
+
+async def test_a_crash_in_a_batch_is_laid_at_its_own_call(child):
+    pid = await child.call(os.getpid, seconds=60)
+    child.send_ahead(Batch([(abs, (0,)), (os._exit, (7,))], bool))
+    assert await gone(pid)
+    await asyncio.sleep(0.1)
+    assert not child.vanished
+    assert await child.call(abs, 0, seconds=60) == 0
+    with pytest.raises(ChildDiedError, match="exit status 7"):
+        await child.call(os._exit, 7, seconds=60)
+
+
+async def test_no_answer_of_a_batch_is_taken_for_another_call(child):
+    child.send_ahead(Batch([(abs, (0,))], bool))
+    with pytest.raises(AssertionError, match="not the call that was sent ahead"):
+        await child.call(abs, 1, seconds=60)
+    assert not child.alive
+
+
+@pytest.mark.parametrize(("last", "survives"), [(0, True), (600, False)])
+async def test_a_cancelled_batch_is_read_to_its_end_or_killed(child, monkeypatch, last, survives):
+    monkeypatch.setattr("kopt_daemon.runner.child._GRACE_SECONDS", 30 if survives else 0.3)
+    child.send_ahead(Batch([(time.sleep, (0.1,)), (time.sleep, (last,))], bool))
+    waiting = asyncio.create_task(child.call(time.sleep, 0.1, seconds=60))
+    await asyncio.sleep(0)
+    waiting.cancel()
+    await asyncio.gather(waiting, return_exceptions=True)
+    assert (child.alive, child.is_ahead) == (survives, False)
+    assert not survives or await child.call(abs, -3, seconds=60) == 3

@@ -1,6 +1,7 @@
 """The scalar types that buffers and arguments are made of."""
 
 from enum import StrEnum
+from functools import cached_property
 
 
 class Element(StrEnum):
@@ -18,10 +19,10 @@ class Element(StrEnum):
     F32 = "f32"
     F64 = "f64"
 
-    @property
+    @cached_property
     def size(self) -> int:
         return 1 if self is Element.BOOL else int(self.value.lstrip("iubf")) // 8
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self in (Element.F16, Element.BF16, Element.F32, Element.F64)

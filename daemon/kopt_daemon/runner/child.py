@@ -9,10 +9,11 @@ import pickle
 import signal
 import sys
 import traceback
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 from kopt_daemon.model.base import Frozen
 from kopt_daemon.model.errors import KoptError
@@ -22,6 +23,20 @@ from kopt_daemon.runner.backend import KernelFaultError
 _GRACE_SECONDS = 0.3
 _PR_SET_PDEATHSIG = 1
 _EXPECTED_ERRORS = (KoptError, KernelFaultError, MemoryError)
+
+Call: TypeAlias = tuple[Callable[..., Any], tuple[object, ...]]
+_Reply: TypeAlias = tuple[Any, Exception | None]
+
+
+class Batch(NamedTuple):
+    """Calls that the child makes one after another without waiting, and answers one by one."""
+
+    calls: Sequence[Call]
+    until: Callable[[Any], bool]
+    """Holds for a result that ends the batch early, as any error does."""
+
+    def ends_with(self, reply: _Reply) -> bool:
+        return reply[1] is not None or self.until(reply[0])
 
 
 class ChildDiedError(Exception):
@@ -64,6 +79,8 @@ class Child:
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         self._process = process
         self._killed = False
+        self._batch: Batch | None = None
+        self._unread: deque[Call] = deque()
 
     @classmethod
     async def start(cls, module: str, *arguments: str) -> "Child":
@@ -77,19 +94,34 @@ class Child:
 
     @property
     def alive(self) -> bool:
-        return not self._killed and self._process.returncode is None
+        """One that crashed in a batch counts as alive until the call that it died in is reached."""
+        return not self._killed and (self._process.returncode is None or bool(self._unread))
 
     @property
     def vanished(self) -> bool:
         """It ended between two calls, and not by `kill`."""
-        return not self._killed and self._process.returncode is not None
+        return not self._killed and not self.alive
+
+    @property
+    def is_ahead(self) -> bool:
+        return not self._killed and bool(self._unread)
+
+    def send_ahead(self, batch: Batch) -> None:
+        """`call` must next be given these same calls, for as long as the child `is_ahead`. It then only reads."""
+        assert self._process.stdin and not self._unread
+        self._process.stdin.write(frame(batch))
+        self._batch, self._unread = batch, deque(batch.calls)
 
     async def call(self, function: Callable[..., Any], *arguments: object, seconds: float) -> Any:
         """Kills the child on a time-out, and on a cancellation unless the answer is about to come."""
-        exchange = asyncio.ensure_future(self._exchange(frame((function, arguments))))
+        if self._unread and self._unread[0] != (function, arguments):
+            self.kill()
+            raise AssertionError(f"{function.__name__} is not the call that was sent ahead")
+        exchange = asyncio.ensure_future(self._exchange(b"" if self._unread else frame((function, arguments))))
         try:
             await asyncio.wait([exchange], timeout=seconds)
         except asyncio.CancelledError:
+            exchange = asyncio.ensure_future(self._read_to_the_end(exchange))
             await asyncio.wait([exchange], timeout=_GRACE_SECONDS)
             raise
         finally:
@@ -109,20 +141,31 @@ class Child:
             raise error
         return result
 
-    async def _exchange(self, request: bytes) -> tuple[Any, Exception | None] | None:
+    async def _read_to_the_end(self, exchange: asyncio.Future[_Reply | None]) -> _Reply | None:
+        reply = await exchange
+        while reply and self._unread:
+            reply = await self._exchange(b"")
+        return reply
+
+    async def _exchange(self, request: bytes) -> _Reply | None:
         requests, replies = self._process.stdin, self._process.stdout
         assert requests and replies
         try:
-            requests.write(request)
-            await requests.drain()
+            if request:
+                requests.write(request)
+                await requests.drain()
             data = await replies.readexactly(int.from_bytes(await replies.readexactly(4), "little"))
             result, error = load_data(data)
         except (ConnectionError, EOFError, pickle.UnpicklingError):
             return None
+        if self._batch and self._unread:
+            self._unread.popleft()
+            if self._batch.ends_with((result, error)):
+                self._unread.clear()
         return result, error
 
     def kill(self) -> None:
-        if self.alive:
+        if not self._killed and self._process.returncode is None:
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
         self._killed = True
@@ -146,15 +189,28 @@ def serve(invoke: Callable[..., object]) -> None:
     os.dup2(nowhere, 0)
     os.dup2(nowhere, 1)
     while header := requests.read(4):
-        result: object = None
-        error: Exception | None = None
-        try:
-            function, arguments = pickle.loads(requests.read(int.from_bytes(header, "little")))
-            result = invoke(function, *arguments)
-        except _EXPECTED_ERRORS as expected:
-            error = expected
-        except Exception as unexpected:
-            traceback.print_exc()
-            error = KoptError(f"kopt failed inside: {unexpected!r}. Please report it, with the daemon's log.")
-        replies.write(frame((result, error)))
-        replies.flush()
+        for reply in _answer(invoke, requests.read(int.from_bytes(header, "little"))):
+            replies.write(frame(reply))
+            replies.flush()
+
+
+def _answer(invoke: Callable[..., object], pickled: bytes) -> Iterator[_Reply]:
+    request, error = _attempt(pickle.loads, pickled)
+    if error:
+        yield None, error
+        return
+    batch = request if isinstance(request, Batch) else Batch([request], lambda _: True)
+    for function, arguments in batch.calls:
+        yield (reply := _attempt(invoke, function, *arguments))
+        if batch.ends_with(reply):
+            return
+
+
+def _attempt(invoke: Callable[..., object], *arguments: object) -> _Reply:
+    try:
+        return invoke(*arguments), None
+    except _EXPECTED_ERRORS as expected:
+        return None, expected
+    except Exception as unexpected:
+        traceback.print_exc()
+        return None, KoptError(f"kopt failed inside: {unexpected!r}. Please report it, with the daemon's log.")

@@ -102,6 +102,10 @@ class Comparison(Frozen):
     """The original disagrees with itself here, so the case proves nothing."""
 
 
+def differs(result: object) -> bool:
+    return isinstance(result, Comparison) and bool(result.difference)
+
+
 class Samples(Frozen):
     microseconds: tuple[tuple[float, ...], ...]
     """One series for each kernel that was timed."""

@@ -68,9 +68,9 @@ class Trial:
         return self._outcome("correct", f"It matches its reference in {self._coverage()}, on {self._facts.name}.")
 
     async def _verify(self, verifier: Verifier) -> None:
-        cases = verifier.study.cases
+        cases = verifier.study.cases[: _SCREENING_CASES if self._options.screening else None]
         try:
-            await verifier.check_all(map(reseeded, cases[:_SCREENING_CASES] if self._options.screening else cases))
+            await verifier.check_all(list(map(reseeded, cases)))
             if not self._options.screening:
                 await verifier.check_overflow()
         except WrongError as wrong:

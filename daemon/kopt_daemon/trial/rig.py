@@ -1,15 +1,15 @@
 """The gate's handle on a runner process, which it replaces after a fault or a hang."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Concatenate, ParamSpec, TypeVar, cast
 
 from kopt_daemon.model.build import Binary
 from kopt_daemon.model.errors import UnavailableError
 from kopt_daemon.runner.backend import KernelFaultError
-from kopt_daemon.runner.child import Child, ChildDiedError, ChildKilledError
-from kopt_daemon.runner.messages import Greeting, Standard
+from kopt_daemon.runner.child import Batch, Call, Child, ChildDiedError, ChildKilledError
+from kopt_daemon.runner.messages import Greeting, Standard, differs
 from kopt_daemon.runner.workbench import Workbench
 from kopt_daemon.trial.supply import Supplier
 
@@ -39,6 +39,7 @@ class Rig:
         self._original: Original | None = None
         self._candidate: Binary | None = None
         self._original_loaded = self._candidate_loaded = self._with_torch = False
+        self._foreseen: Sequence[Call] = ()
 
     def use_original(self, original: Original) -> None:
         if original is not self._original:
@@ -51,6 +52,14 @@ class Rig:
     def use_candidate(self, candidate: Binary | None) -> None:
         """Always loads afresh, so that no `__device__` variable outlives a trial."""
         self._candidate, self._candidate_loaded = candidate, False
+
+    @property
+    def is_ahead(self) -> bool:
+        return self._child is not None and self._child.is_ahead
+
+    def foresee(self, calls: Sequence[Call]) -> None:
+        """The next calls, which the runner then makes without a pause. An error or a difference drops the rest."""
+        self._foreseen = calls
 
     async def start(self) -> Child:
         if self._starting is None and not (self._child and self._child.alive):
@@ -86,6 +95,7 @@ class Rig:
         self, seconds: float, method: Callable[Concatenate[Workbench, P], R], *arguments: P.args, **_: P.kwargs
     ) -> R:
         """Raises `KernelFaultError` if a kernel faults, crashes the process, or outlasts `seconds`."""
+        foreseen, self._foreseen = self._foreseen, ()
         if self._child and self._child.vanished:
             raise ChildKilledError  # A new one would lack the case that this job has set up.
         child = await self.start()
@@ -97,6 +107,8 @@ class Rig:
             if self._candidate and not self._candidate_loaded:
                 await child.call(Workbench.set_candidate, self._candidate, seconds=_SETUP_SECONDS)
                 self._candidate_loaded = True
+            if foreseen:
+                child.send_ahead(Batch(foreseen, differs))
             return cast(R, await child.call(method, *arguments, seconds=seconds))
         except TimeoutError:
             fault = KernelFaultError(f"it did not finish in {seconds:.0f} s: it hangs, or is far too slow", fatal=True)

@@ -4,7 +4,7 @@ import asyncio
 import math
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from kopt_daemon.model.build import Build
@@ -13,6 +13,7 @@ from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.launch import Geometry
 from kopt_daemon.model.shape import format_shape
 from kopt_daemon.runner.backend import KernelFaultError
+from kopt_daemon.runner.child import Call
 from kopt_daemon.runner.messages import Case, Comparison, Contents
 from kopt_daemon.runner.workbench import Workbench
 from kopt_daemon.trial.binding import geometry_of
@@ -22,6 +23,8 @@ from kopt_daemon.trial.scout import ORIGINAL_SECONDS, Budget
 from kopt_daemon.trial.study import Study
 
 _VAST_SECONDS = 6.0
+_MOST_AHEAD, _SMALL_BYTES = 12, 256 << 10
+"""So few cases run ahead that a cancelled trial can wait for them, and keep its runner."""
 
 
 class WrongError(Exception):
@@ -45,6 +48,14 @@ def reseeded(case: Case) -> Case:
     return case.model_copy(update={"seed": secrets.randbits(48)})
 
 
+def _key(case: Case) -> str:
+    return f"{case} {case.guard}"
+
+
+def _schedule(case: Case, turn: int) -> int:
+    return turn % 2 if turn % 4 < 2 else case.seed % 2**31 + 2
+
+
 class Verifier:
     def __init__(self, study: Study, candidate: Build, shared_limit: int) -> None:
         self.study, self.candidate, self._shared_limit = study, candidate, shared_limit
@@ -64,10 +75,10 @@ class Verifier:
             raise WrongError.at(case, f"{asked}, and this launch may have {self._shared_limit}")
         return geometry
 
-    async def check_all(self, cases: Iterable[Case]) -> None:
+    async def check_all(self, cases: Sequence[Case]) -> None:
         self.rig.use_candidate(self.candidate.runnable)
-        for case in cases:
-            if await self.check(case) is None:
+        for index, case in enumerate(cases):
+            if await self.check(case, cases[index + 1 : index + _MOST_AHEAD]) is None:
                 self.skipped += 1
 
     async def check_overflow(self) -> None:
@@ -89,23 +100,44 @@ class Verifier:
                 await self.check(reseeded(self.study.case(launch, timed=True, with_truth=False)))
         await self.rig.call(ORIGINAL_SECONDS, Workbench.free_bytes)
 
-    async def check(self, case: Case) -> Verified | None:
+    async def check(self, case: Case, following: Sequence[Case] = ()) -> Verified | None:
         """Raises `WrongError`; returns None where the original itself does not behave."""
+        if not self.rig.is_ahead:
+            self.rig.foresee(list(self._calls_to_pass([case, *following])))
         seconds = await self._expect(case)
         if seconds is None:
             return None
         geometry = self.geometry(case)
-        deadline = self._deadline(seconds, geometry)
-        schedule = (len(self.passed) % 2) if len(self.passed) % 4 < 2 else case.seed % 2**31 + 2
+        deadline, schedule = self._deadline(seconds, geometry), _schedule(case, len(self.passed))
         try:
             comparison = await self.rig.call(deadline, Workbench.run_candidate, geometry, schedule)
         except KernelFaultError as fault:
             raise WrongError.at(case, fault) from fault
         if not await self.settle(case, comparison):
             return None
-        await self._check_rounding(case)
+        if self._shows_rounding(case):
+            comparison = await self.rig.call(ORIGINAL_SECONDS, Workbench.truncation)
+            if comparison.difference:
+                raise WrongError.at(case, comparison.difference)
         self.passed.append(case)
         return Verified(case, geometry, deadline)
+
+    def _calls_to_pass(self, cases: Sequence[Case]) -> Iterator[Call]:
+        """Those that `check` makes while the cases pass, up to one that needs more than the runner has."""
+        for turn, case in enumerate(cases, len(self.passed)):
+            if _key(case) in self.study.excluded or case.launch.setup or any(b.given for b in case.launch.buffers):
+                return
+            try:
+                geometry = self.geometry(case)
+            except WrongError:
+                return
+            yield Workbench.run_original, (case,)
+            yield Workbench.run_truth, ()
+            yield Workbench.run_candidate, (geometry, _schedule(case, turn))
+            if self._shows_rounding(case):
+                yield Workbench.truncation, ()
+            if case.launch.size > _SMALL_BYTES:
+                return
 
     async def settle(self, case: Case, comparison: Comparison, when: str = "") -> bool:
         """Whether the case counts. A difference stands unless the original's own behaviour explains it."""
@@ -122,18 +154,15 @@ class Verifier:
             raise WrongError.at(case, when + comparison.difference)
         return not comparison.unstable
 
-    async def _check_rounding(self, case: Case) -> None:
+    def _shows_rounding(self, case: Case) -> bool:
         """Only where the values are spread out, so that about half of them should be rounded up."""
         outputs = (each for each in case.launch.buffers if each.name in case.outputs)
         is_narrow = any(each.element in (Element.F16, Element.BF16) and each.count >= 1024 for each in outputs)
         is_plain = case.contents in (Contents.SIGNED, Contents.POSITIVE) and not (case.scalars or case.timed)
-        if is_narrow and is_plain and not self.study.scout.build.plan.tolerance:
-            comparison = await self.rig.call(ORIGINAL_SECONDS, Workbench.truncation)
-            if comparison.difference:
-                raise WrongError.at(case, comparison.difference)
+        return is_narrow and is_plain and not self.study.scout.build.plan.tolerance
 
     async def _expect(self, case: Case) -> float | None:
-        study, key = self.study, f"{case} {case.guard}"
+        study, key = self.study, _key(case)
         if key in study.excluded:
             return None
         try:
