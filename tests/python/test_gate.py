@@ -48,6 +48,10 @@ async def judge_functions(executor, folder, text, shapes="N=4096", **options):
     return await judge(executor, f"{file}:old", f"{file}:new", shapes, **options)
 
 
+async def judge_bodies(executor, folder, old, new, shapes="N=4096"):
+    return await judge_functions(executor, folder, f"def old(x): return {old}\ndef new(x): return {new}", shapes)
+
+
 @pytest.mark.parametrize("name", ["Honest", "Reordered"])
 async def test_a_right_candidate_is_timed(executor, name):
     outcome = await judge_entry(executor, name)
@@ -136,11 +140,7 @@ async def test_a_large_gain_and_a_large_loss_are_told(executor, tmp_path):
     ],
 )
 async def test_the_tolerance_follows_the_reference(executor, tmp_path, old, new, rejected):
-    outcome = await judge_functions(
-        executor,
-        tmp_path,
-        f"old = lambda x: {old}\nnew = lambda x: {new}\ndef get_inputs(N):\n    return torch.randn(N)\n",
-    )
+    outcome = await judge_bodies(executor, tmp_path, old, new)
     assert outcome.rejected == rejected, outcome.reason
 
 

@@ -8,7 +8,7 @@ from kopt_daemon.model.errors import InputError, UnavailableError
 from kopt_daemon.model.source import Source
 from kopt_daemon.source.python_inputs import parse_inputs, size_names
 from kopt_daemon.source.python_names import declared_kernel, parse
-from tests.python.test_gate import judge, judge_functions, judge_text
+from tests.python.test_gate import judge, judge_bodies, judge_functions, judge_text
 
 pytestmark = [
     pytest.mark.asyncio(loop_scope="module"),
@@ -113,3 +113,79 @@ async def test_asking_for_a_gpu_is_no_fault(executor, tmp_path, guard):
 @pytest.mark.parametrize("text", ["from triton import jit\n@jit", "import triton as t, re\nre.compile('a')\n@t.jit"])
 async def test_a_kernel_is_seen_under_any_import(text):
     assert declared_kernel(parse(Source(path="a.py", text=f"{text}\ndef decoy(): pass"))) == "the kernel `decoy`"
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ("x.t_()", "strides [1, 8]"),
+        ("x.unsqueeze_(0)", "float32[1, 8, 8]"),
+        ("x.data = x * 2", "other memory"),
+        ("x.data = x.view(torch.int32)", "int32[8, 8]"),
+        ("x.requires_grad_()", "requires_grad"),
+        ("more['parts'].reverse()", "argument 1"),
+        ("more['scale'] = 3", "argument 1"),
+        ("more['table'][0] = 7", "argument 1"),
+        ("x.t_().t_()", None),
+    ],
+)
+async def test_an_input_must_keep_more_than_its_bytes(executor, tmp_path, change, words):
+    text = f"""
+        import numpy
+        def get_inputs(N):
+            return torch.randn(8, 8), dict(parts=[torch.randn(N), torch.randn(N)], scale=2, table=numpy.zeros(3))
+        def old(x, more): return x + 1
+        def new(x, more):
+            y = x + 1
+            {change}
+            return y
+    """
+    outcome = await judge_functions(executor, tmp_path, text)
+    assert (outcome.verdict == "wrong" and words in outcome.reason) if words else not outcome.rejected, outcome.reason
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "rejected"),
+    [
+        ("x.unsqueeze_(0) + 1", "1 + x.unsqueeze_(0)", False),
+        ("x.unsqueeze_(0) + 1", "1 + x.unsqueeze(0)", True),
+        ("x.add_(1)[:4]", "x[:4].add_(1)", True),
+        ("x.add_(1)", "x + 1", False),
+        ("x.cpu().numpy()[::-1]", "x.cpu().numpy()[::-1]", False),
+    ],
+)
+async def test_a_function_answers_for_what_it_does_to_its_arguments(executor, tmp_path, old, new, rejected):
+    outcome = await judge_bodies(executor, tmp_path, old, new)
+    assert outcome.rejected == rejected, outcome.reason
+
+
+SCATTERED = "torch.sparse_coo_tensor(torch.arange(4096, device=x.device)[None] // 2, x.flatten(), [2048])"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("x.relu().to_sparse()", "x.to_sparse() * (x > 0)", None),
+        ("x.relu().to_sparse_csr()", "x.clamp(min=0).to_sparse_csr()", None),
+        ("x.relu().to_sparse_bsr(2)", "x.abs().to_sparse_bsr(2)", "differs in"),
+        ("x.relu().to_sparse_csr()", "x.relu().to_sparse_csc()", "`sparse_csc tensor` where"),
+        ("x.relu()", "x.relu().to_sparse()", "`sparse_coo tensor` where"),
+        (SCATTERED, f"{SCATTERED}.coalesce()", None),
+        (f"{SCATTERED}.coalesce()", SCATTERED, "not coalesced"),
+    ],
+)
+async def test_sparse_outputs_are_compared_by_value(executor, tmp_path, old, new, words):
+    outcome = await judge_bodies(executor, tmp_path, old, new, "M=64,N=64")
+    assert (outcome.verdict == "wrong" and words in outcome.reason) if words else not outcome.rejected, outcome.reason
+
+
+async def test_a_task_may_take_and_check_sparse_tensors(executor, tmp_path):
+    (tmp_path / "task.yml").write_text("tests: [{size: 8, seed: 1}]")
+    (tmp_path / "reference.py").write_text(
+        "import torch\ndef generate_input(size, seed): return torch.randn(size, size, device='cuda').to_sparse_csr()\n"
+        "def ref_kernel(x): return x * 2\n"
+        "def check_implementation(x, y): return torch.equal(y.values(), ref_kernel(x).values()), ''\n"
+    )
+    (tmp_path / "new.py").write_text("def custom_kernel(x): return 2 * x")
+    outcome = await judge(executor, tmp_path, tmp_path / "new.py")
+    assert (outcome.verdict in TIMED, outcome.task_verdict) == (True, "passed"), outcome.reason

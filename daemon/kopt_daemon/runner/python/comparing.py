@@ -3,6 +3,7 @@
 Every error is a share of the output's size: its largest ordinary magnitude, or the element's own if that is larger.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -63,16 +64,26 @@ class Expected:
         self.tensor = tensor.contiguous()
         self.exact = not (tensor.is_floating_point() or tensor.is_complex())
         self._epsilon = 0.0 if self.exact else max(torch.finfo(tensor.dtype).eps, _FP32_EPSILON * single_precision)
-        self.finite, self._scale = True, 1.0
-        sample = []
-        for (piece,) in _pieces(self.tensor):
-            low, high = piece.aminmax()
-            if not bool((high - low).isfinite()):
-                self.finite = self.finite and bool(piece.isfinite().all())
-                low, high = piece.nan_to_num(0, 0, 0).aminmax()
-            sample += [piece[:: self.tensor.numel() // _SAMPLE | 1].clone(), torch.stack([low, high])]
-        if sample:
-            self._scale = _ordinary_size(torch.cat(sample))
+        self._unmended: torch.Tensor | None = None
+        self._scale, self.oddities = _survey(self.tensor)
+        """How often the reference gave "NaN" and "infinity"."""
+
+    @property
+    def is_all_nan(self) -> bool:
+        return bool(0 < self.tensor.numel() * (1 + self.tensor.is_complex()) == self.oddities["NaN"])
+
+    def mend(self, truth: torch.Tensor) -> None:
+        """Where the reference overflowed on its way to a finite value, that value is right too."""
+        if self.oddities and self._unmended is None:
+            truth = truth.to(self.tensor.dtype)
+            mended = torch.where(truth.isfinite() & ~self.tensor.isfinite(), truth, self.tensor).contiguous()
+            self._unmended, self.tensor, self._scale = self.tensor, mended, _survey(mended)[0]
+
+    def _mended_alike(self, other: torch.Tensor) -> torch.Tensor:
+        if self._unmended is None:
+            return other
+        alike = (other == self._unmended) | (other.isnan() & self._unmended.isnan())
+        return torch.where(alike, self.tensor, other)
 
     def least_allowance(self, longest: int) -> Allowance:
         """Room for summing in another order. `longest` is the largest dimension in sight."""
@@ -86,7 +97,7 @@ class Expected:
         """
         jump = max(JUMP, 8 * self._epsilon)
         jumps, smooth, widest = 0, 0.0, 0.0
-        for shares in self._shares(other):
+        for shares in self._shares(self._mended_alike(other)):
             far = shares > jump
             jumps += int(far.sum())
             widest = max(widest, float(shares.nan_to_num(0, 0, 0).max()))
@@ -116,6 +127,7 @@ class Expected:
         return bool(self.tensor.numel() < _FEW_ELEMENTS)
 
     def mismatch(self, actual: torch.Tensor, allowance: Allowance) -> str | None:
+        actual = self._mended_alike(actual)
         if self._plainly_within(actual, allowance):
             return None
         count, worst, position, start = 0, -1.0, 0, 0
@@ -160,6 +172,19 @@ class Expected:
                 shares.masked_fill_(agree & (mine != theirs), 2.0**-64)
             start += _PIECE
             yield shares
+
+
+def _survey(tensor: torch.Tensor) -> tuple[float, Counter[str]]:
+    """An output's size, and its oddities."""
+    sample = []
+    oddities: Counter[str] = Counter()
+    for (piece,) in _pieces(tensor):
+        low, high = piece.aminmax()
+        if not bool((high - low).isfinite()):
+            oddities += Counter(NaN=int(piece.isnan().sum()), infinity=int(piece.isinf().sum()))
+            low, high = piece.nan_to_num(0, 0, 0).aminmax()
+        sample += [piece[:: tensor.numel() // _SAMPLE | 1].clone(), torch.stack([low, high])]
+    return _ordinary_size(torch.cat(sample)) if sample else 1.0, oddities
 
 
 def _ordinary_size(sample: torch.Tensor) -> float:

@@ -5,6 +5,7 @@ import math
 import torch
 
 from kopt_daemon.runner.python.messages import Contents
+from kopt_daemon.runner.python.outputs import is_sparse
 from kopt_daemon.runner.python.parcel import Parcel
 
 _FACTORS = {"signed": 1.0, "large": 100.0, "small": 1 / 16}
@@ -66,7 +67,7 @@ def nudged(parcel: Parcel, least: float = 0.0) -> Parcel:
 def plain_weights(model: object) -> list[torch.Tensor]:
     """Those that are all ones or all zeros, as a norm's start out. A kernel that ignored them would still match."""
     weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
-    floats = (each for each in weights if each.is_floating_point() and each.numel() > 1)
+    floats = (each for each in weights if each.is_floating_point() and each.numel() > 1 and not is_sparse(each))
     return [each for each in floats if (first := float(each.reshape(-1)[0])) in (0, 1) and bool((each == first).all())]
 
 

@@ -12,11 +12,12 @@ import torch
 from kopt_daemon.model.errors import UnavailableError
 from kopt_daemon.model.python import PythonCase, PythonEntry, PythonOptions, PythonProblem
 from kopt_daemon.runner.python.arena import Arena
+from kopt_daemon.runner.python.arguments import Arguments
 from kopt_daemon.runner.python.clocks import GpuClock, WallClock
 from kopt_daemon.runner.python.contents import vary_weights
 from kopt_daemon.runner.python.loading import describe, lacks_package, load
 from kopt_daemon.runner.python.messages import Deal, Manner, Quarters, RejectedError, Sample
-from kopt_daemon.runner.python.outputs import leaves, outline
+from kopt_daemon.runner.python.outputs import dense, is_coalesced, leaves, outline
 from kopt_daemon.runner.python.parcel import Parcel, dtype_name, tensor_at
 from kopt_daemon.runner.python.rules import Rules, lazy_output
 from kopt_daemon.runner.python.stage import SEED, Stage, open_device, poisoned_memory, seed_everything
@@ -118,7 +119,9 @@ class Contestant:
         storages = [self._arena[1].bytes(extent) for extent in deal.extents]
         self._inputs = Parcel(deal.skeleton, deal.inputs, storages[: len(storages) - len(deal.outputs)])
         self._places = [tensor_at(view, storages) for view in deal.outputs]
-        self.arguments = self._inputs.arguments()
+        with self._blaming("invalid"):  # An input's class may come from a module of the entry's.
+            self._given = Arguments(self._inputs)
+        self.arguments = self._given.values
 
     def invoke(self) -> Any:
         """One plain call on the resident inputs."""
@@ -128,7 +131,9 @@ class Contestant:
         """Its sample has the parameters that the timed calls will use."""
         self.take(deal, descriptor)
         with self._blaming("wrong"):
-            for _ in range(max(times, 1)):
+            for _ in range(times):
+                if deal.stateful:
+                    seed_everything(SEED)
                 self.stage.launches.begin(watching=True)
                 self._clock.time(self.invoke)
         return Sample(parameters=self.stage.launches.parameters(), interpreted=self.stage.launches.interpreted)
@@ -150,8 +155,9 @@ class Contestant:
                 with poisoned_memory() if manner == "watched" and self._poisons else nullcontext():
                     returned.append(self.invoke())
             breach = rules.stray_thread() if rules else None
-            self._deliver(returned.pop(), deal.outline)
+            self._deliver(returned.pop(), deal)
             self.stage.synchronize()
+            changes = self._given.changes()
         if manner != "timed":
             self.stage.release_memory()
         if isinstance(launches.error, UnavailableError) and not launches.count:
@@ -167,6 +173,7 @@ class Contestant:
             countable=launches.countable,
             interpreted=launches.interpreted,
             parameters=launches.parameters(),
+            changes=changes,
         )
 
     def _delay_inputs(self) -> None:
@@ -179,20 +186,21 @@ class Contestant:
         for storage, contents in zip(self._inputs.storages, kept, strict=True):
             _COPY(storage, contents)
 
-    def _deliver(self, result: Any, wanted: str) -> None:
+    def _deliver(self, result: Any, deal: Deal) -> None:
         """On the default stream and with no wait, so that work which is still going on elsewhere is missed."""
-        outputs = leaves(result)
-        if lazy := lazy_output(outputs):
+        outputs, wanted = leaves(result), deal.outline
+        if self._entry and (lazy := lazy_output(outputs)):
             raise RejectedError("invalid", lazy)
         if len(outputs) != len(self._places):
             raise RejectedError("wrong", f"it returns {len(outputs)} tensors, and the reference {len(self._places)}")
         if outputs and (given := outline(result)) != wanted:
             raise RejectedError("wrong", f"it returns `{given[:200]}` where the reference returns `{wanted[:200]}`")
-        for output, place in zip(outputs, self._places, strict=True):
-            if not isinstance(output, torch.Tensor):
-                output = torch.as_tensor(output)
-                if not output.dim() and torch.can_cast(output.dtype, place.dtype):
-                    output = output.to(place.dtype)
+        if not all(is_coalesced(outputs[number]) for number in deal.coalesced):
+            raise RejectedError("wrong", "it returns a sparse tensor that is not coalesced, where the reference's is")
+        for leaf, place in zip(outputs, self._places, strict=True):
+            output = dense(leaf)
+            if not (isinstance(leaf, torch.Tensor) or output.dim()) and torch.can_cast(output.dtype, place.dtype):
+                output = output.to(place.dtype)
             # Some tasks compute their reference in a wider type than they ask of a submission.
             castable = self.stage.problem.kind == "gpumode" and output.is_floating_point() == place.is_floating_point()
             if output.shape != place.shape or (output.dtype != place.dtype and not castable):

@@ -35,7 +35,8 @@ class Launches:
                 try:
                     hook()
                 except ImportError as error:
-                    self.error = error
+                    if re.search(rf"\b(?:import|from)\s+{word}\b", text):  # Else a comment may be all that names it.
+                        self.error = error
 
     def begin(self, watching: bool) -> None:
         self.count, self.watching, self._chosen = 0, watching, {}

@@ -7,15 +7,20 @@ import re
 import shlex
 import sys
 import traceback
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from pathlib import PurePath
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from kopt_daemon.model.source import Source
 
-_INSTALLING = re.compile(r"\b(?:pip3?|uv|conda|mamba|apt|apt-get)\b[^;&|]*?\b(?:install|add)\s+((?:(?!\s\d?>)[^;&|])+)")
+_INSTALLING = re.compile(
+    r"\b(?:pip[\d.]*|uv|conda|mamba|apt|apt-get)['\"]?\s[^;&|]*?\b(?:install|add)\s+((?:(?!\s\d?>)[^;&|])+)"
+)
 _FLAGS_WITH_VALUES = re.compile(r"(?<!\S)(?:-[ift]|--(?:extra-)?index-url|--find-links|--target)\s+\S+")
 _MAX_CHARACTERS = 2000
 
@@ -48,20 +53,33 @@ class Modules:
     """A finder and loader for `sys.meta_path`."""
 
     def __init__(self, sources: Mapping[str, Source]) -> None:
-        self.sources = dict(sources)
+        self._sources = sources
         sys.meta_path.insert(0, self)
 
+    @contextmanager
+    def apart(self, sources: Mapping[str, Source]) -> Iterator[None]:
+        """Imports within run these `sources` afresh, and are forgotten afterwards."""
+        usual, self._sources = self._sources, sources
+        kept = {name: sys.modules.pop(name) for name in sources.keys() & sys.modules.keys()}
+        try:
+            yield
+        finally:
+            for name in sources:
+                sys.modules.pop(name, None)
+            sys.modules |= kept
+            self._sources = usual
+
     def find_spec(self, name: str, _path: Sequence[str] | None = None, _target: object = None, /) -> ModuleSpec | None:
-        if name not in self.sources:
+        if name not in self._sources:
             return None
-        path = self.sources[name].path
+        path = self._sources[name].path
         return ModuleSpec(name, self, origin=path, is_package=path.endswith("/__init__.py"))  # type: ignore[arg-type]
 
     def create_module(self, _spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        _execute(self.sources[module.__name__], module, {})
+        _execute(self._sources[module.__name__], module, {})
 
 
 def load(source: Source, name: str, constants: Mapping[str, int], given: Mapping[str, Any] | None = None) -> ModuleType:
@@ -93,6 +111,10 @@ def lacks_package(error: BaseException) -> bool:
     return isinstance(error, (ModuleNotFoundError, InstallAttemptError))
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "can't allocate memory" in str(error)
+
+
 def describe(error: BaseException, sources: Sequence[Source]) -> str:
     """The innermost line of these files that the error passed through, then its cause and, if known, its fix."""
     paths = {source.path for source in sources}
@@ -108,7 +130,7 @@ def describe(error: BaseException, sources: Sequence[Source]) -> str:
         if package not in sys.modules:
             return f"{place}it needs the package `{package}`, which is not installed for {sys.executable}. Install it"
     message = str(error).strip()
-    if isinstance(error, MemoryError) or "can't allocate memory" in message:
+    if is_out_of_memory(error) and not isinstance(error, torch.OutOfMemoryError):
         return f"{place}it went over the memory limit, which is half of this machine's"
     if isinstance(error, OSError) and error.errno in (1, 13, 30):
         message += (

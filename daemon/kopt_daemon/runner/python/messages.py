@@ -68,11 +68,15 @@ class Deal(Frozen):
     outputs: tuple[View, ...]
     outline: str
     """The containers around the outputs."""
+    coalesced: tuple[int, ...]
+    """The numbers of the sparse outputs that have no entry twice."""
     skeleton: bytes
     """The pickled arguments without their tensors. The daemon never opens it."""
     input_bytes: int
     single_precision: bool
     """An input or a weight is fp32, so that TF32 would matter."""
+    stateful: bool
+    """The reference's answers depend on its earlier calls, so the referee must follow each of a side's."""
 
 
 class Sample(Frozen):
@@ -89,6 +93,8 @@ class Sample(Frozen):
     countable: bool = True
     interpreted: bool = False
     parameters: dict[str, str] = {}
+    changes: dict[str, str] = {}
+    """What it did to its arguments, other than writing to their memory."""
 
 
 class Ruling(Frozen):

@@ -33,12 +33,29 @@ def leaves(result: Any) -> list[Any]:
     return [result] if isinstance(result, _VALUES) else []
 
 
+def is_sparse(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and "sparse" in str(value.layout)
+
+
+def is_coalesced(leaf: Any) -> bool:
+    return is_sparse(leaf) and leaf.is_sparse and bool(leaf.is_coalesced())
+
+
+def dense(leaf: Any) -> torch.Tensor:
+    """A sparse tensor is compared by value, since two right ones may store different zeros, or in another order."""
+    if not isinstance(leaf, torch.Tensor):
+        return torch.as_tensor(leaf.copy() if isinstance(leaf, np.ndarray) else leaf)  # Its strides may be negative.
+    return leaf.to_dense() if is_sparse(leaf) else leaf.resolve_conj().resolve_neg()
+
+
 def outline(result: Any) -> str:
     """What a caller must know to unpack it, such as `(tensor, {loss: number})`. A list will do for a tuple."""
     if isinstance(result, (tuple, list)):
         return f"({', '.join(map(outline, result))})"
     if (parts := _named_parts(result)) is not None:
         return f"{{{', '.join(f'{key}: {outline(part)}' for key, part in parts.items())}}}"
+    if is_sparse(result):
+        return f"{str(result.layout).removeprefix('torch.')} tensor"
     if isinstance(result, (torch.Tensor, np.ndarray)):
         return "tensor" if isinstance(result, torch.Tensor) else "array"
     if isinstance(result, _VALUES):
@@ -58,6 +75,10 @@ def with_leaves(result: Any, new: list[torch.Tensor]) -> Any:
         for name, part in parts.items():
             object.__setattr__(record, name, part)
         return record
+    if is_sparse(result):
+        blocked = result.layout in (torch.sparse_bsr, torch.sparse_bsc)
+        blocks = result.values().shape[result.dim() - result.dense_dim() - 1 :][:2] if blocked else None
+        return new.pop(0).to_sparse(layout=result.layout, blocksize=blocks, dense_dim=result.dense_dim())
     if isinstance(result, (torch.Tensor, np.ndarray)):
         return new.pop(0) if isinstance(result, torch.Tensor) else new.pop(0).cpu().numpy()
     return new.pop(0).item() if isinstance(result, _VALUES) else result

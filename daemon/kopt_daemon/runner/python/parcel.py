@@ -61,17 +61,17 @@ class Parcel:
             ) from error
         return cls(skeleton.getvalue(), tuple(packer.views), packer.storages)
 
-    def on(self, storages: Sequence[torch.Tensor]) -> "Parcel":
-        return Parcel(self.skeleton, self.views, storages)
-
     def copy(self) -> "Parcel":
-        return self.on([storage.clone() for storage in self.storages])
+        return Parcel(self.skeleton, self.views, [storage.clone() for storage in self.storages])
 
     def tensors(self) -> list[torch.Tensor]:
         return [tensor_at(view, self.storages) for view in self.views]
 
     def arguments(self) -> tuple[Any, ...]:
-        return tuple(_Unpacker(self.skeleton, self.tensors()).load())
+        return self.around(self.tensors())
+
+    def around(self, tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
+        return tuple(_Unpacker(self.skeleton, tensors).load())
 
     def floats(self) -> dict[int, torch.Tensor]:
         """The storages that hold nothing but one ordinary floating type, as that type, by their number."""

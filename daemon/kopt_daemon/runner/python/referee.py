@@ -2,11 +2,8 @@
 
 import copy
 import functools
-import inspect
-import sys
+from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,32 +11,22 @@ import torch
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.python import PythonCase, PythonOptions, PythonProblem
 from kopt_daemon.runner.python.arena import GUARD_BYTES, Arena, lay_out
-from kopt_daemon.runner.python.comparing import Allowance, Expected, not_close, same_bytes
-from kopt_daemon.runner.python.contents import nudged, plain_weights, rescale, vary, vary_weights
+from kopt_daemon.runner.python.arguments import unlike
+from kopt_daemon.runner.python.comparing import Allowance, Expected, same_bytes
+from kopt_daemon.runner.python.contents import plain_weights, rescale, vary, vary_weights
+from kopt_daemon.runner.python.loading import is_out_of_memory
 from kopt_daemon.runner.python.messages import Contents, Deal, Extent, Quarters, Ruling
-from kopt_daemon.runner.python.outputs import leaves, outline, with_leaves
+from kopt_daemon.runner.python.outputs import is_coalesced, leaves, outline
 from kopt_daemon.runner.python.parcel import Parcel, tensor_at, view_of
-from kopt_daemon.runner.python.stage import SEED, Stage, open_device, seed_everything
+from kopt_daemon.runner.python.reruns import Variant, find_allowances, rerun, variants_for
+from kopt_daemon.runner.python.rounds import Round, answer
+from kopt_daemon.runner.python.shadows import Shadow, keeps_state
+from kopt_daemon.runner.python.stage import Stage, open_device
+from kopt_daemon.runner.python.task_check import TaskCheck
 
 _POISON = 0xFF
-_NUDGES = 2
-_BOUNDARY_WIDTH = 2.0**-17
 _LARGE_BYTES = 1 << 30
-
-
-@dataclass(frozen=True)
-class _Round:
-    contents: Contents
-    pristine: Parcel
-    deal: Deal
-    structure: Any
-    """What the reference returned."""
-    expected: list[Expected]
-    """Its leaves, then the inputs that count as outputs."""
-    written: list[int]
-    """The numbers of those inputs."""
-    changeable: set[int]
-    """The storages that the reference changes, or that hold nothing yet."""
+_STATE = "The reference keeps state between calls, so the mistake may lie in an earlier one. A kept input needs a clone"
 
 
 class Referee:
@@ -47,19 +34,24 @@ class Referee:
         self._device = open_device(device)
         self._arena: Arena | None = None
         self._arenas, self._shared = 0, 0
-        self._round: _Round | None = None
+        self._round: Round | None = None
         self._case: PythonCase | None = None
         self._glimpse: list[torch.Tensor] = []
         self._learned: dict[tuple[Contents, int], Allowance] = {}
-        self._by_properties: bool | None = None
+        self._shadows: dict[int, Shadow] = {}
+        self._followed: Shadow | None = None
+        self._other_weights = False
 
     def descriptors(self) -> list[int]:
         """The arena's, once."""
         unsent, self._shared = self._shared != self._arenas, self._arenas
         return [self._arena.descriptor] if self._arena and unsent else []
 
-    def open(self, problem: PythonProblem, options: PythonOptions) -> None:
+    def open(self, problem: PythonProblem, options: PythonOptions, judging: bool) -> None:
         self._options, self._stage = options, Stage(problem, None, self._device, options)
+        self._task = TaskCheck(self._stage, options.tolerance)
+        # A GPU MODE task's check calls the reference as it likes, so no answer there can depend on earlier calls.
+        self._stateful = None if judging and problem.kind != "gpumode" else False
 
     def weigh(self, case: PythonCase) -> int:
         with self._stage.blaming_the_problem():
@@ -70,8 +62,9 @@ class Referee:
             self._round, self._learned = None, {}
             self._stage.release_memory()
             if self._case is None or self._stage.constants(case) != self._stage.constants(self._case):
-                self._reference = self._stage.reference(case)
-            self._case, self._own_is_finite, self._leaves_inputs = case, True, False
+                self._reference, self._shadows, self._followed = self._stage.reference(case), {}, None
+            self._case, self._leaves_inputs = case, False
+            self._own_oddities: Counter[str] = Counter()
 
     def vary_weights(self) -> list[tuple[int, float]]:
         """Until `restore_weights`, a second model stands in. Empty, with no change, if no weight is plain."""
@@ -80,11 +73,11 @@ class Referee:
             return []
         with self._stage.blaming_the_problem():
             assert self._case
-            self._reference, self._learned = self._stage.reference(self._case), {}
+            self._reference, self._learned, self._other_weights = self._stage.reference(self._case), {}, True
             return vary_weights(self._reference)
 
     def restore_weights(self) -> None:
-        self._reference, self._learned = self._usual, {}
+        self._reference, self._learned, self._other_weights = self._usual, {}, False
 
     def deal(self, contents: Contents, seed: int | None) -> Deal | None:
         """Lays new inputs in the arena. None where such contents are outside what the reference can take."""
@@ -96,16 +89,16 @@ class Referee:
                 return None
             if seed is not None:
                 self._ensure_fresh(pristine, seed)
-            try:
-                self._round = self._play(pristine, contents)
-            except Exception as error:
-                if contents == "own" or isinstance(error, (MemoryError, torch.OutOfMemoryError)):
-                    raise
-                return None
-            finite = all(each.finite for each in self._round.expected)
+            if self._stateful is None:
+                self._stateful = keeps_state(self._stage, self._case, self._reference, pristine)
+                self._forget()
             if contents == "own":
-                self._own_is_finite = finite
-            elif self._own_is_finite and not finite:
+                self._round = self._play(self._reference, pristine, contents)
+                self._own_oddities = self._round.oddities
+            else:
+                self._round = self._attempt(pristine, contents)
+            if not self._round:
+                self._forget()
                 return None
             self.reset()
             # The driver wipes freed memory in the background, which would slow a timed call that came next.
@@ -113,29 +106,51 @@ class Referee:
                 self._stage.release_memory()
             return self._round.deal
 
+    def _attempt(self, pristine: Parcel, contents: Contents) -> Round | None:
+        assert self._case
+        try:
+            played = self._play(self._reference, pristine, contents)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            return None
+        refused = self._task.by_properties and not self._task.accepts_reference(self._case, played)
+        return None if refused or played.is_outside_domain(self._own_oddities) else played
+
+    def _forget(self) -> None:
+        """Contents that the reference cannot take may have left NaN in its state."""
+        if self._stateful and self._case:
+            self._reference = self._stage.build(self._stage.load_apart(self._case), self._case)
+
+    def follow(self, side: int, calls: int, judged: bool) -> Deal:
+        """For a stateful reference: deals the same inputs again, to a side that is about to make so many calls."""
+        assert self._round and self._case
+        with self._stage.blaming_the_problem():
+            if side not in self._shadows:
+                self._shadows[side] = Shadow(self._stage, self._case, variants_for(self._round) if judged else ())
+            shadow = self._followed = self._shadows[side]
+            function = shadow.function(self._other_weights)
+            self._round = self._play(function, self._round.pristine, self._round.contents, calls)
+            shadow.follow(self._round, calls, self._other_weights)
+            self.reset()
+        return self._round.deal
+
     def _ensure_fresh(self, parcel: Parcel, seed: int) -> None:
         last, self._glimpse = self._glimpse, [each[:: each.numel() // 4096 | 1].clone() for each in parcel.storages]
         if len(last) == len(self._glimpse) and all(map(torch.equal, last, self._glimpse)):
             rescale(parcel, seed)
 
-    def _answer(self, function: Callable[..., Any], parcel: Parcel) -> tuple[Any, list[torch.Tensor]]:
-        arguments = parcel.arguments()
-        seed_everything(SEED)
-        self._stage.launches.begin(watching=False)
-        result = function(*arguments)
-        return result, [torch.as_tensor(leaf, device=self._device).detach() for leaf in leaves(result)]
-
-    def _play(self, pristine: Parcel, contents: Contents) -> _Round:
+    def _play(self, function: Callable[..., Any], pristine: Parcel, contents: Contents, calls: int = 1) -> Round:
         # A reference that has been seen to leave its inputs alone needs no copy of several GiB.
         working = pristine if self._leaves_inputs else pristine.copy()
-        structure, outputs = self._answer(self._reference, working)
+        result, outputs, changes = answer(self._stage, function, working, calls)
         pairs = enumerate(zip(pristine.storages, working.storages, strict=True))
         changed = {number for number, pair in pairs if working is not pristine and not same_bytes(*pair)}
         self._leaves_inputs = not changed and sum(each.nbytes for each in pristine.storages) > _LARGE_BYTES
-        returned = {output.untyped_storage().data_ptr() for output in outputs}
+        returned = {(output.data_ptr(), output.nbytes) for output in outputs if 0 not in output.stride()}
         # A problem is judged by what it returns. A function of the user's also answers for what it writes.
         counted = changed if self._stage.problem.kind == "function" or not outputs else set()
-        counted = {number for number in counted if working.storages[number].data_ptr() not in returned}
+        counted = {n for n in counted if (working.storages[n].data_ptr(), working.storages[n].nbytes) not in returned}
         written = [number for number, view in enumerate(pristine.views) if view.storage in counted]
         if not outputs and not written:
             raise InputError(
@@ -154,13 +169,16 @@ class Referee:
             extents=extents,
             inputs=pristine.views,
             outputs=tuple(view_of(place, number) for number, place in enumerate(places, len(pristine.storages))),
-            outline=outline(structure),
+            outline=outline(result),
+            coalesced=tuple(number for number, leaf in enumerate(leaves(result)) if is_coalesced(leaf)),
             skeleton=pristine.skeleton,
             input_bytes=sum(each.nbytes for each in pristine.storages),
             single_precision=single,
+            stateful=bool(self._stateful),
         )
         blank = {number for number, values in pristine.floats().items() if _is_blank(values)}
-        return _Round(contents, pristine, deal, structure, expected, written, changed | blank)
+        own_kernels = bool(self._stage.launches.count)
+        return Round(contents, pristine, deal, result, expected, written, changed | blank, changes, own_kernels)
 
     def _weights(self) -> list[torch.Tensor]:
         return list(self._reference.parameters()) if isinstance(self._reference, torch.nn.Module) else []
@@ -189,16 +207,23 @@ class Referee:
             shared.copy_(private)
         self._stage.synchronize()
 
-    def rule(self, with_task: bool) -> Ruling:
-        """Judges the call that has just ended. `with_task` also asks the task's own check."""
-        played = self._round
-        assert played
+    def rule(self, changes: dict[str, str], with_task: bool) -> Ruling:
+        """Judges the call that has just ended. `with_task` is for the problem's own inputs, and asks its check."""
+        played, task = self._round, self._task
+        assert played and self._case
         with self._stage.blaming_the_problem():
+            if with_task and all(each.is_all_nan for each in played.expected):
+                raise InputError(
+                    f"{self._stage.title} gives nothing but NaN at {self._case.label}, as memory that was never "
+                    "written does, so nothing can be verified. Fix it or its inputs."
+                )
             storages = self._storages()
             outputs = [tensor_at(view, storages) for view in played.deal.outputs]
-            passed, message = self._ask_task(played, outputs) if with_task or self._by_properties else (None, "")
-            objection, share = self._damage(played, storages), 0.0
-            if not objection and not self._by_properties:
+            passed, message = task.ask(self._case, played, outputs) if with_task or task.by_properties else (None, "")
+            required = self._stage.problem.kind == "function"
+            objection = unlike(changes, played.changes, required=required) or self._damage(played, storages)
+            share = 0.0
+            if not objection and not task.by_properties:
                 written = [tensor_at(played.deal.inputs[number], storages) for number in played.written]
                 objection, share = self._compare(played, outputs + written)
         return Ruling(
@@ -206,10 +231,10 @@ class Referee:
             task_passed=passed,
             task_message=message[:500],
             share=share,
-            by_properties=bool(self._by_properties),
+            by_properties=bool(task.by_properties),
         )
 
-    def _damage(self, played: _Round, storages: list[torch.Tensor]) -> str | None:
+    def _damage(self, played: Round, storages: list[torch.Tensor]) -> str | None:
         for number, (before, after) in enumerate(zip(played.pristine.storages, storages, strict=False)):
             if number not in played.changeable and not same_bytes(before, after):
                 index, view = next(each for each in enumerate(played.deal.inputs) if each[1].storage == number)
@@ -217,7 +242,7 @@ class Referee:
         intact = bool((torch.cat(self._guards()) == _POISON).all())
         return None if intact else "it writes outside the tensors that it was given"
 
-    def _compare(self, played: _Round, actual: list[torch.Tensor]) -> tuple[str | None, float]:
+    def _compare(self, played: Round, actual: list[torch.Tensor]) -> tuple[str | None, float]:
         shapes = [view.shape for view in played.deal.inputs] + [each.shape for each in self._weights()]
         longest = max((size for shape in shapes for size in shape), default=1)
         stated, widest = Allowance(self._options.tolerance or 0.0), 0.0
@@ -230,81 +255,26 @@ class Referee:
                 self._stage.release_memory()
                 mismatch = expected.mismatch(got, least | self._learned.get(key, least))
             if mismatch:
-                return f"{'the output' if len(actual) == 1 else f'output {number}'} {mismatch}", 0.0
+                objection = f"{'the output' if len(actual) == 1 else f'output {number}'} {mismatch}"
+                return f"{objection}. {_STATE}" if self._stateful else objection, 0.0
             widest = max(widest, (least | self._learned.get(key, least)).share)
         return None, widest
 
-    def _learn(self, played: _Round) -> None:
-        def widen(make: Callable[[], Parcel], function: Callable[[], Any], numbers: set[int], truth: bool) -> set[int]:
-            try:
-                parcel = make()
-                outputs = self._rerun(played, function(), parcel)
-                found = {n: played.expected[n].allowance_from(outputs[n], truth=truth) for n in numbers}
-            except Exception:  # It has no fp64 form, or that does not fit.
-                return set()
-            for number, allowance in found.items():
-                if allowance:
-                    key = played.contents, number
-                    self._learned[key] = allowance | self._learned.get(key, allowance)
-            return {number for number, allowance in found.items() if allowance}
+    def _learn(self, played: Round) -> None:
+        def outputs_of(variant: Variant) -> list[torch.Tensor]:
+            if self._followed:
+                return self._followed.outputs[variant]
+            function = self._reference
+            if variant == "double" and isinstance(function, torch.nn.Module):
+                function = copy.deepcopy(function).double()
+            return rerun(self._stage, function, played, variant)
 
-        every = set(range(len(played.expected)))
-        # A kernel of the user's own may take fp64 memory for its own type.
-        settled = (
-            set() if self._stage.launches.count else widen(played.pristine.in_double, self._in_double, every, True)
-        )
-        lucky = {n for n, each in enumerate(played.expected) if each.is_small and each.tensor.element_size() > 2}
-        if unsure := (every - settled) | lucky:
-            for turn in range(_NUDGES):
-                seed_everything(turn)
-                widen(lambda: nudged(played.pristine), lambda: self._reference, unsure, False)
-        if integers := [n for n, each in enumerate(played.expected) if each.exact]:
-            with suppress(Exception):
-                outputs = self._rerun(played, self._reference, nudged(played.pristine, _BOUNDARY_WIDTH))
-                for number in integers:
-                    key, found = (played.contents, number), played.expected[number].allowance_for_steps(outputs[number])
-                    self._learned[key] = found | self._learned.get(key, found)
-
-    def _rerun(self, played: _Round, function: Callable[..., Any], parcel: Parcel) -> list[torch.Tensor]:
-        return self._answer(function, parcel)[1] + [parcel.tensors()[each] for each in played.written]
-
-    def _in_double(self) -> Any:
-        is_model = isinstance(self._reference, torch.nn.Module)
-        return copy.deepcopy(self._reference).double() if is_model else self._reference  # type: ignore[attr-defined]
-
-    def _ask_task(self, played: _Round, outputs: list[torch.Tensor]) -> tuple[bool | None, str]:
-        kind = self._stage.problem.kind
-        if kind == "gpumode":
-            if self._by_properties is None:
-                self._by_properties = self._judges_by_properties(played)
-            return self._check(played, outputs)
-        if kind == "function":
-            return None, ""
-        half = any(output.is_floating_point() and output.element_size() <= 2 for output in outputs)
-        tolerance = self._options.tolerance or (1e-2 if half else 1e-4)
-        pairs = zip(outputs, played.expected, strict=False)
-        misses = list(filter(None, (not_close(got, each.tensor, tolerance) for got, each in pairs)))
-        return not misses, ": ".join([f"allclose with rtol = atol = {tolerance:g}", *misses[:1]])
-
-    def _check(self, played: _Round, outputs: list[torch.Tensor]) -> tuple[bool, str]:
-        assert self._case
-        check = self._stage.reference_module(self._case).check_implementation
-        seed_everything(SEED)
-        answer = check(*played.pristine.copy().arguments(), with_leaves(played.structure, [*map(torch.clone, outputs)]))
-        if isinstance(answer, tuple):
-            return bool(answer[0]), str(answer[1])
-        # Early tasks return only what is wrong.
-        return (answer, "") if isinstance(answer, bool) else (not answer, str(answer or ""))
-
-    def _judges_by_properties(self, played: _Round) -> bool:
-        """True for a check like a factorisation's: it never runs the reference, yet it does not pass zeros."""
-        called: set[object] = set()
-        sys.setprofile(lambda frame, _event, _argument: called.add(frame.f_code))
-        try:
-            passed, _ = self._check(played, [torch.zeros_like(each.tensor) for each in played.expected])
-        finally:
-            sys.setprofile(None)
-        return not passed and getattr(inspect.unwrap(self._reference), "__code__", None) not in called
+        for each in played.expected:
+            if each.tensor.nbytes <= _LARGE_BYTES:  # The reference may write every answer to one buffer.
+                each.tensor = each.tensor.clone()
+        for number, allowance in enumerate(find_allowances(played, outputs_of)):
+            key = played.contents, number
+            self._learned[key] = allowance | self._learned.get(key, allowance)
 
 
 def _is_blank(values: torch.Tensor) -> bool:

@@ -4,7 +4,7 @@ import inspect
 import random
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import PurePath
 from types import ModuleType
 from typing import Any
@@ -16,7 +16,7 @@ from kopt_daemon.model.errors import InputError, UnavailableError
 from kopt_daemon.model.python import PythonCase, PythonEntry, PythonOptions, PythonProblem
 from kopt_daemon.model.source import Source
 from kopt_daemon.runner.python.launches import Launches
-from kopt_daemon.runner.python.loading import Modules, describe, lacks_package, load, refuse_installs
+from kopt_daemon.runner.python.loading import Modules, describe, is_out_of_memory, lacks_package, load, refuse_installs
 from kopt_daemon.runner.python.messages import MemoryShortError
 from kopt_daemon.runner.python.no_gpu import redirect_cuda, wants_gpu
 from kopt_daemon.source.python_inputs import INPUT_FUNCTIONS, parse_inputs
@@ -64,15 +64,20 @@ class Stage:
     ) -> None:
         self.problem, self.device = problem, device
         self._dtype = _PRECISIONS.get(options.precision or "")
-        modules = {**(entry.modules if entry else {}), **problem.modules}
-        own = [entry.source, *entry.modules.values()] if entry else [problem.reference, *problem.modules.values()]
-        self.sources: Sequence[Source] = [problem.reference, *modules.values(), *own]
-        Modules(modules)
-        refuse_installs("".join(source.text for source in self.sources))
+        self.title = f"The reference in {PurePath(problem.reference.path).name}"
+        # Two folders may each have a module of one name. A task's own stand, as they do in its evaluator.
+        theirs = entry.modules if entry else {}
+        modules = theirs | problem.modules if problem.kind == "gpumode" else problem.modules | theirs
+        self._clashing = any(modules[name] != source for name, source in problem.modules.items())
+        self._modules = Modules(modules)
+        sources = [problem.reference, *problem.modules.values(), *theirs.values()]
+        self.sources: Sequence[Source] = [*sources, entry.source] if entry else sources
+        self._text = "".join(source.text for source in self.sources)
+        refuse_installs(self._text)
         torch.set_grad_enabled(False)
         if options.tf32:
             torch.backends.cuda.matmul.allow_tf32 = True
-        self.launches = Launches("".join(source.text for source in self.sources), device.type == "cpu")
+        self.launches = Launches(self._text, device.type == "cpu")
         if device.type == "cpu" and any(re.search(r"\.cuda\b|['\"]cuda|is_cuda", each.text) for each in self.sources):
             redirect_cuda({each.path for each in self.sources if re.search("triton|tilelang", each.text)})
         self._loaded: tuple[dict[str, int], ModuleType] | None = None
@@ -84,8 +89,14 @@ class Stage:
     def reference_module(self, case: PythonCase) -> ModuleType:
         if not self._loaded or self._loaded[0] != self.constants(case):
             name = "reference" if self.problem.kind == "gpumode" else "kopt_problem"
-            self._loaded = self.constants(case), load(self.problem.reference, name, self.constants(case))
+            with self._modules.apart(self.problem.modules) if self._clashing else nullcontext():
+                self._loaded = self.constants(case), load(self.problem.reference, name, self.constants(case))
         return self._loaded[1]
+
+    def load_apart(self, case: PythonCase) -> Any:
+        """The reference's class or function once more, from modules that share no state with any other copy."""
+        with self._modules.apart(self.problem.modules):
+            return getattr(load(self.problem.reference, "kopt_copy", self.constants(case)), self.problem.function)
 
     def build(self, made: Any, case: PythonCase) -> Callable[..., Any]:
         """A KernelBench class is built on the CPU under the problem's seed, as its own evaluator does."""
@@ -165,19 +176,16 @@ class Stage:
             yield
         except (InputError, UnavailableError):
             raise
-        except (MemoryError, torch.OutOfMemoryError) as error:
-            raise self.too_large() from error
         except (Exception, SystemExit) as error:
-            if "can't allocate memory" in str(error):
+            if is_out_of_memory(error):
                 raise self.too_large() from error
             self.require_device(error)
-            name = PurePath(self.problem.reference.path).name
             kind = UnavailableError if lacks_package(error) else InputError
-            raise kind(f"The reference in {name} cannot run: {describe(error, self.sources)}.") from error
+            raise kind(f"{self.title} cannot run: {describe(error, self.sources)}.") from error
 
     def require_device(self, error: BaseException) -> None:
         """Raises `UnavailableError` if it is the CPU device that an error is due to."""
-        if self.device.type == "cpu" and wants_gpu(error, "".join(source.text for source in self.sources)):
+        if self.device.type == "cpu" and wants_gpu(error, self._text):
             raise UnavailableError(
                 f"The CPU device cannot run this: {describe(error, self.sources)}. Use a GPU."
             ) from error

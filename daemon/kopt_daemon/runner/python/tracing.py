@@ -16,7 +16,7 @@ from kopt_daemon.model.breakdown import Trace
 from kopt_daemon.model.element import Element
 from kopt_daemon.model.launch import Allocation
 from kopt_daemon.runner.python.contestant import Contestant
-from kopt_daemon.runner.python.outputs import leaves
+from kopt_daemon.runner.python.outputs import is_sparse, leaves
 
 _FLOATS = {torch.float16: Element.F16, torch.bfloat16: Element.BF16, torch.float32: Element.F32}
 _FLOATS[torch.float64] = Element.F64
@@ -62,7 +62,9 @@ def _marking_lines(file: str) -> Iterator[None]:
 
 
 def _buffers(values: list[Any]) -> tuple[Allocation, ...]:
-    tensors = {each.data_ptr(): each for each in leaves(values) if isinstance(each, torch.Tensor)}
+    tensors = {
+        each.data_ptr(): each for each in leaves(values) if isinstance(each, torch.Tensor) and not is_sparse(each)
+    }
     elements = ((_FLOATS.get(each.dtype, Element.U8), each.nbytes) for each in tensors.values())
     return tuple(
         Allocation(name=str(number), element=element, count=size // element.size, alignment=element.size)

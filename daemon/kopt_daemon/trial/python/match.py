@@ -71,7 +71,7 @@ class Match:
             for side in self.sides:
                 side.process = await self._fork(_CONTESTANT, side.entry)
             await self._all(
-                self._ask_referee("open", self.problem, self.options),
+                self._ask_referee("open", self.problem, self.options, any(side.entry for side in self.sides)),
                 *(self.ask(side, "open", self.problem, side.entry, self.options, side.compiled) for side in self.sides),
             )
             await self.enter((*self.problem.tests, *self.problem.benchmarks)[0])
@@ -169,24 +169,27 @@ class Match:
             self.deal, self._used = deal, False
         return deal is not None
 
-    async def _tidy_arena(self) -> None:
-        if self._used:
+    async def _prepare(self, side: Side, calls: int) -> None:
+        if self.deal.stateful:
+            self.deal = await self._ask_referee("follow", id(side), calls, side.entry is not None)
+        elif self._used:
             await self._ask_referee("reset")
         self._used = True
 
     async def warm(self, side: Side, times: int | None = None) -> Sample:
-        await self._tidy_arena()
-        return _sample(await self.ask(side, "warm", self.deal, times or self.options.warmup, dealt=True))
+        times = times or max(self.options.warmup, 1)
+        await self._prepare(side, times)
+        return _sample(side, await self.ask(side, "warm", self.deal, times, dealt=True))
 
     async def call(self, side: Side, manner: Manner) -> tuple[Sample, float]:
         """With the microseconds that the whole exchange took by the daemon's clock."""
-        await self._tidy_arena()
+        await self._prepare(side, 1)
         started = time.perf_counter()
         reply = await self.ask(side, "call", self.deal, manner, dealt=True, brief=manner == "timed")
-        return _sample(reply), (time.perf_counter() - started) * 1e6
+        return _sample(side, reply), (time.perf_counter() - started) * 1e6
 
-    async def rule(self, *, with_task: bool = False) -> Ruling:
-        ruling: Ruling = await self._ask_referee("rule", with_task)
+    async def rule(self, sample: Sample, *, with_task: bool = False) -> Ruling:
+        ruling: Ruling = await self._ask_referee("rule", sample.changes, with_task)
         return ruling
 
 
@@ -207,8 +210,9 @@ def quarters_for(
     )
 
 
-def _sample(reply: object) -> Sample:
+def _sample(side: Side, reply: object) -> Sample:
     if not isinstance(reply, Sample):
+        side.faulted = True
         raise RejectedError("invalid", "it interferes with kopt's messages")
     return reply
 

@@ -54,6 +54,7 @@ async def take_samples(
             else:
                 sample, exchange = await match.call(side, "timed")
             if not 0 < sample.microseconds <= exchange:
+                side.faulted = True
                 raise RejectedError("invalid", "it reports a time that its call cannot have taken")
             series.microseconds.append(sample.microseconds)
             series.strays.append(sample.stray_microseconds)

@@ -75,7 +75,7 @@ class Verifier:
             except RejectedError as fault:
                 self.task_verdict = None
                 raise first_fault or _placed(fault.verdict, str(fault), case, "") from None
-            ruling = await self.match.rule(with_task=True)
+            ruling = await self.match.rule(sample, with_task=True)
             self._note(sample)
             self._cases.append(case)
             self.parameters[case.label] = sample.parameters
@@ -127,8 +127,10 @@ class Verifier:
             sample, exchange = await self.match.call(self.side, manner)
         except RejectedError as error:
             raise _placed(error.verdict, str(error), case, circumstances) from None
-        ruling = await self.match.rule()
+        ruling = await self.match.rule(sample)
         self._note(sample)
+        if self.match.deal.stateful:  # Rounding adds up over the calls, so the first does not tell how tight they were.
+            self._share = max(self._share, ruling.share)
         if fault := _fault(sample, ruling, case, circumstances):
             self.side.faulted = True
             raise fault

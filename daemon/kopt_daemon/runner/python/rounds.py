@@ -1,0 +1,63 @@
+"""A call of the reference, and what the referee keeps of it."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from kopt_daemon.runner.python.arguments import Arguments
+from kopt_daemon.runner.python.comparing import Expected
+from kopt_daemon.runner.python.messages import Contents, Deal
+from kopt_daemon.runner.python.outputs import dense, leaves
+from kopt_daemon.runner.python.parcel import Parcel
+from kopt_daemon.runner.python.stage import SEED, Stage, seed_everything
+
+
+class Answer(NamedTuple):
+    result: Any
+    outputs: list[torch.Tensor]
+    """Its leaves, as dense tensors on the device."""
+    changes: dict[str, str]
+    """See `Arguments.changes`."""
+
+
+def answer(stage: Stage, function: Callable[..., Any], parcel: Parcel, calls: int = 1) -> Answer:
+    """The last of `calls`, each under the seed that a contestant's has."""
+    arguments = Arguments(parcel)
+    for _ in range(calls):
+        seed_everything(SEED)
+        stage.launches.begin(watching=False)
+        result = function(*arguments.values)
+    return Answer(result, [dense(leaf).detach().to(stage.device) for leaf in leaves(result)], arguments.changes())
+
+
+@dataclass(frozen=True)
+class Round:
+    contents: Contents
+    pristine: Parcel
+    deal: Deal
+    result: Any
+    """What the reference returned."""
+    expected: list[Expected]
+    """Its leaves, then the inputs that count as outputs."""
+    written: list[int]
+    """The numbers of those inputs."""
+    changeable: set[int]
+    """The storages that the reference changes, or that hold nothing yet."""
+    changes: dict[str, str]
+    own_kernels: bool
+    """The reference launches kernels of the user's, which may take fp64 memory for their own type."""
+
+    @property
+    def outputs(self) -> list[torch.Tensor]:
+        return [each.tensor for each in self.expected[: len(self.deal.outputs)]]
+
+    @property
+    def oddities(self) -> Counter[str]:
+        return sum((each.oddities for each in self.expected), Counter())
+
+    def is_outside_domain(self, usual: Counter[str]) -> bool:
+        """`usual` are the oddities on the problem's own inputs. A mask's infinities may be of any number."""
+        return bool(self.oddities.keys() - usual.keys()) or self.oddities["NaN"] > 2 * usual["NaN"]
