@@ -1,7 +1,9 @@
-"""Brackets, lists and names in a fragment of C++ whose comments and strings are already blank."""
+"""Brackets, lists and names in C++ whose comments and strings are already blank.
+
+This works on offsets, so that an edit can keep the text as written. `tokens` is for code after macros are expanded.
+"""
 
 import re
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from kopt_daemon.model.source import Span
@@ -18,15 +20,15 @@ _OPERAND_START = re.compile(r"\s*(\w)")
 _SIMPLE_OPERAND = re.compile(r"[\w.:]+")
 
 
-class Piece(NamedTuple):
+class Fragment(NamedTuple):
     span: Span
     text: str
 
 
-def piece(code: str, start: int, end: int) -> Piece:
+def fragment(code: str, start: int, end: int) -> Fragment:
     text = code[start:end]
     start += len(text) - len(text.lstrip())
-    return Piece(Span(start=start, end=start + len(text.strip())), text.strip())
+    return Fragment(Span(start=start, end=start + len(text.strip())), text.strip())
 
 
 def closing(code: str, opening: int) -> int:
@@ -55,13 +57,13 @@ def closing_angle(code: str, opening: int) -> int | None:
     return None
 
 
-def split_pieces(code: str, start: int, end: int) -> tuple[Piece, ...]:
+def split_fragments(code: str, start: int, end: int) -> tuple[Fragment, ...]:
     """The items of a comma-separated list."""
     items, position = [], start
     while mark := _LIST_MARK.search(code, position, end):
         position = mark.end()
         if mark[0] == ",":
-            items.append(piece(code, start, mark.start()))
+            items.append(fragment(code, start, mark.start()))
             start = position
         elif mark[0] != "<":
             position = closing(code, mark.start()) + 1
@@ -69,7 +71,7 @@ def split_pieces(code: str, start: int, end: int) -> tuple[Piece, ...]:
             angle = closing_angle(code, mark.start())
             if angle is not None and angle < end and not _are_comparisons(code, mark.start(), angle):
                 position = angle
-    last = piece(code, start, end)
+    last = fragment(code, start, end)
     return (*items, last) if items or last.text else ()
 
 
@@ -80,7 +82,7 @@ def _are_comparisons(code: str, less: int, greater: int) -> bool:
 
 
 def split_list(text: str) -> list[str]:
-    return [item.text for item in split_pieces(text, 0, len(text))]
+    return [item.text for item in split_fragments(text, 0, len(text))]
 
 
 def template_arguments(instance: str) -> list[str]:
@@ -88,19 +90,13 @@ def template_arguments(instance: str) -> list[str]:
     return split_list(instance.partition("<")[2][:-1])
 
 
-def identifiers(text: str) -> list[str]:
+def variables_in(text: str) -> list[str]:
     """The names in a text, without members."""
     return _IDENTIFIER.findall(text)
 
 
 def replace_names(text: str, replacements: dict[str, str]) -> str:
     return _IDENTIFIER.sub(lambda name: replacements.get(name[0], name[0]), text)
-
-
-def joined(words: Iterable[str]) -> str:
-    """Tokens as a person would write an expression."""
-    text = re.sub(r"> (?=>)", ">", " ".join(words))
-    return re.sub(r" (::|->|\.) | (?=[)\],])|(?<=[(\[!]) |(?<=\w) (?=[(\[])", r"\1", text)
 
 
 def is_wrapped(text: str) -> bool:

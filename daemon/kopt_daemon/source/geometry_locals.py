@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kopt_daemon.source.fragments import Piece, closing, split_pieces
+from kopt_daemon.source.fragments import Fragment, closing, split_fragments
 from kopt_daemon.source.preprocess import Range
 
 _INTEGER = r"(?:(?:unsigned|signed|short|long|int)\b\s*)++|(?:std::)?(?:size_t|ptrdiff_t|u?int\d+_t)\b|uint\b"
@@ -25,7 +25,7 @@ class Local:
     type: str
     statement: Range
     declarator: Range
-    siblings: tuple[Piece, ...]
+    siblings: tuple[Fragment, ...]
     """All the declarators of its statement."""
     value: str
     scope_end: int
@@ -41,7 +41,7 @@ def declared_locals(code: str, function: Range) -> list[Local]:
     """`code` has its comments and literals blanked."""
     found = []
     for statement in _DECLARATION.finditer(code, *function):
-        declarators = split_pieces(code, *statement.span(3))
+        declarators = split_fragments(code, *statement.span(3))
         matches = [match for each in declarators if (match := _DECLARATOR.fullmatch(each.text))]
         if len(matches) < len(declarators):
             continue

@@ -5,14 +5,13 @@ from collections.abc import Collection, Iterator
 from functools import lru_cache
 
 from kopt_daemon.source.device_queries import device_property
-from kopt_daemon.source.fragments import joined
 from kopt_daemon.source.heads import Kind
 from kopt_daemon.source.host_values import Role, Values, Variable
 from kopt_daemon.source.macros import Macro, expand
 from kopt_daemon.source.outline import Declaration, outline
 from kopt_daemon.source.preprocess import File
 from kopt_daemon.source.statements import read_declaration
-from kopt_daemon.source.tokens import closing, is_identifier, tokens
+from kopt_daemon.source.tokens import closing, is_identifier, joined, tokens
 from kopt_daemon.source.unit import Unit
 
 _ARITHMETIC = {

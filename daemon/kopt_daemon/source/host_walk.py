@@ -4,12 +4,12 @@ import re
 from typing import NamedTuple
 
 from kopt_daemon.source.device_queries import query_results
-from kopt_daemon.source.fragments import closing, joined, split_list, strip_casts
+from kopt_daemon.source.fragments import closing, split_list, strip_casts
 from kopt_daemon.source.host_names import Names
 from kopt_daemon.source.host_values import Role, Variable
 from kopt_daemon.source.macros import expand
 from kopt_daemon.source.statements import Declared, Statement, parse_statements, read_declaration
-from kopt_daemon.source.tokens import identifiers, tokens
+from kopt_daemon.source.tokens import identifiers, joined, tokens
 
 _TARGET = r"[A-Za-z_]\w*(?:(?:\.|->)\w+)*"
 _ASSIGNMENT = re.compile(rf"({_TARGET})\s*([-+*/%&|^]|<<|>>)?=(?!=)(.*)", re.DOTALL)

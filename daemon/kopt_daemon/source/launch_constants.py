@@ -1,7 +1,7 @@
 """How a launch can name the constants of its kernel's file, which it may not see as the kernel does."""
 
 from kopt_daemon.model.source import Kernel
-from kopt_daemon.source.fragments import identifiers, replace_names, wrapped
+from kopt_daemon.source.fragments import replace_names, variables_in, wrapped
 from kopt_daemon.source.heads import Kind
 from kopt_daemon.source.launch_sites import LaunchSite
 from kopt_daemon.source.macros import parse_macro
@@ -21,7 +21,7 @@ def spelled_at(expression: str, kernel: Kernel, site: LaunchSite) -> str:
 
     def spelled(text: str, taken: frozenset[str]) -> str:
         replacements = {}
-        for name in set(identifiers(text)) - taken:
+        for name in set(variables_in(text)) - taken:
             named = (each for each in reversed(symbols.named(name)) if own_scope[: len(each.scope)] == each.scope)
             if (piece := next(named, None)) is None or (value := _value(piece, name)) is None:
                 continue

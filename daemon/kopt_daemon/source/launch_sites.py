@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from kopt_daemon.model.source import Kernel, Project, Source, Span
-from kopt_daemon.source.fragments import Piece, closing, piece, split_pieces
+from kopt_daemon.source.fragments import Fragment, closing, fragment, split_fragments
 from kopt_daemon.source.host_names import declarations_of
 from kopt_daemon.source.kernels import find_kernels, parameter_types
 from kopt_daemon.source.tokens import line_of, split_commas
@@ -24,15 +24,15 @@ class LaunchSite:
     line: int
     span: Span
     """From the kernel's name to the parenthesis that closes its arguments."""
-    name: Piece
-    template_arguments: tuple[Piece, ...]
+    name: Fragment
+    template_arguments: tuple[Fragment, ...]
     configuration: Span
     """What stands between `<<<` and `>>>`."""
-    grid: Piece
-    block: Piece
-    shared: Piece | None
-    stream: Piece | None
-    arguments: tuple[Piece, ...]
+    grid: Fragment
+    block: Fragment
+    shared: Fragment | None
+    stream: Fragment | None
+    arguments: tuple[Fragment, ...]
     in_macro: bool
 
 
@@ -103,7 +103,7 @@ def _read_site(source: Source, code: str, opening: re.Match[str], in_macro: bool
         close = _CLOSE.search(code, closing(code, close.start()) + 1)
     if not callee or not close or close[0] == ";":
         return None
-    configuration, end = split_pieces(code, opening.end(), close.start()), closing(code, close.end())
+    configuration, end = split_fragments(code, opening.end(), close.start()), closing(code, close.end())
     if not 2 <= len(configuration) <= 4 or end == len(code):
         return None
     name, template_arguments = callee
@@ -118,21 +118,21 @@ def _read_site(source: Source, code: str, opening: re.Match[str], in_macro: bool
         block=configuration[1],
         shared=configuration[2] if len(configuration) > 2 else None,
         stream=configuration[3] if len(configuration) > 3 else None,
-        arguments=split_pieces(code, close.end() + 1, end),
+        arguments=split_fragments(code, close.end() + 1, end),
         in_macro=in_macro,
     )
 
 
-def _callee(code: str, end: int) -> tuple[Piece, tuple[Piece, ...]] | None:
+def _callee(code: str, end: int) -> tuple[Fragment, tuple[Fragment, ...]] | None:
     start = max(0, end - _LOOK_BACK)
     end = start + len(code[start:end].rstrip())
-    template_arguments: tuple[Piece, ...] = ()
+    template_arguments: tuple[Fragment, ...] = ()
     if code[start:end].endswith(">"):
         opening = _opening_angle(code, start, end - 1)
-        template_arguments = split_pieces(code, opening + 1, end - 1)
+        template_arguments = split_fragments(code, opening + 1, end - 1)
         end = start + len(code[start:opening].rstrip())
     name = _NAME_BEFORE.search(code, max(start, end - 300), end)
-    return (piece(code, name.start(), end), template_arguments) if name else None
+    return (fragment(code, name.start(), end), template_arguments) if name else None
 
 
 def _opening_angle(code: str, limit: int, last: int) -> int:

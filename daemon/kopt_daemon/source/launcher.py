@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kopt_daemon.model.launch import Geometry
-from kopt_daemon.source.fragments import joined, split_list
+from kopt_daemon.source.fragments import split_list
 from kopt_daemon.source.heads import Kind
 from kopt_daemon.source.host_names import Names, declarations_of
 from kopt_daemon.source.host_values import SYMBOL, Variable
 from kopt_daemon.source.macros import expand
 from kopt_daemon.source.routes import HostLaunch
-from kopt_daemon.source.tokens import tokens
+from kopt_daemon.source.tokens import joined, tokens
 
 LAUNCH_ENTRY = "kopt_launch"
 TYPES_ENTRY = "kopt_types"

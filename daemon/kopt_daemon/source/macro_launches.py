@@ -7,11 +7,11 @@ from itertools import islice
 from typing import NamedTuple
 
 from kopt_daemon.model.source import Kernel, Source
-from kopt_daemon.source.fragments import closing, joined
+from kopt_daemon.source.fragments import closing
 from kopt_daemon.source.launch_sites import LaunchSite, find_launch_sites
 from kopt_daemon.source.macros import expand
 from kopt_daemon.source.preprocess import MacroHistory
-from kopt_daemon.source.tokens import tokens
+from kopt_daemon.source.tokens import joined, tokens
 from kopt_daemon.source.unit import Unit, recent_unit
 
 _MAX_USES = 16

@@ -5,7 +5,7 @@ from itertools import chain
 from pathlib import Path
 
 from kopt_daemon.model.source import Kernel, Source
-from kopt_daemon.source.fragments import identifiers, replace_names, wrapped
+from kopt_daemon.source.fragments import replace_names, variables_in, wrapped
 from kopt_daemon.source.heads import Kind
 from kopt_daemon.source.host_names import declarations_of
 from kopt_daemon.source.launch_constants import spelled_at
@@ -79,7 +79,7 @@ def at_site(expression: str, kernel: Kernel, site: LaunchSite) -> str | None:
         )
         for parameter, argument in zip(parameters, arguments, strict=False)
     }
-    needed = {each.name for each in kernel.parameters + kernel.template_parameters} & set(identifiers(expression))
+    needed = {each.name for each in kernel.parameters + kernel.template_parameters} & set(variables_in(expression))
     if any(name not in given or not MUTATIONS.isdisjoint(tokens(given[name])) for name in needed):
         return None
     values = {name: " ".join(given[name].split()) for name in needed}

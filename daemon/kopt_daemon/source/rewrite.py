@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.source import Kernel, Source
 from kopt_daemon.source.annotations import read_annotations
-from kopt_daemon.source.fragments import Piece, identifiers, is_wrapped, split_list
+from kopt_daemon.source.fragments import Fragment, is_wrapped, split_list, variables_in
 from kopt_daemon.source.geometry_locals import (
     Local,
     declared_locals,
@@ -37,7 +37,7 @@ def rewrite_launches(source: Source, kernel: Kernel, grid: str, block: str, shar
     sites, annotations = every_launch_site(source, kernel), read_annotations(source, kernel)
     wanted = [grid, block] if shared is None else [grid, block, shared]
     dimensions = set(annotations.dimensions) - {each.name for each in kernel.parameters}
-    if not sites or fixed_geometry_reason(source, kernel) or dimensions.intersection(identifiers(" ".join(wanted))):
+    if not sites or fixed_geometry_reason(source, kernel) or dimensions.intersection(variables_in(" ".join(wanted))):
         return None
     values = {site: [value for each in wanted if (value := at_site(each, kernel, site))] for site in sites}
     if any(len(each) < len(wanted) for each in values.values()):
@@ -90,7 +90,7 @@ def edit_each_file(source: Source, edit: Callable[[Source], str]) -> Source:
 def _rewrite_sites(
     source: Source, kernel: Kernel, sites: Sequence[tuple[LaunchSite, list[str]]]
 ) -> Iterator[Replacement]:
-    by_function: dict[Range, dict[Piece, str]] = defaultdict(dict)
+    by_function: dict[Range, dict[Fragment, str]] = defaultdict(dict)
     unit = recent_unit(source, kernel.project)
     for site, values in sites:
         function = next(
@@ -147,10 +147,10 @@ def _rewrite_annotation(text: str, line: int, values: list[str]) -> Replacement:
     return start + first, start + last, ", ".join(values[:2] if values[2:] == ["0"] else values + kept)
 
 
-def _rewrite_function(text: str, code: str, function: Range, changed: dict[Piece, str]) -> Iterator[Replacement]:
+def _rewrite_function(text: str, code: str, function: Range, changed: dict[Fragment, str]) -> Iterator[Replacement]:
     """A variable that only the changed launches used takes the new value; others that it leaves unused are removed."""
     holes = [(old.span.start, old.span.end) for old in changed]
-    still_named = {name for new in changed.values() for name in identifiers(new)}
+    still_named = {name for new in changed.values() for name in variables_in(new)}
     feeders = feeding(code, declared_locals(code, function), holes)
     harmless = [each for each in feeders if each.name not in still_named and MUTATIONS.isdisjoint(tokens(each.value))]
     unused = used_only_in(code, harmless, holes)
@@ -166,9 +166,9 @@ def _rewrite_function(text: str, code: str, function: Range, changed: dict[Piece
         yield removal(text, start, end) if code[end - 1] == ";" else (start, end, "")
 
 
-def _redeclared(code: str, local: Local, use: Piece, value: str) -> str | None:
+def _redeclared(code: str, local: Local, use: Fragment, value: str) -> str | None:
     """The variable's declarator with the new value, if the value means the same there and fits its type."""
-    names = identifiers(value)
+    names = variables_in(value)
     between = code[local.declarator[1] : use.span.start]
     is_dim3 = value.startswith("dim3") and is_wrapped(value[4:].strip())
     if local.assignments or re.search("static|constexpr", local.qualifiers) or (is_dim3 and local.type != "dim3"):

@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from kopt_daemon.model.lexicon import COMMENT, LITERAL
@@ -47,6 +47,12 @@ def spell(words: Sequence[str]) -> str:
 def join(words: Sequence[str]) -> str:
     """Tokens as code that means the same."""
     return re.sub(r"(?<=>) (?=>)", "", " ".join(words))
+
+
+def joined(words: Iterable[str]) -> str:
+    """Tokens as a person would write an expression."""
+    text = re.sub(r"> (?=>)", ">", " ".join(words))
+    return re.sub(r" (::|->|\.) | (?=[)\],])|(?<=[(\[!]) |(?<=\w) (?=[(\[])", r"\1", text)
 
 
 def blank(text: str) -> str:
