@@ -35,6 +35,7 @@ def test_weights():
         ("B=1", "lacks N"),
         ("B=1,N=1,K=1", "no dimension `K`. Its dimensions are: B, N"),
         ("B=1,B=2", "twice"),
+        ("B=4,096", "`4,096` with no comma"),
         ("B=0,N=1", "not a size"),
         ("B=1.5,N=1", "not a size"),
         ("B=2^70,N=1", "not a size"),

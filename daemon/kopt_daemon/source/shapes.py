@@ -10,6 +10,8 @@ from kopt_daemon.model.shape import Shape, WeightedShape, format_shape
 PROFILES = {"small": (1024,), "medium": (2048,), "large": (4096,), "sweep": (1024, 2048, 4096)}
 MAX_SHAPES = 64
 _WEIGHT = "_weight"
+_GROUPED = re.compile(r"\b\d{1,3}(?:,\d{3})*,0\d\d(?:,\d{3})*\b")
+"""Such as `4,096`. Without the leading zero, `64,128` is two sizes."""
 _POWER = re.compile(r"(\d{1,19})\s*\^\s*(\d{1,2})", re.ASCII)
 
 
@@ -50,6 +52,8 @@ def named_dimensions(text: str) -> tuple[str, ...]:
 
 
 def _parse_shape(item: str, dimensions: Sequence[str] | None) -> WeightedShape:
+    if grouped := _GROUPED.search(item):
+        raise InputError(f"In a shape a comma separates dimensions. Write `{grouped[0]}` with no comma in it.")
     named: dict[str, str] = {}
     unnamed: list[str] = []
     for part in filter(None, (part.strip() for part in item.split(","))):
