@@ -1,6 +1,9 @@
-"""What the gate's benchmarks share: the example tables, and the gate without a daemon."""
+"""What benchmarks and tests share: the examples and their tables, the command, and the gate without a daemon."""
 
 import csv
+import os
+import shutil
+import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -18,6 +21,7 @@ from kopt_daemon.source.shapes import parse_shapes
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
 CANDIDATES = ROOT / "tests" / "candidates"
+KOPT = shutil.which("kopt", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])) or "kopt"
 
 
 def table(folder: Path) -> list[dict[str, str]]:

@@ -2,27 +2,23 @@
 
 import re
 import subprocess
-import sys
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
+from benchmarks.harness import KOPT
 from kopt_daemon.executors.base import Executor
 from kopt_daemon.executors.cluster.clusters import Clusters
 from kopt_daemon.executors.local import LocalExecutors
 from kopt_daemon.model.cluster import Cluster
-
-_KOPT = (sys.executable, "-c", "from kopt_daemon.cli.main import main; raise SystemExit(main())")
 
 
 class Node:
     def __init__(self, log: Path, *arguments: str) -> None:
         self.log = log
         with log.open("w") as output:
-            self.process = subprocess.Popen(
-                [*_KOPT, *arguments], stdin=subprocess.DEVNULL, stdout=output, stderr=output
-            )
+            self.process = subprocess.Popen([KOPT, *arguments], stdin=subprocess.DEVNULL, stdout=output, stderr=output)
 
     def address(self, starts: int = 1) -> str:
         """Waits until it has said that it listens, `starts` times."""

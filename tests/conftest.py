@@ -5,7 +5,9 @@ import pytest_asyncio
 from hypothesis import settings
 
 from benchmarks.harness import open_device
+from kopt_daemon.service.setting_layers import SETTING_NAMES
 from kopt_daemon.store.store import Store
+from tests.support import Kopt, private_kopt
 
 # A commit passes or fails the same way each time. `--hypothesis-profile default` explores new examples.
 settings.register_profile("repeatable", derandomize=True)
@@ -16,11 +18,24 @@ settings.load_profile("repeatable")
 def _private_state(tmp_path_factory):
     """No test sees the user's store, keys or settings."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("KOPT_HOME", str(tmp_path_factory.mktemp("home")))
-        for name in list(os.environ):
-            if name.startswith(("OPENAI_", "ANTHROPIC_")) or name in ("LLM_PROVIDER", "GPU_IDS", "KOPT_SCHEDULER"):
+        # Tests must still take turns with whoever shares the card.
+        for name in set(os.environ) - {"KOPT_LOCK_DIR"}:
+            if SETTING_NAMES.fullmatch(name) or name.startswith(("OPENAI_", "ANTHROPIC_")):
                 patch.delenv(name)
+        patch.setenv("KOPT_HOME", str(tmp_path_factory.mktemp("home")))
         yield
+
+
+@pytest.fixture(scope="module")
+def shared_kopt(tmp_path_factory):
+    with private_kopt(tmp_path_factory.mktemp("kopt")) as runner:
+        yield runner
+
+
+@pytest.fixture
+def kopt(shared_kopt, tmp_path):
+    """An empty folder for each test, and one warm daemon for each module."""
+    return Kopt(shared_kopt.home, tmp_path)
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module", params=["cpu", pytest.param("0", marks=pytest.mark.gpu)])

@@ -1,11 +1,15 @@
-"""Runs the real `kopt` command against a private KOPT_HOME. Import the `kopt` fixture, or use `private_kopt`."""
+"""Runs the real `kopt` command against a private KOPT_HOME.
 
+conftest.py's `kopt` fixture shares a daemon within a module. Import this file's for a daemon of each test's own.
+"""
+
+import atexit
 import json
 import os
 import shutil
 import signal
 import subprocess
-import sys
+import tempfile
 import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -14,10 +18,13 @@ from pathlib import Path
 import psutil
 import pytest
 
-ROOT = Path(__file__).parents[1]
-EXAMPLES = ROOT / "examples"
-CANDIDATES = ROOT / "tests" / "candidates"
-KOPT = shutil.which("kopt", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]))
+from benchmarks import harness
+
+ROOT, CANDIDATES, KOPT = harness.ROOT, harness.CANDIDATES, harness.KOPT
+# A copy, since a command on a file in the checkout would read the developer's `.env`, and call their model.
+_outside = tempfile.mkdtemp(prefix="kopt-tests-")
+atexit.register(shutil.rmtree, _outside)
+EXAMPLES = shutil.copytree(harness.EXAMPLES, Path(_outside, "examples"))
 
 needs_no_gpu = pytest.mark.skipif(
     any(Path(file).exists() for file in ("/dev/nvidiactl", "/dev/dxg")), reason="this machine has a GPU"

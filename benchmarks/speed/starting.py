@@ -11,9 +11,9 @@ from collections import Counter
 import psutil
 
 from benchmarks.editor import server
-from benchmarks.harness import EXAMPLES
+from benchmarks.harness import EXAMPLES, KOPT
 from benchmarks.speed.figures import Figures, Plan
-from benchmarks.speed.watched import KOPT, private_home
+from benchmarks.speed.watched import private_home
 from kopt_daemon.service.client import stop_daemons
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import shutil
 import signal
 import socket
 import sys
@@ -17,6 +16,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from benchmarks.harness import KOPT
 from benchmarks.speed.figures import BenchmarkError
 from kopt_daemon.runner.child import Child
 from kopt_daemon.service.address import Address
@@ -24,7 +24,6 @@ from kopt_daemon.service.client import stop_daemons
 from kopt_daemon.service.routes import HANDLERS
 from kopt_daemon.service.server import Server
 
-KOPT = shutil.which("kopt", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])) or "kopt"
 RUNNER, WORKER, REQUEST = "runner", "worker", "request"
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, NoReturn
 
 from kopt_daemon.model.errors import InputError
 
-_OURS = re.compile(
+SETTING_NAMES = re.compile(
     r"(OPENAI|ANTHROPIC)_(API_KEY|MODEL|BASE_URL)|KOPT_\w+|LLM_PROVIDER|GPU_IDS|ACCEPT_EPSILON|MAX_ITERATIONS"
     r"|HP_CANDIDATE_COUNT|MULTI_SHAPE_AGGREGATOR|(EXA|TAVILY|SERPAPI)_API_KEY"
 )
@@ -74,7 +74,7 @@ def _layer(origin: str, base: Path, values: Mapping[str, object]) -> _Layer:
 def _file_layer(env_file: Path) -> _Layer:
     from kopt_daemon.service.env_file import read_env_file
 
-    return _layer(str(env_file), env_file.parent, read_env_file(env_file, _OURS))
+    return _layer(str(env_file), env_file.parent, read_env_file(env_file, SETTING_NAMES))
 
 
 def _root(folder: Path) -> Path:
