@@ -1,17 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+TOO_OLD := kopt needs Python 3.11 or newer, and $(PYTHON) is older. Name another, as in: make demo PYTHON=python3.12
 
 .PHONY: install demo test test-gpu test-editors lint vsix
 
 install: .venv/.installed
 
+# The version is checked first, since a .venv keeps the interpreter that first made it.
 .venv/.installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("$(TOO_OLD)")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable .
+	$(PIP_INSTALL) --editable .
 	touch $@
 
 .venv/.installed-dev: .venv/.installed
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(PIP_INSTALL) --editable '.[dev]'
 	touch $@
 
 demo: install
