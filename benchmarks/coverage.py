@@ -65,6 +65,8 @@ def main() -> None:
     parser.add_argument("--every", type=int, default=1, metavar="N", help="prepare only every Nth kernel")
     parser.add_argument("--verbose", action="store_true", help="print each kernel's outcome")
     options = parser.parse_args()
+    if missing := [str(folder) for folder in options.folders if not folder.is_dir()]:
+        parser.error(f"not a folder: {', '.join(missing)}")
     for folder in options.folders:
         measure(folder.resolve(), options.arch, options.every, options.verbose)
 

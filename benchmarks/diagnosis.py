@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.harness import CANDIDATES, EXAMPLES, open_device, prepare, shapes_of, table
+from benchmarks.harness import CANDIDATES, EXAMPLES, examples_by_name, open_device, prepare, shapes_of
 from kopt_daemon.analysis.predict import predict
 from kopt_daemon.executors.base import Executor
 from kopt_daemon.model.build import Prepared
@@ -88,7 +88,7 @@ async def examples(executor: Executor, names: Sequence[str], full: bool) -> bool
     # As in an editor, the runner is warm and the card's ceilings are known.
     warm_up = await prepare(executor, CANDIDATES / "scale.tiny_blocks.cu")
     await executor.bench(warm_up, [{"n4": 1024}])
-    rows = [row for row in table(EXAMPLES) if not names or Path(row["kernel"]).stem in names]
+    rows = [row for name, row in examples_by_name().items() if not names or name in names]
     results = [await try_example(executor, row, full) for row in rows]
     print(f"{sum(right for right, _ in results)} of {len(rows)} as expected on {executor.facts.name}")
     for stage in results[0][1]:
@@ -157,6 +157,8 @@ async def main() -> int:
     parser.add_argument("-I", action="append", default=[], dest="includes", type=Path, metavar="DIR")
     parser.add_argument("--device", default="0")
     options = parser.parse_intermixed_args()
+    if options.mode == "examples" and not set(options.subjects) <= set(names := examples_by_name()):
+        parser.error(f"the examples are {', '.join(names)}")
     with tempfile.TemporaryDirectory() as home:
         os.environ["KOPT_HOME"] = home  # No profile may come from the cache.
         async with open_device(options.device) as executor:

@@ -9,7 +9,6 @@ import gc
 import itertools
 import json
 import os
-import re
 import statistics
 import sys
 import tempfile
@@ -26,6 +25,7 @@ from kopt_daemon.source.kernels import find_kernels
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.cu"))
 KERNELS = 300
 SAMPLES = 150
+CAPABILITIES = {"window": {"workDoneProgress": True, "showMessage": {}}}
 Json = dict[str, Any]
 
 
@@ -91,8 +91,7 @@ async def server() -> AsyncIterator[Client]:
     client = Client(process.stdout, process.stdin)
     listening = asyncio.create_task(client.listen())
     try:
-        capabilities = {"window": {"workDoneProgress": True, "showMessage": {}}}
-        await client.request("initialize", capabilities=capabilities, initializationOptions={"llm": "none"})
+        await client.request("initialize", capabilities=CAPABILITIES, initializationOptions={"llm": "none"})
         yield client
     finally:
         listening.cancel()
@@ -159,7 +158,7 @@ async def keep_searching(client: Client, path: Path) -> None:
 
 async def large_file(client: Client, folder: Path) -> Json:
     path, one = folder / "large.cu", next(each for each in EXAMPLES if each.stem == "transpose").read_text()
-    text = "".join(re.sub("transpose", f"k{number}", one) for number in range(KERNELS))
+    text = "".join(one.replace("transpose", f"k{number}") for number in range(KERNELS))
     client.open(path, text)
     checked = client.diagnostics(path, lambda found: sum("launch" in item["message"] for item in found) >= KERNELS)
     results = {f"first diagnostics, {KERNELS} kernels": await milliseconds(client.diagnostics(path, bool))}

@@ -148,6 +148,8 @@ class Comparison:
         await self._set_beside(f"vectoradd, {file.name}", ours, asyncio.ensure_future(theirs()), 0)
 
     def summarize(self) -> None:
+        if not self._gaps:
+            raise SystemExit("No target was timed by both sides.")
         close = sum(abs(gap) <= _AGREEMENT for gap in self._gaps)
         print(
             f"{close} of {len(self._gaps)} latencies agree within {_AGREEMENT:.0%}; the median difference is "
@@ -172,6 +174,8 @@ async def compare(kernelbench: Path, reference_kernels: Path, names: Sequence[st
         for failure in filter(None, failures):
             traceback.print_exception(failure)
         comparison.summarize()
+    if any(failures):
+        raise SystemExit("Some targets failed, and the figures leave them out.")
 
 
 def main() -> None:

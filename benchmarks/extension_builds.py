@@ -3,18 +3,19 @@
 Needs a GPU, nvcc and PyTorch with CUDA. It starts from an empty cache, and runs every extension to check its output.
 """
 
+import argparse
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from benchmarks.harness import ROOT
 from kopt_daemon.runner.extension.hook import install, start_builder
 from kopt_daemon.runner.extension.recipe import Build
 
-SOURCES = Path(__file__).parents[1] / "tests" / "extension" / "sources"
+SOURCES = ROOT / "tests" / "extension" / "sources"
 REPEATS = 3
 
 
@@ -61,8 +62,11 @@ def builds(folder: Path, baseline: bool) -> Iterator[tuple[str, float, list[Buil
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--no-baseline", action="store_true", help="leave out PyTorch's own build")
+    baseline = not parser.parse_args().no_baseline
     with tempfile.TemporaryDirectory() as temporary:
-        for title, seconds, made in builds(Path(temporary), "--no-baseline" not in sys.argv):
+        for title, seconds, made in builds(Path(temporary), baseline):
             print(
                 f"{seconds:7.2f} s  {title}",
                 *{f"({each.how} {each.message}".strip() + ")" for each in made},

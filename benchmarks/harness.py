@@ -1,10 +1,11 @@
 """What benchmarks and tests share: the examples and their tables, the command, and the gate without a daemon."""
 
+import argparse
 import csv
 import os
 import shutil
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -26,6 +27,21 @@ KOPT = shutil.which("kopt", path=os.pathsep.join([str(Path(sys.executable).paren
 
 def table(folder: Path) -> list[dict[str, str]]:
     return list(csv.DictReader((folder / "expected.tsv").read_text().splitlines(), delimiter="\t"))
+
+
+def examples_by_name() -> dict[str, dict[str, str]]:
+    return {Path(row["kernel"]).stem: row for row in table(EXAMPLES)}
+
+
+def one_of(names: Collection[str]) -> Callable[[str], str]:
+    """An argument's `type`, where Python 3.11's `choices` would refuse an empty list."""
+
+    def check(name: str) -> str:
+        if name not in names:
+            raise argparse.ArgumentTypeError(f"`{name}` is not one of {', '.join(names)}")
+        return name
+
+    return check
 
 
 @asynccontextmanager

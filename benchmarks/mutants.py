@@ -37,7 +37,7 @@ class Mutant(NamedTuple):
 
 def mutants(text: str) -> Iterator[Mutant]:
     """Only device code is changed; a changed launcher would be refused before it ran."""
-    device_code = range(re.search(r"__device__|__global__", text).start(), text.index("\nvoid launch"))  # type: ignore[union-attr]
+    device_code = range(next(re.finditer(r"__device__|__global__", text)).start(), text.index("\nvoid launch"))
     for kind, pattern, replacement in _MISTAKES:
         for match in re.finditer(pattern, text):
             mutated = text[: match.start()] + match.expand(replacement) + text[match.end() :]
@@ -65,6 +65,8 @@ async def measure(device: str, pattern: str) -> None:
                         f"survived: {row['kernel']}:{line} ({kind}): {text.splitlines()[line - 1].strip()}", flush=True
                     )
         print(executor.facts.name)
+    if not counts:
+        raise SystemExit(f"No mutant matches `{pattern}`.")
     for (kind, fate), count in sorted(counts.items()):
         print(f"{kind:16} {fate:16} {count}")
 

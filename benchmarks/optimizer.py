@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import AsyncMock, patch
 
-from benchmarks.harness import EXAMPLES, open_device, prepare, shapes_of, table
+from benchmarks.harness import EXAMPLES, examples_by_name, one_of, open_device, prepare, shapes_of
 from kopt_daemon.executors.base import Executor
 from kopt_daemon.llm.providers import open_provider
 from kopt_daemon.model.errors import UnavailableError
@@ -71,7 +71,7 @@ async def main(options: argparse.Namespace) -> None:
     llm = ModelSettings(provider=provider, folder=replies or None)
     budget = Budget(seconds=options.seconds, rounds=options.rounds, proposals=options.proposals)
     settings = Settings(sanitizer=not options.no_sanitizer, llm=llm, budget=budget)
-    examples = {Path(row["kernel"]).stem: row for row in table(EXAMPLES)}
+    examples = examples_by_name()
     speedups, standings = [], []
     with tempfile.TemporaryDirectory() as folder, ExitStack() as skipped:
         async with open_device(options.device) as executor:
@@ -89,7 +89,8 @@ async def main(options: argparse.Namespace) -> None:
                     await store.close()
                 if row["best_us"] != row["draft_us"]:
                     speedups.append(run.speedup or 1.0)
-                    standings += [await standing(row, run, executor)] if options.library else []
+                    if options.library:
+                        standings.append(await standing(row, run, executor))
     if speedups:
         print(f"geometric mean of {len(speedups)} improvable kernels: {statistics.geometric_mean(speedups):.2f}x")
     for rival, ratios in zip(("library", "best known"), zip(*standings, strict=True), strict=False):
@@ -98,7 +99,7 @@ async def main(options: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kernels", nargs="*", help="such as transpose (default: all)")
+    parser.add_argument("kernels", nargs="*", type=one_of(examples_by_name()), help="such as transpose (default: all)")
     parser.add_argument("--device", default="0")
     parser.add_argument("--llm", default="none", help="replay:DIR or manual:DIR")
     parser.add_argument("--replies-only", action="store_true", help="skip the tuner's own search, and the profiles")

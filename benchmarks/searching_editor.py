@@ -7,11 +7,10 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from benchmarks.editor import Client, Json
+from benchmarks.editor import CAPABILITIES, Client, Json
 from benchmarks.searches import new_variant, propose
 
 _OPTIONS = {"device": "cpu", "measure": "off"}
-_CAPABILITIES = {"window": {"workDoneProgress": True, "showMessage": {}}}
 
 
 class SearchingEditor:
@@ -50,7 +49,7 @@ class SearchingEditor:
         replies = self._folder / "replies"
         replies.mkdir(exist_ok=True)
         options = _OPTIONS | {"llm": f"replay:{replies}"}
-        await client.request("initialize", capabilities=_CAPABILITIES, initializationOptions=options)
+        await client.request("initialize", capabilities=CAPABILITIES, initializationOptions=options)
         while True:
             for number in (1, 2, 3):
                 (replies / f"offset.r1.p{number}.reply.md").write_text(await propose("", ""))

@@ -1,14 +1,13 @@
 """How far latencies can be trusted: `python -m benchmarks.timing [agreement] [variation] [copies] [gains]`."""
 
+import argparse
 import asyncio
 import statistics
-import sys
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.do_bench import build_launcher, do_bench_us
-from benchmarks.harness import EXAMPLES, open_device, prepare, shapes_of, table
+from benchmarks.harness import EXAMPLES, one_of, open_device, prepare, shapes_of, table
 from kopt_daemon.executors.base import Executor
 from kopt_daemon.model.build import Prepared
 from kopt_daemon.model.outcome import GateOptions
@@ -21,6 +20,8 @@ _LONG_KERNELS = (("scale.cu", "n4=16777216"), ("layernorm.cu", "B=16384,N=4096")
 
 async def _both(executor: Executor, cases: Sequence[tuple[str, str]], repeats: int) -> list[list[tuple[float, float]]]:
     """kopt's and do_bench's medians, `repeats` times for each (file, shape)."""
+    from benchmarks.do_bench import build_launcher, do_bench_us  # The other parts need no torch.
+
     builds = (asyncio.to_thread(build_launcher, EXAMPLES / name, executor.facts.arch) for name, _ in cases)
     results = []
     for (name, text), launcher in zip(cases, await asyncio.gather(*builds), strict=True):
@@ -73,13 +74,18 @@ async def gains(executor: Executor) -> None:
     await _repeat(executor, Path(__file__).with_name("busywork.cu"), ("2100", "2000"), "n=2097152", 100)
 
 
+_PARTS = {part.__name__: part for part in (agreement, variation, copies, gains)}
+
+
 async def measure(parts: Sequence[str]) -> None:
     async with open_device("0") as executor:
         print(executor.facts.name, executor.facts.driver, executor.facts.toolkit)
-        for part in (agreement, variation, copies, gains):
-            if not parts or part.__name__ in parts:
+        for name, part in _PARTS.items():
+            if not parts or name in parts:
                 await part(executor)
 
 
 if __name__ == "__main__":
-    asyncio.run(measure(sys.argv[1:]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", type=one_of(_PARTS), help="default: all")
+    asyncio.run(measure(parser.parse_args().parts))

@@ -11,6 +11,8 @@ from kopt_daemon.model.outcome import GateOptions
 
 async def measure(device: str, sanitizer: bool, pattern: str) -> bool:
     rows = [row for row in table(CANDIDATES) if pattern in row["candidate"]]
+    if not rows:
+        raise SystemExit(f"No candidate's name holds `{pattern}`.")
     seconds, agreed = [], 0
     async with open_device(device) as executor:
         for row in rows:
