@@ -1,5 +1,6 @@
 """How long a kernel's history takes to read from a store of 100,000 made-up measurements."""
 
+import argparse
 import asyncio
 import statistics
 import tempfile
@@ -54,4 +55,5 @@ async def main() -> None:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     asyncio.run(main())
