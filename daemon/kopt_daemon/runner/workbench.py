@@ -63,7 +63,7 @@ class Workbench:
     def free_bytes(self) -> int:
         """What a new job could use: the memory held for earlier ones is given back first."""
         self._resident.clear()
-        for workspace in (self._workspaces[True], self._scratch):
+        for workspace in (*self._workspaces.values(), self._scratch):
             workspace.release()
         return self._backend.free_bytes()
 

@@ -8,7 +8,7 @@ from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.launch import DEFAULT_SHARED_BYTES
 from kopt_daemon.model.outcome import Check, GateOptions, Outcome, ShapeComparison, Verdict
 from kopt_daemon.model.shape import format_shape
-from kopt_daemon.model.wording import format_latency
+from kopt_daemon.model.wording import counted, format_latency
 from kopt_daemon.runner.messages import Case, Contents
 from kopt_daemon.trial.audit import first_difference
 from kopt_daemon.trial.binding import bind
@@ -155,7 +155,8 @@ class Trial:
 
     def _coverage(self) -> str:
         passed = [case for verifier in self._verifiers for case in verifier.passed]
-        return f"{len(passed)} cases at {len({format_shape(case.launch.shape) for case in passed})} shapes"
+        shapes = {format_shape(case.launch.shape) for case in passed}
+        return f"{counted(len(passed), 'case')} at {counted(len(shapes), 'shape')}"
 
     def _report_outputs(self) -> None:
         study = self._verifiers[0].study

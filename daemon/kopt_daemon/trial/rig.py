@@ -19,6 +19,11 @@ R = TypeVar("R")
 _SETUP_SECONDS = 180.0
 
 
+class KernelTimeoutError(KernelFaultError):
+    def __init__(self, seconds: float) -> None:
+        super().__init__(f"it did not finish in {seconds:.0f} s: it hangs, or is far too slow", fatal=True)
+
+
 @dataclass(frozen=True)
 class Original:
     binary: Binary
@@ -111,7 +116,7 @@ class Rig:
                 child.send_ahead(Batch(foreseen, differs))
             return cast(R, await child.call(method, *arguments, seconds=seconds))
         except TimeoutError:
-            fault = KernelFaultError(f"it did not finish in {seconds:.0f} s: it hangs, or is far too slow", fatal=True)
+            fault: KernelFaultError = KernelTimeoutError(seconds)
         except ChildDiedError as death:
             fault = KernelFaultError(f"it crashed the runner ({death})", fatal=True)
         except KernelFaultError as reported:

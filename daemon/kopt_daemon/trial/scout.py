@@ -1,23 +1,25 @@
 """Runs the original alone, to learn which shapes are affordable and which inputs suit it."""
 
 import asyncio
+import sys
 from dataclasses import dataclass
 from itertools import pairwise
 
 from kopt_daemon.model.build import Build
-from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.errors import InputError, UnavailableError
 from kopt_daemon.model.launch import Launch
 from kopt_daemon.model.shape import Shape, format_shape
 from kopt_daemon.runner.backend import KernelFaultError
 from kopt_daemon.runner.given import read_piece
 from kopt_daemon.runner.messages import Case, Contents, Observation
 from kopt_daemon.runner.workbench import Workbench
-from kopt_daemon.trial.rig import Original, Rig
+from kopt_daemon.trial.rig import KernelTimeoutError, Original, Rig
 from kopt_daemon.trial.shapes import ShapeSpace, volume
 
 ORIGINAL_SECONDS = 60.0
 _SETUP_SECONDS = 1.0
 """What a `setup` function may take for a shape that kopt chose."""
+_LARGE_CPU_SECONDS = 20.0
 ANNOTATE = "Describe its launch with `// kopt: arg`, `shapes` or `assume` annotations."
 
 
@@ -36,6 +38,7 @@ class Scout:
         self.small_budget = Budget(0.02, 64 << 20) if on_gpu else Budget(0.03, 8 << 20)
         self.long_budget = Budget(0.15, 256 << 20) if on_gpu else Budget(1.5, 64 << 20)
         self._seconds: dict[str, float | None] = {}
+        self._fault: tuple[Launch, KernelFaultError] | None = None
 
     async def supplied(self, case: Case) -> Case:
         """The case with the arrays of the plan's `setup` function, if it has one."""
@@ -45,13 +48,13 @@ class Scout:
             update={"launch": (await self.rig.supplier.supply(case.launch, self.build.binary)).launch}
         )
 
-    async def observe(self, case: Case) -> Observation:
+    async def observe(self, case: Case, seconds: float = ORIGINAL_SECONDS) -> Observation:
         case = await self.supplied(case)
         self.rig.use_original(self.original)
         if any(buffer.given for buffer in case.launch.buffers):
             for piece in await self.rig.call(ORIGINAL_SECONDS, Workbench.lacks, case):
                 await self.rig.call(ORIGINAL_SECONDS, Workbench.hold, piece, await asyncio.to_thread(read_piece, piece))
-        return await self.rig.call(ORIGINAL_SECONDS, Workbench.run_original, case)
+        return await self.rig.call(seconds, Workbench.run_original, case)
 
     async def working_case(self, launch: Launch, *, timed: bool) -> tuple[Case, Observation]:
         """A case in which the original writes something, and finite values if any inputs give them."""
@@ -62,7 +65,7 @@ class Scout:
             try:
                 observation = await self.observe(case)
             except KernelFaultError as fault:
-                raise InputError(f"{name} itself fails at {where}: {fault}. Fix the kernel, or: {ANNOTATE}") from fault
+                raise self._fails(launch, fault) from fault
             except MemoryError as error:
                 raise InputError(
                     f"{name} needs {launch.size / 2**30:.1f} GiB at {where}, more than is free. Use smaller --shapes."
@@ -74,6 +77,16 @@ class Scout:
             raise InputError(f"{name} writes nothing at {where}, so there is nothing to time or compare. {ANNOTATE}")
         await self.observe(found[0])
         return found
+
+    def _fails(self, launch: Launch, fault: KernelFaultError) -> InputError:
+        where = f"`{self.build.instance}` itself fails at {format_shape(launch.shape)}"
+        return InputError(f"{where}: {fault}. Fix the kernel, or: {ANNOTATE}")
+
+    def no_shape(self, wanted: str) -> InputError:
+        """Why `approach` reached nothing."""
+        if self._fault:
+            return self._fails(*self._fault)
+        return InputError(f"kopt found no {wanted}. {self.space.failure()} {ANNOTATE}")
 
     def _surely_cheap(self, shape: Shape) -> bool:
         if self.rig.greeting.facts.is_gpu:
@@ -98,8 +111,9 @@ class Scout:
             try:
                 observation = await self.observe(Case(launch=launch, contents=Contents.POSITIVE, seed=1, timed=large))
                 self._seconds[key] = observation.seconds
-            except (KernelFaultError, MemoryError):
+            except (KernelFaultError, MemoryError) as error:
                 self._seconds[key] = None
+                self._fault = (launch, error) if isinstance(error, KernelFaultError) else self._fault
         return self._seconds[key]
 
     async def _setup_seconds(self, launch: Launch) -> float | None:
@@ -124,6 +138,42 @@ class Scout:
             previous = seconds
         return rungs[-1] if rungs and await self._setup_seconds(rungs[-1]) is not None else reached
 
+    async def least(self, target: Shape) -> Launch | None:
+        """A small launch near `target` or, for a kernel whose text fixes large sizes, the least that it allows."""
+        launch, size = await self.approach(target, self.small_budget), self.small_budget.size
+        if launch or self._fault or not await asyncio.to_thread(self._rungs, target, sys.maxsize):
+            return launch
+        on_gpu = self.rig.greeting.facts.is_gpu
+        # Verifying holds a second copy of the outputs, and a truth up to four times as wide.
+        limit = await self.rig.call(ORIGINAL_SECONDS, Workbench.free_bytes) // 8 if on_gpu else self.long_budget.size
+        while not (rungs := await asyncio.to_thread(self._rungs, target, size)):
+            if size >= limit:
+                raise self._too_large(f"more than {limit >> 20:,} MiB")
+            size = min(2 * size, limit)
+        if size == self.small_budget.size:
+            return None  # Its size was not the obstacle.
+        if not on_gpu and await self._is_slow(rungs[0]):
+            raise self._too_large(f"more than {self.long_budget.seconds} s a launch")
+        return rungs[0]
+
+    async def _is_slow(self, launch: Launch) -> bool:
+        case = Case(launch=launch, contents=Contents.POSITIVE, seed=1)
+        try:
+            observation = await self.observe(case, _LARGE_CPU_SECONDS)
+        except KernelTimeoutError:
+            return True
+        except KernelFaultError as fault:
+            raise self._fails(launch, fault) from fault
+        return observation.seconds > self.long_budget.seconds
+
+    def _too_large(self, need: str) -> UnavailableError:
+        facts = self.rig.greeting.facts
+        device, instead = (facts.name, "a larger GPU") if facts.is_gpu else ("the CPU device", "a GPU")
+        return UnavailableError(
+            f"At its smallest, `{self.build.instance}` needs {need}, which is too much to verify on {device}. "
+            f"Use {instead}, lower its constants, or make its sizes parameters."
+        )
+
     async def filling_shape(self) -> Shape:
         """A shape that fills the GPU, fits its free memory, and takes well under a second."""
         free = await self.rig.call(ORIGINAL_SECONDS, Workbench.free_bytes)
@@ -132,8 +182,5 @@ class Scout:
         if launch is None and target is not None and (smallest := self._rungs(target, free)[:1]):
             await self.working_case(smallest[0], timed=False)
         if launch is None:
-            raise InputError(
-                f"kopt found no shape at which `{self.build.instance}` stays inside its buffers. "
-                f"{self.space.failure()} {ANNOTATE}"
-            )
+            raise self.no_shape(f"shape at which `{self.build.instance}` stays inside its buffers")
         return launch.shape

@@ -72,16 +72,16 @@ async def make_study(scout: Scout, kernel: Kernel, compiler: Compiler) -> Study:
 
 
 async def _make_study(scout: Scout, kernel: Kernel, compiler: Compiler) -> Study:
-    budget = scout.small_budget
-    awkward, even = [await scout.approach(shape, budget) for shape in (scout.space.awkward(), scout.space.round())]
-    plan = scout.build.plan
+    plan, targets = scout.build.plan, (scout.space.awkward(), scout.space.round())
     if plan.shapes and (plan.origin == "capture" or plan.setup):
+        awkward, even = [await scout.approach(shape, scout.small_budget) for shape in targets]
         # Its inputs may exist at no other shape.
         own = bind(scout.build, plan.shapes[0].shape)
         awkward, even = awkward or even or own, even or awkward or own
+    else:
+        awkward, even = [await scout.least(shape) for shape in targets]
     if awkward is None or even is None:
-        tried = scout.space.failure()
-        raise InputError(f"kopt found no small shape at which `{scout.build.instance}` itself runs. {tried} {ANNOTATE}")
+        raise scout.no_shape(f"small shape at which `{scout.build.instance}` itself runs")
     study = Study(scout, compiler=compiler)
     case, observation = await scout.working_case(even, timed=False)
     study.contents, study.outputs = case.contents, observation.written
