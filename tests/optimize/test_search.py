@@ -254,6 +254,20 @@ async def test_a_run_that_moves_to_another_gpu_is_judged_again(store):
     assert (run.verdict, run.patch, run.device.name) == ("same", None, "Another GPU")
 
 
+async def test_an_untimed_proposal_does_not_replace_a_timed_offer(store):
+    class UntimedProposals(ScriptedExecutor):
+        async def judge(self, original, candidate, options):
+            outcome = await super().judge(original, candidate, options)
+            untimed = {"verdict": "correct", "speedup": None} if "untimed" in candidate.source.text else {}
+            return outcome.model_copy(update=untimed)
+
+    reply = proposal("untimed").replace("__launch_bounds__(1) ", "")
+    executor, model = UntimedProposals(likes_wide_blocks_and_four_items), ScriptedModel({"r1.p1": reply})
+    run = await search(store, TUNABLE, executor, model, rounds=1, proposals=1)
+    assert any("untimed" in text for text, _ in executor.judged)
+    assert (run.offer.author, run.speedup) == ("tuner", 3.0)
+
+
 async def test_a_manual_run_waits_for_its_replies(store, tmp_path):
     manual, settings = Manual(str(tmp_path / "chat")), Settings(budget=Budget(rounds=1))
     run = await search(store, model=manual, rounds=1, proposals=2)

@@ -100,7 +100,7 @@ class Trials(ABC, Generic[BuiltT]):
         offer = self.journal.run.offer
         if version.outcome and version.outcome.verdict == "correct":
             # Nothing can rank untimed versions, except that a model's rewrite goes further than a tuned launch.
-            return offer is None or (offer.author, version.author) == ("tuner", "model")
+            return offer is None or (offer.author, offer.outcome.speedup, version.author) == ("tuner", None, "model")
         return gain(version) > self.journal.speedup * (1 + self.journal.settings.epsilon + margin)
 
     async def _finished(self, version: Version) -> Version:
