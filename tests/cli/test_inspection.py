@@ -70,6 +70,7 @@ def test_compiler_flags_reach_the_compiler(kopt):
         (("optimize", TRANSPOSE, "--max-iters", "-1"), "whole number"),
         (("bench", TRANSPOSE, "--fail-slower", "5%"), "needs --baseline"),
         (("bench", TRANSPOSE, "--baseline", "broken.cu"), "--save-baseline"),
+        (("check", TRANSPOSE, "extra.cu"), "extra.cu. See `kopt check --help`"),
         (("history", "absent.cu"), "absent.cu"),
         (("show", "absent"), "no run"),
         (("import", "."), "holds no export"),
@@ -107,6 +108,7 @@ def test_compare_finds_the_kernel_that_changed(kopt, name, verdict, status):
     outcome = kopt.json("compare", *files, "--device", "cpu", status=status)
     assert (outcome["verdict"], outcome["speedup"]) == (verdict, None)
     assert name or "b.cu" in outcome["reason"]
+    assert "a.cu" not in str(outcome)
 
 
 def test_several_kernels_need_a_name_where_only_one_can_be_meant(kopt):

@@ -47,7 +47,9 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
         add_group(add)
         if arguments and arguments[0] in commands.choices:
             break  # The whole grammar takes 10 ms to build.
-    options = parser.parse_args(arguments)
+    options, unknown = parser.parse_known_args(arguments)
+    if unknown:
+        commands.choices.get(options.command, parser).error(f"unrecognized arguments: {' '.join(unknown)}")
     if options.run_command is None:
         parser.error(f"name a command: {', '.join(commands.choices)}")
     return options

@@ -83,5 +83,5 @@ def _fail(message: str, status: int, as_json: bool) -> int:
     if as_json:
         print(json.dumps({"schema": SCHEMA_VERSION, "error": message}))
     else:
-        print(f"kopt: {printable(message)}", file=sys.stderr)
+        print(printable(message if message.startswith("kopt ") else f"kopt: {message}"), file=sys.stderr)
     return status

@@ -18,7 +18,10 @@ from kopt_daemon.model.errors import InputError, KoptError, UnavailableError
 from kopt_daemon.toolchain.toolkit import has_driver
 from kopt_daemon.trial.rig import Rig
 
-_NO_GPU = "No NVIDIA GPU was found, so nothing can be timed. Use a machine with one, or compare on --device cpu."
+_NO_GPU = (
+    "No NVIDIA GPU was found, so nothing can be timed. Use a machine with one. Without it, `kopt check` predicts "
+    "bottlenecks, and `kopt compare` verifies on --device cpu."
+)
 _CPU_CHOSEN = "The CPU device verifies but measures no latency. Choose a GPU with --device."
 _IDLE_SECONDS = 300.0
 _TIDY_SECONDS = 30.0

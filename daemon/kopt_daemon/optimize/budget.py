@@ -16,7 +16,7 @@ class Allowance:
         self._prices: ModelSettings = settings.llm
         self._deadline = time.monotonic() + (math.inf if self._budget.seconds is None else self._budget.seconds)
         if self._budget.cost is not None and self._prices.input_price is None and self._prices.output_price is None:
-            raise InputError("A cost budget needs the model's prices. Set its input and output price, or limit tokens.")
+            raise InputError("A cost budget needs prices. Set KOPT_INPUT_PRICE and KOPT_OUTPUT_PRICE, or limit tokens.")
 
     def seconds(self, wanted: float = math.inf) -> float:
         return max(min(wanted, self._deadline - time.monotonic()), 0.0)

@@ -43,11 +43,22 @@ async def compare(request: CompareRequest, job: Job) -> Outcome:
         outcome = early
     else:
         outcome = await _judge(await aim(prepared, request.shapes, device, job), edited.text, request.settings)
-    if outcome.rejected:
-        place = rf"(?:{re.escape(edited.path)}|(?<![\w./-]){re.escape(PurePath(edited.path).name)})(?=:\d)"
-        reason = re.sub(place, lambda _: PurePath(request.candidate.path).name, outcome.reason)
-        return outcome.model_copy(update={"reason": reason})
-    return outcome
+    return _under_its_own_name(outcome, request) if outcome.rejected else outcome
+
+
+def _under_its_own_name(outcome: Outcome, request: CompareRequest) -> Outcome:
+    """The candidate was built under the original's path. A check that did not run may speak of the original."""
+    path, name = request.source.path, PurePath(request.candidate.path).name
+    place = re.compile(rf"(?:{re.escape(path)}|(?<![\w./-]){re.escape(PurePath(path).name)})(?=:\d)")
+
+    def renamed(text: str) -> str:
+        return place.sub(lambda _: name, text)
+
+    checks = tuple(
+        check.model_copy(update={"detail": renamed(check.detail)}) if check.status == "failed" else check
+        for check in outcome.checks
+    )
+    return outcome.model_copy(update={"reason": renamed(outcome.reason), "checks": checks})
 
 
 async def review_edit(request: ReviewEditRequest, job: Job) -> EditReview:
