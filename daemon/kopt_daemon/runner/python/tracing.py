@@ -20,18 +20,29 @@ from kopt_daemon.runner.python.outputs import is_sparse, leaves
 
 _FLOATS = {torch.float16: Element.F16, torch.bfloat16: Element.BF16, torch.float32: Element.F32}
 _FLOATS[torch.float64] = Element.F64
-_CALLS = 2
-"""The first pays for starting the profiler, and may lose events."""
+_GPU_CALLS, _CPU_CALLS = 1, 5
+"""The quickest is kept: on the CPU, one interruption would decide the shares."""
 
 
 def trace(contestant: Contestant, file: str) -> Trace:
-    on_gpu, kinds = contestant.stage.device.type == "cuda", torch.profiler.ProfilerActivity
-    for _ in range(_CALLS):
-        result = None
-        with torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA] if on_gpu else [kinds.CPU]) as profiler:
-            with _marking_lines(file):
-                result = contestant.invoke()
-            contestant.stage.synchronize()
+    on_gpu = contestant.stage.device.type == "cuda"
+    _profile(contestant, file, on_gpu)  # It pays for starting the profiler, and may lose events.
+    calls = range(_GPU_CALLS if on_gpu else _CPU_CALLS)
+    traces = [_read(contestant, *_profile(contestant, file, on_gpu), on_gpu) for _ in calls]
+    return min(traces, key=lambda each: sum(kernel.total_us for kernel in each.kernels))
+
+
+def _profile(contestant: Contestant, file: str, on_gpu: bool) -> tuple[Any, Any]:
+    """The profiler, and the call's result."""
+    kinds = torch.profiler.ProfilerActivity
+    with torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA] if on_gpu else [kinds.CPU]) as profiler:
+        with _marking_lines(file):
+            result = contestant.invoke()
+        contestant.stage.synchronize()
+    return profiler, result
+
+
+def _read(contestant: Contestant, profiler: Any, result: Any, on_gpu: bool) -> Trace:
     with tempfile.TemporaryDirectory() as folder:
         profiler.export_chrome_trace(str(path := Path(folder, "trace.json")))
         events = json.loads(path.read_text("utf-8", "replace"), strict=False)["traceEvents"]
