@@ -115,3 +115,15 @@ def test_several_kernels_need_a_name_where_only_one_can_be_meant(kopt):
     file = kopt.write("a.cu", TRANSPOSE.read_text() + BROKEN)
     assert "--kernel" in kopt.error("compare", file, file)
     assert "transpose (line 3), broken" in kopt.error("optimize", file)
+
+
+@pytest.mark.parametrize("arguments", [("check", TRANSPOSE), ("plan", "gemm", "--profile", "h100"), ("list", "--json")])
+def test_a_reader_that_leaves_is_no_verdict(kopt, arguments):
+    process = kopt.start(*arguments)
+    process.stdout.close()
+    assert (process.stderr.read(), process.wait()) == ("", 141)
+
+
+def test_doctor_says_when_cxx_is_passed_over(kopt):
+    checks = {check["name"]: check["detail"] for check in kopt.json("doctor", env={"CXX": "absent"})["checks"]}
+    assert "CXX is passed over" in checks["C++"]

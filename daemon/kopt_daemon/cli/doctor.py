@@ -1,5 +1,8 @@
 """`kopt doctor`, `daemon` and `--version`."""
 
+import os
+import shlex
+import shutil
 from collections.abc import Awaitable, Callable
 from functools import partial
 from importlib import metadata
@@ -93,7 +96,9 @@ async def _tool(name: str, _session: Session) -> str:
 async def _host_compiler(_session: Session) -> str:
     from kopt_daemon.toolchain.host_compiler import find_compiler
 
-    return f"{' '.join(find_compiler().command)}, for the CPU device"
+    command, wanted = find_compiler().command, shlex.split(os.environ.get("CXX", ""))
+    note = "; CXX is passed over, as it names no GCC" if wanted and shutil.which(wanted[0]) != command[0] else ""
+    return f"{' '.join(command)}, for the CPU device{note}"
 
 
 async def _model(session: Session) -> str:

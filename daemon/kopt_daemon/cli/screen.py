@@ -16,10 +16,16 @@ _PIPED_WIDTH = 10_000
 _DIFF_STYLES = (("+++", "bold"), ("---", "bold"), ("@@", "cyan"), ("+", "green"), ("-", "red"))
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """rich would exit with 1, which means a wrong candidate."""
+        raise BrokenPipeError
+
+
 class Screen:
     def __init__(self, file: TextIO) -> None:
         self._file = file
-        self._console = Console(file=file, width=None if file.isatty() else _PIPED_WIDTH)
+        self._console = _Console(file=file, width=None if file.isatty() else _PIPED_WIDTH)
 
     def line(self, *pieces: Piece) -> None:
         self._console.print(Text.assemble(*map(_text, pieces)), soft_wrap=True)

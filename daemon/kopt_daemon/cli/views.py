@@ -59,7 +59,7 @@ def draw_analysis(screen: Screen, report: FileReport) -> None:
 
 def draw_timings(screen: Screen, report: FileReport) -> None:
     screen.table(
-        ["Kernel", "Shape", ">Median", ">Interval", ">Samples", "Parameters", "Notes"],
+        ["Kernel", "Shape", ">Median", ">Interval", ">Samples", "Launch", "Parameters", "Notes"],
         (
             [
                 kernel.name,
@@ -67,6 +67,7 @@ def draw_timings(screen: Screen, report: FileReport) -> None:
                 (format_latency(timing.median_us), "bold"),
                 " to ".join(map(format_latency, timing.interval_us)),
                 str(timing.samples),
+                kernel.launch.origin if kernel.launch else "",
                 format_parameters(timing.parameters),
                 "; ".join(timing.notes),
             ]
@@ -92,7 +93,7 @@ def draw_outcome(screen: Screen, outcome: Outcome) -> None:
                 format_latency(row.original.median_us),
                 format_latency(row.compiled.median_us) if row.compiled else "",
                 format_latency(row.candidate.median_us),
-                (format_change(row.speedup), "bold"),
+                ("none shown" if row.interval[0] < 1 < row.interval[1] else format_change(row.speedup), "bold"),
                 " to ".join(f"{bound:.2f}×" for bound in row.interval),
                 format_parameters(row.original.parameters),
                 format_parameters(row.candidate.parameters),

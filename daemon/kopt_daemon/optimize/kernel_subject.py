@@ -76,4 +76,4 @@ class KernelSubject:
             return f"Nothing faster found in {trials}."
         if self.trials.journal.run.sweep:
             return f"Checked in {trials}, but not timed, which takes a GPU."
-        return f"Nothing to offer after {trials}: with no GPU to time on, the tuner only removes predicted findings."
+        return f"Nothing to offer after {trials}: with no GPU, the tuner offers only a rewrite that cures a finding."

@@ -24,7 +24,8 @@ async def tune(trials: KernelTrials, memory: Memory, seconds: float) -> None:
     space = await asyncio.to_thread(Space, trials, original, original.builds[0].plan.tunables)
     if original.builds[0].plan.fixed_geometry:
         await journal.note(f"The tuner left the launch alone: {original.builds[0].plan.fixed_geometry}")
-    journal.report(Progress(message=f"Tuning {', '.join(knob.name for knob in space.knobs) or 'nothing'}"))
+    if space.knobs:
+        journal.report(Progress(message=f"Tuning {', '.join(knob.name for knob in space.knobs)}"))
     if trials.executor.facts.is_gpu:
         search = TimedSearch(trials, space, journal.versions[0], Origin("tuner", ""), seconds)
         await offer_best(trials, await search.run(memory.tuner_hints()), MARGIN)
