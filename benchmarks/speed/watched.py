@@ -1,6 +1,7 @@
 """The real daemon, run in this process so that each request and each call to a child is clocked, and its client."""
 
 import asyncio
+import gc
 import json
 import os
 import signal
@@ -102,6 +103,7 @@ async def watched_daemon() -> AsyncIterator[Tally]:
 
         return handle
 
+    gc.freeze()  # As the daemon's own process does.
     address = Address.of_this_build()
     lock, listener = address.try_lock(), socket.socket(socket.AF_UNIX)
     assert lock is not None, "the home is new"

@@ -41,7 +41,7 @@ async def test_each_combination_is_screened_once_and_the_best_goes_through_the_g
     executor = ScriptedExecutor(likes_wide_blocks)
     run = await sweep(store, executor)
     screened = sorted(values(text) for text, options in executor.judged if options.screening)
-    assert screened == [(64, 2), (128, 1), (128, 2), (256, 1), (256, 2)]
+    assert screened == [(64, 1), (64, 2), (128, 1), (128, 2), (256, 1), (256, 2)]
     assert [values(text) for text, options in executor.judged if not options.screening] == [(256, 1)]
     rows = run.sweep.combinations
     assert (len(rows), rows[0].params, rows[0].screening) == (6, {"BLOCK": "256", "kSteps": "1"}, False)
@@ -62,7 +62,8 @@ async def test_a_winner_that_fails_the_whole_gate_is_listed_as_wrong(store):
 async def test_flags_replace_annotated_values_and_narrow_the_space(store):
     executor = ScriptedExecutor(likes_wide_blocks)
     await sweep(store, executor, space={"BLOCK": ("32", "512")}, where=("BLOCK * kSteps <= 512",))
-    assert {values(text) for text, _ in executor.judged} == {(32, 1), (32, 2), (512, 1)}
+    assert executor.judged[0][0] == DECLARED
+    assert {values(text) for text, _ in executor.judged[1:]} == {(32, 1), (32, 2), (512, 1)}
 
 
 async def test_a_sweep_that_ran_out_of_time_says_so_and_can_be_resumed(store):

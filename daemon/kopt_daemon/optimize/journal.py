@@ -55,14 +55,16 @@ class Journal:
         await self.note(f"A trial has no verdict yet. {cause} `kopt resume {self.run.run_id}` tries it again.")
 
     async def keep(self, version: Version) -> None:
-        """Adds the next version, or replaces an earlier one."""
-        self.versions[version.number : version.number + 1] = [version]
+        self._hold(version)
         await self.store.save_version(self.run.run_id, version)
 
     async def record(self, version: Version) -> None:
         """Keeps a version that has just been judged, and reports its verdict."""
-        await self.keep(version)
-        await self.update()
+        self._hold(version)
+        self.run = self.run.model_copy(update={"trials": len(self.versions) - 1})
+        await self.store.save_record(
+            RunRecord(run=self.run, settings=self.settings, shapes=self.shapes, versions=(version,))
+        )
         if outcome := version.outcome:
             said = outcome.model_dump(include={"verdict", "speedup", "reason"})
             self.report(
@@ -80,6 +82,10 @@ class Journal:
         self.exchanges[exchange.name] = exchange
         await self.store.save_exchange(self.run.run_id, exchange)
         await self.update()
+
+    def _hold(self, version: Version) -> None:
+        """Adds the next version, or replaces an earlier one."""
+        self.versions[version.number : version.number + 1] = [version]
 
     def _usage(self) -> Usage:
         return Usage.total(exchange.usage for exchange in self.exchanges.values())

@@ -48,14 +48,22 @@ class KernelTrials(Trials[Prepared]):
                 built = await self.build(source)
         except TimeoutError:
             return None
+        if isinstance(built, Prepared) and not self._fits(built):
+            return None
+        identity = self._identity(built) if isinstance(built, Prepared) else ""
         async with self._device:
-            if time.monotonic() > deadline or (isinstance(built, Prepared) and not self._fits(built)):
+            if time.monotonic() > deadline:
                 return None
-            if isinstance(built, Prepared) and (twin := self._by_binary.get(self._identity(built))) is not None:
+            if (twin := self._by_binary.get(identity)) is not None:
                 return self.journal.versions[twin]
             version = await self._next_version(source, built, origin, screening=True)
         await self.journal.record(version)  # Meanwhile the next variant has the device.
         return version
+
+    async def study_original(self) -> None:
+        """Does what the first screening would have to, while the device waits for the first variant to compile."""
+        async with self._device:
+            await self.executor.judge(self.original, self.original, self._options(screening=True))
 
     async def _build(self, source: Source) -> Prepared | Outcome:
         built = await self._prepare(source)
@@ -103,23 +111,24 @@ class KernelTrials(Trials[Prepared]):
             return applied.builds[0].fingerprint if applied.builds else None
         return None
 
-    async def _judge(self, built: Prepared, screening: bool, sanitizer: bool = False) -> Outcome:
+    def _options(self, screening: bool, sanitizer: bool = False) -> GateOptions:
         settings = self.journal.settings
-        options = GateOptions(
+        return GateOptions(
             shapes=self.journal.shapes,
             epsilon=settings.epsilon,
             aggregator=settings.aggregator,
             sanitizer=sanitizer,
             screening=screening,
         )
+
+    async def _judge(self, built: Prepared, screening: bool, sanitizer: bool = False) -> Outcome:
         try:
-            return await self.executor.judge(self.original, built, options)
+            return await self.executor.judge(self.original, built, self._options(screening, sanitizer))
         except KilledError:
             raise
         except (InputError, UnavailableError) as error:
             # Raises again if the trouble is the device's or the original's, which ends the run.
-            plain = options.model_copy(update={"sanitizer": False, "screening": True})
-            await self.executor.judge(self.original, self.original, plain)
+            await self.executor.judge(self.original, self.original, self._options(screening=True))
             return Outcome(verdict="invalid", reason=f"It could not be run here: {error}")
 
     def _fits(self, built: Prepared) -> bool:

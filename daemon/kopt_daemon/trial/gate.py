@@ -70,7 +70,7 @@ class Trial:
     async def _verify(self, verifier: Verifier) -> None:
         cases = verifier.study.cases[: _SCREENING_CASES if self._options.screening else None]
         try:
-            await verifier.check_all(list(map(reseeded, cases)))
+            await verifier.check_all(map(reseeded, cases))
             if not self._options.screening:
                 await verifier.check_overflow()
         except WrongError as wrong:

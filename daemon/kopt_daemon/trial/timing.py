@@ -1,6 +1,7 @@
 """Samples latencies until they are tight enough."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 
 from kopt_daemon.analysis.sampling import MIN_ROUNDS, estimate, more_rounds, speedup
 from kopt_daemon.model.launch import Geometry, Launch
@@ -8,6 +9,7 @@ from kopt_daemon.model.outcome import ShapeComparison, Timing
 from kopt_daemon.model.shape import format_shape
 from kopt_daemon.model.wording import format_latency
 from kopt_daemon.runner.backend import KernelFaultError
+from kopt_daemon.runner.messages import Comparison
 from kopt_daemon.runner.workbench import Workbench
 from kopt_daemon.trial.rig import Rig
 from kopt_daemon.trial.scout import ORIGINAL_SECONDS
@@ -27,17 +29,19 @@ class Timer:
         geometries: dict[str, Geometry],
         rule: Callable[[Series], int],
         deadline: float,
-        after_batch: Callable[[], Awaitable[None]] | None = None,
+        check_outputs: Callable[[Comparison], Awaitable[object]] | None = None,
     ) -> tuple[Series, list[Timing]]:
         series: list[list[float]] = [[] for _ in geometries]
         notes: dict[str, None] = {}
         while rounds := rule(series):
+            if check_outputs:
+                self._rig.foresee([(Workbench.sample, (geometries, rounds)), (Workbench.compare, ())])
             samples = await self._rig.call(deadline * min(rounds, MIN_ROUNDS), Workbench.sample, geometries, rounds)
             for taken, new in zip(series, samples.microseconds, strict=True):
                 taken += new
             notes |= dict.fromkeys(samples.notes)
-            if after_batch:
-                await after_batch()
+            if check_outputs:
+                await check_outputs(await self._rig.call(ORIGINAL_SECONDS, Workbench.compare))
         return series, [self._timing(launch, taken, tuple(notes)) for taken in series]
 
     def _timing(self, launch: Launch, samples: Sequence[float], notes: tuple[str, ...]) -> Timing:
@@ -55,12 +59,7 @@ class Timer:
         self, verifier: Verifier, verified: Verified, others: dict[str, Geometry], rule: Callable[[Series], int]
     ) -> tuple[Series, list[Timing]]:
         case, geometries = verified.case, others | {"candidate": verified.geometry}
-
-        async def check_outputs() -> None:
-            await verifier.settle(
-                case, await self._rig.call(ORIGINAL_SECONDS, Workbench.compare), "while being timed, "
-            )
-
+        check_outputs = partial(verifier.settle, case, when="while being timed, ")
         try:
             return await self._sample(case.launch, geometries, rule, verified.deadline, check_outputs)
         except KernelFaultError as fault:

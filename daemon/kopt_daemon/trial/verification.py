@@ -4,7 +4,7 @@ import asyncio
 import math
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from kopt_daemon.model.build import Build
@@ -75,10 +75,11 @@ class Verifier:
             raise WrongError.at(case, f"{asked}, and this launch may have {self._shared_limit}")
         return geometry
 
-    async def check_all(self, cases: Sequence[Case]) -> None:
+    async def check_all(self, cases: Iterable[Case]) -> None:
         self.rig.use_candidate(self.candidate.runnable)
-        for index, case in enumerate(cases):
-            if await self.check(case, cases[index + 1 : index + _MOST_AHEAD]) is None:
+        listed = list(cases)
+        for index, case in enumerate(listed):
+            if await self.check(case, listed[index + 1 : index + _MOST_AHEAD]) is None:
                 self.skipped += 1
 
     async def check_overflow(self) -> None:
