@@ -59,7 +59,7 @@ async def _kopt(plan: Plan, figures: Figures) -> tuple[float, bool]:
             figures.add(f"{row['candidate']} ({steps}; the original's first: {seconds[0]:.2f})", medians[-1], "s")
     count = len(rows) * plan.repeats
     rest = {
-        "the command's own process: imports, connection, output": (whole - spent.total(REQUEST)) / count,
+        "the command's own process, before and after its request": (whole - spent.total(REQUEST)) / count,
         "the daemon's own work": (spent.total(REQUEST) - spent.total(RUNNER) - spent.total(WORKER)) / count,
     }
     figures.profile("the mean command", spent.profile(RUNNER, WORKER, over=count) | rest)

@@ -162,7 +162,10 @@ async def test_inputs_are_fresh_even_if_their_maker_ignores_the_seed(executor, t
         def get_inputs(N):
             return torch.linspace(0, 1, N)
     """
-    assert "new contents" in (await judge_functions(executor, tmp_path, text)).reason
+    outcome = await judge_functions(executor, tmp_path, text)
+    assert outcome.verdict == "wrong"
+    # On a GPU, its fifth call is the one whose inputs arrive late.
+    assert ("arrive late" if executor.facts.is_gpu else "new contents") in outcome.reason
 
 
 @pytest.mark.parametrize(
