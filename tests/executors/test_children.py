@@ -129,3 +129,15 @@ async def test_a_cancelled_batch_is_read_to_its_end_or_killed(child, monkeypatch
     await asyncio.gather(waiting, return_exceptions=True)
     assert (child.alive, child.is_ahead) == (survives, False)
     assert not survives or await child.call(abs, -3, seconds=60) == 3
+
+
+@pytest.mark.parametrize("fatal", [False, True])
+async def test_a_fatal_fault_ends_the_child_even_if_its_call_was_cancelled(child, monkeypatch, fatal):
+    monkeypatch.setattr("kopt_daemon.runner.child._GRACE_SECONDS", 30)
+    fault = f"from kopt_daemon.runner.backend import KernelFaultError; raise KernelFaultError('', fatal={fatal})"
+    child.send_ahead(Batch([(time.sleep, (0.1,)), (exec, (fault, {}))], bool))
+    waiting = asyncio.create_task(child.call(time.sleep, 0.1, seconds=60))
+    await asyncio.sleep(0)
+    waiting.cancel()
+    await asyncio.gather(waiting, return_exceptions=True)
+    assert child.alive is not fatal

@@ -142,10 +142,11 @@ class Child:
         return result
 
     async def _read_to_the_end(self, exchange: asyncio.Future[_Reply | None]) -> _Reply | None:
+        """None if the child is of no more use. No caller is left to see a fatal fault, which would meet the next."""
         reply = await exchange
         while reply and self._unread:
             reply = await self._exchange(b"")
-        return reply
+        return None if reply and isinstance(reply[1], KernelFaultError) and reply[1].fatal else reply
 
     async def _exchange(self, request: bytes) -> _Reply | None:
         requests, replies = self._process.stdin, self._process.stdout
