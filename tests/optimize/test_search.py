@@ -7,14 +7,17 @@ import pytest
 
 from kopt_daemon.llm.base import Reply, ReplyPendingError
 from kopt_daemon.llm.folders import Manual
+from kopt_daemon.model.device import CPU
 from kopt_daemon.model.errors import InputError, KilledError, UnavailableError
 from kopt_daemon.model.finding import Finding
 from kopt_daemon.model.settings import Budget, ModelSettings, Settings
+from kopt_daemon.model.shape import WeightedShape
 from kopt_daemon.optimize.journal import gain
 from kopt_daemon.optimize.methods import catalogue, rank_methods
 from kopt_daemon.optimize.search import optimize, resume
 from kopt_daemon.optimize.traits import TRAITS
 from kopt_daemon.store.knowledge import Knowledge
+from kopt_daemon.trial.shapes import typical_launch
 from tests.optimize.scripted import GPU, ScriptedExecutor, ScriptedModel, prepared
 
 TUNABLE = """\
@@ -252,6 +255,17 @@ async def test_a_run_that_moves_to_another_gpu_is_judged_again(store):
     other = ScriptedExecutor(lambda *_: 0.5, GPU.model_copy(update={"name": "Another GPU"}))
     run = await resume(run.run_id, Settings(budget=Budget(rounds=1)), other, store, model, lambda _: None)
     assert (run.verdict, run.patch, run.device.name) == ("same", None, "Another GPU")
+
+
+@pytest.mark.parametrize(("given", "timed"), [(None, 4096), (777, 777)])
+async def test_a_gpu_chooses_again_a_shape_that_the_cpu_device_chose(store, given, timed):
+    original, settings = prepared(TUNABLE), Settings()
+    shape = {"n": given} if given else typical_launch(original.builds[0], CPU).shape
+    cpu, gpu = ScriptedExecutor(facts=CPU), ScriptedExecutor()
+    run = await optimize(original, (WeightedShape(shape=shape),), settings, cpu, store, None, lambda _: None)
+    await resume(run.run_id, settings, gpu, store, None, lambda _: None)
+    assert {options.shapes[0].shape["n"] for _, options in gpu.judged} == {timed}
+    assert (await store.load_run(run.run_id)).shapes[0].shape == {"n": timed}
 
 
 async def test_an_untimed_proposal_does_not_replace_a_timed_offer(store):

@@ -4,7 +4,7 @@ import asyncio
 
 from kopt_daemon.executors.base import Executor
 from kopt_daemon.llm.base import Provider
-from kopt_daemon.model.build import Prepared
+from kopt_daemon.model.build import Build, Prepared
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.events import Report
 from kopt_daemon.model.records import RunRecord
@@ -20,6 +20,7 @@ from kopt_daemon.optimize.tuner.sweep import settle_sweep
 from kopt_daemon.source.kernels import select_kernels
 from kopt_daemon.store.store import Store
 from kopt_daemon.trial.binding import bind
+from kopt_daemon.trial.shapes import typical_launch
 
 
 async def optimize(
@@ -64,8 +65,18 @@ async def resume(
     kernel = select_kernels(source, run.kernel, run.line, settings.project)[0]
     original = await executor.prepare(source, kernel, settings.project)
     _require_launch(original)
+    if executor.facts.is_gpu and await asyncio.to_thread(_cpu_chose_the_shapes, record, original.builds[0]):
+        record = record.model_copy(update={"shapes": await executor.choose_shapes(original)})
     journal = await reopen(record, settings, executor.facts, store, report)
     return await conduct(KernelSubject(KernelTrials(original, executor, journal)), provider, allowance)
+
+
+def _cpu_chose_the_shapes(record: RunRecord, build: Build) -> bool:
+    """The CPU device goes by size alone, and knows neither a GPU's memory nor its speed."""
+    if record.run.device.is_gpu or build.plan.shapes:
+        return False
+    launch = typical_launch(build, record.run.device)
+    return all(launch and timed.shape == launch.shape for timed in record.shapes)
 
 
 def _require_launch(original: Prepared) -> None:
