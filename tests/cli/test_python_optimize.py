@@ -110,6 +110,14 @@ def test_a_folder_is_scored_over_all_its_problems_and_resumed(kopt):
     assert [each["run_id"] for each in again["problems"]] == [each["run_id"] for each in first["problems"]]
 
 
+def test_problems_of_one_name_get_replies_of_their_own(kopt):
+    for name in ("old/twin", "new/twin", "a-b", "a_b", "lone"):
+        kopt.write(f"twins/{name}.py", DIAGONAL)
+    kopt("optimize", "twins", *QUICK, "--llm", "manual:replies", "--for-gpu", "H100")
+    asked = sorted(path.name.removesuffix(".r1.p1.prompt.md") for path in (kopt.folder / "replies").iterdir())
+    assert asked == ["a_b", "a_b_2", "lone", "new_twin", "old_twin"]
+
+
 def test_a_profile_on_the_cpu_puts_each_operator_on_its_line(kopt):
     found = kopt.json("profile", kopt.write("diagonal.py", DIAGONAL), "--device", "cpu")
     assert {(each["name"], each["line"]) for each in found["kernels"]} == {("aten::diag", 5), ("aten::matmul", 6)}

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -22,7 +24,7 @@ from kopt_daemon.model.records import RunRecord
 from kopt_daemon.model.run import Commission, Run, Suite
 from kopt_daemon.model.settings import Settings
 from kopt_daemon.model.suite import ProblemResult, fast_p, median_speedup, result_of
-from kopt_daemon.model.wording import counted, format_latency
+from kopt_daemon.model.wording import as_word, counted, format_latency
 from kopt_daemon.service.protocol import ListRunsRequest, LoadRunRequest, PythonOptimizeRequest, ResumeRequest
 from kopt_daemon.source.python_targets import is_problem, read_problem
 from kopt_daemon.source.target_names import TASK_FILE
@@ -67,6 +69,20 @@ def find_problems(folder: Path, output: Path) -> list[Path]:
     return sorted(found, key=lambda path: (path.parent, path.name.partition("_")[0].zfill(8), path.name))
 
 
+def _distinct_names(folder: Path, paths: list[Path]) -> dict[Path, str]:
+    """Replay files go by a problem's name, so those that share one are named by their path in the folder."""
+    names = {path: path.name if path.is_dir() else path.stem for path in paths}
+    uses = Counter(map(as_word, names.values()))
+    taken = {word for word, count in uses.items() if count == 1}
+    for path, name in names.items():
+        if uses[as_word(name)] > 1:
+            longer = as_word(str(path.relative_to(folder).with_name(name)))
+            choices = itertools.chain([longer], (f"{longer}_{number}" for number in itertools.count(2)))
+            names[path] = next(each for each in choices if each not in taken)
+            taken.add(names[path])
+    return names
+
+
 def _claims_to_be_a_problem(path: Path) -> bool:
     """One that is broken still counts, or the score would flatter."""
     try:
@@ -99,12 +115,12 @@ class _Batch:
             () if getattr(self.session.options, "fresh", False) else (await self.session.call(ListRunsRequest())).runs
         )
         latest = {run.file: run for run in reversed(runs) if run.suite and run.suite.folder == self.suite.folder}
-        room = asyncio.Semaphore(self.session.options.jobs)
+        names, room = _distinct_names(folder, paths), asyncio.Semaphore(self.session.options.jobs)
 
         async def attempt(path: Path) -> ProblemResult:
             async with room:
                 try:
-                    return await self._solve(path, latest.get(str(path)))
+                    return await self._solve(path, names[path], latest.get(str(path)))
                 except KoptError as error:
                     self.errors.append(error)
                     return ProblemResult(file=str(path), reason=str(error))
@@ -123,13 +139,14 @@ class _Batch:
         }
         return Answer(data, partial(_draw, folder=folder, results=results))
 
-    async def _solve(self, path: Path, earlier: Run | None) -> ProblemResult:
+    async def _solve(self, path: Path, name: str, earlier: Run | None) -> ProblemResult:
         report = self.session.report
         session = replace(
-            self.session, report=lambda event: report(Progress(message=f"{path.stem}: {describe_event(event)}"))
+            self.session, report=lambda event: report(Progress(message=f"{name}: {describe_event(event)}"))
         )
         output = Path(self.suite.output, path.relative_to(self.suite.folder).parent, f"{path.stem}_new.py")
-        target = PythonTarget(problem=read_problem(str(path)), options=self.gate, output=str(output), gpu=self.gpu)
+        problem = read_problem(str(path)).model_copy(update={"name": name})
+        target = PythonTarget(problem=problem, options=self.gate, output=str(output), gpu=self.gpu)
         record = earlier and await session.call(LoadRunRequest(run=earlier.run_id))
         fields: dict[str, Any] = {"settings": self.settings, "api_key": self.key}
         if not (record and self._continues(record, target)):

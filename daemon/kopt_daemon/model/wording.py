@@ -1,5 +1,12 @@
 """Wording that every layer's messages share."""
 
+import re
+
+
+def as_word(name: str) -> str:
+    """Fit to start a file's name."""
+    return re.sub(r"\W", "_", name)
+
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,13 +1,12 @@
 """The model loop: each round asks for several proposals on the best versions so far, until there is reason to stop."""
 
-import re
 from collections.abc import Iterator
 
 from kopt_daemon.executors.together import together
 from kopt_daemon.llm.prompts import render
 from kopt_daemon.model.events import Progress
 from kopt_daemon.model.run import Exchange, Version
-from kopt_daemon.model.wording import counted
+from kopt_daemon.model.wording import as_word, counted
 from kopt_daemon.optimize.journal import gain
 from kopt_daemon.optimize.memory import Memory
 from kopt_daemon.optimize.proposals import Proposer
@@ -77,7 +76,7 @@ class Rounds:
             for briefing, share in zip(briefings, shares, strict=False)
             for _, draft in zip(range(share), self._untried(briefing), strict=False)
         ]
-        kernel = re.sub(r"\W", "_", self._journal.run.kernel)
+        kernel = as_word(self._journal.run.kernel)
         return [
             Exchange(name=f"{kernel}.r{number}.p{index}", round=number, parent=parent, method=method, prompt=prompt)
             for index, (parent, method, prompt) in enumerate(drafts, start=1)
