@@ -127,3 +127,14 @@ def test_a_reader_that_leaves_is_no_verdict(kopt, arguments):
 def test_doctor_says_when_cxx_is_passed_over(kopt):
     checks = {check["name"]: check["detail"] for check in kopt.json("doctor", env={"CXX": "absent"})["checks"]}
     assert "CXX is passed over" in checks["C++"]
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_name(kopt):
+    kopt.example("scale.cu").rename(kopt.folder / "~draft.cu")
+    assert "no latency" in kopt.error("profile", "~draft.cu", "-I~nobody-here", "--device", "cpu", status=3)
+    assert "Cannot read" in kopt.error("optimize", "~missing.cu")
+
+
+def test_words_that_are_no_text_are_bad_input(kopt):
+    assert "not text" in kopt.error("optimize", kopt.example("scale.cu"), "--device", "cpu", "--task", "caf\udce9")
+    assert "not text" in kopt.error("history", kopt.example("scale.cu"), "--kernel", "\udcff")

@@ -4,6 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.home import expanded
 from kopt_daemon.service.framing import Json
 from kopt_daemon.service.setting_layers import Layers
 from kopt_daemon.service.settings_data import settings_data
@@ -20,7 +21,7 @@ _PYTHON_FLAGS = {
 
 def plain_path(path: str | Path) -> Path:
     """Absolute and free of `..`, so that a file has one name in the store."""
-    absolute = Path(path).expanduser().absolute()
+    absolute = expanded(path).absolute()
     return absolute.parent.resolve() / absolute.name if ".." in absolute.parts else absolute
 
 
@@ -35,7 +36,7 @@ def settings_for(
     options: Namespace, folder: Path, overrides: dict[str, object] | None = None
 ) -> tuple[Json, str | None]:
     settings, key = settings_data(Layers(setting_flags(options) | (overrides or {}), folder.absolute(), Path.cwd()))
-    includes = (f"-I{Path(each).expanduser().absolute()}" for each in getattr(options, "includes", None) or ())
+    includes = (f"-I{expanded(each).absolute()}" for each in getattr(options, "includes", None) or ())
     defines = (f"-D{each}" for each in getattr(options, "defines", None) or ())
     settings["project"]["flags"] += (*includes, *defines)
     return settings, key

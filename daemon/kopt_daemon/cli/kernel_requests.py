@@ -3,10 +3,10 @@
 import re
 from argparse import Namespace
 from collections.abc import Callable
-from pathlib import Path
 
 from kopt_daemon.cli.inputs import kernel_fields, named_files, plain_path, refuse_output, takes_as_python
 from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.home import expanded
 from kopt_daemon.service.framing import Json
 from kopt_daemon.source.decoding import source_data
 from kopt_daemon.source.target_names import is_python_target
@@ -52,7 +52,7 @@ def _compare(options: Namespace) -> Json | None:
 
 
 def is_suite(options: Namespace) -> bool:
-    return Path(options.file).expanduser().is_dir() and not is_python_target(options.file)
+    return expanded(options.file).is_dir() and not is_python_target(options.file)
 
 
 def _optimize(options: Namespace) -> Json | None:

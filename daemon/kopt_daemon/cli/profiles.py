@@ -10,7 +10,7 @@ from kopt_daemon.analysis.ledger import Profile, Workload, block_capacities
 from kopt_daemon.analysis.occupancy import architecture_names
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.expression import evaluate, names_in
-from kopt_daemon.model.home import state_folder
+from kopt_daemon.model.home import expanded, state_folder
 from kopt_daemon.service.protocol import describe_invalid
 from kopt_daemon.source.structured import read_fields
 
@@ -21,7 +21,7 @@ GEMM_DIMENSIONS = ("M", "N", "K")
 
 def load_profile(name: str) -> Profile:
     if Path(name).suffix or "/" in name:
-        return _read(Path(name).expanduser())
+        return _read(expanded(name))
     own = state_folder("profiles")
     files = {path.stem.lower(): path for folder in (_BUILT_IN, own) for path in sorted(folder.glob("*.toml"))}
     files = {stem: path for stem, path in files.items() if path != _NVIDIA}

@@ -12,6 +12,7 @@ from kopt_daemon.cli.command import open_source
 from kopt_daemon.cli.inputs import plain_path
 from kopt_daemon.model.element import Element
 from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.home import expanded
 from kopt_daemon.model.task import DEFAULT_DTYPE, Reference, Task, parse_dtype, reference_beside
 from kopt_daemon.source.decoding import read_text
 from kopt_daemon.source.shapes import check_spelling
@@ -47,7 +48,7 @@ class _Spec:
     def path(self, field: str) -> str | None:
         """Relative to the spec, which may have been written on Windows."""
         text = self.text(field).replace("\\", "/")
-        return str(self._path.parent / Path(text).expanduser()) if text else None
+        return str(self._path.parent / expanded(text)) if text else None
 
     def constraints(self) -> tuple[str, ...]:
         given = self._fields.get("constraints") or []

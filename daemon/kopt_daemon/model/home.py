@@ -4,9 +4,14 @@ import os
 from pathlib import Path
 
 
+def expanded(path: str | Path) -> Path:
+    """As a shell reads `~`. `Path.expanduser` raises for a name such as `~draft.cu`."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def home_path() -> Path:
     default = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "kopt"
-    return Path(os.environ.get("KOPT_HOME") or default).expanduser().absolute()
+    return expanded(os.environ.get("KOPT_HOME") or default).absolute()
 
 
 def state_folder(*parts: str) -> Path:

@@ -118,6 +118,7 @@ class Server:
             error.args = (_without_key(str(error), request),)
             raise
         except Exception as error:
+            _require_text(request)
             _log.error("%s failed\n%s", request.method, _without_key(traceback.format_exc(), request))
             raise UnavailableError(
                 f"kopt failed on its own account ({_without_key(repr(error), request)[:300]}). "
@@ -142,6 +143,14 @@ def _parse(method: str, params: Json) -> Request[Any]:
         return _REQUESTS[method].model_validate(params)
     except ValidationError as error:
         raise InputError(f"The {method} request is not valid: {describe_invalid(error)}.") from None
+
+
+def _require_text(request: Request[Any]) -> None:
+    """Bytes in another encoding than the locale's pass for a string until they are stored."""
+    try:
+        request.model_dump_json()
+    except ValueError:
+        raise InputError("An argument or a setting is not text in this locale. Type it again, or set LANG.") from None
 
 
 def _without_key(text: str, request: Request[Any]) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.home import expanded
 
 SETTING_NAMES = re.compile(
     r"(OPENAI|ANTHROPIC)_(API_KEY|MODEL|BASE_URL)|KOPT_\w+|LLM_PROVIDER|GPU_IDS|ACCEPT_EPSILON|MAX_ITERATIONS"
@@ -38,7 +39,7 @@ class Layers:
         return self.source(name).values.get(name)
 
     def path(self, name: str, text: str) -> str:
-        return os.path.normpath((self.source(name).base / os.path.expanduser(text)).absolute())  # noqa: PTH111
+        return os.path.normpath((self.source(name).base / expanded(text)).absolute())
 
     def choice(self, name: str, choices: tuple[str, ...]) -> str | None:
         if (text := self.text(name)) is None:

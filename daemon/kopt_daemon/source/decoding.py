@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.home import expanded
 
 MAX_SOURCE_BYTES = 16_000_000
 
@@ -19,7 +20,7 @@ _BYTE_ORDER_MARKS = (
 
 def source_data(path: str | Path) -> dict[str, str]:
     """A `Source` as plain data."""
-    file = Path(path).expanduser().absolute()
+    file = expanded(path).absolute()
     if (shown := str(file).encode(errors="replace").decode()) != str(file):
         raise InputError(f"The path {shown} is not text in this locale. Rename the file or its folder, or set LANG.")
     return {"path": str(file), "text": read_text(file)}

@@ -3,13 +3,15 @@
 import re
 from pathlib import Path
 
+from kopt_daemon.model.home import expanded
+
 TASK_FILE = "task.yml"
 
 
 def split_target(text: str) -> tuple[Path, str | None]:
     """The path, and the function of `file.py:function`."""
     named = re.fullmatch(r"(.*\.py):([^/]*)", text, re.DOTALL)
-    path = Path(named[1] if named else text).expanduser().absolute()
+    path = expanded(named[1] if named else text).absolute()
     return path.parent.resolve() / path.name if path.name != ".." else path.resolve(), named[2] if named else None
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from subprocess import DEVNULL, PIPE, STDOUT
 
 from kopt_daemon.model.errors import KilledError
-from kopt_daemon.model.home import child_environment
+from kopt_daemon.model.home import child_environment, expanded
 
 # Leads the tool's process group, and kills it when its stdin closes, as it does when kopt dies. A parent-death
 # signal would not do: it reaches one process, and ncu is a shell script that starts a launcher that starts the target.
@@ -84,5 +84,5 @@ def _environment() -> dict[str, str]:
     environment = child_environment()
     for name in {"PYTHONPATH", "KOPT_HOME"} & {name for name, value in environment.items() if value}:
         paths = environment[name].split(os.pathsep)
-        environment[name] = os.pathsep.join(str(Path(path).expanduser().absolute()) for path in paths)
+        environment[name] = os.pathsep.join(str(expanded(path).absolute()) for path in paths)
     return environment
