@@ -249,6 +249,19 @@ async def test_a_cancelled_run_resumes_without_paying_again(store):
     assert (run.status, run.speedup, run.trials, run.usage.input_tokens) == ("done", 3.0, 2, 2000)
 
 
+async def test_a_cancelled_run_keeps_every_trial_that_it_counts(store):
+    def cancel_at_the_third(_text, _options):
+        if len(executor.judged) == 3:
+            asyncio.get_running_loop().call_soon(searching.cancel)
+        return 1.0
+
+    executor = ScriptedExecutor(cancel_at_the_third)
+    searching = asyncio.create_task(search(store, TUNABLE, executor))
+    await asyncio.gather(searching, return_exceptions=True)
+    (run,) = await store.runs()
+    assert (run.status, len(await store.versions(run.run_id))) == ("cancelled", run.trials + 1)
+
+
 async def test_a_run_that_moves_to_another_gpu_is_judged_again(store):
     model = ScriptedModel({"r1.p1": proposal("speed_2")})
     run = await search(store, model=model, rounds=1, proposals=1)

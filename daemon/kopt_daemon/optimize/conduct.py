@@ -63,7 +63,7 @@ async def conduct(subject: Subject, provider: Provider | None, allowance: Allowa
     try:
         stop = await _search(subject, asker, allowance)
     except asyncio.CancelledError:
-        await asyncio.shield(journal.update(status="cancelled", reason=f"Cancelled. {_how_to_resume(journal.run)}"))
+        await journal.update(status="cancelled", reason=f"Cancelled. {_how_to_resume(journal.run)}")
         raise
     except Exception as error:
         reason = str(error) if isinstance(error, KoptError) else f"kopt failed: {error!r}"

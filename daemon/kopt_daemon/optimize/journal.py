@@ -1,5 +1,7 @@
 """A run's state. Each change is stored before it is reported, so a run survives being killed at any point."""
 
+import asyncio
+
 from kopt_daemon.model.errors import KilledError
 from kopt_daemon.model.events import Offered, Report, Tried
 from kopt_daemon.model.records import RunRecord
@@ -17,6 +19,8 @@ def gain(version: Version) -> float:
 
 
 class Journal:
+    """Every write is shielded, so they keep their order, and a cancellation loses nothing that the run counts."""
+
     def __init__(self, record: RunRecord, store: Store, report: Report) -> None:
         self.run = record.run
         self.settings = record.settings
@@ -44,7 +48,7 @@ class Journal:
 
     async def update(self, **fields: object) -> None:
         self.run = self.run.model_copy(update={**fields, "trials": len(self.versions) - 1, "usage": self._usage()})
-        await self.store.save_run(self.run, self.settings, self.shapes)
+        await asyncio.shield(self.store.save_run(self.run, self.settings, self.shapes))
 
     async def note(self, text: str) -> None:
         if text not in self.run.notes:
@@ -56,15 +60,14 @@ class Journal:
 
     async def keep(self, version: Version) -> None:
         self._hold(version)
-        await self.store.save_version(self.run.run_id, version)
+        await asyncio.shield(self.store.save_version(self.run.run_id, version))
 
     async def record(self, version: Version) -> None:
         """Keeps a version that has just been judged, and reports its verdict."""
         self._hold(version)
         self.run = self.run.model_copy(update={"trials": len(self.versions) - 1})
-        await self.store.save_record(
-            RunRecord(run=self.run, settings=self.settings, shapes=self.shapes, versions=(version,))
-        )
+        record = RunRecord(run=self.run, settings=self.settings, shapes=self.shapes, versions=(version,))
+        await asyncio.shield(self.store.save_record(record))
         if outcome := version.outcome:
             said = outcome.model_dump(include={"verdict", "speedup", "reason"})
             self.report(
@@ -80,7 +83,7 @@ class Journal:
 
     async def exchange(self, exchange: Exchange) -> None:
         self.exchanges[exchange.name] = exchange
-        await self.store.save_exchange(self.run.run_id, exchange)
+        await asyncio.shield(self.store.save_exchange(self.run.run_id, exchange))
         await self.update()
 
     def _hold(self, version: Version) -> None:
