@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from kopt_daemon.model.errors import InputError
+from kopt_daemon.model.errors import InputError, KilledError
 from kopt_daemon.model.run import Commission
 from kopt_daemon.model.settings import Budget, Settings
 from kopt_daemon.model.sweep import Sweep
@@ -64,6 +64,15 @@ async def test_flags_replace_annotated_values_and_narrow_the_space(store):
     await sweep(store, executor, space={"BLOCK": ("32", "512")}, where=("BLOCK * kSteps <= 512",))
     assert executor.judged[0][0] == DECLARED
     assert {values(text) for text, _ in executor.judged[1:]} == {(32, 1), (32, 2), (512, 1)}
+
+
+async def test_a_kill_while_the_original_is_studied_costs_nothing(store):
+    def script(text, options):
+        if text == DECLARED:
+            raise KilledError("killed")
+        return likes_wide_blocks(text, options)
+
+    assert values((await sweep(store, ScriptedExecutor(script))).offer.changes[0].after) == (256, 1)
 
 
 async def test_a_sweep_that_ran_out_of_time_says_so_and_can_be_resumed(store):

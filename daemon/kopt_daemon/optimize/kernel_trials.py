@@ -63,7 +63,8 @@ class KernelTrials(Trials[Prepared]):
     async def study_original(self) -> None:
         """Does what the first screening would have to, while the device waits for the first variant to compile."""
         async with self._device:
-            await self.executor.judge(self.original, self.original, self._options(screening=True))
+            with suppress(KilledError):  # Then the first screening does it.
+                await self.executor.judge(self.original, self.original, self._options(screening=True))
 
     async def _build(self, source: Source) -> Prepared | Outcome:
         built = await self._prepare(source)

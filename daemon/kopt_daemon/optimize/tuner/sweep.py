@@ -77,7 +77,7 @@ async def run_sweep(trials: KernelTrials, sweep: Sweep, seconds: float) -> str:
             return version or (_OUT_OF_TIME if time.monotonic() > deadline else await _why_unfit(trials, source))
 
     journal.report(Progress(message=f"Sweeping {counted(len(every), 'combination')} of {', '.join(sweep.space)}"))
-    warming = [trials.study_original()] if trials.executor.facts.is_gpu else []
+    warming = [trials.study_original()] if trials.executor.facts.is_gpu and seconds > 0 else []
     results = [each for each in await together([*warming, *map(screen, every)]) if each is not None]
     screened = {each.number: each for each in results if isinstance(each, Version)}
     if trials.executor.facts.is_gpu:
