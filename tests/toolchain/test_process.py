@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from kopt_daemon.model.errors import KilledError
-from kopt_daemon.toolchain.process import find_tool, raise_if_killed, run_tool
+from kopt_daemon.toolchain.process import find_tool, raise_if_killed, run_compiler, run_tool
 
 
 def with_grandchild(folder):
@@ -43,6 +43,13 @@ async def test_time_out_ends_grandchildren(tmp_path):
     command, pid = with_grandchild(tmp_path)
     with pytest.raises(TimeoutError):
         await run_tool(command, 2)
+    await until(lambda: has_ended(pid))
+
+
+async def test_a_compilers_time_out_ends_grandchildren(tmp_path):
+    command, pid = with_grandchild(tmp_path)
+    with pytest.raises(TimeoutError):
+        run_compiler(command, 2)
     await until(lambda: has_ended(pid))
 
 

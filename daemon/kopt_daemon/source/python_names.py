@@ -54,6 +54,13 @@ def assigned_names(tree: ast.Module) -> list[str]:
 def parameters(tree: ast.Module, function: str) -> tuple[list[str], list[str]]:
     """A function's required parameters, and all of them, with `**` if it takes any keyword."""
     found = [each.args for each in tree.body if isinstance(each, ast.FunctionDef) and each.name == function]
+    found += [
+        each.value.args
+        for each in tree.body
+        if isinstance(each, (ast.Assign, ast.AnnAssign))
+        and isinstance(each.value, ast.Lambda)
+        and function in top_level_names(each)
+    ]
     if not found:
         return [], ["**"]
     declared = found[-1]

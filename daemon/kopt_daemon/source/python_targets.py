@@ -110,13 +110,14 @@ def _function(source: Source, name: str, shapes: str | None, inputs: str | None)
         constants = not known
         cases = _cases(shapes, known or assigned_names(tree), required)
     else:
-        if inputs is None and not named_dimensions(shapes or ""):
+        wanted = parameters(tree, name)[0]
+        if inputs is None and not (wanted and named_dimensions(shapes or "")):
             raise InputError(
                 f"kopt cannot tell what `{name}` takes. Add --inputs 'f16[M,K], f16[K,N]' --shapes M=512,N=512,K=512, "
                 f"or define get_inputs() in {PurePath(source.path).name}."
             )
         if inputs is None:
-            sizes, wanted = named_dimensions(shapes or ""), parameters(tree, name)[0]
+            sizes = named_dimensions(shapes or "")
             inputs = ", ".join(each if each in sizes else f"f32[{','.join(sizes)}]" for each in wanted)
         used = size_names(inputs)
         cases = _cases(shapes, used, used)

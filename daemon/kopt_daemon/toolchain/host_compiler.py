@@ -6,15 +6,14 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
 from kopt_daemon.model.base import digest
 from kopt_daemon.model.cache import drafted, mark_used
 from kopt_daemon.model.errors import UnavailableError
-from kopt_daemon.model.home import child_environment, state_folder
-from kopt_daemon.toolchain.process import raise_if_killed
+from kopt_daemon.model.home import state_folder
+from kopt_daemon.toolchain.process import ToolResult, raise_if_killed, run_compiler
 
 EMULATION = Path(__file__).with_name("emulation")
 _TIME_LIMIT_S = 120
@@ -47,9 +46,9 @@ class HostCompiler:
 
     def run(self, *arguments: str | Path) -> None:
         result = _capture([*self.command, *map(str, arguments)])
-        raise_if_killed(self.command[0], result.returncode, result.stderr)
-        if result.returncode:
-            raise BuildError(result.stderr)
+        raise_if_killed(self.command[0], result.status, result.output)
+        if result.status:
+            raise BuildError(result.output)
 
     def key(self, *parts: str) -> str:
         return digest(*self.command, self.version, _emulation_digest(), *parts)
@@ -100,7 +99,7 @@ def first_error(log: str) -> str:
 
 @functools.cache
 def _identify(command: tuple[str, ...]) -> HostCompiler:
-    return HostCompiler(command, _capture([*command, "--version"]).stdout)
+    return HostCompiler(command, _capture([*command, "--version"]).output)
 
 
 @functools.cache
@@ -108,17 +107,9 @@ def _emulation_digest() -> str:
     return digest(*(path.read_bytes() for path in sorted(EMULATION.rglob("*")) if path.is_file()))
 
 
-def _capture(command: list[str]) -> subprocess.CompletedProcess[str]:
+def _capture(command: list[str]) -> ToolResult:
     try:
-        return subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            env=child_environment(),
-            timeout=_TIME_LIMIT_S,
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        reason = error.strerror if isinstance(error, OSError) else f"no result after {_TIME_LIMIT_S} s"
+        return run_compiler(command, _TIME_LIMIT_S)
+    except OSError as error:
+        reason = f"no result after {_TIME_LIMIT_S} s" if isinstance(error, TimeoutError) else error.strerror
         raise UnavailableError(f"The C++ compiler {command[0]} failed to run: {reason}. {_INSTALL}") from None

@@ -3,17 +3,15 @@
 import json
 import os
 import re
-import subprocess
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from kopt_daemon.model.build import Binary, CompileFailure, Program
-from kopt_daemon.model.home import child_environment
 from kopt_daemon.model.source import FileChange, TranslationUnit
 from kopt_daemon.toolchain.compiler_log import read_failure, read_resources
-from kopt_daemon.toolchain.process import find_tool, raise_if_killed
+from kopt_daemon.toolchain.process import find_tool, raise_if_killed, run_compiler
 
 _TIMEOUT_S = 300
 _PARALLEL_BUILDS = 4
@@ -116,17 +114,8 @@ def _options(flags: Sequence[str]) -> list[str]:
 
 def _run(command: list[str], folder: Path) -> tuple[bool, str]:
     try:
-        done = subprocess.run(
-            command,
-            cwd=folder,
-            env=child_environment() | {"TMPDIR": str(folder)},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            timeout=_TIMEOUT_S,
-        )
-    except subprocess.TimeoutExpired:
+        done = run_compiler(command, _TIMEOUT_S, folder, {"TMPDIR": str(folder)})
+    except TimeoutError:
         return False, f"nvcc fatal: it did not finish in {_TIMEOUT_S} s"
-    log = done.stdout.decode(errors="replace")
-    raise_if_killed("nvcc", done.returncode, log)
-    return done.returncode == 0, log
+    raise_if_killed("nvcc", done.status, done.output)
+    return done.status == 0, done.output

@@ -5,8 +5,9 @@ import os
 import re
 import shutil
 import signal
+import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,6 +78,29 @@ async def run_tool(command: Sequence[str], timeout: float, folder: Path | None =
             os.killpg(watchdog.pid, signal.SIGKILL)
         # Waiting frees the GPU before the caller gives up its lock; the limit is for a process stuck in the driver.
         await asyncio.wait([asyncio.create_task(child.wait()) for child in children], timeout=5)
+
+
+def run_compiler(
+    command: Sequence[str], timeout: float, folder: Path | None = None, variables: Mapping[str, str] = {}
+) -> ToolResult:
+    """`run_tool` for callers with no event loop. A compiler is a driver, whose children do the work."""
+    with subprocess.Popen(_WATCHDOG, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, env={}, process_group=0) as watchdog:
+        try:
+            done = subprocess.run(
+                command,
+                stdin=DEVNULL,
+                stdout=PIPE,
+                stderr=STDOUT,
+                cwd=folder,
+                env={**child_environment(), **variables},
+                timeout=timeout,
+                process_group=watchdog.pid,
+            )
+        except subprocess.TimeoutExpired:
+            raise TimeoutError from None
+        finally:
+            os.killpg(watchdog.pid, signal.SIGKILL)
+    return ToolResult(done.returncode, done.stdout.decode(errors="replace"))
 
 
 def _environment() -> dict[str, str]:
