@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from kopt_daemon.analysis.ptx.bounds import BoundsTracer, Touch
@@ -15,6 +15,7 @@ from kopt_daemon.model.launch import Dim3, Geometry, Launch, Pointer, Value
 
 ON_CHIP = "shared or local memory"
 """Stands among `BufferUse.indexes` for any array that is not a buffer."""
+BEFORE_START = "bytes before"
 TOO_LONG = "its loops run too long to trace"
 
 _BUDGET = 60_000
@@ -45,6 +46,8 @@ class Footprint:
     buffers: dict[str, BufferUse] = field(default_factory=dict)
     reason: str | None = None
     """Why the kernel may touch more than this."""
+    unreached: tuple[str, ...] = ()
+    """The buffers that the reason is about, if it is that no trace got to them."""
     fault: str | None = None
     """What the launch does wrong however large its buffers are."""
     work: float = 0.0
@@ -55,8 +58,8 @@ class Footprint:
         return self.reason is None
 
 
-def trace_footprint(binary: Binary, launch: Launch) -> Footprint:
-    """The sizes of `launch.buffers` play no part."""
+def trace_footprint(binary: Binary, launch: Launch, sized: Collection[str] = ()) -> Footprint:
+    """The sizes of `launch.buffers` play no part. It does not matter if the trace never gets to those in `sized`."""
     kernel = slice_kernel(binary.ptx, binary.entry)
     if kernel is None:
         return Footprint(reason="the compiler gave no PTX for it")
@@ -69,7 +72,11 @@ def trace_footprint(binary: Binary, launch: Launch) -> Footprint:
         if is_settled or before == _highs(footprint) or lanes >= _MOST_LANES or not footprint.complete:
             break
         lanes *= 2
-    footprint.reason = footprint.reason or next(_doubts(footprint, tracers, launch), None)
+    footprint.reason = footprint.reason or next(_doubts(tracers), None)
+    unreached = [name for name in _unreached(footprint, tracers, launch) if name not in sized]
+    if unreached and footprint.complete:
+        footprint.reason = f"only some contents of its inputs make it touch `{unreached[0]}`"
+        footprint.unreached = tuple(unreached)
     return footprint
 
 
@@ -91,11 +98,24 @@ def misbehaviour(binary: Binary, launch: Launch) -> str | None:
         return None
     tracer = _corner_tracer(kernel, binary, launch)
     tracer.run(kernel.blocks, _QUICK_BUDGET)
+    return next(_overruns(tracer), None) or next(_faults(tracer, only_certain=True), None)
+
+
+def overrun_of(binary: Binary, launch: Launch) -> str | None:
+    """The part of `misbehaviour` that larger buffers would cure."""
+    kernel = slice_kernel(binary.ptx, binary.entry)
+    if kernel is None:
+        return None
+    tracer = _corner_tracer(kernel, binary, launch)
+    tracer.run(kernel.blocks, _QUICK_BUDGET)
+    return next(_overruns(tracer), None)
+
+
+def _overruns(tracer: BoundsTracer) -> Iterator[str]:
     for (site, region), touch in tracer.touches.items():
         buffer = tracer.buffers.get(region)
-        if buffer and touch.high > buffer.size and kernel.is_certain(site):
-            return f"a {site.kind} ends {touch.high - buffer.size:,} bytes past the end of `{buffer.name}`"
-    return next(_faults(tracer, only_certain=True), None)
+        if buffer and touch.high > buffer.size and tracer.kernel.is_certain(site):
+            yield f"a {site.kind} ends {touch.high - buffer.size:,} bytes past the end of `{buffer.name}`"
 
 
 def stray_access(binary: Binary, launch: Launch) -> str | None:
@@ -218,7 +238,7 @@ def _faults(tracer: BoundsTracer, only_certain: bool) -> Iterator[str]:
 def _fault_of(tracer: BoundsTracer, site: Site, region: int, touch: Touch) -> str | None:
     if buffer := tracer.buffers.get(region):
         if touch.low < 0:
-            return f"starts {-touch.low:,} bytes before `{buffer.name}`"
+            return f"starts {-touch.low:,} {BEFORE_START} `{buffer.name}`"
         return f"of {site.width} bytes in `{buffer.name}` is misaligned" if touch.misaligned else None
     if region not in tracer.sizes:
         return "goes through a null pointer" if region == NOWHERE and tracer.kernel.is_certain(site) else None
@@ -247,12 +267,16 @@ def _unknown_positions(tracer: BoundsTracer) -> Iterator[str]:
             yield f"its position in `{tracer.buffers[region].name}` is only known as it runs"
 
 
-def _doubts(footprint: Footprint, tracers: Sequence[BoundsTracer], launch: Launch) -> Iterator[str]:
+def _doubts(tracers: Sequence[BoundsTracer]) -> Iterator[str]:
     kernel = tracers[0].kernel
     if any(kernel.graph.kernel.instructions[index].opcode != "trap" for tracer in tracers for index in tracer.stopped):
         yield "it uses a tensor map or an indirect call, which cannot be traced"
-    reached = {site for tracer in tracers for site, _ in tracer.touches}
     yield from _unknown_positions(tracers[0])
+
+
+def _unreached(footprint: Footprint, tracers: Sequence[BoundsTracer], launch: Launch) -> Iterator[str]:
+    kernel = tracers[0].kernel
+    reached = {site for tracer in tracers for site, _ in tracer.touches}
     unreached = [site for site in kernel.graph.observed if site not in reached]
     roots = {
         root for site in unreached if not kernel.is_surely_reached(site.index) for root in kernel.graph.roots(site)
@@ -260,4 +284,4 @@ def _doubts(footprint: Footprint, tracers: Sequence[BoundsTracer], launch: Launc
     for parameter, argument in zip(kernel.graph.kernel.parameters, launch.arguments, strict=False):
         name = argument.buffer if isinstance(argument, Pointer) else None
         if name and parameter.name in roots and name not in footprint.buffers:
-            yield f"only some contents of its inputs make it touch `{name}`"
+            yield name

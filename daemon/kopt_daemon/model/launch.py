@@ -56,6 +56,8 @@ class Allocation(Frozen):
     """The contents are sorted, from the first of `values` to the second."""
     integer_lanes: tuple[bool, ...] = ()
     """For each element of a struct that mixes floats with integers, whether it is an integer."""
+    lead: int = 0
+    """The elements before the one that the kernel's pointer points at."""
 
     @property
     def size(self) -> int:

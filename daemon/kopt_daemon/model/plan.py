@@ -42,6 +42,8 @@ class Buffer(Frozen):
     given: Given | None = None
     integer_lanes: tuple[int, ...] = ()
     """Where an item is a struct of floats and integers: the lanes that hold the integers."""
+    lead: str = "0"
+    """The items before the one that the kernel's pointer points at, as in `in + RADIUS`. `extent` includes them."""
 
 
 class Scalar(Frozen):

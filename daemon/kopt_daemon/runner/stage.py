@@ -57,7 +57,8 @@ class Stage:
             self.recipes[buffer.name] = Recipe(
                 buffer.element, contents, seed, buffer.values, given, segments, buffer.integer_lanes
             )
-        addresses = {name: view.address for name, view in self.views.items()}
+        leads = {buffer.name: buffer.lead for buffer in case.launch.buffers}
+        addresses = {name: view.address + leads[name] * view.element.size for name, view in self.views.items()}
         self._arguments = [pack_argument(argument, addresses, widened) for argument in case.launch.arguments]
         self._symbols = [(buffer.symbol, self.views[buffer.name]) for buffer in case.launch.buffers if buffer.symbol]
 

@@ -137,7 +137,9 @@ def _read_line(found: Annotations, keyword: str, body: Noted) -> None:
     items = [item.strip() for item in ([body.text] if whole else body.text.split(";")) if item.strip()]
     if not items:
         raise _malformed(keyword, "")
-    for item in items:
+    for place, item in enumerate(items):
+        if place and (other := re.match(r"(\w+)\s+(?!in\b)(?:\w|<<<)", item)) and other[1] in KEYWORDS:
+            raise InputError(f"`{other[1]}` starts another annotation. Give it a `// kopt:` line of its own.")
         _READERS[keyword](found, Noted(item, body.line))
 
 

@@ -4,16 +4,20 @@ import re
 from collections.abc import Collection, Iterator
 from functools import lru_cache
 
+from kopt_daemon.source import fragments
 from kopt_daemon.source.device_queries import device_property
 from kopt_daemon.source.heads import Kind
 from kopt_daemon.source.host_values import Role, Values, Variable
 from kopt_daemon.source.macros import Macro, expand
 from kopt_daemon.source.outline import Declaration, outline
 from kopt_daemon.source.preprocess import File
-from kopt_daemon.source.statements import read_declaration
-from kopt_daemon.source.tokens import closing, is_identifier, joined, tokens
+from kopt_daemon.source.statements import Declared, data_members, read_declaration
+from kopt_daemon.source.tokens import closing, is_identifier, joined, spell, split_commas, tokens
 from kopt_daemon.source.unit import Unit
 
+VECTOR = re.compile(r"(?:u?(?:char|short|int|long|longlong)|float|double|dim)([1-4])")
+_AGGREGATE = re.compile(r"[\w:<> ]*\{(.*)\}|make_\w+\((.*)\)")
+_MAX_ALIASES = 4
 _ARITHMETIC = {
     "min": "min",
     "max": "max",
@@ -38,6 +42,35 @@ def declarations_of(unit: Unit, name: str) -> Iterator[tuple[File, Declaration]]
             yield from ((file, each) for each in _by_name(file).get(name, ()))
 
 
+def members_of(unit: Unit, written: str, aliases: int = 0) -> list[Declared]:
+    name = next((word for word in reversed(tokens(written.partition("<")[0])) if is_identifier(word)), "")
+    if not name or aliases > _MAX_ALIASES:
+        return []
+    if (vector := VECTOR.fullmatch(name)) and "*" not in written:
+        return [Declared(axis, "char" if "char" in name else "", None, False) for axis in "xyzw"[: int(vector[1])]]
+    for file, declaration in declarations_of(unit, name):
+        text = file.code[declaration.start : declaration.end]
+        if declaration.head.kind is not Kind.TYPE or re.search(r"\b(enum|union)\b", text.partition("{")[0]):
+            continue
+        if declaration.body is not None:
+            body = file.code[declaration.body + 1 : fragments.closing(file.code, declaration.body)]
+            return [] if re.search(r"\b(private|protected)\b", body) else data_members(body)
+        if alias := re.match(rf"typedef\s([^*]*)\b{name}\s*;|using\s+{name}\s*=([^*]*);", text):
+            return members_of(unit, alias[1] or alias[2], aliases + 1)
+    return []
+
+
+def parameters_of(function: Declaration) -> list[Declared | None]:
+    parts = [part for part in split_commas(function.head.parameters) if part != ["void"]]
+    return [next(iter(read_declaration(spell(part))), None) for part in parts]
+
+
+def listed_values(text: str) -> list[str]:
+    """The items of `{a, b}` or `make_int2(a, b)`; none if they are given by name."""
+    listed = _AGGREGATE.fullmatch(text)
+    return fragments.split_list(listed[1] or listed[2] or "") if listed and " = " not in listed[0] else []
+
+
 @lru_cache(maxsize=256)
 def _by_name(file: File) -> dict[str, list[Declaration]]:
     index: dict[str, list[Declaration]] = {}
@@ -58,7 +91,9 @@ class Names:
         self.types: dict[str, str] = {}
         self.globals: dict[str, Variable | None] = {}
         self.sizes: Collection[str] = ()
-        """Macros that are passed whole as arguments: they stay variables, so that they can become dimensions."""
+        """What is passed whole as an argument. Such a macro stays a variable, so that it can become a dimension."""
+        self.getters: dict[str, str] = {}
+        """The member that each of a method's sibling methods returns."""
         self._macros = unit.main.macros_at(offset)
         self._opaque: dict[str, Variable] = {}
 
@@ -98,6 +133,8 @@ class Names:
         variable = self.lookup(name[0]) if len(name) == 1 else None
         if known := self.locals.get(text) or (None if suffix else variable):
             return [known.symbol]
+        if suffix == ["(", ")"] and (member := self.locals.get(self.getters.get(joined(name), ""))):
+            return [member.symbol]
         if variable and len(suffix) == 2 and self.values.type_of(variable.symbol) in ("dim3", "uint3"):
             return [variable.symbol, *suffix]
         if suffix[-2:-1] in (["."], ["->"]) and (queried := device_property(suffix[-1], self.arch)) is not None:
@@ -149,7 +186,18 @@ class Names:
             pointee = _TYPED_POINTER.search(text) or _TYPED_POINTER.search(container)
             self._opaque[identity] = self.add(text, f"{pointee[1]}*" if pointee else "auto", "opaque", None)
             self._opaque[identity].owner = owner
+            if owner and owner.name in self.sizes:
+                self._opaque[identity].value = self._listed_member(owner, text)
         return self._opaque[identity]
+
+    def _listed_member(self, struct: Variable, text: str) -> str | None:
+        """The kernel gets the value in the initializer, so a grid that reads the member must get it too."""
+        root = self.values.root(struct.symbol) or struct
+        listed = zip(members_of(self.unit, struct.type), listed_values(root.value or ""), strict=False)
+        return next((value for member, value in listed if text == f"{struct.name}.{member.name}"), None)
+
+    def has_read(self, member: str) -> bool:
+        return any(each.name == member and each.value for each in self._opaque.values())
 
     def lookup(self, name: str) -> Variable | None:
         if name in self.locals or not is_identifier(name):

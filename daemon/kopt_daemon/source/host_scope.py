@@ -8,18 +8,20 @@ from typing import NamedTuple
 
 from kopt_daemon.source.fragments import closing, closing_angle, split_list
 from kopt_daemon.source.heads import QUALIFIERS, Kind
-from kopt_daemon.source.host_names import Names, declarations_of
+from kopt_daemon.source.host_names import Names, declarations_of, parameters_of
 from kopt_daemon.source.host_values import Values
 from kopt_daemon.source.host_walk import Walk
 from kopt_daemon.source.launch_sites import LaunchSite
 from kopt_daemon.source.outline import Declaration, outline
 from kopt_daemon.source.preprocess import File
-from kopt_daemon.source.statements import Declared, data_members, read_declaration
-from kopt_daemon.source.tokens import spell, split_commas, tokens
+from kopt_daemon.source.statements import data_members, read_declaration
+from kopt_daemon.source.tokens import identifiers, spell, split_commas, tokens
 from kopt_daemon.source.unit import Unit
 
 MAX_CALLERS = 8
 _MAX_CALL_DEPTH = 3
+_CLASS_CONSTANT = re.compile(r"\b(?:static\s+const(?:expr)?|const(?:expr)?\s+static)\s[^;(){}=]*=[^;{}]*(?=;)")
+_GETTER = re.compile(r"(\w+)\s*\(\s*\)[\w\s]*\{\s*return\s+(\w+)\s*;\s*\}")
 
 
 class Call(NamedTuple):
@@ -75,7 +77,8 @@ def follow(
         if (function := call.function) and function.body is not None:
             for file, owner in _classes(function, unit):
                 _bind_template(owner, names, None, presets, scope.notes)
-                _bind_members(file.code[(owner.body or 0) + 1 : closing(file.code, owner.body or 0)], names)
+                body = file.code[(owner.body or 0) + 1 : closing(file.code, owner.body or 0)]
+                _bind_members(body, unit.main.code[function.body : function.end], names)
             _bind_template(function, names, caller, presets if call is chain[0] else {}, scope.notes)
             _bind_parameters(function, names, caller)
             walk.run_to(function.body + 1, function.end - 1, call.offset)
@@ -117,7 +120,7 @@ def _chains(unit: Unit, chain: list[Call]) -> Iterator[list[Call]]:
 
 
 def _callers(unit: Unit, function: Declaration) -> Iterator[Call]:
-    code, parameters = unit.main.code, _parameters(function)
+    code, parameters = unit.main.code, parameters_of(function)
     for found in re.finditer(rf"\b{re.escape(function.head.names[0])}\s*(?=[<(])", code):
         angle = closing_angle(code, found.end()) if code[found.end()] == "<" else None
         opening = code.find("(", angle or found.end())
@@ -133,11 +136,6 @@ def _callers(unit: Unit, function: Declaration) -> Iterator[Call]:
             yield Call(None, found.start(), template, [])
 
 
-def _parameters(function: Declaration) -> list[Declared | None]:
-    parts = [part for part in split_commas(function.head.parameters) if part != ["void"]]
-    return [next(iter(read_declaration(spell(part))), None) for part in parts]
-
-
 def _classes(function: Declaration, unit: Unit) -> list[tuple[File, Declaration]]:
     """The class of which the function is a method, if it is one."""
     around = [(unit.main, each) for each in unit.declarations if each.start < function.start < each.end]
@@ -145,8 +143,14 @@ def _classes(function: Declaration, unit: Unit) -> list[tuple[File, Declaration]
     return [(file, each) for file, each in around + named if each.head.kind is Kind.TYPE and each.body is not None]
 
 
-def _bind_members(body: str, names: Names) -> None:
+def _bind_members(body: str, method: str, names: Names) -> None:
     """A method's fields are as open as its parameters."""
+    outside_methods = re.sub(r"\{(?:[^{}]|\{[^{}]*\})*\}", ";", body)
+    for constant in (each for found in _CLASS_CONSTANT.findall(outside_methods) for each in read_declaration(found)):
+        value = names.translate(constant.value or "")
+        names.locals[constant.name] = names.add(constant.name, names.type(constant.type), "constant", value)
+    used = identifiers(method)
+    names.getters |= {getter: member for getter, member in _GETTER.findall(body) if member in used}
     for member in data_members(body):
         variable = names.add(member.name, names.type(member.type), "parameter", None)
         variable.hint = member.value and names.translate(member.value)
@@ -155,7 +159,7 @@ def _bind_members(body: str, names: Names) -> None:
 
 def _bind_parameters(function: Declaration, names: Names, caller: tuple[Call, Names] | None) -> None:
     given = [caller[1].translate(argument) for argument in caller[0].arguments] if caller else []
-    for index, declared in enumerate(_parameters(function)):
+    for index, declared in enumerate(parameters_of(function)):
         if declared:
             variable = names.add(declared.name, names.type(declared.type), "parameter", None)
             variable.hint = given[index] if index < len(given) else declared.value and names.translate(declared.value)
@@ -166,7 +170,7 @@ def _bind_template(
     function: Declaration, names: Names, caller: tuple[Call, Names] | None, presets: Mapping[str, str], notes: list[str]
 ) -> None:
     call, outer = caller or (Call(None, 0, [], []), names)
-    parameter_types = [each.type if each else "" for each in _parameters(function)]
+    parameter_types = [each.type if each else "" for each in parameters_of(function)]
     argument_types = [outer.values.type_of(outer.translate(argument)) for argument in call.arguments]
     for index, part in enumerate(split_commas(function.head.template or ())):
         head, default = (part[: part.index("=")], part[part.index("=") + 1 :]) if "=" in part else (part, [])

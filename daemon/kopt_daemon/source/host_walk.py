@@ -1,15 +1,18 @@
 """Follows a host function from its first statement to one point, noting what a launch there would inherit."""
 
 import re
+from functools import cached_property
 from typing import NamedTuple
 
 from kopt_daemon.source.device_queries import query_results
 from kopt_daemon.source.fragments import closing, split_list, strip_casts
-from kopt_daemon.source.host_names import Names
+from kopt_daemon.source.heads import Kind
+from kopt_daemon.source.host_names import Names, declarations_of, parameters_of
 from kopt_daemon.source.host_values import Role, Variable
 from kopt_daemon.source.macros import expand
+from kopt_daemon.source.outline import Declaration
 from kopt_daemon.source.statements import Declared, Statement, parse_statements, read_declaration
-from kopt_daemon.source.tokens import identifiers, joined, tokens
+from kopt_daemon.source.tokens import identifiers, joined, split_commas, tokens
 
 _TARGET = r"[A-Za-z_]\w*(?:(?:\.|->)\w+)*"
 _ASSIGNMENT = re.compile(rf"({_TARGET})\s*([-+*/%&|^]|<<|>>)?=(?!=)(.*)", re.DOTALL)
@@ -20,6 +23,10 @@ _ASSERTION = re.compile(r"(?:assert|(?:TORCH|AT)_(?:INTERNAL_)?(?:CHECK|ASSERTM?
 _RUNTIME_CALL = re.compile(r"\b(cuda[A-Z]\w*)\s*\(")
 _EXIT = re.compile(r"(?:std::)?(?:return|exit|abort|throw)\b")
 _ADDRESS = re.compile(rf"[(,)]\s*&\s*({_TARGET})\s*(?=[,)])")
+_CALL = re.compile(r"(\w+)\s*\(")
+_EXTRACTION = re.compile(r"[\w:]+((?:\s*>>\s*\w+)+)")
+_NUMBER_TYPE = re.compile(r"dim3|(?:(?:unsigned|int|long|short|uint|(?:std::)?size_t|u?int\d+_t) ?)+")
+_MAX_CALL_DEPTH = 3
 
 
 class HostMemset(NamedTuple):
@@ -44,8 +51,11 @@ class Walk:
         """The bytes allocated for each pointer."""
         self.symbols: dict[str, str] = {}
         """The values copied to `__constant__` scalars."""
+        self.tables: dict[str, str] = {}
+        """The host array that is copied to each `__constant__` array."""
         self._code = names.unit.main.code
         self._declared: set[str] = set()
+        self._depth = 0
 
     def run_to(self, start: int, end: int, target: int) -> None:
         self._descend(parse_statements(self._code, start, end), target)
@@ -199,6 +209,10 @@ class Walk:
             return
         if not self._runtime_call(text) and "(" in text:
             self._forget(text)
+            self._follow_references(text)
+        if extraction := _EXTRACTION.fullmatch(text):
+            for name in re.findall(r"\w+", extraction[1]):
+                self._drop_placeholder(name)
         for declared in read_declaration(text):
             self._declare(declared, role)
         for part in split_list(text) if _ASSIGNMENT.match(text) or _STEP.match(text) else ():
@@ -253,6 +267,8 @@ class Walk:
             elif function.startswith("cudaMemcpyToSymbol") and len(arguments) >= 2:
                 if (source := re.sub(r"^\([^()]*\)\s*", "", arguments[1])).startswith("&"):
                     self.symbols[arguments[0]] = self.names.translate(source[1:])
+                elif source.isidentifier():
+                    self.tables[arguments[0]] = source
             elif results := query_results(function, arguments, self.names.arch):
                 for argument, result in zip(arguments, results, strict=False):
                     self._overwrite(argument, None if result is None else str(result))
@@ -269,7 +285,78 @@ class Walk:
             self.memsets = [each for each in self.memsets if mentioned.isdisjoint(_with_owners(reads(each.pointer)))]
         for name in _ADDRESS.findall(text):
             if (old := self.names.locals.get(name)) and old.role != "constant":
-                self._store(name, old.type, "local", None).hint = None if "*" in old.type else old.symbol
+                is_default = "*" not in old.type and not self._is_placeholder(old)
+                self._store(name, old.type, "local", None).hint = old.symbol if is_default else None
+
+    def _is_placeholder(self, variable: Variable) -> bool:
+        """As in `int n = 0;` before a size is read. A flag at 0 is told from that by feeding no launch's geometry."""
+        is_zero = _NUMBER_TYPE.fullmatch(variable.type) and variable.value in ("0", "-1", "- 1")
+        return bool(is_zero) and variable.name in self._geometry_names
+
+    @cached_property
+    def _geometry_names(self) -> set[str]:
+        code = self._code
+        found = set(identifiers(" ".join(re.findall(r"<<<(.*?)>>>", code, re.DOTALL))))
+        for _ in range(_MAX_CALL_DEPTH):
+            for name in tuple(found):
+                found |= identifiers(" ".join(re.findall(rf"\b{name}(?:\.[xyz])?\s*[=({{]([^;]*)", code)))
+        return found
+
+    def _drop_placeholder(self, name: str) -> None:
+        if (old := self.names.locals.get(name)) and self._is_placeholder(old):
+            self._store(name, old.type, "local", None)
+
+    def _follow_references(self, text: str) -> None:
+        """A function may set sizes through its reference parameters."""
+        for call in _CALL.finditer(text):
+            arguments = split_list(text[call.end() : closing(text, call.end() - 1)])
+            functions = [
+                (file, each)
+                for file, each in declarations_of(self.names.unit, call[1])
+                if each.head.kind is Kind.FUNCTION and len(parameters_of(each)) >= len(arguments)
+            ]
+            for file, function in sorted(functions, key=lambda pair: pair[1].body is None)[:1]:
+                outputs = {
+                    place: name
+                    for place, name in enumerate(arguments)
+                    if name in self.names.locals and _is_reference_to_number(function, place)
+                }
+                is_readable = file is self.names.unit.main and self._depth < _MAX_CALL_DEPTH
+                if outputs and not (is_readable and self._call(function, arguments, outputs)):
+                    for name in outputs.values():
+                        self._drop_placeholder(name)
+
+    def _call(self, function: Declaration, arguments: list[str], outputs: dict[int, str]) -> bool:
+        """Runs the function on the arguments. False where that tells nothing, or it may return early."""
+        names, parameters = self.names, parameters_of(function)
+        if function.body is None or function.head.template or not all(parameters):
+            return False
+        statements = parse_statements(self._code, function.body + 1, function.end - 1)
+        if any(re.match(r"return\b", leaf.head) for each in statements[:-1] for leaf in each.leaves()):
+            return False
+        callee = Walk(Names(names.values, names.unit, function, function.body, names.arch), self._dispatched)
+        callee.names.globals, callee._depth = names.globals, self._depth + 1
+        given, known = [names.translate(each) for each in arguments], set(names.values.variables.values())
+        for place, declared in enumerate(filter(None, parameters)):
+            value = given[place] if place < len(given) else declared.value and callee.names.translate(declared.value)
+            callee._store(declared.name, callee.names.type(declared.type), "local", value)
+        before = list(callee.names.locals.items())
+        for statement in statements:
+            callee._run(statement)
+        results = {name: callee.names.locals[before[place][0]] for place, name in outputs.items()}
+        results = {name: each for name, each in results.items() if each not in dict(before).values()}
+        reached = names.values.reach(each.symbol for each in results.values())
+        # Sizes that are read or made up there are as free as unset ones.
+        if not results or (known.isdisjoint(reached) and not any(names.locals[name].value for name in results)):
+            return False
+        for name, result in results.items():
+            self._store(name, names.locals[name].type, "local", result.symbol if result.value else None)
+        return True
+
+
+def _is_reference_to_number(function: Declaration, place: int) -> bool:
+    words = split_commas(function.head.parameters)[place]
+    return "&" in words and bool(_NUMBER_TYPE.fullmatch(joined(words[: words.index("&")])))
 
 
 def _with_owners(variables: list[Variable]) -> list[Variable]:

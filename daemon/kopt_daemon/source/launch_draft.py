@@ -7,19 +7,20 @@ from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.expression import names_in
 from kopt_daemon.model.plan import Condition, Fill
 from kopt_daemon.source.annotations import NULL, Annotations
-from kopt_daemon.source.fragments import conjuncts, split_list, strip_casts
-from kopt_daemon.source.host_values import Variable
+from kopt_daemon.source.fragments import conjuncts, strip_casts
+from kopt_daemon.source.host_names import listed_values
+from kopt_daemon.source.host_values import SYMBOL, Variable
 from kopt_daemon.source.launch_inputs import Inputs
 from kopt_daemon.source.launcher import launch_entry
 from kopt_daemon.source.routes import HostLaunch, UnplannedError
 from kopt_daemon.source.signature import Field, Signature
+from kopt_daemon.source.tokens import tokens
 
 WHOLE_BUFFER = str(2**62)
 """A fill is cut to its buffer's size."""
 _SCALAR_DEFAULTS = (0.3, 0.7, 0.45, 0.6)  # Valid as a probability or a decay too.
 _EPSILON = 1e-5
 _BYTE = re.compile(r"\b(char|u?int8_t)\b")
-_AGGREGATE = re.compile(r"[\w:<> ]*\{(.*)\}|make_\w+\((.*)\)")
 
 
 def _passed_values(launch: HostLaunch, signature: Signature) -> dict[str, str]:
@@ -31,12 +32,11 @@ def _passed_values(launch: HostLaunch, signature: Signature) -> dict[str, str]:
             passed[parameter.name] = text
             continue
         root = names.values.root(text)
-        listed = _AGGREGATE.fullmatch(root.value or "" if root else text)
-        items = split_list(listed[1] or listed[2] or "") if listed and " = " not in listed[0] else []
+        items = listed_values(root.value or "" if root else text)
         is_flat = all(field.name.count(".") == 1 for field in parameter.fields)
         for index, field in enumerate(parameter.fields):
             member = f"{written}.{field.name.partition('.')[2]}"
-            is_listed = is_flat and index < len(items) and member not in names.locals
+            is_listed = is_flat and index < len(items) and member not in names.locals and not names.has_read(member)
             passed[field.name] = items[index] if is_listed else names.translate(member)
     return passed
 
@@ -154,6 +154,22 @@ class Draft:
             for pointer in walk.allocations.keys() & chain:
                 self.allocated[field.name] = walk.allocations[pointer]
         return self._firsts.setdefault(chain[-1], field.name) if chain else field.name
+
+    def lead(self, buffer: str) -> str | None:
+        """The formula for what the launch adds to a pointer, as in `in + RADIUS` or `&in[RADIUS]`."""
+        text = self._passed.get(buffer, "")
+        text = (root.value or "") if (root := self._values.root(text)) else text
+        if added := re.fullmatch(rf"{SYMBOL.pattern} \+ (.+)", text):
+            return self.formula(added[1], self.inputs.dimensions)
+        if indexed := re.fullmatch(r"& ?\w+ ?\[(.+)\]", self._values.written(text)):
+            return self.formula(self.launch.scope.names.translate(indexed[1]), self.inputs.dimensions)
+        return None
+
+    def is_allocation_sure(self, buffer: str) -> bool:
+        """Whether each `sizeof` in its size is of a built-in type, or of the type that the kernel takes."""
+        size = self._values.formula(self.allocated.get(buffer, ""), hints=True) or ""
+        taken = {word for field in self._fields if field.name == buffer for word in tokens(field.written)}
+        return set(re.findall(r"sizeof\(([^()]*)\)", size)) <= taken
 
     def formula(self, text: str, dimensions: Sequence[str]) -> str | None:
         """The text in the language of plans, if it can be said there."""

@@ -17,8 +17,8 @@ from kopt_daemon.source.tokens import spell, tokens
 from kopt_daemon.source.unit import Unit, recent_unit
 from kopt_daemon.source.workspace_sites import using_views
 
-_TURNS = (2, 9)
-"""Later turns of a host loop to verify. By the last, a stride that doubles has outgrown a block."""
+_TURNS = (2, 9, 1)
+"""Later turns of a host loop to verify. By 9, a stride that doubles has outgrown a block. 1 is for a loop of two."""
 
 
 class UnplannedError(InputError):
@@ -76,6 +76,8 @@ class Route:
             configuration = tuple(map(scope.names.translate, parts))
             if self.turn:
                 _check_turn(scope, [*configuration, *map(scope.names.translate, self.chain[0].arguments)])
+            if self.turn == 1 and not _has_ended(follow(self.chain, self.unit, arch, presets, self.dispatched, 2)):
+                raise RedundantError("A later turn stands for it.")
             fixed = scope.values.reach(map(scope.names.translate, self.chain[0].template_arguments))
             foreign, place = site.source.path != self.kernel.file, f"{site.source.path}:{site.line}"
             return HostLaunch(scope, configuration, self.chain[0].arguments, instance, foreign, place, fixed)
@@ -132,11 +134,14 @@ def _is_in_loop(route: Route) -> bool:
 
 
 def _check_turn(scope: HostScope, texts: Sequence[str]) -> None:
-    walk = scope.walks[0]
-    if walk.turned.isdisjoint(scope.values.reach(texts)):
+    if scope.walks[0].turned.isdisjoint(scope.values.reach(texts)):
         raise RedundantError("Each turn of the loop makes the same launch.")
-    if any(scope.values.constant(guard) == 0 for guard in walk.guards):
+    if _has_ended(scope):
         raise RedundantError("The loop has ended by then.")
+
+
+def _has_ended(scope: HostScope) -> bool:
+    return any(scope.values.constant(guard) == 0 for guard in scope.walks[0].guards)
 
 
 def _other_types(route: Route) -> list[str]:

@@ -1,4 +1,4 @@
-"""What a kernel takes: its parameters, their struct fields, and the `__constant__` variables that it reads."""
+"""What a kernel takes: its parameters, their struct fields, and the variables that it shares with other code."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -7,21 +7,21 @@ from typing import Literal, TypeAlias
 
 from kopt_daemon.model.element import Element
 from kopt_daemon.model.source import Kernel
-from kopt_daemon.source.fragments import closing, template_arguments
+from kopt_daemon.source.fragments import template_arguments
 from kopt_daemon.source.heads import QUALIFIERS, Kind
-from kopt_daemon.source.host_names import declarations_of
+from kopt_daemon.source.host_names import VECTOR, declarations_of, members_of
 from kopt_daemon.source.launcher import types_entry
 from kopt_daemon.source.routes import parameter_names
-from kopt_daemon.source.statements import Declared, data_members
-from kopt_daemon.source.tokens import identifiers, is_identifier, tokens
+from kopt_daemon.source.statements import Declared, read_declaration
+from kopt_daemon.source.tokens import blank, identifiers, tokens
 from kopt_daemon.source.unit import Unit
 
 Sort: TypeAlias = Literal["pointer", "integer", "real", "bool", "enum", "struct"]
 _SORTS: dict[str, Sort] = {"i": "integer", "u": "integer", "f": "real", "b": "real", "t": "bool", "e": "enum"}
 _INTEGER = re.compile(r"(?:(?:unsigned|signed|int|long|short|char|size_t|uint|u?int\d+_t) ?)+")
-_VECTOR = re.compile(r"(?:u?(?:char|short|int|long|longlong)|float|double|dim)([1-4])")
+_WRITABLE = re.compile(r"\b__(?:device|managed)__\b")
 _WORDS = 6
-_MAX_ALIASES = 4
+_MAX_NESTING = 4
 _ONE_WORD = frozenset({Element.F32, Element.I32, Element.U32})
 _MAX_MIXED_LANES = 64
 
@@ -94,15 +94,33 @@ def read_signature(unit: Unit, kernel: Kernel, instance: str, symbols: Sequence[
 
 
 def filled_symbols(unit: Unit, sliced: str, annotated: Collection[str]) -> list[str]:
-    """The variables in a slice that the host must fill: `__constant__` with no initializer, or annotated."""
+    """The variables in a slice that are the kernel's inputs or outputs, or annotated."""
     symbols = []
-    for name in sorted(identifiers(" ".join(re.findall(r"__(?:constant|device)__[^;(){}]*", sliced)))):
+    for name in sorted(identifiers(" ".join(re.findall(r"__(?:constant|device|managed)__[^;(){}]*", sliced)))):
         for file, declaration in declarations_of(unit, name):
             text = file.code[declaration.start : declaration.end]
-            is_unset = "__constant__" in text and not re.search(r"[={]", text)
-            if declaration.head.kind is Kind.VARIABLE and (is_unset or name in annotated):
+            if declaration.head.kind is Kind.VARIABLE and (name in annotated or _is_filled(unit, sliced, name, text)):
                 symbols.append("::".join((*declaration.scope, name)))
     return list(dict.fromkeys(symbols))
+
+
+def device_variable(unit: Unit, name: str) -> Declared | None:
+    """The declaration of a `__device__` or `__managed__` variable."""
+    texts = (file.code[each.start : each.end] for file, each in declarations_of(unit, name))
+    plain = (_WRITABLE.sub("", text).strip("; \r\n") for text in texts if "__constant__" not in text)
+    return next((each for text in plain for each in read_declaration(text) if each.name == name), None)
+
+
+def _is_filled(unit: Unit, sliced: str, name: str, text: str) -> bool:
+    """A variable that only this kernel names is its own affair. One that other code names is as good as a buffer."""
+    if "__constant__" in text:
+        return not re.search(r"[={]", text)
+    declared = device_variable(unit, name) if _WRITABLE.search(text) and "*" not in text.partition("[")[0] else None
+    if declared is None or declared.constant or (declared.value and declared.type.endswith("*")):
+        return False
+    type, mention = declared.type.removesuffix("*"), re.compile(rf"\b{name}\b")
+    is_shared = sum(len(mention.findall(file.code)) for file in unit.files) > len(mention.findall(blank(sliced)))
+    return is_shared and bool(_sort(type) or VECTOR.fullmatch(type))
 
 
 def _sort(written: str) -> Sort | None:
@@ -114,10 +132,10 @@ def _sort(written: str) -> Sort | None:
 
 def _leaves(unit: Unit, parameter: str, struct: str, written: str, by_value: bool, path: str = "") -> Iterator[Field]:
     """The members of a struct, with those of each struct inside it in that one's place."""
-    for member in _members(unit, written):
+    for member in members_of(unit, written):
         name = path + member.name
         is_whole = (
-            "*" in member.type or path.count(".") >= _MAX_ALIASES or (_VECTOR.fullmatch(member.type) and not by_value)
+            "*" in member.type or path.count(".") >= _MAX_NESTING or (VECTOR.fullmatch(member.type) and not by_value)
         )
         if inner := [] if is_whole else list(_leaves(unit, parameter, struct, member.type, by_value, f"{name}.")):
             yield from inner
@@ -125,24 +143,6 @@ def _leaves(unit: Unit, parameter: str, struct: str, written: str, by_value: boo
         sort = None if "*" in member.type else _sort(member.type)
         type = f"decltype((({struct}*)0)->{name})" if path else f"decltype({struct}::{name})"
         yield Field(f"{parameter}.{name}", member.type, type, sort, f"(size_t)&(({struct}*)0)->{name}")
-
-
-def _members(unit: Unit, written: str, aliases: int = 0) -> list[Declared]:
-    name = next((word for word in reversed(tokens(written.partition("<")[0])) if is_identifier(word)), "")
-    if _sort(name) or not name or aliases > _MAX_ALIASES:
-        return []
-    if (vector := _VECTOR.fullmatch(name)) and "*" not in written:
-        return [Declared(axis, "char" if "char" in name else "", None, False) for axis in "xyzw"[: int(vector[1])]]
-    for file, declaration in declarations_of(unit, name):
-        text = file.code[declaration.start : declaration.end]
-        if declaration.head.kind is not Kind.TYPE or re.search(r"\b(enum|union)\b", text.partition("{")[0]):
-            continue
-        if declaration.body is not None:
-            body = file.code[declaration.body + 1 : closing(file.code, declaration.body)]
-            return [] if re.search(r"\b(private|protected)\b", body) else data_members(body)
-        if alias := re.match(rf"typedef\s([^*]*)\b{name}\s*;|using\s+{name}\s*=([^*]*);", text):
-            return _members(unit, alias[1] or alias[2], aliases + 1)
-    return []
 
 
 def _resolved(field: Field, rows: Iterator[Sequence[int]]) -> Field:

@@ -25,6 +25,8 @@ _NVRTC_LIMIT = re.compile(
 def compile_program(program: Program, arch: str) -> Binary | CompileFailure:
     """One compile gives the cubin with line information, the PTX, the linker's names and the kernel's resources."""
     _check_arch(arch)
+    if len(program.names) > 1:  # A managed variable has no constant address to be named by, and no host shares it here.
+        program = program.model_copy(update={"text": re.sub(r"\b__managed__\b", "__device__", program.text)})
     return _compile_with_fallback(program, arch)
 
 

@@ -140,6 +140,7 @@ def _allocation(buffer: Buffer, values: Mapping[str, Number], shape: Shape) -> A
         offsets=bool(buffer.values and buffer.values.offsets),
         symbol=buffer.symbol,
         axes=axes,
+        lead=int(evaluate(buffer.lead, values)) * buffer.lanes,
         given=buffer.given if buffer.given and buffer.given.shape == shape else None,
     )
 

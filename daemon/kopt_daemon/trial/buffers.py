@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from kopt_daemon.analysis.extents import Extents, infer_extents, infer_in_groups
+from kopt_daemon.analysis.footprint import BEFORE_START
 from kopt_daemon.model.build import Binary
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.expression import evaluate, names_in, substitute
@@ -16,13 +17,21 @@ from kopt_daemon.source.fragments import wrapped
 from kopt_daemon.source.launch_draft import WHOLE_BUFFER, Draft
 from kopt_daemon.source.routes import UnplannedError
 from kopt_daemon.source.shapes import parse_shapes
-from kopt_daemon.source.signature import Field, Signature
-from kopt_daemon.trial.binding import bind_plan
+from kopt_daemon.source.signature import Field, Signature, device_variable
+from kopt_daemon.source.symbol_values import copied_range, copied_value
+from kopt_daemon.trial.allocations import allocated_items, overrun
+from kopt_daemon.trial.binding import bind_plan, run_launcher
 from kopt_daemon.trial.constraints import Constraints
 
 _PROBE_SIZES = (256, 1024, 64, 32, 4096, 16, 8, 4, 2, 1, 768, 1000, 3)
 _SETUP_SIZES = {1: 65536, 2: 4096, 3: 256}
 """By the number of dimensions."""
+_BORDER = 1.125
+_BEYOND_EXTENTS = {
+    "leaves the kernel's shared": "Check its indices and, for `extern __shared__`, the launch's third argument.",
+    BEFORE_START: "Check its indices. If the pointer is not its buffer's start, add the offset in the launch itself.",
+}
+"""Faults that no extent would cure."""
 
 
 def probe_shapes(plan: LaunchPlan, annotations: Annotations | None = None) -> Iterator[Shape]:
@@ -77,14 +86,19 @@ def _symbol(field: Field, draft: Draft, annotations: Annotations) -> Buffer:
     if field.element is None or field.sort == "pointer":
         raise UnplannedError(f"kopt cannot fill the variable `{name}`: it fills only those made of one number type.")
     given = annotations.arguments.get(name, Argument(0))
-    copied = next((walk.symbols[name] for walk in draft.launch.scope.walks if name in walk.symbols), None)
+    scope = draft.launch.scope
+    copied = copied_value(scope, name)
     value = given.value or (copied and draft.formula(copied, draft.inputs.dimensions))
     values = given.values or (_constant(field, value) if value else None)
     if values is None and not field.element.is_float and "setup" not in annotations.functions:
-        raise UnplannedError(
-            f"The launch's file does not show what the __constant__ `{name}` holds. Give it with `// kopt: arg`.",
-            f"arg {name} = {'randint(0, 16)' if field.lanes > 1 else 1}",
-        )
+        values = copied_range(scope, name)
+        if device_variable(scope.names.unit, name):
+            values = values or (_constant(field, "0") if field.lanes == 1 else None)
+        elif values is None:
+            raise UnplannedError(
+                f"The launch's file does not show what the __constant__ `{name}` holds. Give it with `// kopt: arg`.",
+                f"arg {name} = {'randint(0, 16)' if field.lanes > 1 else 1}",
+            )
     extent, alignment = str(field.lanes), field.alignment
     return Buffer(
         name=name, element=field.element, extent=extent, alignment=alignment, values=values, symbol=field.name
@@ -92,11 +106,24 @@ def _symbol(field: Field, draft: Draft, annotations: Annotations) -> Buffer:
 
 
 def with_extents(plan: LaunchPlan, binary: Binary, draft: Draft, annotations: Annotations) -> LaunchPlan:
+    note = overrun(plan, binary, draft)
+    plan = _with_extents(plan, binary, draft, annotations, overruns=bool(note))
+    if note:
+        return plan.model_copy(update={"notes": (*plan.notes, note)})
+    return plan if plan.dimensions else _with_borders(plan, draft)
+
+
+def _with_extents(
+    plan: LaunchPlan, binary: Binary, draft: Draft, annotations: Annotations, overruns: bool
+) -> LaunchPlan:
+    """A program that `overruns` its allocations is no evidence that the kernel works at its sizes."""
     if all(buffer.axes or buffer.symbol for buffer in plan.buffers) and not any(map(_may_index, plan.buffers)):
         return plan
     traced = _trace(plan, binary)
+    if BEFORE_START in (traced.reason or "") and (led := _with_leads(plan, draft)) != plan:
+        plan, traced = led, _trace(led, binary)
     missing, is_seen = _missing(plan, traced), set(plan.seen) == set(plan.dimensions)
-    if not missing and not (is_seen and _excludes(traced, plan.seen)):
+    if not missing and (overruns or not (is_seen and _excludes(traced, plan.seen))):
         return _completed(plan, traced)
     code = f"{annotations.source.text[annotations.kernel.span.start : annotations.kernel.span.end]} {draft.host_code}"
     if missing and (divisors := cues.quotients(code, plan.dimensions)):
@@ -112,13 +139,24 @@ def with_extents(plan: LaunchPlan, binary: Binary, draft: Draft, annotations: An
             return _completed(fixed, once)
     if not missing:
         return _completed(plan, traced)
+    # A table of a constant size, such as a histogram's bins, may be all that was in the way.
+    tabled = _with_allocations(plan, [each for each in missing if each.name in traced.unknown], draft, tables=True)
+    if tabled != plan and not _missing(tabled, again := _trace(tabled, binary)):
+        return _completed(tabled, again)
     missing = [each for each in missing if each.name in traced.unknown] or missing
+    if advice := next((text for cause, text in _BEYOND_EXTENTS.items() if cause in (traced.reason or "")), None):
+        raise UnplannedError(f"kopt found no size at which the kernel runs: {traced.reason}. {advice}")
     guess = " * ".join(plan.dimensions[:2]) or "gridDim.x * blockDim.x"
     raise UnplannedError(
         f"kopt cannot tell the extent of {', '.join(f'`{each.name}`' for each in missing)}: {traced.reason}. "
         "Give it with `// kopt: arg`, or run `kopt capture`.",
         *(f"arg {each.name}[{guess}]" for each in missing if each.name not in annotations.arguments),
     )
+
+
+def _with_leads(plan: LaunchPlan, draft: Draft) -> LaunchPlan:
+    buffers = (each.model_copy(update={"lead": draft.lead(each.name) or "0"}) for each in plan.buffers)
+    return plan.model_copy(update={"buffers": tuple(buffers)})
 
 
 def with_setup(plan: LaunchPlan, binary: Binary, location: str) -> LaunchPlan:
@@ -189,8 +227,11 @@ def _stated_extent(buffer: Buffer, plan: LaunchPlan) -> str | None:
 
 def _complete(buffer: Buffer, traced: Extents, known: dict[str, str], stated: str | None) -> Buffer:
     found = traced.buffers.get(buffer.name)
-    if found is None or buffer.symbol:
+    if found is None:
         return buffer
+    if buffer.symbol:  # One that may be an index keeps the zeros that it starts with.
+        is_index = found.values and not buffer.values
+        return buffer.model_copy(update={"values": Range(low="0", high="1")}) if is_index else buffer
     extent = buffer.extent if buffer.axes else substitute(found.items(buffer.lanes), known)
     if stated and not buffer.axes and wrapped(stated) != wrapped(extent):
         extent = _simplified(f"max({extent}, {stated})")
@@ -222,7 +263,8 @@ def _at_seen_shape(plan: LaunchPlan) -> LaunchPlan:
             tuple(substitute(axis, seen) for axis in each.axes),
             each.values and _substituted(each.values, seen),
         )
-        return each.model_copy(update={"extent": substitute(each.extent, seen), "axes": axes, "values": values})
+        extent, lead = substitute(each.extent, seen), substitute(each.lead, seen)
+        return each.model_copy(update={"extent": extent, "lead": lead, "axes": axes, "values": values})
 
     assert plan.launcher
     inputs = tuple((key, substitute(value, seen)) for key, value in plan.launcher.inputs)
@@ -242,15 +284,30 @@ def _at_seen_shape(plan: LaunchPlan) -> LaunchPlan:
     )
 
 
-def _with_allocations(plan: LaunchPlan, missing: Sequence[Buffer], draft: Draft) -> LaunchPlan:
-    """Integers whose use is unknown may be indices, and random ones would stray outside any allocation."""
-    if any(map(_may_index, missing)):
+def _with_allocations(plan: LaunchPlan, missing: Sequence[Buffer], draft: Draft, tables: bool = False) -> LaunchPlan:
+    """Integers whose use is unknown may be indices, and random ones would stray outside any allocation.
+
+    With `tables`, the rest is traced again, which shows the indices. Only sizes that no dimension changes count.
+    """
+    if any(map(_may_index, missing)) and not tables:
         return plan
     buffers = []
     for buffer in plan.buffers:
-        item = buffer.lanes * buffer.element.size
-        allocated = draft.allocated.get(buffer.name, "") if buffer in missing else ""
-        size = draft.launch.scope.values.constant(allocated, hints=True, item_size=item)
-        items = str(int(size) // item) if size and size >= item else None
-        buffers.append(buffer.model_copy(update={"extent": items, "axes": (items,)}) if items else buffer)
+        is_wanted = buffer in missing and not (tables and draft.inputs.decide(draft.allocated.get(buffer.name, "")))
+        items = allocated_items(buffer, draft) if is_wanted else None
+        buffers.append(buffer.model_copy(update={"extent": str(items), "axes": (str(items),)}) if items else buffer)
     return plan.model_copy(update={"buffers": tuple(buffers)})
+
+
+def _with_borders(plan: LaunchPlan, draft: Draft) -> LaunchPlan:
+    """A stencil leaves out a corner or a row of what its caller allocates, and another version of it need not."""
+    geometry = run_launcher(plan.launcher, {})[0] if plan.launcher else None
+    if geometry is None or geometry.grid[1] * geometry.block[1] == 1:
+        return plan
+
+    def whole(buffer: Buffer) -> Buffer:
+        items = allocated_items(buffer, draft) if buffer.extent.isdecimal() and not buffer.axes else None
+        has_border = items and int(buffer.extent) < items <= int(buffer.extent) * _BORDER
+        return buffer.model_copy(update={"extent": str(items)}) if has_border else buffer
+
+    return plan.model_copy(update={"buffers": tuple(map(whole, plan.buffers))})

@@ -76,7 +76,7 @@ class Trial:
         except WrongError as wrong:
             if len(self._verifiers) > 1:
                 turn = verifier.study.scout.build.plan.turn
-                when = f", after {turn} turns of the host's loop" if turn else ""
+                when = f", after {turn} turn{'s' * (turn > 1)} of the host's loop" if turn else ""
                 wrong.args = (f"In `{verifier.candidate.instance}`{when}: {wrong}",)
             raise
         if len(verifier.passed) < max(verifier.skipped / 3, 1):

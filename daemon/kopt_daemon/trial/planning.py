@@ -170,6 +170,10 @@ class Planner:
                 return
             except InputError as error:
                 errors.append(error)
+        if all("a block holds at most" in str(error) for error in errors):
+            raise UnplannedError(
+                f"The launch at {self.draft.launch.place} cannot start. {errors[0]} Use a smaller block."
+            )
         raise UnplannedError(
             f"kopt found no shape that the launch at {self.draft.launch.place} accepts. {errors[0]} "
             "Give a shape with `// kopt: shapes`, or the geometry with `// kopt: launch`.",

@@ -1,5 +1,6 @@
 """All that kopt learns about a kernel without running it: its builds and their plans, or why there are none."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ from kopt_daemon.model.finding import Finding, QuickFix, Severity
 from kopt_daemon.model.source import Kernel, Project, Source, Span, TextEdit
 from kopt_daemon.source.annotation_checks import AnnotationError
 from kopt_daemon.source.annotations import Annotations, annotation_error, read_annotations
+from kopt_daemon.source.heads import Kind
+from kopt_daemon.source.host_names import declarations_of
 from kopt_daemon.source.launch_inputs import guessed_launch
 from kopt_daemon.source.reach import fixed_geometry_reason, place_of
 from kopt_daemon.source.routes import RedundantError, Route, UnplannedError, find_routes, guessed_instance
@@ -17,6 +20,7 @@ from kopt_daemon.source.signature import integer_parameters
 from kopt_daemon.source.tokens import line_start
 from kopt_daemon.source.unit import load_unit
 from kopt_daemon.source.workspace_sites import every_launch_site, with_users
+from kopt_daemon.trial.allocations import OVERRUN
 from kopt_daemon.trial.candidate import prepare_candidate
 from kopt_daemon.trial.captured.builds import Captured, captured_builds
 from kopt_daemon.trial.compiling import KernelError, Target
@@ -28,6 +32,8 @@ __all__ = ["MAX_BUILDS", "prepare", "prepare_candidate"]
 MAX_BUILDS = 6
 _MAX_ROUTES = 48
 _SMALL_BYTES = 1 << 20
+_FIXED_BYTES = 1 << 32
+"""A launch with no dimensions is left to the device, which says so if it is too large."""
 _NAME_EXPRESSION = "__nv_name_map"
 """Where NVRTC places an error in the name of an instance."""
 
@@ -47,10 +53,23 @@ def prepare(source: Source, kernel: Kernel, project: Project, arch: str) -> Prep
 
 
 def _not_compiled(target: Target, annotations: Annotations, failure: CompileFailure) -> dict[str, Any]:
-    line = failure.line if failure.line and failure.file == compiled_path(target.source.path) else target.kernel.line
-    finding = Finding(code="compile-error", line=line, severity="error", message=failure.message, basis="predicted")
-    reason = f"`{target.kernel.name}` does not compile: {failure.message}"
+    line = failure.line if failure.line and failure.file == compiled_path(target.source.path) else None
+    message = failure.message + _host_function_hint(target, failure.message)
+    reason = f"`{target.kernel.name}` does not compile: {message}"
+    message = message.partition(f":{line}: ")[2] or message  # The finding has a place of its own.
+    finding = Finding(
+        code="compile-error", line=line or target.kernel.line, severity="error", message=message, basis="predicted"
+    )
     return {"reason": reason, "failure": failure, "findings": (finding, *annotations.findings)}
+
+
+def _host_function_hint(target: Target, message: str) -> str:
+    """A slice leaves host functions out, so the compiler calls one undefined."""
+    unit = load_unit(target.source, target.project)
+    name = re.search(r'identifier "(\w+)" is undefined', message)
+    heads = [each.head for _, each in declarations_of(unit, name[1])] if name else []
+    is_host = heads and all(head.kind is Kind.FUNCTION and not head.on_device for head in heads)
+    return " in device code. It is a host function: mark it `__device__`." if is_host else ""
 
 
 def _wrong_instance(target: Target, annotations: Annotations) -> dict[str, Any]:
@@ -85,6 +104,10 @@ def _learn(target: Target, annotations: Annotations) -> dict[str, Any]:
         builds = [build.model_copy(update={"plan": build.plan.model_copy(update=held)}) for build in builds]
     notes = [f"Not verified: {error}" for error in skipped[:1]]
     findings = tuple(_missing_launch(target, UnplannedError(note), "warning") for note in notes)
+    findings += tuple(
+        Finding(code="overrun", line=kernel.line, severity="warning", message=note, basis="predicted")
+        for note in dict.fromkeys(note for build in builds for note in build.plan.notes if note.startswith(OVERRUN))
+    )
     first = builds[0].plan.model_copy(update={"notes": (*builds[0].plan.notes, *notes)})
     builds[0] = builds[0].model_copy(update={"plan": first})
     return {"builds": tuple(builds), "resources": builds[0].binary.resources, "findings": findings}
@@ -124,11 +147,12 @@ def _builds(
 
 def _has_small_launch(build: Build) -> bool:
     """A late turn of a loop may come only at sizes too large to verify, or have nothing left to do."""
+    most = _SMALL_BYTES if build.plan.dimensions else _FIXED_BYTES
     space = ShapeSpace(build, CPU)
     shape = space.nearest(space.round())
     while shape is not None and (launch := space.bound(shape)):
-        if launch.size <= _SMALL_BYTES:
-            return any(use.written for use in trace_footprint(build.binary, launch).buffers.values())
+        if launch.size <= most:
+            return bool(trace_footprint(build.binary, launch).buffers)  # Its stores may wait for the right data.
         shape = space.shrink(shape)
     return False
 

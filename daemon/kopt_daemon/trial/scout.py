@@ -23,6 +23,10 @@ _LARGE_CPU_SECONDS = 20.0
 ANNOTATE = "Describe its launch with `// kopt: arg`, `shapes` or `assume` annotations."
 
 
+class TooLargeError(UnavailableError):
+    """The kernel has no launch that this device can afford."""
+
+
 @dataclass(frozen=True)
 class Budget:
     seconds: float
@@ -166,10 +170,10 @@ class Scout:
             raise self._fails(launch, fault) from fault
         return observation.seconds > self.long_budget.seconds
 
-    def _too_large(self, need: str) -> UnavailableError:
+    def _too_large(self, need: str) -> TooLargeError:
         facts = self.rig.greeting.facts
         device, instead = (facts.name, "a larger GPU") if facts.is_gpu else ("the CPU device", "a GPU")
-        return UnavailableError(
+        return TooLargeError(
             f"At its smallest, `{self.build.instance}` needs {need}, which is too much to verify on {device}. "
             f"Use {instead}, lower its constants, or make its sizes parameters."
         )

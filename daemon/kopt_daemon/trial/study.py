@@ -22,7 +22,7 @@ from kopt_daemon.trial.binding import bind
 from kopt_daemon.trial.cases import CaseMaker
 from kopt_daemon.trial.overflow import vast_launches
 from kopt_daemon.trial.rig import Original
-from kopt_daemon.trial.scout import ANNOTATE, ORIGINAL_SECONDS, Scout
+from kopt_daemon.trial.scout import ANNOTATE, ORIGINAL_SECONDS, Scout, TooLargeError
 
 Compiler = Callable[[Program], Awaitable[Binary | None]]
 
@@ -65,7 +65,7 @@ async def make_study(scout: Scout, kernel: Kernel, compiler: Compiler) -> Study:
     """A later turn of a host loop may have nothing to do at small shapes. Its study then has no cases."""
     try:
         return await _make_study(scout, kernel, compiler)
-    except InputError as error:
+    except (InputError, TooLargeError) as error:
         if not scout.build.plan.turn:
             raise
         return Study(scout, left_out=str(error).partition(". ")[0])

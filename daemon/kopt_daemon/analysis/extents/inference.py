@@ -86,7 +86,7 @@ def infer_extents(
         try:
             return _infer(prober, known)
         except NoFitError as error:
-            found = Extents(reason=str(error), unknown=error.buffers)
+            found = Extents(reason=str(error), unknown=error.buffers or frozenset(prober.unreached))
         if prober.buffers.keys() <= set(sized):
             break
     return found

@@ -54,6 +54,8 @@ class Prober:
         self.trouble = ""
         """Why the latest shape gave no counts."""
         self.unfinished: set[tuple[int, ...]] = set()
+        self.unreached: set[str] = set()
+        """Buffers that only some contents of the inputs make the kernel touch."""
         self.ignored: frozenset[str] = frozenset()
         """Buffers that count as untouched."""
         self.lengths: dict[str, str] = {}
@@ -117,7 +119,8 @@ class Prober:
     def _trace(self, launch: Launch, shape: Shape) -> Counts | None:
         if self._work > _WORK:
             raise NoFitError(TOO_LONG)
-        footprint = trace_footprint(self.binary, _with_offset_counts(launch, {}))
+        footprint = trace_footprint(self.binary, _with_offset_counts(launch, {}), self.ignored)
+        self.unreached.update(footprint.unreached)
         self._work += footprint.work + _WORK_PER_TRACE
         self.buffers = self.buffers or {buffer.name: buffer for buffer in launch.buffers}
         for name, use in footprint.buffers.items():

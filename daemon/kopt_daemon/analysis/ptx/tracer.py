@@ -118,7 +118,8 @@ class Tracer(Machine):
             return
         if isinstance(argument, Pointer):
             region = next((region for region, buffer in self.buffers.items() if buffer.name == argument.buffer), 0)
-            data = _bytes_of(Element.U64, base_of(region))
+            lead = self.buffers[region].lead * self.buffers[region].element.size if region else 0
+            data = _bytes_of(Element.U64, base_of(region) + lead)
         else:
             data = _bytes_of(argument.element, argument.value)
         contents[offset : offset + len(data)] = data

@@ -96,7 +96,8 @@ class LaunchFunction:
             # One buffer may be passed twice, and then must not be const.
             if slot.value not in self.pointers or "const" not in identifiers(written):
                 self.pointers[slot.value] = written
-            return variable(slot.value)
+            lead = next(each.lead for each in self._plan.buffers if each.name == slot.value)
+            return variable(slot.value) + ("" if lead == "0" else f" + ({host_expression(lead, {})})")
         scalars = {scalar.name: variable(scalar.name) for scalar in self._plan.scalars}
         value = scalars.get(slot.value) or host_expression(slot.value, self._given.outputs)
         return value if _PLAIN_NUMBER.fullmatch(written) or "decltype" in written else f"({written})({value})"

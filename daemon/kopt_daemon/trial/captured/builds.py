@@ -10,7 +10,7 @@ from kopt_daemon.model.plan import Launcher, LaunchPlan
 from kopt_daemon.model.shape import Shape
 from kopt_daemon.source.annotations import Annotations
 from kopt_daemon.source.routes import Route, UnplannedError
-from kopt_daemon.source.signature import filled_symbols, read_signature
+from kopt_daemon.source.signature import device_variable, filled_symbols, read_signature
 from kopt_daemon.source.unit import recent_unit
 from kopt_daemon.trial.captured.any_shape import any_shape
 from kopt_daemon.trial.captured.arguments import Arguments
@@ -82,7 +82,8 @@ def _check_replayable(target: Target, sighting: Sighting) -> None:
         raise UnplannedError(f"It is a {needs} launch, which kopt cannot make.")
     refuse_handles(sighting.signature)
     unit = recent_unit(target.source, target.project)
-    unset = set(filled_symbols(unit, target.slice(sighting.names[:1]).text, ())) - sighting.variables.keys()
+    filled = filled_symbols(unit, target.slice(sighting.names[:1]).text, ())
+    unset = {name for name in filled if not device_variable(unit, name.rpartition("::")[2])} - sighting.variables.keys()
     if unset:
         fix = "Capture a run without CUDA graphs" if sighting.launch.in_graph else "Capture a run that fills it"
         raise UnplannedError(f"It does not show what `{min(unset)}` holds. {fix}.")
