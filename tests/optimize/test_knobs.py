@@ -51,6 +51,12 @@ def test_the_grid_follows_a_block_that_grows_from_128_to_256(blocks, kernel, exp
     assert (grown and grown.grid_text()) == expected
 
 
+def test_a_new_grid_still_follows_the_constant_that_it_covers():
+    geometry, values = Geometry(grid=(9, 1, 1), block=(128, 1, 1)), {"N": 1100, "N + 1": 1101}
+    layout = learn_layout(lambda _: geometry, {}, f"{LINEAR} if (i < N) x[i] = 1;", values.get)
+    assert layout.with_block((256, 1, 1)).grid_text() == "(N + 255) / 256"
+
+
 FILE = """\
 #define TILE (16)  // a side
 #define SHARED_TILE 8

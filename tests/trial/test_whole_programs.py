@@ -79,6 +79,10 @@ HOSTS = {
         void run(float* x) { int n = 0; load(n); int b = (n + 31) / 32; fill<<<b, 32>>>(x, n); }""",
     "read by address": """void run(float* x) { int n = 0; scanf("%d", &n); fill<<<(n + 31) / 32, 32>>>(x, n); }""",
     "read from a stream": "void run(float* x) { int n = 0; std::cin >> n; fill<<<(n + 31) / 32, 32>>>(x, n); }",
+    "read into a global": """int n = 0; void load() { scanf("%d", &n); }
+        void run(float* x) { load(); fill<<<(n + 31) / 32, 32>>>(x, n); }""",
+    "assigned from the command line": """int main(int argc, char** argv) {
+        float* x; int n; n = atoi(argv[1]); int b = (n + 31) / 32; fill<<<b, 32>>>(x, n); }""",
     "class": """class Array {
         static constexpr int kBlock = 32;
         float* x_; int n_;
@@ -116,6 +120,32 @@ __global__ void weigh(int* x) { x[threadIdx.x] *= taps[threadIdx.x / 2][threadId
 void run(int* x) { int h[2][2] = {{-1, 0}, {2, 1}}; cudaMemcpyToSymbol(taps, h, sizeof h); weigh<<<1, 4>>>(x); }
 """).plan
     assert plan.buffers[-1].values.bounds == ("-1", "3")
+
+
+def test_a_constant_takes_the_global_that_a_set_up_function_copies():
+    plan = built("""
+__constant__ int count;
+int n = 100;
+__global__ void clear(float* x) { if (threadIdx.x < count) x[threadIdx.x] = 1; }
+void init() { cudaMemcpyToSymbol(count, &n, sizeof n); }
+void run(float* x) { clear<<<1, 128>>>(x); }
+""").plan
+    assert plan.buffers[0].extent == "100"
+
+
+def test_a_padded_volume_takes_the_hosts_formula():
+    build = built("""
+__global__ void lift(float* u, int nx, int ny, int nz) {
+    int i = blockIdx.x * 32 + threadIdx.x + 1, j = blockIdx.y + 1, sx = nx + 2, sy = sx * (ny + 2);
+    for (int k = 1; k <= nz && i <= nx; ++k) u[k * sy + j * sx + i] += u[(nz + 1) * sy + j * sx + i];
+}
+void run(int nx, int ny, int nz) {
+    float* u;
+    cudaMalloc(&u, size_t(nx + 2) * (ny + 2) * (nz + 2) * sizeof(float));
+    lift<<<dim3((nx + 31) / 32, ny), 32>>>(u, nx, ny, nz);
+}
+""")
+    assert bind(build, {"nx": 3, "ny": 4, "nz": 5}).buffers[0].count == 5 * 6 * 7
 
 
 def test_bins_that_only_letters_reach_take_their_allocation():

@@ -10,6 +10,7 @@ from kopt_daemon.source.heads import Kind
 from kopt_daemon.source.host_values import Role, Values, Variable
 from kopt_daemon.source.macros import Macro, expand
 from kopt_daemon.source.outline import Declaration, outline
+from kopt_daemon.source.placeholders import is_placeholder
 from kopt_daemon.source.preprocess import File
 from kopt_daemon.source.statements import Declared, data_members, read_declaration
 from kopt_daemon.source.tokens import closing, is_identifier, joined, spell, split_commas, tokens
@@ -221,7 +222,10 @@ class Names:
                     value = self.translate(declared.value) if declared.value else None
                     self.locals = shadowing
                     value = value if declared.constant else self._queried(name) or value
-                    return self.add(name, self.type(declared.type), "global", value)
+                    variable = self.add(name, self.type(declared.type), "global", value)
+                    if not declared.constant and is_placeholder(variable, self.unit.main.code):
+                        variable.value = None
+                    return variable
         return None
 
     def _queried(self, name: str) -> str | None:

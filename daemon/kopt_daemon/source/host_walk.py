@@ -1,7 +1,6 @@
 """Follows a host function from its first statement to one point, noting what a launch there would inherit."""
 
 import re
-from functools import cached_property
 from typing import NamedTuple
 
 from kopt_daemon.source.device_queries import query_results
@@ -11,6 +10,7 @@ from kopt_daemon.source.host_names import Names, declarations_of, parameters_of
 from kopt_daemon.source.host_values import Role, Variable
 from kopt_daemon.source.macros import expand
 from kopt_daemon.source.outline import Declaration
+from kopt_daemon.source.placeholders import NUMBER_TYPE, is_placeholder
 from kopt_daemon.source.statements import Declared, Statement, parse_statements, read_declaration
 from kopt_daemon.source.tokens import identifiers, joined, split_commas, tokens
 
@@ -25,7 +25,6 @@ _EXIT = re.compile(r"(?:std::)?(?:return|exit|abort|throw)\b")
 _ADDRESS = re.compile(rf"[(,)]\s*&\s*({_TARGET})\s*(?=[,)])")
 _CALL = re.compile(r"(\w+)\s*\(")
 _EXTRACTION = re.compile(r"[\w:]+((?:\s*>>\s*\w+)+)")
-_NUMBER_TYPE = re.compile(r"dim3|(?:(?:unsigned|int|long|short|uint|(?:std::)?size_t|u?int\d+_t) ?)+")
 _MAX_CALL_DEPTH = 3
 
 
@@ -178,7 +177,7 @@ class Walk:
 
     def _from_outside(self, text: str) -> bool:
         """Whether a value comes from the command line or the environment, whose defaults kopt keeps."""
-        return any(re.search(r'\barg[cv]\b|"', variable.name) for variable in self.names.values.free([text]))
+        return any(map(_is_from_outside, self.names.values.free([text])))
 
     def _loop(self, statement: Statement) -> None:
         names = self.names
@@ -224,7 +223,7 @@ class Walk:
         default = "dim3()" if declared.type == "dim3" and role != "parameter" else None
         value = self.names.translate(declared.value) if declared.value else default
         variable = self._store(declared.name, self.names.type(declared.type), role, value)
-        if value and self._from_outside(value):
+        if value and any(map(_is_from_outside, self.names.values.reads(value))):
             variable.value, variable.hint = None, value.rpartition(" : ")[2] if " : " in value else None
         if declared.value and re.search(r"\b(?:new_)?zeros(?:_like)?\s*\(", declared.value):
             self.memsets.append(HostMemset(variable.symbol, "0", None))
@@ -285,25 +284,11 @@ class Walk:
             self.memsets = [each for each in self.memsets if mentioned.isdisjoint(_with_owners(reads(each.pointer)))]
         for name in _ADDRESS.findall(text):
             if (old := self.names.locals.get(name)) and old.role != "constant":
-                is_default = "*" not in old.type and not self._is_placeholder(old)
+                is_default = "*" not in old.type and not is_placeholder(old, self._code)
                 self._store(name, old.type, "local", None).hint = old.symbol if is_default else None
 
-    def _is_placeholder(self, variable: Variable) -> bool:
-        """As in `int n = 0;` before a size is read. A flag at 0 is told from that by feeding no launch's geometry."""
-        is_zero = _NUMBER_TYPE.fullmatch(variable.type) and variable.value in ("0", "-1", "- 1")
-        return bool(is_zero) and variable.name in self._geometry_names
-
-    @cached_property
-    def _geometry_names(self) -> set[str]:
-        code = self._code
-        found = set(identifiers(" ".join(re.findall(r"<<<(.*?)>>>", code, re.DOTALL))))
-        for _ in range(_MAX_CALL_DEPTH):
-            for name in tuple(found):
-                found |= identifiers(" ".join(re.findall(rf"\b{name}(?:\.[xyz])?\s*[=({{]([^;]*)", code)))
-        return found
-
     def _drop_placeholder(self, name: str) -> None:
-        if (old := self.names.locals.get(name)) and self._is_placeholder(old):
+        if (old := self.names.locals.get(name)) and is_placeholder(old, self._code):
             self._store(name, old.type, "local", None)
 
     def _follow_references(self, text: str) -> None:
@@ -354,9 +339,13 @@ class Walk:
         return True
 
 
+def _is_from_outside(variable: Variable) -> bool:
+    return variable.value is None and bool(re.search(r'\barg[cv]\b|"', variable.name))
+
+
 def _is_reference_to_number(function: Declaration, place: int) -> bool:
     words = split_commas(function.head.parameters)[place]
-    return "&" in words and bool(_NUMBER_TYPE.fullmatch(joined(words[: words.index("&")])))
+    return "&" in words and bool(NUMBER_TYPE.fullmatch(joined(words[: words.index("&")])))
 
 
 def _with_owners(variables: list[Variable]) -> list[Variable]:

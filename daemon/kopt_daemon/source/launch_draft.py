@@ -165,6 +165,15 @@ class Draft:
             return self.formula(self.launch.scope.names.translate(indexed[1]), self.inputs.dimensions)
         return None
 
+    def allocated_formula(self, buffer: str) -> str | None:
+        """Its bytes over the dimensions."""
+        size = re.sub(
+            r"\b(?:std::)?(?:size_t|long|int)\(",
+            "(",
+            self._values.formula(self.allocated.get(buffer, ""), self.inputs.variables) or "",
+        )
+        return self.formula(size, self.inputs.dimensions)
+
     def is_allocation_sure(self, buffer: str) -> bool:
         """Whether each `sizeof` in its size is of a built-in type, or of the type that the kernel takes."""
         size = self._values.formula(self.allocated.get(buffer, ""), hints=True) or ""

@@ -12,7 +12,19 @@ def copied_value(scope: HostScope, name: str) -> str | None:
     declared = device_variable(scope.names.unit, name)
     assigned = declared and next((walk.names.locals[name] for walk in scope.walks if name in walk.names.locals), None)
     initial = assigned.symbol if assigned else declared and declared.value and scope.names.translate(declared.value)
-    return next((walk.symbols[name] for walk in scope.walks if name in walk.symbols), initial or None)
+    return next((walk.symbols[name] for walk in scope.walks if name in walk.symbols), None) or (
+        _copied_global(scope, name) or initial or None
+    )
+
+
+def _copied_global(scope: HostScope, name: str) -> str | None:
+    """A set-up function may copy a global integer, which the launch can see too."""
+    code = scope.names.unit.main.code
+    sources = re.findall(rf"\bcudaMemcpyToSymbol\s*\(\s*{name}\s*,\s*&?\s*(\w+)", code)
+    if len(sources) != 1 or len(re.findall(rf"\b(?:int|unsigned|long|size_t)\s+{sources[0]}\b", code)) != 1:
+        return None
+    variable = scope.names.lookup(sources[0])
+    return variable.symbol if variable and variable.role == "global" else None
 
 
 def copied_range(scope: HostScope, name: str) -> Range | None:

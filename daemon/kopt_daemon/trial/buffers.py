@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from kopt_daemon.analysis.extents import Extents, infer_extents, infer_in_groups
+from kopt_daemon.analysis.extents.formulas import NO_FORMULA
 from kopt_daemon.analysis.footprint import BEFORE_START
 from kopt_daemon.model.build import Binary
 from kopt_daemon.model.errors import InputError
@@ -143,6 +144,8 @@ def _with_extents(
     tabled = _with_allocations(plan, [each for each in missing if each.name in traced.unknown], draft, tables=True)
     if tabled != plan and not _missing(tabled, again := _trace(tabled, binary)):
         return _completed(tabled, again)
+    if NO_FORMULA in (traced.reason or "") and not _missing(stated := _with_formulas(plan, missing, draft), traced):
+        return _completed(stated, _trace(stated, binary))
     missing = [each for each in missing if each.name in traced.unknown] or missing
     if advice := next((text for cause, text in _BEYOND_EXTENTS.items() if cause in (traced.reason or "")), None):
         raise UnplannedError(f"kopt found no size at which the kernel runs: {traced.reason}. {advice}")
@@ -297,6 +300,17 @@ def _with_allocations(plan: LaunchPlan, missing: Sequence[Buffer], draft: Draft,
         items = allocated_items(buffer, draft) if is_wanted else None
         buffers.append(buffer.model_copy(update={"extent": str(items), "axes": (str(items),)}) if items else buffer)
     return plan.model_copy(update={"buffers": tuple(buffers)})
+
+
+def _with_formulas(plan: LaunchPlan, missing: Sequence[Buffer], draft: Draft) -> LaunchPlan:
+    """The host's own arithmetic, for an extent with more terms than a fit finds, as a padded volume has."""
+
+    def sized(buffer: Buffer) -> Buffer:
+        size = draft.allocated_formula(buffer.name) if buffer in missing and not _may_index(buffer) else None
+        items = f"{wrapped(size or '')} / {buffer.lanes * buffer.element.size}"
+        return buffer.model_copy(update={"extent": items, "axes": (items,)}) if size else buffer
+
+    return plan.model_copy(update={"buffers": tuple(map(sized, plan.buffers))})
 
 
 def _with_borders(plan: LaunchPlan, draft: Draft) -> LaunchPlan:

@@ -14,6 +14,7 @@ from kopt_daemon.analysis.extents.prober import REFUSED, NoFitError, Prober
 from kopt_daemon.analysis.footprint import TOO_LONG
 from kopt_daemon.model.shape import Shape
 
+NO_FORMULA = "no simple formula"
 _SMALL = (9, 11, 5, 7, 13)
 _LARGEST = 1 << 27
 _TILES = (4, 32, 128, 512, 4096)
@@ -202,7 +203,7 @@ def _fit_whole_tiles(prober: Prober, base: Shape, axes: dict[str, Axis]) -> dict
         degrees = {name: axis.degrees[buffer] for name, axis in axes.items()}
         polynomial = fit(degrees, points, [counts[buffer] for _, counts in samples])
         if polynomial is None:
-            raise NoFitError(f"no simple formula gives the size of `{buffer}`")
+            raise NoFitError(f"{NO_FORMULA} gives the size of `{buffer}`")
         formulas[buffer] = Formula(polynomial, {name: Unit(axis.step) for name, axis in axes.items()})
         for name in axes:
             formulas[buffer] = formulas[buffer].in_finest_unit(name)

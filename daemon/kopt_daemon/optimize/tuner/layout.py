@@ -15,6 +15,8 @@ _MOST_BLOCKS_IN_Y = 65535
 _LONGEST_TESTED_DIMENSION = 70001
 
 _Probe = tuple[Shape, Geometry]
+_Evaluator = Callable[[str], float | None]
+"""Gives the value of an expression over the file's constants."""
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,12 @@ class Axis:
     tile_name: str | None = None
     repeats: str | None = None
     """A constant that multiplies the tile."""
+    covers: tuple[str, int] | None = None
+    """The name and value of a constant that stands for the extent. A grid must go on following it."""
 
     def grid_text(self) -> str:
+        if self.covers and not self.extent and self.blocks == -(-self.covers[1] // self.threads):
+            return f"({self.covers[0]} + {self.threads - 1}) / {self.threads}"
         if not self.extent:
             return str(self.blocks)
         extent = self.extent[0] if len(self.extent) == 1 else f"(size_t){' * '.join(self.extent)}"
@@ -75,6 +81,8 @@ class Layout:
             tile, blocks, rest = axis.tile, axis.blocks, 0
             if axis.follows is not None and axis.extent:
                 tile, rest = divmod(tile * block[axis.follows], self.block[axis.follows])
+            elif axis.covers and axis.follows == index:
+                blocks = -(-axis.covers[1] // threads)
             elif axis.follows is not None:
                 blocks, rest = divmod(blocks * self.block[axis.follows], block[axis.follows])
             too_tall = index > 0 and tile < axis.tile and tile * _MOST_BLOCKS_IN_Y < _LONGEST_TESTED_DIMENSION
@@ -107,7 +115,9 @@ def _dim3(sizes: list[str]) -> str:
     return sizes[0] if len(sizes) == 1 else f"dim3({', '.join(sizes)})"
 
 
-def learn_layout(geometry_at: Callable[[Shape], Geometry], shape: Shape, kernel_text: str) -> Layout | None:
+def learn_layout(
+    geometry_at: Callable[[Shape], Geometry], shape: Shape, kernel_text: str, value_of: _Evaluator = lambda _: None
+) -> Layout | None:
     """None where the block varies with the shape, or the grid is not a rounded-up quotient of dimensions."""
     base = _probe(geometry_at, [shape])
     varied = {
@@ -125,7 +135,8 @@ def learn_layout(geometry_at: Callable[[Shape], Geometry], shape: Shape, kernel_
         if tile is None:
             return None
         axis = Axis(first.block[index], extent, tile, blocks=1 if extent else first.grid[index])
-        axes.append(_read_indexing(axis, index, first.block, kernel_text))
+        axis = _read_indexing(axis, index, first.block, kernel_text)
+        axes.append(axis if extent else replace(axis, covers=_covered(axis, index, kernel_text, value_of)))
     steady = all(geometry.shared_bytes == first.shared_bytes for _, geometry in probes)
     per_thread = steady and first.shared_bytes % math.prod(first.block) == 0
     return Layout(tuple(axes), first.shared_bytes if per_thread else 0)
@@ -150,6 +161,17 @@ def _tile(index: int, extent: tuple[str, ...], probes: list[_Probe]) -> int | No
     fitting = [tile for tile in tiles if all(-(-count // tile) == grid for count, grid in samples)]
     # Several fit when the probes are few; real tiles are the round ones.
     return max(fitting, key=lambda tile: tile & -tile, default=None)
+
+
+def _covered(axis: Axis, index: int, kernel_text: str, value_of: _Evaluator) -> tuple[str, int] | None:
+    """The constant that the kernel keeps this axis's index below, if the grid just covers it."""
+    position = re.search(rf"(\w+)\s*=[^;,=]*blockIdx\.{AXES[index]}", kernel_text)
+    for name in re.findall(rf"\b{position[1]}\s*(?:<|>=)\s*([A-Za-z_]\w*)", kernel_text) if position else ():
+        value = value_of(name)
+        is_whole = isinstance(value, int) and value_of(f"{name} + 1") == value + 1  # Unlike `#define N 1 << 20`.
+        if value and is_whole and axis.follows == index and -(-value // axis.threads) == axis.blocks:
+            return name, int(value)
+    return None
 
 
 def _read_indexing(axis: Axis, index: int, block: Sequence[int], kernel_text: str) -> Axis:

@@ -23,6 +23,8 @@ from kopt_daemon.optimize.tuner.register_tile import register_tile
 from kopt_daemon.optimize.tuner.stage import stage_store
 from kopt_daemon.optimize.tuner.vectorize import WIDTHS, vectorize
 from kopt_daemon.optimize.tuner.warp_rows import warp_per_row
+from kopt_daemon.source.routes import kernel_scope
+from kopt_daemon.source.unit import recent_unit
 from kopt_daemon.trial.binding import geometry_of
 
 Config = Mapping[str, str]
@@ -139,10 +141,17 @@ class Space:
         return knobs
 
 
+def _constant(prepared: Prepared, text: str) -> float | None:
+    unit = recent_unit(prepared.source, prepared.project)
+    scope = kernel_scope(unit, prepared.kernel, prepared.kernel.qualified_name, prepared.arch)
+    return scope.values.constant(scope.names.translate(text))
+
+
 def _draft(prepared: Prepared, shape: Shape) -> Draft:
     build, span = prepared.builds[0], prepared.kernel.span
     kernel = prepared.source.text[span.start : span.end].replace("\r\n", "\n")
-    layout = None if build.plan.fixed_geometry else learn_layout(partial(geometry_of, build), shape, kernel)
+    geometry_at, value_of = partial(geometry_of, build), partial(_constant, prepared)
+    layout = None if build.plan.fixed_geometry else learn_layout(geometry_at, shape, kernel, value_of)
     # An extent that kopt had to guess must never become the size of an array in the user's code.
     stated = {fill.buffer for fill in build.plan.fills}
     bins = {b.name: int(b.extent) for b in build.plan.buffers if b.name in stated and b.extent.isdecimal()}

@@ -63,10 +63,11 @@ async def _with_predictions(prepared: Prepared, executor: Executor, job: Job) ->
 
 
 def _summarize(plan: LaunchPlan) -> LaunchSummary:
-    buffers = {buffer.name: _buffer_type(buffer) for buffer in plan.buffers}
+    buffers = {buffer.name: _buffer_type(buffer, plan) for buffer in plan.buffers}
     notes = (f"It is verified only where {plan.narrowing}.", *plan.notes) if plan.narrowing else plan.notes
     return LaunchSummary(origin=plan.origin, dimensions=plan.dimensions, buffers=buffers, notes=notes)
 
 
-def _buffer_type(buffer: Buffer) -> str:
-    return f"{buffer.element.value}{f'x{buffer.lanes}' if buffer.lanes > 1 else ''}[{buffer.extent}]"
+def _buffer_type(buffer: Buffer, plan: LaunchPlan) -> str:
+    extent = "from setup" if plan.setup and buffer.name in plan.setup.unsized else buffer.extent
+    return f"{buffer.element.value}{f'x{buffer.lanes}' if buffer.lanes > 1 else ''}[{extent}]"
