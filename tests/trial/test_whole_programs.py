@@ -180,6 +180,7 @@ __global__ void smooth(const float* in, float* out, int n) {{
 }}
 void run(const float* in, float* out, int n) {{ smooth<<<(n + 63) / 64, 64>>>({pointer}, out, n); }}
 """
+    assert built(f"// kopt: arg in[n + 4]; out[n]{program}").plan.buffers[0].lead == "2"
     assert not (await compare(program, ("in[i - 2] + in[i + 2]", "in[i + 2] + in[i - 2]"))).rejected
     assert (await compare(program, ("in[i - 2]", "in[max(i - 2, 0)]"))).verdict == "wrong"
 

@@ -107,6 +107,8 @@ def _symbol(field: Field, draft: Draft, annotations: Annotations) -> Buffer:
 
 
 def with_extents(plan: LaunchPlan, binary: Binary, draft: Draft, annotations: Annotations) -> LaunchPlan:
+    if (led := _with_leads(plan, draft)) != plan and BEFORE_START in (_trace(plan, binary).reason or ""):
+        plan = led
     note = overrun(plan, binary, draft)
     plan = _with_extents(plan, binary, draft, annotations, overruns=bool(note))
     if note:
@@ -121,8 +123,6 @@ def _with_extents(
     if all(buffer.axes or buffer.symbol for buffer in plan.buffers) and not any(map(_may_index, plan.buffers)):
         return plan
     traced = _trace(plan, binary)
-    if BEFORE_START in (traced.reason or "") and (led := _with_leads(plan, draft)) != plan:
-        plan, traced = led, _trace(led, binary)
     missing, is_seen = _missing(plan, traced), set(plan.seen) == set(plan.dimensions)
     if not missing and (overruns or not (is_seen and _excludes(traced, plan.seen))):
         return _completed(plan, traced)
