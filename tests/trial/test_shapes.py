@@ -4,11 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from kopt_daemon.model.device import CPU
 from kopt_daemon.model.errors import InputError
 from kopt_daemon.model.expression import evaluate
 from kopt_daemon.service.handlers.check import describe
 from kopt_daemon.trial.constraints import Constraints
-from kopt_daemon.trial.shapes import ShapeSpace
+from kopt_daemon.trial.shapes import ShapeSpace, typical_launch
 from tests.trial.planned import built, prepared
 
 gate = pytest.mark.asyncio(loop_scope="module")
@@ -148,3 +149,8 @@ async def test_with_no_working_shape_the_cause_is_given(compare):
     text = kernel("float* y, int n", "if (i < n) y[i + n] = 1;", "(n + 63) / 64", "// kopt: arg y[n]")
     with pytest.raises(InputError, match=r"At n=\d+, for one, a store ends [\d,]+ bytes past the end of `y`"):
         await compare(text, ("= 1", "= 2"))
+
+
+def test_a_kernel_that_only_computes_is_timed_with_a_full_grid():
+    text = kernel("int* total, int limit", "if (i < limit && i % 3 == 0) atomicAdd(total, 1);", "(limit + 63) / 64")
+    assert typical_launch(built(text), CPU).shape == {"limit": 2**22}

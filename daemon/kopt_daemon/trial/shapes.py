@@ -31,6 +31,7 @@ _PER_SEGMENT = 32
 _FULL_BYTES = 600 << 20
 _FULL_ELEMENTS = 2**26
 _FULL_VOLUME = 2**33
+_FULL_THREADS, _FEW_BYTES = 2**22, 4096
 _REALISTIC_BYTES = 16 << 20
 
 
@@ -248,7 +249,22 @@ class ShapeSpace:
                 growing = [other for other in growing if other != name and other not in self._idle]
             else:
                 growing.remove(name)
+        return shape if launch.size > _FEW_BYTES else self._with_enough_threads(shape)
+
+    def _with_enough_threads(self, shape: Shape) -> Shape:
+        """For a kernel that only computes, as one that counts primes does: its sizes show in its grid alone."""
+        for name in (name for name in self._dealt if name not in self._build.plan.seen):
+            larger = shape
+            for _ in range(_FULL_THREADS.bit_length()):
+                larger = self._satisfying(larger | {name: larger[name] * 2})
+                is_fuller = self._threads(shape) < self._threads(larger) <= _FULL_THREADS
+                if is_fuller and (launch := self.launch(larger)) and launch.size <= _REALISTIC_BYTES:
+                    shape = larger
         return shape
+
+    def _threads(self, shape: Shape) -> int:
+        launch = self.bound(shape)
+        return math.prod((*launch.geometry.grid, *launch.geometry.block)) if launch else 0
 
     def _is_moderate(self, launch: Launch) -> bool:
         work = volume({name: value for name, value in launch.shape.items() if name not in self._idle})
