@@ -49,6 +49,7 @@ async def _measure_document(server: KoptServer, document: Document) -> None:
         server.tell_once(str(error), types.MessageType.Warning)
         return
     order = nearest_first(document)
+    searches = [search for view in order if (search := _running_search(view))]
     for view in order:
         if view.site.id in document.just_saved:
             document.just_saved.remove(view.site.id)
@@ -60,6 +61,15 @@ async def _measure_document(server: KoptServer, document: Document) -> None:
     if server.options.measure == "profile":
         for view in [view for view in order if view.timed][:AUTOMATIC_PROFILES]:
             await _automatically(server, document, view, "Profiling", partial(_run, kind=ProfileRequest))
+    # A search is too long to hold up other kernels. Its own gets a turn however the search ends.
+    if searches:
+        await asyncio.wait(searches, return_when=asyncio.FIRST_COMPLETED)
+        measure_soon(server, document)
+
+
+def _running_search(view: KernelView) -> asyncio.Task[None] | None:
+    job, search = view.state.job, view.state.search
+    return job.task if job and search and search.running else None
 
 
 async def _show_what_is_stored(server: KoptServer, document: Document) -> None:
@@ -96,9 +106,9 @@ async def _automatically(
         except KoptError as error:
             view.state.problem = Learned(view.site, str(error))
 
-    job, search = view.state.job, view.state.search
-    # A search is too long to wait for, and measures when it ends. A job of kopt's own on older code is displaced.
-    if job and (job.site.same_code(view.site) if job.automatic else not (search and search.running)):
+    job = view.state.job
+    # A job of kopt's own on older code is displaced.
+    if job and (job.site.same_code(view.site) if job.automatic else not _running_search(view)):
         await asyncio.wait([job.task])
     job, now = view.state.job, view_of(document, view.site.id)
     # A kernel that is being typed in waits for the next save.

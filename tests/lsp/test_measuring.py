@@ -34,7 +34,7 @@ class ScriptedDaemon:
         self.gpu_free = asyncio.Event()
         self.gpu_free.set()
 
-    async def call(self, request, on_event=None):
+    async def call(self, request, on_event=None, _ask_model=None):
         if request.method in ("device", "history"):
             return GPU if request.method == "device" else History(measurements=())
         launch = LaunchSummary(origin="inferred", dimensions=(), buffers={})
@@ -184,6 +184,25 @@ async def test_a_save_during_a_requested_profile_is_measured_after_it(session):
     session.daemon.gpu_free.set()
     await session.settle()
     assert session.lenses()[0] == "50.0 µs (18% slower) · n=8"
+
+
+@pytest.mark.parametrize("ending", ["cancel", "failure", "close"])
+async def test_a_save_during_a_search_is_measured_however_the_search_ends(session, ending):
+    await session.open(measure="bench")
+    session.daemon.gpu_free.clear()
+    session.daemon.failures["optimize a"] = UnavailableError("The model is away.")
+    await session.run("kopt.optimize", "a")
+    assert session.daemon.asked[-1].startswith("optimize a")
+    await session.type(TEXT.replace("= 1", "= 3"))
+    await session.save()
+    if ending == "cancel":
+        await session.run("kopt.cancel", "a")
+    elif ending == "close":
+        await session.send("textDocument/didClose", textDocument={"uri": session.uri})
+    session.daemon.gpu_free.set()
+    await session.settle()
+    assert ("bench a" in session.daemon.asked) == (ending != "close")
+    assert ("review_edit a" in session.daemon.asked) == (ending != "close")
 
 
 @pytest.mark.parametrize("name", ["C#", "100%25", "why?"])
