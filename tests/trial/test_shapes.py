@@ -44,6 +44,12 @@ SEEDED = kernel(
     "if (i < n) y[i] = x[i] * ((seed + i) * 0x9E3779B97F4A7C15ull >> 56);",
     "(n + 63) / 64",
 )
+PEAKS = kernel(
+    "const float* x, float* y, int rows, int n",
+    "if (i >= rows) return; const float* row = x + (size_t)i * n; float m = row[n - 1];"
+    "for (int j = 0; j < n - 1; ++j) m = fmaxf(m, row[j]); y[i] = m;",
+    "(rows + 63) / 64",
+)
 OPEN_BLOCK = """
 __global__ void op(const float* x, float* y, int n) {{ {} }}
 void run(const float* x, float* y, int n, int threads) {{ op<<<(n + threads - 1) / threads, threads>>>(x, y, n); }}
@@ -130,6 +136,15 @@ def test_an_annotated_extent_lets_the_others_be_inferred():
 )
 async def test_a_mistake_at_other_shapes_is_found(compare, original, old, new):
     assert (await compare(original, (old, new))).verdict == "wrong"
+
+
+@gate
+async def test_a_16_bit_index_is_tried_where_it_is_negative(compare):
+    outcome = await compare(PEAKS, ("row[n - 1]", "row[(short)(n - 1)]"))
+    assert outcome.verdict == "wrong"
+    assert "n=50003" in outcome.reason
+    bounded = ("row[n - 1]", "row[(n - 1) / 8 * 8 + (short)((n - 1) % 8)]")
+    assert (await compare(PEAKS, bounded)).verdict in ("correct", "same", "slower", "faster")
 
 
 @gate

@@ -64,6 +64,11 @@ class CaseMaker:
             cases.append(self.case(launch, Contents.POSITIVE))
         return cases
 
+    async def past_short(self) -> list[Case]:
+        """Here a signed 16-bit index is negative, and faults. At a long shape it has wrapped back into its buffer."""
+        launches = await self._launches(self.scout.space.past_short(), self.scout.long_budget)
+        return [self.case(launch, guard="start") for launch in launches]
+
     async def _launches(self, shapes: Iterable[Shape], budget: Budget) -> list[Launch]:
         found = [await self.scout.approach(shape, budget) for shape in shapes]
         return list({format_shape(launch.shape): launch for launch in found if launch}.values())

@@ -16,6 +16,7 @@ _PAST_INT, _PAST_UNSIGNED = (3, 2**31 + 2**28), (7, 2**32 + 2**28)
 _ODD = 1023
 _WIDE = re.compile(r"\b(?:size_t|ptrdiff_t|long|u?int64_t|\d+[uU]?[lL]+)\b")
 _NARROW = re.compile(r"\b(?:short|u?int16_t)\s+\w+\s*=")
+_SHORT = re.compile(r"\b(?:short[1-4]?|int16_t)\b")
 
 
 def narrows_integers(original: Build, candidate: Build) -> bool:
@@ -24,6 +25,11 @@ def narrows_integers(original: Build, candidate: Build) -> bool:
     return len(_WIDE.findall(after)) < len(_WIDE.findall(before)) or (
         len(_NARROW.findall(after)) > len(_NARROW.findall(before))
     )
+
+
+def adds_shorts(original: Build, candidate: Build) -> bool:
+    """In any role: a cast, a parameter, an array or an alias too."""
+    return len(_SHORT.findall(candidate.program.text)) > len(_SHORT.findall(original.program.text))
 
 
 def _vast(space: ShapeSpace, base: Shape, factor: int, elements: int) -> Iterator[Launch]:

@@ -23,6 +23,8 @@ _LENGTHS = (2, 3, 7, 31, 32, 33, 255, 256, 257, 1000, 1023, 1025, 4098, 16384, 6
 _ODD_LENGTH, _EVEN_LENGTH = 4099, 8192
 _LONG, _VERY_LONG = 70_001, 3_000_017
 """Past 2^16, where a grid's y and 16-bit counters give out; and past any grid that stays resident."""
+_PAST_SHORT = 50_003
+"""Between 2^15 and 2^16, with a remainder for any unrolling."""
 _WINDOWS = (3, 2, 1, 2, 5, 1, 3, 1, 4, 2, 7)
 _WIDE_WINDOWS = (9, 17, 33)
 _POWERS = tuple(2**exponent for exponent in range(11))
@@ -215,6 +217,9 @@ class ShapeSpace:
 
     def long_and_round(self) -> list[Shape]:
         return list(self._thin(2**22 if len(self.sizes) == 1 else 2**16 + 2**12, 8))
+
+    def past_short(self) -> list[Shape]:
+        return list(self._thin(_PAST_SHORT, 3))
 
     def shrink(self, shape: Shape) -> Shape | None:
         """A shape about a quarter the size, if there is one."""

@@ -18,7 +18,14 @@ from kopt_daemon.runner.messages import Case, Comparison, Contents
 from kopt_daemon.runner.workbench import Workbench
 from kopt_daemon.trial.binding import geometry_of
 from kopt_daemon.trial.boundaries import computes_from_integers, may_be_tipped
-from kopt_daemon.trial.overflow import likeliest_first, narrows_integers, overflow, vast_launches, with_geometry_of
+from kopt_daemon.trial.overflow import (
+    adds_shorts,
+    likeliest_first,
+    narrows_integers,
+    overflow,
+    vast_launches,
+    with_geometry_of,
+)
 from kopt_daemon.trial.scout import ORIGINAL_SECONDS, Budget
 from kopt_daemon.trial.study import Study
 
@@ -85,6 +92,8 @@ class Verifier:
     async def check_overflow(self) -> None:
         """Traces vast launches. If the candidate has narrowed an integer, traces more, and runs those that fit."""
         scout = self.study.scout
+        if adds_shorts(scout.build, self.candidate):
+            await self.check_all(map(reseeded, await self.study.past_short()))
         thorough = narrows_integers(scout.build, self.candidate)
         launches = await asyncio.to_thread(vast_launches, scout.space, thorough=True) if thorough else self.study.vast
         if fault := await asyncio.to_thread(overflow, scout.build, self.candidate, launches, thorough=thorough):
