@@ -25,7 +25,7 @@ test: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 
 test-gpu: .venv/.installed-dev
-	$(BIN)/pytest -m gpu
+	$(BIN)/pytest -m gpu --numprocesses auto --maxprocesses 16 --dist worksteal
 
 test-editors: .venv/.installed-dev
 	$(MAKE) -C editors test

@@ -8,6 +8,8 @@ from kopt_daemon.core.shape import Shape
 
 Dim3: TypeAlias = tuple[int, int, int]
 
+WORKSPACE_ALIGNMENT = 256
+
 
 class LaunchConfig(Frozen):
     grid: Dim3

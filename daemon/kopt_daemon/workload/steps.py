@@ -9,6 +9,7 @@ from kopt_daemon.core.build import Build
 from kopt_daemon.core.element import Element
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.launch import (
+    WORKSPACE_ALIGNMENT,
     Allocation,
     Argument,
     KernelStep,
@@ -24,7 +25,6 @@ from kopt_daemon.devices.values import pack_argument
 from kopt_daemon.ptx.entry import EntryTrace, trace_entry
 from kopt_daemon.source.launches.recording import FIRST_BUFFER, FIRST_WORKSPACE, SPACING, STREAM
 
-WORKSPACE_ALIGNMENT = 256
 _WORD = 8
 _SPARE_WORKSPACE = 256 << 20
 _INTEGERS = {1: Element.I8, 2: Element.I16, 4: Element.I32, 8: Element.I64}

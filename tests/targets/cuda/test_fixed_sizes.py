@@ -72,5 +72,5 @@ async def test_a_size_that_is_an_exponent_stays_affordable(executor, tmp_path):
     (card,) = await executor.pool.list_cards()
     async with card._device(Priority.VERDICT):
         search = ShapeSearch(card._runner, await card._runnable(build))
-        launch = await search.approach({"bits": 32}, search.long_budget)
-    assert 256 < thread_count(launch) < 2**32
+        launch = await search.approach({"bits": 38}, search.long_budget)
+    assert 256 < thread_count(launch) < 2**38

@@ -57,7 +57,9 @@ def test_it_ranks_kernels_and_keeps_the_launch_that_takes_the_most_time(kopt, pr
     assert [(each.symbol, (path / each.file).read_bytes()[::4]) for each in launch.variables] == [
         ("table", b"\5\6\7\10")
     ]
-    assert len(list(path.iterdir())) == 4
+    times = [each.nanoseconds for each in capture.kernels[1].recorded]
+    assert len(times) > 1 and times == sorted(times, reverse=True)
+    assert len(list(path.iterdir())) == 1 + 3 * len(times)
 
 
 def test_with_no_command_it_runs_the_projects_own_in_its_folder(kopt, program, tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -59,13 +59,15 @@ def read_journal(folder: Path) -> CaptureJournal:
     processes = [list(_events(file)) for file in sorted(folder.glob("*.jsonl"))]
     totals: dict[str, Counter[str]] = {}
     for timed in (event.time for events in processes for event in events if event.time):
-        totals.setdefault(timed.symbol, Counter()).update(timed.model_dump(exclude={"symbol", "launch"}))
-    ranked = sorted((each for events in processes for each in _weighed(events)), key=lambda each: each[0])
-    heaviest = {launch.symbol: CapturedLaunch.model_validate(dict(launch)) for _, launch in ranked}
-    kernels = [
-        CapturedKernel(symbol=symbol, launch=heaviest.get(symbol), **totals.get(symbol, Counter()))
-        for symbol in sorted({*totals, *heaviest})
-    ]
+        totals.setdefault(timed.symbol, Counter()).update(timed.model_dump(exclude={"symbol", "launch", "others"}))
+    recorded: defaultdict[str, list[CapturedLaunch]] = defaultdict(list)
+    for _, launch in sorted((each for events in processes for each in _weighed(events)), key=lambda each: each[0]):
+        recorded[launch.symbol].insert(0, CapturedLaunch.model_validate(dict(launch)))
+    kernels = []
+    for symbol in sorted({*totals, *recorded}):
+        launches = recorded[symbol]
+        counts: dict[str, Any] = {"others": launches[1:], **totals.get(symbol, Counter())}
+        kernels.append(CapturedKernel(symbol=symbol, launch=next(iter(launches), None), **counts))
     errors = dict.fromkeys(event.error.message for events in processes for event in events if event.error)
     kernels.sort(key=lambda kernel: -kernel.nanoseconds)
     return CaptureJournal(processes=len(processes), kernels=tuple(kernels), errors=tuple(errors))
@@ -86,7 +88,8 @@ def _weighed(events: list[_Event]) -> Iterator[tuple[tuple[int, ...], _JournalLa
     repeats = {event.repeats.id: event.repeats.count for event in events if event.repeats}
     for launch in (event.launch for event in events if event.launch):
         count, threads = repeats.get(launch.id, 1), math.prod((*launch.geometry.grid, *launch.geometry.block))
-        yield (not launch.in_graph, took.get(launch.id, 0) * count, threads * count), launch
+        weighed = launch.model_copy(update={"nanoseconds": took.get(launch.id, 0) * count})
+        yield (not launch.in_graph, weighed.nanoseconds, threads * count), weighed
 
 
 DEFAULT_BUFFER_BYTES = 64 << 20

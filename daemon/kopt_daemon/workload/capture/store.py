@@ -58,6 +58,8 @@ class CapturedLaunch(Frozen):
     needs: Literal["", "cooperative", "cluster"] = ""
     in_graph: bool = False
     """It was being added to a graph, so no memory could be read."""
+    nanoseconds: int = 0
+    """Its own time, times the number of launches like it."""
 
 
 class CapturedKernel(Frozen):
@@ -69,6 +71,12 @@ class CapturedKernel(Frozen):
     in_graphs: int = 0
     launch: CapturedLaunch | None = None
     """Of the launches that were recorded, the one that accounts for the most time."""
+    others: tuple[CapturedLaunch, ...] = ()
+    """The rest of them, which differ in geometry or in a number. The most time first."""
+
+    @property
+    def recorded(self) -> tuple[CapturedLaunch, ...]:
+        return (self.launch, *self.others) if self.launch else ()
 
 
 class Capture(Frozen):
@@ -145,7 +153,7 @@ def captures_for(file: str, root: str | None) -> list[Stored]:
 
 def store_capture(capture: Capture, draft: Path) -> Path:
     """Moves the files of `draft` that the capture names into place. It replaces earlier runs of its command."""
-    launches = [kernel.launch for kernel in capture.kernels if kernel.launch]
+    launches = [launch for kernel in capture.kernels for launch in kernel.recorded]
     whole = draft / "capture"
     whole.mkdir()
     for name in {each.file for launch in launches for each in (*launch.buffers, *launch.variables) if each.file}:

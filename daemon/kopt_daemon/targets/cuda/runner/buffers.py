@@ -9,8 +9,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from kopt_daemon.core.element import Element
-from kopt_daemon.core.launch import Allocation, KernelStep, LaunchConfig, Pointer, Steps
-from kopt_daemon.devices.backend import Backend, LoadedModule, Region
+from kopt_daemon.core.launch import WORKSPACE_ALIGNMENT, Allocation, KernelStep, LaunchConfig, Pointer, Steps
+from kopt_daemon.devices.backend import Backend, KernelFaultError, LoadedModule, Region
 from kopt_daemon.devices.buffer_contents import Contents, Overlay, Piece, Required, is_given
 from kopt_daemon.devices.support_kernels import CONTENTS_CODES, ELEMENT_CODES, PATTERN_CODES, REQUIRED_CODES
 from kopt_daemon.devices.values import pack_argument
@@ -309,7 +309,7 @@ class CaseBuffers:
             region = self._pool.workspace.region(index, each.size)
             address = region.address + (region.size - each.size) // each.alignment * each.alignment
             self._addresses[each.name] = address
-            self._backend.memset(address, _UNWRITTEN, each.size)
+            self._backend.memset(address, _UNWRITTEN, each.size + -each.size % each.alignment)
             spans.append((each.name, address, each.size))
         return spans
 
@@ -337,3 +337,8 @@ class CaseBuffers:
         self.launch(kernel, geometry)
         self.download_symbols(kernel)
         self._backend.synchronize()
+        # A workspace is aligned, so its guard page starts only after the padding.
+        for name, address, size in workspace:
+            padding = -size % WORKSPACE_ALIGNMENT
+            if padding and set(self._backend.read(address + size, padding)) != {_UNWRITTEN}:
+                raise KernelFaultError(f"it writes past the end of `{name}`, which has {size:,} bytes")
