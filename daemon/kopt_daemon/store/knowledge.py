@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.finding import Bound
+from kopt_daemon.core.known_keys import without_keys
 from kopt_daemon.core.run import Lesson
 from kopt_daemon.store.database import moment
 from kopt_daemon.store.store import Store
@@ -19,7 +20,9 @@ class Knowledge:
 
     async def remember(self, lessons: Iterable[Lesson]) -> None:
         async with self._database.transaction() as session:
-            for lesson in lessons:
+            for given in lessons:
+                # Keys go first: in lower case the store would not know one, and the id must fit what is read back.
+                lesson = Lesson.model_validate_json(without_keys(given.model_dump_json()))
                 words = (lesson.lesson_id, lesson.kernel, lesson.device, lesson.method, lesson.verdict, lesson.author)
                 await session.run(
                     "save_lesson",
