@@ -11,6 +11,7 @@ from kopt_daemon.cli.search import conclude
 from kopt_daemon.cli.views import draw_analysis, draw_program
 from kopt_daemon.core.events import Progress
 from kopt_daemon.core.home import working_folder
+from kopt_daemon.core.known_keys import known_keys, with_keys_of
 from kopt_daemon.core.program import ProgramCommands, ProgramReport
 from kopt_daemon.core.run import Run, RunOptions
 from kopt_daemon.core.settings import Settings
@@ -46,10 +47,17 @@ async def optimize(session: Session) -> Answer:
 async def resume(session: Session, run: Run, settings: Settings, key: str | None) -> Answer:
     assert run.program
     hint = run.hint if session.options.hint is None else session.options.hint
-    job = ProgramJob(run.program.commands, settings, session.client, session.report, key)
+    job = ProgramJob(_with_keys(run.program.commands), settings, session.client, session.report, key)
     session.report(Progress(message=f"Continuing with `{run.kernel}` in {run.file}", lasting=True))
     run_options = RunOptions(task=run.task, hint=hint, started_in=working_folder())
     return conclude(await optimize_program(job, run_options), session.options.apply)
+
+
+def _with_keys(stored: ProgramCommands) -> ProgramCommands:
+    """The commands as they were typed. The store holds a placeholder for each key in them."""
+    restore = partial(with_keys_of, "\n".join(known_keys()))
+    lists = stored.model_dump(exclude={"folder"})
+    return stored.model_copy(update={name: tuple(map(restore, words)) for name, words in lists.items()})
 
 
 def _job(session: Session) -> ProgramJob:

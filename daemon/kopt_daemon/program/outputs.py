@@ -12,6 +12,7 @@ from decimal import Decimal
 from itertools import pairwise
 from pathlib import Path
 
+from kopt_daemon.core.known_keys import without_keys
 from kopt_daemon.program.running import MOST_OUTPUT_BYTES
 
 Outputs = dict[str, str | bytes]
@@ -34,7 +35,7 @@ def read_outputs(printed: str, top: Path, written: Iterable[str]) -> Outputs:
 def _contents(path: Path) -> str | bytes:
     with path.open("rb") as file:
         if len(start := file.read(MOST_OUTPUT_BYTES)) < MOST_OUTPUT_BYTES and b"\0" not in start:
-            return start.decode(errors="backslashreplace")
+            return without_keys(start.decode(errors="backslashreplace"))
         file.seek(0)
         return hashlib.file_digest(file, "sha256").digest()
 

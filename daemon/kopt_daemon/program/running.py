@@ -11,6 +11,7 @@ from pathlib import Path
 from subprocess import DEVNULL, STDOUT
 
 from kopt_daemon.core.errors import InputError
+from kopt_daemon.core.known_keys import without_keys
 from kopt_daemon.toolchain.process import started
 from kopt_daemon.workload.capture.recording import describe_exit, user_environment
 
@@ -23,7 +24,7 @@ class Finished:
     failure: str | None
     """How it ended, unless it ended well."""
     output: str
-    """The end of stdout and stderr together."""
+    """The end of stdout and stderr together, with no key: one that a message cut short would not be recognized."""
     seconds: float
     timed_out: bool = False
 
@@ -39,8 +40,9 @@ class Finished:
 
 
 def shown(command: Sequence[str]) -> str:
-    """As the user wrote it."""
-    return command[2] if len(command) == 3 and tuple(command[:2]) == ("sh", "-c") else shlex.join(command)
+    """As the user wrote it, but with no key."""
+    words = list(map(without_keys, command))
+    return words[2] if len(words) == 3 and words[:2] == ["sh", "-c"] else shlex.join(words)
 
 
 async def run_command(command: Sequence[str], folder: Path, seconds: float, variables: Mapping[str, str]) -> Finished:
@@ -57,4 +59,4 @@ async def run_command(command: Sequence[str], folder: Path, seconds: float, vari
             fix = f"Write `./{command[0]}`." if (folder / command[0]).is_file() and "/" not in command[0] else ""
             raise InputError(f"`{command[0]}` cannot be run: {error.strerror}.", fix or "Check its path.") from None
         output.seek(max(output.seek(0, os.SEEK_END) - MOST_OUTPUT_BYTES, 0))
-        return Finished(failure, output.read().decode(errors="replace"), ended - begun, timed_out)
+        return Finished(failure, without_keys(output.read().decode(errors="replace")), ended - begun, timed_out)
