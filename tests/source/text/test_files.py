@@ -21,6 +21,7 @@ from kopt_daemon.source.text.files import read_source, write_changes
         (b"", "utf-16-le", "é"),
         (b"", "gbk", "矩阵转置"),
         (b"", "latin-1", "Größe réduite"),
+        (b"", "cp1252", "Die Größe der Kachel"),  # Its two high bytes in a row are also a Chinese character.
     ],
 )
 def test_an_edit_keeps_the_encoding(tmp_path, mark, encoding, comment):
