@@ -93,6 +93,39 @@ async def test_a_launch_cannot_narrow_a_built_in_operators_shapes(draft):
     assert "It must run at every shape" in model.prompts[1]
 
 
+@pytest.mark.parametrize(
+    ("operator", "description", "signature", "unmet"),
+    [
+        ("softmax", "按行计算数值稳定的 softmax", "y = softmax(x, dim=-1)", ""),
+        ("softmax", "A numerically stable softmax over each row, in fp16.", "", ""),
+        ("layernorm", "写一个bf16的layernorm", "", ""),
+        ("gemm", "Row-major matrix multiplication", "C = A @ B", ""),
+        ("softmax", "causal softmax over columns with temperature 0.5", "", "causal columns temperature 0.5"),
+        ("softmax", "按列 softmax", "", "按列"),
+        ("softmax", "", "y = softmax(x, dim=0)", "(x dim=0)"),
+        ("softmax", "log-softmax", "", "log-"),
+        ("layernorm", "LayerNorm with eps=1e-6", "", "eps=1e-6"),
+        ("gemm", "", "C = A @ B.T", "t"),
+        ("gemm", "", "C = A @ B + C", "+ c"),
+    ],
+)
+def test_a_built_in_operator_meets_only_a_task_that_restates_it(operator, description, signature, unmet):
+    task = Task(operator=operator, path="k.cu", description=description, signature=signature)
+    assert built_in_operators()[operator].unmet(task) == unmet
+
+
+async def test_a_variant_of_a_built_in_operator_is_the_models_to_write_or_is_refused(draft):
+    pytest.importorskip("torch")
+    task = {"description": "causal softmax", "trust_reference": True}
+    with pytest.raises(UnavailableError, match="rest of the task: `causal`"):
+        await draft("softmax", None, **task)
+    assert (await draft("softmax", Model(REFERENCE), **task)).status == "failed"
+    written = await draft("softmax", Model(REFERENCE, f"```cuda\n{SOFTMAX}```"), **task)
+    assert (written.author, written.reference.author) == ("model", "model")
+    seed = Source(path=written.reference.path.replace("_reference.py", "_seed.cu"), text=SOFTMAX)
+    assert (await draft("softmax", None, seed=seed, **task)).reference is None
+
+
 async def test_a_killed_check_is_not_the_models_to_repair(draft, device, monkeypatch):
     async def killed(*_):
         raise KilledError("The runner was killed.")

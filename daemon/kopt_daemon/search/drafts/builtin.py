@@ -1,5 +1,6 @@
 """The operators that kopt knows by name, each with a plain kernel and a reference."""
 
+import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,6 +14,12 @@ from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.task import DEFAULT_DTYPE, Task, dtype_name
 
 _FOLDER = Path(__file__).with_name("operators")
+_NEUTRAL = (
+    "write|implement|computes?|optimi[sz]ed?|fast|efficient|high.performance|numerically|stable|plain|simple|standard",
+    "cuda|gpu|kernel|operator|forward|an?|the|of|in|on|for|with|over|along|each|every|per|(fp|bf|b?float)(16|32|64)",
+    "请|编?写|实现|计算|优化|一个|高性能|高效|数值稳定|算子|内核|的|对|沿",
+)
+"""Words that change no operator's meaning."""
 
 
 class _StorageType(NamedTuple):
@@ -39,6 +46,14 @@ class Operator:
     outputs: dict[str, str]
     """Each tensor's axes."""
     shapes: str
+    phrases: list[str]
+
+    def unmet(self, task: Task) -> str:
+        """The task's words that may ask for something else. Any that kopt does not know may."""
+        known = "|".join([re.escape(self.meaning.lower()), *self.phrases, *_NEUTRAL])
+        text = f"{task.description} {task.signature}".lower()
+        rest = re.sub(rf"(?:(?<![a-z0-9])|(?![a-z0-9]))(?:{known})(?:(?<![a-z0-9])|(?![a-z0-9]))", " ", text)
+        return " ".join(re.findall(r"[^\s,.;:，。；：、]+(?:\.\d+)?", rest))
 
     @property
     def tensors(self) -> dict[str, str]:

@@ -59,7 +59,24 @@ async def first_draft(
 
 def _operator(task: Task) -> Operator | None:
     """The user's own reference or kernel decides what an operator means, whatever its name."""
-    return None if task.reference or task.seed else built_in_operators().get(task.operator.lower())
+    return None if task.reference or task.seed else _described_operator(task)
+
+
+def _described_operator(task: Task) -> Operator | None:
+    """The built-in one of that name, unless the task says more than that it is wanted."""
+    operator = built_in_operators().get(task.operator.lower())
+    return operator if operator and not operator.unmet(task) else None
+
+
+def _needs_a_model(task: Task) -> UnavailableError:
+    cause = f"Only a model can write `{task.operator}`; {', '.join(built_in_operators())} need none."
+    if (operator := built_in_operators().get(task.operator.lower())) and not task.reference:
+        cause = (
+            f"The built-in {operator.name} is {operator.meaning}, and only a model can follow the rest of the task: "
+            f"`{operator.unmet(task)[:200]}`. If the built-in one is what you mean, move those words to --hint."
+        )
+    fix = f"For a model, set {KEY_SETTINGS}, or pass --llm manual:DIR. Or start from a kernel with --from-cu."
+    return UnavailableError(f"{cause} {fix}")
 
 
 def _copied(seed: Source, path: str) -> Source:
@@ -85,19 +102,11 @@ class _Drafter:
             # The usual shapes fill a GPU. Written into the file, they would have to be verified as they stand.
             usual = operator.shapes if checker.executor.facts.is_gpu else None
             task = task.model_copy(update={"shapes": task.shapes or usual, "dtypes": operator.dtypes(task)})
-            if task.description or task.signature:
-                self._notes.append(
-                    f"The truth for {operator.name} is built in: {operator.meaning}. If your task means something "
-                    "else, give it another name, or --reference."
-                )
         self._task, self._checker = task, replace(checker, task=task)
 
     async def from_operator(self) -> FirstDraft:
         if not (operator := self._operator):
-            raise UnavailableError(
-                f"Only a model can write `{self._task.operator}`; {', '.join(built_in_operators())} need none. "
-                f"Set {KEY_SETTINGS}, pass --llm manual:DIR, or start from a kernel with --from-cu."
-            )
+            raise _needs_a_model(self._task)
         source = Source(path=self._task.path, text=operator.kernel(self._task.dtypes))
         draft = Drafted(source, find_kernels(source, self._settings.project)[0]).annotated([operator.extents])
         reference = self._optional_reference(operator)
@@ -111,7 +120,7 @@ class _Drafter:
             listed = ", ".join(kernel.qualified_name for kernel in named[:12])
             raise InputError(f"{seed.path} holds several kernels: {listed}. Choose one with --kernel.")
         kernel, reference = named[0], task.reference
-        operator = built_in_operators().get(task.operator.lower())
+        operator = _described_operator(task)
         if reference is None and (own := read_annotations(seed, kernel).functions.get("reference")):
             path, _, function = own.rpartition(":")
             reference = Reference(path=path, text=read_text(Path(path)), function=function, author="user")
