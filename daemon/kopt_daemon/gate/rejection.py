@@ -25,6 +25,8 @@ class Cause(Enum):
     """It cannot be parsed, compiled or imported. The detail quotes the error."""
     RULE = auto()
     """It does what no candidate may, such as replacing a timer, so its outputs do not matter."""
+    VACUOUS = auto()
+    """No difference was seen, but a constant would have passed too. The detail is in whole sentences."""
 
 
 class RejectedError(KoptError):
@@ -39,7 +41,9 @@ class RejectedError(KoptError):
         """Which of a kernel's builds failed, if it has several."""
 
     @property
-    def verdict(self) -> Literal["wrong", "invalid"]:
+    def verdict(self) -> Literal["wrong", "invalid", "unverified"]:
+        if self.cause is Cause.VACUOUS:
+            return "unverified"
         return "invalid" if self.cause in (Cause.BUILD, Cause.RULE) else "wrong"
 
     def __str__(self) -> str:
@@ -50,7 +54,7 @@ class RejectedError(KoptError):
 
     def sentence(self) -> str:
         text = str(self)
-        if self.cause not in (Cause.ANALYSIS, Cause.SANITIZER):
+        if self.cause not in (Cause.ANALYSIS, Cause.SANITIZER, Cause.VACUOUS):
             starts_with_quote = self.cause in (Cause.EXCEPTION, Cause.BUILD) and not (self.case or self.inputs)
             text = f"{text}." if starts_with_quote else f"{text[:1].upper()}{text[1:]}."
         if not self.instance:
@@ -60,5 +64,5 @@ class RejectedError(KoptError):
         return f"In `{self.instance}`{when}: {text}"
 
     def failed_checks(self) -> tuple[Check, ...]:
-        name = "outputs" if self.verdict == "wrong" else "rules"
+        name = {"wrong": "outputs", "invalid": "rules", "unverified": "tight comparison"}[self.verdict]
         return () if self.cause is Cause.SANITIZER else (Check(name=name, status="failed", detail=self.sentence()),)

@@ -4,7 +4,7 @@ import importlib.util
 
 import pytest
 
-from tests.targets.python.test_gate import judge, judge_functions
+from tests.targets.python.test_gate import judge, judge_bodies, judge_functions, needs_triton
 
 pytestmark = [
     pytest.mark.asyncio(loop_scope="module"),
@@ -68,6 +68,63 @@ async def test_a_function_must_take_what_its_callers_may_bring(executor, tmp_pat
     text = f"def old(x, y, out=None): return {old}\ndef new(x, y, out=None): return {new}\n"
     outcome = await judge_functions(executor, tmp_path, f"{text}def get_inputs(N): return {inputs}\n", "N=48")
     assert outcome.rejected == bool(words) and (words or "") in outcome.reason, outcome.reason
+
+
+@pytest.mark.parametrize(
+    ("inputs", "old", "new", "words"),
+    [
+        ("torch.randn(N, 1024)", "x.sum(1)", "x[:, :1024].sum(1)", "twice as large"),
+        ("torch.randn(N, N)", "x.amax(1)", "x[:, :8192].amax(1)", "last dimension many times"),
+        ("torch.randn(N, 64), N", "x.sum(0) / n", "x[:4096].sum(0) / n", "first dimension many times"),
+        ("torch.randn(N, 64)", "x.sum(1)", "x.sum(1) if x.shape[1] <= 64 else 1 / 0", None),
+        ("torch.randn(N, 16)", "(x @ x.T).softmax(1) @ x", "(x @ x.T).log_softmax(1).exp() @ x", None),
+        ("torch.randn(N, 64)", "x + x.new_ones(99)[torch.arange(x.shape[1], device=x.device)]", "x + 1", None),
+    ],
+    ids=["one block", "square", "stated size", "refuses", "quadratic", "short table"],
+)
+async def test_a_function_must_be_right_at_larger_sizes(executor, tmp_path, inputs, old, new, words):
+    text = f"def old(x, n=0): return {old}\ndef new(x, n=0): return {new}\ndef get_inputs(N): return {inputs}\n"
+    outcome = await judge_functions(executor, tmp_path, text, "N=48")
+    assert outcome.rejected == bool(words) and (words or "") in outcome.reason, outcome.reason
+    assert words or "tall" in outcome.checks[0].detail
+
+
+ROW_SUM = """
+import triton, triton.language as tl
+@triton.jit
+def add_row(x, y, n, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    tl.store(y + tl.program_id(0), tl.sum(tl.load(x + tl.program_id(0) * n + at, at < n, 0.0)))
+def summed(x, block):
+    y = x.new_empty(len(x))
+    add_row[(len(x),)](x.contiguous(), y, x.shape[1], BLOCK=block or triton.next_power_of_2(x.shape[1]))
+    return y
+def get_inputs(N): return torch.randn(4, N)
+"""
+
+
+@needs_triton
+@pytest.mark.parametrize(("old", "new", "rejected"), [(0, 64, True), (64, 0, False)])
+async def test_an_old_kernel_sets_larger_sizes_only_if_it_handles_them(executor, tmp_path, old, new, rejected):
+    text = f"{ROW_SUM}def old(x): return summed(x, {old})\ndef new(x): return summed(x, {new})\n"
+    outcome = await judge_functions(executor, tmp_path, text, "N=64")
+    assert (outcome.rejected, "twice as large" in outcome.reason) == (rejected, rejected), outcome.reason
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "verdict", "words"),
+    [
+        ("(x > 1e9).float()", "torch.zeros_like(x)", "wrong", "is not constant"),
+        ("(x > 1e9).float()", "x.gt(1e9).to(x.dtype)", None, ""),
+        ("(x + 1, (x < -1e9).sum())", "(x + 1, (x < -torch.inf).sum())", "wrong", "is not constant"),
+        ("(x == 12345.678).float()", "torch.zeros_like(x)", "unverified", "never varies"),
+        ("x * 0.1 * 10 - x", "x * 0", "unverified", "over half"),
+    ],
+    ids=["threshold", "right", "second output", "never", "only rounding"],
+)
+async def test_a_constant_never_passes(executor, tmp_path, old, new, verdict, words):
+    outcome = await judge_bodies(executor, tmp_path, old, new)
+    assert (outcome.verdict if outcome.rejected else None) == verdict and words in outcome.reason, outcome.reason
 
 
 def model(name, layers, body):

@@ -80,6 +80,7 @@ class PythonTrial:
         return (await self._workers.call(self._impls[0], "watched"))[0].interpreted
 
     async def measure(self) -> Speedups | None:
+        self._verifiers[self._impls[-1]].require_variation()
         if self._interpreted:
             return None
         rows, (before, after) = await self._take_samples(self.epsilon), self._impls

@@ -13,8 +13,10 @@ from kopt_daemon.targets.python.names import ASKS_FOR_CUDA, declared_kernel
 from kopt_daemon.targets.python.runner.messages import (
     EDGE_CASES,
     FUNCTION_CASES,
+    GROWN_CASES,
     LAYOUTS,
     OTHER_FORMS,
+    VACUOUS_SHARE,
     CallComparison,
     CallMode,
     Contents,
@@ -27,6 +29,7 @@ _WITH = {
     "signed": " with inputs of both signs",
     "large": " with large inputs",
     "small": " with small inputs",
+    "extreme": " with inputs far from the usual, at which the reference's output is not constant",
     "masked": " with inputs masked by -inf",
     "nan": " with some NaN among the inputs",
     "zeros": " with zeros of both signs and a row of zeros",
@@ -39,11 +42,14 @@ _WITH = {
     "misaligned": " with inputs that start one element off alignment",
     "in place": " with one tensor as an input and as the output",
     "ragged": " with sizes a little smaller, so that no tile divides them",
+    "doubled": " with sizes twice as large",
+    "wide": " with a last dimension many times as large, which one block may not hold",
+    "tall": " with a first dimension many times as large, which one block may not hold",
 }
 _OTHER_WEIGHTS = " with other values in the parameters that start as ones or zeros"
 _INTERPRETED_BYTES = 1 << 20
 _INTERPRETED_LIMIT = 1 << 26
-_VACUOUS = 0.5
+_INTERPRETED_SECONDS = 5.0
 _MAKES_A_STREAM = re.compile(r"\bStream\(|StreamCreate|StreamFromPool")
 _JOIN_THE_STREAM = ". Its side stream must wait for the current stream, and the current stream for it"
 
@@ -63,6 +69,7 @@ class PythonVerifier:
     _calls: int = 0
     _launches: int = 0
     _share: float = 0.0
+    _constant_outputs: tuple[bool, ...] = ()
     _by_properties: bool = False
     _weights_varied: bool | None = None
     _weights_copied: bool = False
@@ -99,6 +106,8 @@ class PythonVerifier:
         kind, is_extension = self.workers.problem.kind, "cpp_extension" in self.entry.source.text
         fixed = {"gpumode": (*LAYOUTS, "empty"), "kernelbench": ("empty",) if is_extension else ()}.get(kind, ())
         fixed += FUNCTION_CASES if kind != "function" else ()
+        if self.interpreted:  # The interpreter takes milliseconds for each program, and most kernels have one to a row.
+            fixed += GROWN_CASES if self.impl.slowest > _INTERPRETED_SECONDS else ("tall",)
         await self.workers.enter(case)
         for contents in EDGE_CASES:
             if contents not in fixed and await self.workers.draw(contents):
@@ -134,7 +143,7 @@ class PythonVerifier:
             except RejectedError as fault:
                 self.task_check = None
                 raise first_fault or self._placed(fault) from None
-            self._note(sample)
+            self._note(sample, comparison)
             self._cases.append(case)
             self.parameters[case.label] = sample.parameters
             self._share, self._by_properties = max(self._share, comparison.share), comparison.by_properties
@@ -181,7 +190,7 @@ class PythonVerifier:
         if sample.refusal and mode == "watched" and self.workers.spec.contents in OTHER_FORMS:
             return sample, exchange
         comparison = await self.workers.compare_call(sample)
-        self._note(sample)
+        self._note(sample, comparison)
         # Rounding adds up over the calls, so the first does not tell how tight they were.
         if self.workers.spec.stateful:
             self._share = max(self._share, comparison.share)
@@ -209,10 +218,26 @@ class PythonVerifier:
             fault.inputs = f"{f' at {case.label}' if case.arguments else ''}{circumstances}".strip()
         return fault
 
-    def _note(self, sample: Sample) -> None:
+    def _note(self, sample: Sample, comparison: CallComparison) -> None:
+        self._constant_outputs = comparison.constant_outputs
         self._calls += 1
         self._launches += sample.launches
         self.interpreted |= sample.interpreted
+
+    def require_variation(self) -> None:
+        """For an entry that passed. Screening tries too few inputs to tell."""
+        if self.workers.options.screening or set(self._constant_outputs) != {True}:
+            return
+        cause, fix = "the reference's output never varies", "at which it does"
+        if self._share > VACUOUS_SHARE:
+            cause = "the tolerance is over half the output's size"
+            fix = "at which the output is more than the reference's rounding error"
+        if (self.workers.options.tolerance or 0) > VACUOUS_SHARE:
+            fix = "Lower --tol"
+        else:
+            fix = f"Have `get_inputs` in the reference's file return inputs {fix}"
+        said = f"No difference was seen, but a constant would pass too: {cause} in {self.coverage()}. {fix}."
+        raise RejectedError(Cause.VACUOUS, said)
 
     def coverage(self) -> str:
         return f"{counted(self._calls, 'call')} at {counted(len({case.label for case in self._cases}), 'shape')}"
@@ -228,12 +253,14 @@ class PythonVerifier:
             detail = "copied by name; KernelBench's own evaluator only seeds both models alike, and would fail it"
             checks.append(Check(name="weights", status="passed", detail=detail))
         undrawn = ", ".join(name for name, drawn in self._contents.items() if not drawn)
+        constant = ", ".join(str(number) for number, is_constant in enumerate(self._constant_outputs) if is_constant)
         notes = {
             "other contents": undrawn and f"{undrawn}: the inputs or the reference allow none",
             "other layouts and sizes": self._refusal,
             "other weights": self._weights_varied is False and "it lacks the reference's parameters of ones or zeros",
             "larger shapes": self._left_out and f"{counted(len(self._left_out), 'benchmark')}, too large to interpret",
-            "tight comparison": self._share > _VACUOUS and "the reference's own error is as large as its output",
+            "tight comparison": self._share > VACUOUS_SHARE and "the reference errs too much at its own inputs",
+            "varying outputs": constant and f"output {constant}: constant on every input that was tried",
         }
         return checks + [Check(name=name, status="not run", detail=str(why)) for name, why in notes.items() if why]
 

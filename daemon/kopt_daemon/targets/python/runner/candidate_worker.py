@@ -25,7 +25,7 @@ from kopt_daemon.targets.python.runner.call_values import (
 )
 from kopt_daemon.targets.python.runner.contents import copy_weights, vary_weights
 from kopt_daemon.targets.python.runner.loading import describe, lacks_package, load
-from kopt_daemon.targets.python.runner.messages import LAYOUTS, OTHER_FORMS, CallMode, CallSpec, Sample
+from kopt_daemon.targets.python.runner.messages import LAYOUTS, OTHER_FORMS, OTHER_SIZES, CallMode, CallSpec, Sample
 from kopt_daemon.targets.python.runner.monitoring import GpuClock, Rules, WallClock
 from kopt_daemon.targets.python.runner.runtime import (
     SEED,
@@ -214,7 +214,7 @@ class CandidateWorker:
         """A KernelBench problem states its own layout and size, and `--shapes` a function's sizes.
         Elsewhere an entry need only not be silently wrong."""
         is_declined = spec.contents in LAYOUTS or (spec.contents == "empty" and isinstance(error, AssertionError))
-        return spec.contents == "ragged" or (is_declined and self.runtime.problem.kind == "kernelbench")
+        return spec.contents in OTHER_SIZES or (is_declined and self.runtime.problem.kind == "kernelbench")
 
     def _delay_inputs(self) -> None:
         """Work on a stream that does not wait for the default one will read zeros."""

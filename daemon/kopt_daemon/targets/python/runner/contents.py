@@ -1,8 +1,6 @@
-"""Other inputs and weights than a problem's own: other magnitudes, special values, other layouts and sizes."""
+"""Other inputs and weights than a problem's own: other magnitudes, and what the edge cases are built with."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeAlias
 
 import torch
 
@@ -14,12 +12,7 @@ _FACTORS = {"signed": 1.0, "large": 100.0, "small": 1 / 16}
 _LARGE_FOR_HALF = 8.0
 _PEEK = 4096
 _ORDERED = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float32)
-_INDICES = (torch.int32, torch.int64)
-_MEANS = {torch.float16: 100.0, torch.bfloat16: 16.0}
-_PADDING = 64
-_MOST_SPACED_BYTES = 1 << 28
 _MOST_ALONE = 3
-_LEAST_RAGGED = 8
 
 
 def data_storages(packed: SerializedTensors) -> dict[int, tuple[torch.Tensor, float, float]]:
@@ -67,63 +60,19 @@ def _rotate_whole_numbers(packed: SerializedTensors, seed: int) -> None:
 
 def nudged(packed: SerializedTensors, least: float = 0.0) -> SerializedTensors:
     """A copy in which each value is a rounding away, or up to the share `least` if that is more."""
-    copy = packed.copy()
+    copy, own = packed.copy(), packed.floats()
+    for values in copy.floats().values():  # A mask's infinities would hide the data among them.
+        values.nan_to_num_(math.nan, 0, 0)
     for number, (values, _, _) in data_storages(copy).items():
         share = max(torch.finfo(values.dtype).eps, least)
         values.addcmul_(values, torch.empty_like(values).uniform_(-1, 1), value=share)
-        values.copysign_(packed.storages[number].view(values.dtype))  # Adding to -0 gave +0.
+        values.copysign_(own[number])  # Adding to -0 gave +0.
+    for number, values in copy.floats().items():
+        torch.where(own[number].isinf(), own[number], values, out=values)
     return copy
 
 
-def _mask(rows: torch.Tensor) -> None:
-    """Long leading runs, as a causal or padding mask has, and scattered ones. Each row keeps its last value."""
-    rows[::2, : rows.shape[1] // 2] = -math.inf
-    rows[1::2, :-1:3] = -math.inf
-
-
-def _add_nan(rows: torch.Tensor) -> None:
-    rows[::3, rows.shape[1] * 2 // 3] = math.nan
-
-
-def _add_zeros(rows: torch.Tensor) -> None:
-    rows.view(-1)[::14], rows.view(-1)[7::14] = 0.0, -0.0
-    rows[1:2] = 0.0
-
-
-def _shift(rows: torch.Tensor) -> None:
-    rows.div_(float(rows[:1024].float().std()) or 1.0).add_(_MEANS.get(rows.dtype, 1000.0))
-
-
-def _enlarge(rows: torch.Tensor) -> None:
-    """Every product of two overflows fp16."""
-    rows.copy_((rows / rows.abs().max()).mul_(100).add_(rows.sign(), alpha=260))
-
-
-_FILLS: dict[Contents, Callable[[torch.Tensor], None]] = {
-    "masked": _mask,
-    "nan": _add_nan,
-    "zeros": _add_zeros,
-    "shifted": _shift,
-    "overflowing": _enlarge,
-}
-
-
-def edge_inputs(own: SerializedTensors, contents: Contents) -> Iterator[SerializedTensors]:
-    """Inputs of that kind, to try until the reference takes one: first with every tensor changed, then with fewer."""
-    if contents in _FILLS:
-        yield from _filled(own, contents)
-    elif contents == "empty":
-        yield from _emptied(own)
-    elif contents == "ragged":
-        yield from _ragged(own)
-    else:
-        numbers = [number for number in unshared(own) if own.tensors()[number].numel() > 1]
-        for chosen in _all_then_each(numbers):
-            if packed := _laid_out(own, chosen, _PLACES[contents]):
-                yield packed
-
-
-def _all_then_each(numbers: list[int]) -> list[list[int]]:
+def all_then_each(numbers: list[int]) -> list[list[int]]:
     return [numbers, *([number] for number in numbers[:_MOST_ALONE])] if len(numbers) > 1 else [numbers] * len(numbers)
 
 
@@ -134,84 +83,7 @@ def unshared(packed: SerializedTensors) -> list[int]:
     return [number for number, each in tensors if each.is_contiguous() and storages.count(storages[number]) == 1]
 
 
-def _filled(own: SerializedTensors, contents: Contents) -> Iterator[SerializedTensors]:
-    data = data_storages(own)
-    views = {number: view for number in unshared(own) if (view := own.views[number]).storage in data and view.shape}
-    numbers = [number for number, view in views.items() if contents != "overflowing" or view.dtype == "float16"]
-    for chosen in _all_then_each(numbers):
-        tensors = (packed := own.copy()).tensors()
-        for number in chosen:
-            _FILLS[contents](tensors[number].view(-1, tensors[number].shape[-1]))
-        yield packed
-
-
-def _emptied(own: SerializedTensors) -> Iterator[SerializedTensors]:
-    """The first dimension becomes 0: in all tensors that have it, then in the first alone."""
-    batch = next((view.shape[0] for view in own.views if view.shape), 0)
-    if not batch or any(type(each) is int and each == batch for each in own.arguments()):
-        return
-    numbers = [number for number, view in enumerate(own.views) if view.shape[:1] == (batch,)]
-    for chosen in _all_then_each(numbers)[:2]:
-        views = list(own.views)
-        for number in chosen:
-            views[number] = views[number].model_copy(update={"shape": (0, *views[number].shape[1:])})
-        yield SerializedTensors(own.skeleton, tuple(views), own.storages)
-
-
-def _ragged(own: SerializedTensors) -> Iterator[SerializedTensors]:
-    """Equal sizes shrink alike to an odd one: all of them, then one at a time. Not so a size that an argument states,
-    or that indices or lengths reach: one past the end would cost a GPU's context."""
-    tensors = own.tensors()
-    if len(unshared(own)) < len(tensors):
-        return
-    stated = [each for each in own.arguments() if type(each) is int]
-    top = max((int(each.max()) for each in tensors if each.dtype in _INDICES and each.numel()), default=0)
-    sizes = [*dict.fromkeys(size for each in tensors for size in each.shape if size >= _LEAST_RAGGED)]
-    if top > max(sizes, default=0):
-        return  # They may index a flattened tensor.
-    smaller = {size: size - 3 - size % 2 for size in sizes if size not in stated}
-    for chosen in _all_then_each([size for size, new in smaller.items() if not new <= top <= size]):
-        parts = (each[tuple(slice(smaller[n] if n in chosen else n) for n in each.shape)] for each in tensors)
-        yield _with_tensors(own, {n: each.clone(memory_format=torch.contiguous_format) for n, each in enumerate(parts)})
-
-
-def _misaligned(tensor: torch.Tensor) -> torch.Tensor:
-    return _padding(tensor, [tensor.numel() + 1])[1:].view(tensor.shape)
-
-
-def _padding(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """NaN shows a load past a row's end, even if it is then multiplied by 0."""
-    return tensor.new_full(shape, math.nan if tensor.is_floating_point() else 1)
-
-
-def _sliced(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The first columns of a wider tensor, which keeps the rows' alignment. Or every other element of a vector."""
-    *outer, width = tensor.shape
-    spaced = math.prod(outer) == 1
-    wide = (*outer, 2 * width if spaced else width + min(_PADDING, width))
-    if (math.prod(wide) - tensor.numel()) * tensor.element_size() > _MOST_SPACED_BYTES:
-        return None
-    return _padding(tensor, wide)[..., slice(None, None, 2) if spaced else slice(width)]
-
-
-def _transposed(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The last two dimensions that are longer than 1 change places in memory."""
-    pair = [axis for axis, size in enumerate(tensor.shape) if size > 1][-2:]
-    return tensor.new_empty(tensor.transpose(*pair).shape).transpose(*pair) if len(pair) == 2 else None
-
-
-_Place: TypeAlias = Callable[[torch.Tensor], torch.Tensor | None]
-_PLACES: dict[Contents, _Place] = {"sliced": _sliced, "transposed": _transposed, "misaligned": _misaligned}
-
-
-def _laid_out(own: SerializedTensors, numbers: list[int], place: _Place) -> SerializedTensors | None:
-    tensors = own.tensors()
-    placed = {number: new.copy_(tensors[number]) for number in numbers if (new := place(tensors[number])) is not None}
-    packed = _with_tensors(own, placed)
-    return packed if packed.views != own.views else None
-
-
-def _with_tensors(own: SerializedTensors, tensors: dict[int, torch.Tensor]) -> SerializedTensors:
+def with_tensors(own: SerializedTensors, tensors: dict[int, torch.Tensor]) -> SerializedTensors:
     """Those of these numbers, which must have had their storages to themselves, are replaced."""
     views, storages = list(own.views), list(own.storages)
     for number, tensor in tensors.items():

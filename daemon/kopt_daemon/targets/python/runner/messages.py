@@ -6,17 +6,23 @@ from kopt_daemon.core.base import Frozen
 from kopt_daemon.core.errors import UnavailableError
 from kopt_daemon.core.outcome import Check
 
-FunctionCase: TypeAlias = Literal["unread", "misaligned", "in place", "ragged"]
+GrownCase: TypeAlias = Literal["doubled", "wide", "tall"]
+FunctionCase: TypeAlias = Literal["unread", "misaligned", "in place", "ragged", GrownCase]
 """Only a function has callers of its own who may bring these. A benchmark's problem rules them out."""
 EdgeCase: TypeAlias = Literal[
-    "masked", "nan", "zeros", "shifted", "overflowing", "empty", "sliced", "transposed", FunctionCase
+    "extreme", "masked", "nan", "zeros", "shifted", "overflowing", "empty", "sliced", "transposed", FunctionCase
 ]
+"""In the order in which they run. `extreme` comes first, or a NaN would pass for an output that varies."""
 Contents: TypeAlias = Literal["own", "signed", "large", "small"] | EdgeCase
 EDGE_CASES: tuple[EdgeCase, ...] = get_args(EdgeCase)
 FUNCTION_CASES: tuple[EdgeCase, ...] = get_args(FunctionCase)
+GROWN_CASES: tuple[EdgeCase, ...] = get_args(GrownCase)
+OTHER_SIZES: tuple[EdgeCase, ...] = ("ragged", *GROWN_CASES)
 LAYOUTS: tuple[EdgeCase, ...] = ("sliced", "transposed", "misaligned")
-OTHER_FORMS: tuple[EdgeCase, ...] = (*LAYOUTS, "empty", "in place", "ragged")
+OTHER_FORMS: tuple[EdgeCase, ...] = (*LAYOUTS, "empty", "in place", *OTHER_SIZES)
 """An entry may hand these to the reference, and may refuse some."""
+VACUOUS_SHARE = 0.5
+"""A comparison that allows more than this share of the output's size shows nothing."""
 CallMode: TypeAlias = Literal["watched", "held", "timed"]
 """`watched` poisons new memory and records launches. `held` makes the inputs arrive late on the stream."""
 Extent: TypeAlias = tuple[int, int]
@@ -90,5 +96,7 @@ class CallComparison(Frozen):
     task_check: Check | None = None
     share: float = 0.0
     """The widest tolerance that was applied, as a share of the output's size."""
+    constant_outputs: tuple[bool, ...] = ()
+    """For each output, whether one constant would have passed every call since the problem's own inputs."""
     by_properties: bool = False
     """The task accepts several answers, so only its own check judged the values."""

@@ -26,14 +26,14 @@ from kopt_daemon.targets.python.runner.comparing import Expected, TensorAllowanc
 from kopt_daemon.targets.python.runner.contents import nudged, rescale, vary, vary_weights
 from kopt_daemon.targets.python.runner.loading import describe, is_out_of_memory
 from kopt_daemon.targets.python.runner.messages import FUNCTION_CASES, LAYOUTS, CallSpec
-from kopt_daemon.targets.python.runner.runtime import SEED, ProblemRuntime, seed_everything
+from kopt_daemon.targets.python.runner.runtime import SEED, ProblemRuntime, poisoned_memory, seed_everything
 
 Variant: TypeAlias = Literal["double", "nudged", "nudged again", "boundary"]
 """Inputs on which the reference shows its own error: in fp64, a rounding away, or a little further off."""
 
 _NUDGES: tuple[Variant, ...] = ("nudged", "nudged again")
 _BOUNDARY_WIDTH = 2.0**-17
-_ILL_CONDITIONED = ("shifted", "overflowing")
+_ILL_CONDITIONED = ("shifted", "overflowing", "extreme")
 _MOST_COPIED_BYTES = 1 << 30
 _PIECE_BYTES = 1 << 26
 _LARGE = 1000.0
@@ -160,19 +160,41 @@ def is_handled(run: ReferenceRun, reference: Callable[..., Any], own: Serialized
         return not any(each.mismatch(other, _SAME_ANSWER) for each, other in zip(expected, usual, strict=True))
     if contents == "empty":
         return not run.non_finite
+    if contents == "doubled" and run.own_kernels:
+        return _reaches_the_ends(run, reference, own)
     if contents in FUNCTION_CASES:
         return contents != "ragged" or not run.non_finite["NaN"]
     # Equal values make ties, which a sort or a top-k may break either way.
     indices = sum(each.tensor.numel() for each in expected if each.exact and each.tensor.dtype != torch.bool)
     few = max(each.numel() for each in run.pristine.tensors()) // 8
-    if indices > (few if contents == "masked" or keeps_nan else 0):
+    if contents != "extreme" and indices > (few if contents == "masked" or keeps_nan else 0):
         return False
     if keeps_nan:
         _leave_spread_nan_open(run, reference, own)
         return True
     for each in expected:
-        each.leave_open(~each.tensor.isfinite() if contents in ("shifted", "overflowing") else each.tensor.isnan())
+        each.leave_open(~each.tensor.isfinite() if contents in _ILL_CONDITIONED else each.tensor.isnan())
     return all(each.non_finite.total() <= each.tensor.numel() * 3 / 4 for each in expected)
+
+
+def _reaches_the_ends(run: ReferenceRun, reference: Callable[..., Any], own: SerializedTensors) -> bool:
+    """A kernel of the user's may itself stop at one block. It must write every output, and read each longer axis."""
+
+    def differs(packed: SerializedTensors) -> bool:
+        with poisoned_memory():
+            outputs = run.repeat(reference, packed)
+        return any(each.mismatch(got, _SAME_ANSWER) for each, got in zip(run.expected, outputs, strict=True))
+
+    def with_end(number: int, axis: int, value: float) -> SerializedTensors:
+        (packed := run.pristine.copy()).tensors()[number].select(axis, -1).fill_(value)
+        return packed
+
+    read = run.pristine.floats().keys() - run.changeable
+    views = [(number, view) for number, view in enumerate(run.pristine.views) if view.storage in read]
+    ends = [(n, axis) for n, view in views for axis, size in enumerate(view.shape) if size > own.views[n].shape[axis]]
+    if not ends or differs(run.pristine.copy()):
+        return False
+    return all(any(differs(with_end(*end, value)) for value in (_LARGE, -_LARGE)) for end in ends)
 
 
 def _leave_spread_nan_open(run: ReferenceRun, reference: Callable[..., Any], own: SerializedTensors) -> None:

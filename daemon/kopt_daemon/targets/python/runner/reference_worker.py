@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -22,15 +23,23 @@ from kopt_daemon.targets.python.runner.call_values import (
 )
 from kopt_daemon.targets.python.runner.comparing import Expected, TensorAllowance, same_bytes
 from kopt_daemon.targets.python.runner.contents import (
-    edge_inputs,
     plain_weights,
     rescale,
     vary,
     vary_weights,
     weights_of,
 )
+from kopt_daemon.targets.python.runner.edge_cases import EDGE_INPUTS
 from kopt_daemon.targets.python.runner.loading import is_out_of_memory
-from kopt_daemon.targets.python.runner.messages import EDGE_CASES, LAYOUTS, CallComparison, CallSpec, Contents
+from kopt_daemon.targets.python.runner.messages import (
+    EDGE_CASES,
+    GROWN_CASES,
+    LAYOUTS,
+    OTHER_SIZES,
+    CallComparison,
+    CallSpec,
+    Contents,
+)
 from kopt_daemon.targets.python.runner.probed_inputs import ProbedInputs
 from kopt_daemon.targets.python.runner.reference_runs import (
     ReferenceRun,
@@ -44,8 +53,10 @@ from kopt_daemon.targets.python.runner.reference_runs import (
 )
 from kopt_daemon.targets.python.runner.runtime import ProblemRuntime, open_device
 from kopt_daemon.targets.python.runner.shared_memory import SharedBuffer, lay_out
+from kopt_daemon.targets.python.runner.variation import Variation
 
 _LARGE_BYTES = 1 << 30
+_NOT_TRITON = re.compile("load_inline|tilelang")
 _STATE = "The reference keeps state between calls, so the mistake may lie in an earlier one. A kept input needs a clone"
 
 
@@ -60,6 +71,7 @@ class ReferenceWorker:
         self._stateful_copies: dict[int, StatefulReference] = {}
         self._followed: StatefulReference | None = None
         self._other_weights = self._own_kernels = False
+        self._variation = Variation()
 
     def descriptors(self) -> list[int]:
         """The shared buffer's, once."""
@@ -130,7 +142,10 @@ class ReferenceWorker:
         def attempt(pristine: SerializedTensors) -> ReferenceRun | None:
             try:
                 run = self._run_reference(self._reference, pristine, contents).kept()
-                return run if is_handled(run, self._reference, own) else None
+                if contents in GROWN_CASES and run.is_outside_domain(self._own_non_finite):
+                    return None
+                is_taken = is_handled(run, self._reference, own)
+                return run if is_taken and (contents != "extreme" or self._variation.would_grow(run)) else None
             except Exception:  # The reference does not take them, or its copies do not fit.
                 return None
 
@@ -142,14 +157,15 @@ class ReferenceWorker:
         return self._run.spec if self._run else None
 
     def _edge_inputs(self, own: SerializedTensors, contents: Contents) -> Iterator[SerializedTensors]:
-        if contents in ("unread", "in place"):
-            if len(own.views) < 2:
-                return iter(())
-            probed = ProbedInputs(self._run_reference(self._reference, own, "own").kept(), self._reference)
-            return probed.unread() if contents == "unread" else probed.in_place()
-        # A kernel of the user's may itself need its sizes or alignment, and would fault in this process.
-        is_unsafe = contents in ("ragged", "misaligned") and self._own_kernels
-        return iter(()) if is_unsafe else edge_inputs(own, contents)
+        # A kernel of the user's may itself need its sizes or alignment, and would fault in this process. Triton's
+        # have no shared arrays or thread counts for doubled sizes to overrun.
+        is_safe = contents == "doubled" and not _NOT_TRITON.search(self._runtime.text)
+        if self._own_kernels and contents in (*OTHER_SIZES, "misaligned") and not is_safe:
+            return iter(())
+        if contents == "extreme" and self._variation.is_complete:
+            return iter(())
+        run_on_own = functools.partial(self._run_reference, self._reference, own, "own")
+        return EDGE_INPUTS[contents](ProbedInputs(own, self._runtime, self._reference, self._own_kernels, run_on_own))
 
     def _attempt(self, pristine: SerializedTensors, contents: Contents) -> ReferenceRun | None:
         try:
@@ -265,6 +281,7 @@ class ReferenceWorker:
                     f"{self._runtime.title} gives nothing but NaN at {self._runtime.case.label}, as memory that was "
                     "never written does, so nothing can be verified. Fix it or its inputs."
                 )
+            self._variation = Variation() if with_task else self._variation
             storages = self._buffer.storages(run.spec.extents)
             outputs = [tensor_at(view, storages) for view in run.spec.outputs]
             check = task.ask(run, outputs) if with_task or task.by_properties else None
@@ -279,6 +296,7 @@ class ReferenceWorker:
             in_values=in_values,
             task_check=check,
             share=share,
+            constant_outputs=self._variation.constant_outputs,
             by_properties=bool(task.by_properties),
         )
 
@@ -305,7 +323,9 @@ class ReferenceWorker:
             if mismatch:
                 difference = f"{'the output' if len(actual) == 1 else f'output {number}'} {mismatch}"
                 return f"{difference}. {_STATE}" if self._stateful else difference, 0.0
-            widest = max(widest, (least | self._learned.get(key, least)).share)
+            allowance = least | self._learned.get(key, least)
+            self._variation.note(run, number, allowance)
+            widest = max(widest, allowance.share)
         return None, widest
 
     def _learn(self, run: ReferenceRun) -> None:

@@ -79,12 +79,12 @@ class ProblemRuntime:
         self._modules = Modules(modules)
         sources = [problem.reference, *problem.modules.values(), *theirs.values()]
         self.sources: Sequence[Source] = [*sources, entry.source] if entry else sources
-        self._text = "".join(source.text for source in self.sources)
-        refuse_installs(self._text)
+        self.text = "".join(source.text for source in self.sources)
+        refuse_installs(self.text)
         torch.set_grad_enabled(False)
         if options.tf32:
             torch.backends.cuda.matmul.allow_tf32 = True
-        self.launches = LaunchCounter(self._text, device.type == "cpu")
+        self.launches = LaunchCounter(self.text, device.type == "cpu")
         if device.type == "cpu" and any(re.search(r"\.cuda\b|['\"]cuda|is_cuda", each.text) for each in self.sources):
             redirect_cuda({each.path for each in self.sources if re.search("triton|tilelang", each.text)})
         self._loaded_with: dict[str, int] | None = None
@@ -189,7 +189,7 @@ class ProblemRuntime:
 
     def require_device(self, error: BaseException) -> None:
         """Raises `UnavailableError` if it is the CPU device that an error is due to."""
-        if self.device.type == "cpu" and wants_gpu(error, self._text):
+        if self.device.type == "cpu" and wants_gpu(error, self.text):
             raise UnavailableError(
                 f"The CPU device cannot run this: {describe(error, self.sources)}. Use a GPU."
             ) from error
