@@ -5,8 +5,8 @@ predicted rule reads `StaticEvidence` and yields `predicted(...)`; a measured on
 `measured(...)`. Where both give one code on one line, the measurement takes over the prediction's cause and quick fix.
 A rule says nothing rather than guess.
 
-A new code needs advice: a row in `FIXES` (findings.py), or the rule's own `fix`. A search acts on the code only where
-`removes` in search/tuner/transformations.py or `findings` in a target's methods.toml names it.
+Each rule gives its own `fix`. A search acts on its code only where `removes` in search/tuner/transformations.py or
+`findings` in a target's methods.toml names it.
 """
 
 from kopt_daemon.diagnosis.rules import instructions, memory, resources

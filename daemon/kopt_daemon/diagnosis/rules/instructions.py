@@ -25,6 +25,10 @@ _MATRIX_REUSE = 8
 _DIVISION = re.compile(r"I2F\S*\.RP ")
 _DIVISION_INSTRUCTIONS = 20
 _DIVERGENT = 0.72
+_FP64_FIX = (
+    "Unless the precision is needed, give literals an f suffix, keep variables and arguments float, and call the "
+    "float functions, such as expf."
+)
 
 
 def count_operations(evidence: Evidence) -> int:
@@ -73,7 +77,9 @@ def predict_fp64(static: StaticEvidence) -> Iterator[Finding]:
         code = static.code_in(static.prepared.kernel.span) + static.code_in(static.span_of(line))
         if "widen" in used and used & _FP64_MATH and not re.search(r"\bdouble\b", code):
             seen = f"it compiles to fp64 {', '.join(sorted(used & _FP64_MATH))}"
-            yield predicted("fp64-use", line, "warning", _FP64_MESSAGE, seen, quick_fix=suffix_literals(static, line))
+            yield predicted(
+                "fp64-use", line, "warning", _FP64_MESSAGE, seen, _FP64_FIX, quick_fix=suffix_literals(static, line)
+            )
 
 
 def accidental_fp64(evidence: Evidence) -> Iterator[Finding]:
@@ -82,7 +88,9 @@ def accidental_fp64(evidence: Evidence) -> Iterator[Finding]:
     for line, found in evidence.by_line(lambda each: each.opcode in _FP64 or ".F64" in each.text).items():
         samples = sum(sum(each.stalls.values()) for each in found) / max(evidence.samples, 1)
         counts = f"{sum(each.working_lanes for each in found):,} fp64 operations and conversions"
-        yield measured("fp64-use", line, samples - evidence.stall_share(GLOBAL_STALLS, found), _FP64_MESSAGE, counts)
+        yield measured(
+            "fp64-use", line, samples - evidence.stall_share(GLOBAL_STALLS, found), _FP64_MESSAGE, counts, _FP64_FIX
+        )
 
 
 def integer_divisions(evidence: Evidence) -> Iterator[Finding]:

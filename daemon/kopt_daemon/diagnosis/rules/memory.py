@@ -24,6 +24,11 @@ _NUDGES = (32, 96, 160, 224, 352, 416, 544, 608)
 _MEASURED_WASTE = 1.5
 """Cost over the ideal. A row that merely starts off a sector's edge, at 5 sectors for 4, stays below it."""
 _CONTENDED = 0.35
+_COALESCING_FIX = (
+    "Make neighbouring threads (threadIdx.x) touch neighbouring addresses: swap the thread-to-data mapping, or stage "
+    "the data through a shared-memory tile."
+)
+_BANK_FIX = "Pad the array's rows by one element, or swizzle the index, so that a warp's threads use different banks."
 
 
 def predict_wasteful_accesses(static: StaticEvidence) -> Iterator[Finding]:
@@ -46,6 +51,7 @@ def predict_wasteful_accesses(static: StaticEvidence) -> Iterator[Finding]:
             "warning" if is_hot else "info",
             access_message(access),
             f"addresses traced at {format_shape(static.launch.shape)}, block {static.launch.geometry.block}",
+            _BANK_FIX if pattern.is_shared else _COALESCING_FIX,
             access=access,
             quick_fix=pad_tile(static, pattern) if pattern.is_shared else None,
         )
@@ -100,6 +106,7 @@ def uncoalesced_accesses(evidence: Evidence) -> Iterator[Finding]:
             access_message(access),
             f"{excess:,} of the kernel's {total:,} sectors are excess from this line{_origin(worst)}; "
             f"warps wait on global memory {waiting:.0%} of the time",
+            _COALESCING_FIX,
             access=access,
         )
 
@@ -120,6 +127,7 @@ def bank_conflicts(evidence: Evidence) -> Iterator[Finding]:
             excess / total * weight,
             access_message(access),
             f"{excess:,} of the kernel's {total:,} shared-memory wavefronts are excess from this line{_origin(worst)}",
+            _BANK_FIX,
             access=access,
         )
 

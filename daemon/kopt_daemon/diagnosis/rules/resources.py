@@ -11,12 +11,17 @@ from kopt_daemon.core.shape import format_shape
 from kopt_daemon.core.wording import counted, format_latency
 from kopt_daemon.diagnosis import metrics
 from kopt_daemon.diagnosis.evidence import GLOBAL_STALLS, Evidence, Occupancy, StaticEvidence, occupancy
-from kopt_daemon.diagnosis.rules.findings import FIXES, measured, predicted
+from kopt_daemon.diagnosis.rules.findings import measured, predicted
 
 _MANY_SPILLED_BYTES = 64
 _WORTH_FILLING_BYTES = 1 << 20
 _LOW = 0.5
 _MOST_SMS = 0.75
+_SPILL_FIX = "Keep fewer values live (smaller tiles, less unrolling), or relax __launch_bounds__."
+_GRID_FIX = (
+    "Split the work further: give each row or item a warp or a block instead of a thread, or split a loop across "
+    "blocks."
+)
 
 
 def predict_register_spills(prepared: CompiledKernel) -> Iterator[Finding]:
@@ -28,6 +33,7 @@ def predict_register_spills(prepared: CompiledKernel) -> Iterator[Finding]:
             "warning" if resources.spill_bytes >= _MANY_SPILLED_BYTES else "info",
             f"Values spill to local memory: they do not fit in {resources.registers} registers a thread.",
             f"the compiler spills {resources.spill_bytes:,} bytes for {prepared.arch}",
+            _SPILL_FIX,
         )
 
 
@@ -50,6 +56,7 @@ def predict_underfilled(static: StaticEvidence) -> Iterator[Finding]:
                 f"The grid is too small: at {format_shape(static.launch.shape)} it has "
                 f"{counted(blocks, 'block')}, where {card} room for {room:,}.",
                 f"it fills {filled:.0%} of the warp slots of {sms} SMs",
+                _GRID_FIX,
             )
     elif allowed.fraction <= (0.5 if allowed.limiter == "blocks" else 0.25):
         cause, fix = _limiting_resource(allowed, resources, geometry)
@@ -94,6 +101,7 @@ def underfilled(evidence: Evidence) -> Iterator[Finding]:
             (1 - blocks / capacity) * idle,
             f"The grid is too small for this card: it has {counted(blocks, 'block')}, and {spread}.",
             f"occupancy {achieved:.0%} on the SMs in use; the busiest unit is at {evidence.busiest:.0%}",
+            _GRID_FIX,
         )
     elif achieved < _LOW and idle > 0.4:
         cause, fix = _occupancy_cause(evidence, achieved, blocks / capacity)
@@ -128,7 +136,7 @@ def register_spills(evidence: Evidence) -> Iterator[Finding]:
     resources = evidence.resources
     if resources.spill_bytes:
         message = f"Values spill to local memory here: they do not fit in {resources.registers} registers a thread."
-        fix = FIXES["register-spill"]
+        fix = _SPILL_FIX
     else:
         message = "An array lives in local memory, not in registers, because its index is not known at compile time."
         fix = "Unroll the loops that index it, or move it to shared memory."
