@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -15,6 +15,7 @@ from kopt_daemon.core.plan import Launcher, LaunchPlan, PlanNote, Scalar, Slot, 
 from kopt_daemon.core.shape import WeightedShape
 from kopt_daemon.core.source import Kernel, Project, Source
 from kopt_daemon.ptx.entry import evaluate_entry
+from kopt_daemon.ptx.variables import written_variables
 from kopt_daemon.source.annotations.checks import (
     AnnotationError,
     blaming,
@@ -24,7 +25,9 @@ from kopt_daemon.source.annotations.checks import (
     with_meanings,
 )
 from kopt_daemon.source.annotations.parser import Annotations
+from kopt_daemon.source.declarations.declarators import DeclarationKind
 from kopt_daemon.source.declarations.signature import Field, Signature, filled_symbols, read_signature
+from kopt_daemon.source.declarations.symbols import declarations_of
 from kopt_daemon.source.host.scope import function_at
 from kopt_daemon.source.launches.draft import PlanDraft
 from kopt_daemon.source.launches.inputs import guessed_launch
@@ -38,6 +41,7 @@ from kopt_daemon.source.text.tokens import identifiers, line_of
 from kopt_daemon.toolchain.nvrtc import compile_program
 from kopt_daemon.workload.binding import GEOMETRY_NAMES, BlockSizeError, bind_plan
 from kopt_daemon.workload.buffers import declare_buffers, probe_shapes, with_extents, with_setup, with_setup_shape
+from kopt_daemon.workload.capture.demangle import demangle
 from kopt_daemon.workload.dimensions import given_shapes
 
 
@@ -86,6 +90,15 @@ class KernelCompiler:
             raise KernelError(result)
         self.compile(names[:1])
         raise LauncherError(result.text)
+
+    def unnamed_outputs(self, binary: Binary) -> list[str]:
+        """The project's variables that the binary can write, other than its names and functions' static ones."""
+        symbols = sorted(written_variables(binary.ptx) - set(binary.symbols.values()))
+        return [
+            each.instance
+            for each in (demangle(symbol) for symbol in symbols if not symbol.startswith("_ZZ"))
+            if any(declarations_of(self.unit, each.name.rpartition("::")[2], DeclarationKind.VARIABLE))
+        ]
 
     def build(
         self, names: Sequence[str], entry: str, binary: Binary, plan: LaunchPlan, launcher: Launcher | None = None
@@ -159,6 +172,10 @@ class Planner:
         entry = draft.entry()[1]
         try:
             binary = self._target.compile(self._names, self._signature.probe(), entry)
+            if outputs := self._target.unnamed_outputs(binary):
+                self._names += outputs
+                self._signature = replace(self._signature, symbols=self._target.signature(self._names).symbols)
+                binary = self._target.compile(self._names, self._signature.probe(), entry)
         except LauncherError as error:
             if given := self._annotations.launch:
                 message = f"The launch does not compile: {error}. Use the kernel's integers and names from `shapes`."

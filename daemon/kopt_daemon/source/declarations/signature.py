@@ -101,11 +101,11 @@ def _symbol(unit: Unit, name: str) -> Field:
 
 
 def filled_symbols(unit: Unit, sliced: str, annotated: Collection[str]) -> list[str]:
-    """The variables in a slice that are the kernel's inputs or outputs, or annotated."""
+    """The variables in a slice that are annotated, or inputs by their declaration. The PTX shows the other outputs."""
     symbols = []
     for name in sorted(identifiers(" ".join(re.findall(r"__(?:constant|device|managed)__[^;(){}]*", sliced)))):
         for file, declaration in declarations_of(unit, name, DeclarationKind.VARIABLE):
-            if name in annotated or _is_filled(unit, sliced, name, file.code[declaration.start : declaration.end]):
+            if name in annotated or _is_filled(unit, name, file.code[declaration.start : declaration.end]):
                 symbols.append("::".join((*declaration.scope, name)))
     return list(dict.fromkeys(symbols))
 
@@ -117,23 +117,15 @@ def device_variable(unit: Unit, name: str) -> Declared | None:
     return next((each for text in plain for each in read_declaration(text) if each.name == name), None)
 
 
-def _is_filled(unit: Unit, sliced: str, name: str, text: str) -> bool:
-    """Other files may name a `__device__` variable, so it is as good as a buffer. A struct is, if it is changed."""
+def _is_filled(unit: Unit, name: str, text: str) -> bool:
+    """Other files may name a `__device__` variable, so one of numbers is as good as a buffer."""
     if "__constant__" in text:
         return not re.search(r"[={]", text)
     declared = device_variable(unit, name) if _WRITABLE.search(text) and "*" not in text.partition("[")[0] else None
     if declared is None or declared.constant:
         return False
     type = declared.type.removesuffix("*")
-    return bool(_sort(type) or VECTOR.fullmatch(type)) or _is_changed(sliced, name)
-
-
-def _is_changed(code: str, name: str) -> bool:
-    """Whether a part of the variable is assigned to, or handed to an atomic."""
-    part = rf"\b{name}\s*(?:\[(?:[^][]|\[[^][]*\])*\]\s*|\.\s*\w+\s*)"
-    uses = re.sub(r"\b__(?:device|managed)__[^;(){}]*", "", code)
-    changes = rf"{part}*(?:(?:[-+*/|&^]|<<|>>)?=(?!=)|\+\+|--)|(?:\+\+|--)\s*{part}|\batomic\w+\s*\([^,]*\b{name}\b"
-    return bool(re.search(changes, uses))
+    return bool(_sort(type) or VECTOR.fullmatch(type))
 
 
 def _sort(written: str) -> Sort | None:

@@ -11,8 +11,10 @@ from kopt_daemon.core.outcome import Check, Outcome
 from kopt_daemon.core.plan import OPT_IN, Launcher
 from kopt_daemon.core.source import Source
 from kopt_daemon.source.annotations.parser import Annotations, read_annotations
+from kopt_daemon.source.declarations.declarators import DeclarationKind
 from kopt_daemon.source.declarations.kernels import counterpart
 from kopt_daemon.source.declarations.signature import read_signature
+from kopt_daemon.source.declarations.symbols import declarations_of
 from kopt_daemon.source.edits.file_access import file_violation
 from kopt_daemon.source.edits.rules import rule_violation
 from kopt_daemon.source.host.values import HostVariable
@@ -45,6 +47,7 @@ def prepare_candidate(original: CompiledKernel, text: str, others: Sequence[Sour
             raise InputError(violation or f"The kernel `{kernel.name}` is gone. Keep its name.")
         compiler = KernelCompiler(source, edited, original.project, original.card)
         builds = operator_builds(original, compiler) if is_operator else _builds(original, compiler)
+        _refuse_new_outputs(original, compiler, builds)
     except KernelError as error:
         checks = tuple(Check(name="compile", status="failed", detail=each) for each in later_errors(error.failure.log))
         return Outcome(verdict="invalid", reason=f"It does not compile: {error}", checks=checks)
@@ -54,6 +57,16 @@ def prepare_candidate(original: CompiledKernel, text: str, others: Sequence[Sour
         return Outcome(verdict="invalid", reason=str(error))
     update = {"source": source, "kernel": edited, "builds": builds, "resources": builds[0].binary.resources}
     return original.model_copy(update={**update, "findings": ()})
+
+
+def _refuse_new_outputs(original: CompiledKernel, compiler: KernelCompiler, builds: Sequence[Build]) -> None:
+    """Only the variables that the original can write are compared, so the project's others must stay unwritten."""
+    unit = recent_unit(original.source, original.project)
+    for before, after in zip(original.builds, builds, strict=True):
+        for name in compiler.unnamed_outputs(after.binary):
+            is_old = any(declarations_of(unit, name.rpartition("::")[2], DeclarationKind.VARIABLE))
+            if is_old and name not in compiler.unnamed_outputs(before.binary):
+                raise InputError(f"It can write `{name}`, which the original leaves alone. Only read it.")
 
 
 def _builds(original: CompiledKernel, compiler: KernelCompiler) -> tuple[Build, ...]:
