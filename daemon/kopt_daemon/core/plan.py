@@ -177,7 +177,14 @@ class LaunchPlan(Frozen):
     """Unlike `assumptions`, which name only dimensions, these need the launcher: `bind` checks both."""
     turn: int = 0
     """How often a host loop around the launch has gone round."""
+    guess: str = ""
+    """The type that kopt tried besides `float`, where nothing chooses one."""
     caveats: tuple[PlanNote, ...] = ()
+
+    @property
+    def is_optional(self) -> bool:
+        """Whether it only adds to another plan, and so is left out if the original does not work under it."""
+        return bool(self.turn or self.guess)
 
     @property
     def notes(self) -> tuple[str, ...]:

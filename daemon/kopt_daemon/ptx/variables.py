@@ -13,7 +13,7 @@ _READS = frozenset({"ld", "ldu", "setp", "prefetch"})
 
 
 def written_variables(ptx: str) -> set[str]:
-    """The symbols whose address is put to any use but a load: it may be stored to, or kept for something that stores."""
+    """The symbols whose address has any use but a load: it may be stored to, or kept for something that stores."""
     if not (symbols := set(_DECLARATION.findall(ptx))):
         return set()
     code = _NOT_CODE.sub("", ptx)

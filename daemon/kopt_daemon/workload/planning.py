@@ -132,7 +132,7 @@ class Planner:
     ) -> None:
         """`threads` is the block's width in a capture, for where the source leaves it open."""
         self._target, kernel = target, target.kernel
-        self._site, self._iteration = route.site, route.iteration
+        self._site, self._iteration, self._guess = route.site, route.iteration, route.guess
         self._twins: dict[LaunchSite | None, Launcher] = {}
         unit = target.unit
         launch = route.follow(annotations, target.card)
@@ -227,6 +227,7 @@ class Planner:
             fills=tuple(draft.fills),
             conditions=tuple(draft.conditions),
             turn=self._iteration,
+            guess=self._guess,
             caveats=(*(PlanNote(text=each) for each in draft.launch.scope.notes), *draft.inputs.notes),
             **stated_fields(annotations),
         )

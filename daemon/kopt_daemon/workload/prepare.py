@@ -21,6 +21,7 @@ from kopt_daemon.core.finding import Finding
 from kopt_daemon.core.plan import PlanNote
 from kopt_daemon.core.source import Kernel, Project, Source
 from kopt_daemon.ptx.footprint import trace_footprint
+from kopt_daemon.ptx.traits import Opcodes
 from kopt_daemon.source.annotations.checks import AnnotationError
 from kopt_daemon.source.annotations.parser import Annotations, annotation_error, read_annotations
 from kopt_daemon.source.annotations.project_tables import misspelt_tables
@@ -210,16 +211,18 @@ def _build_routes(
     """One build for each instance and distinct launch, and the reason for each that gets none."""
     planners, skipped = _planners(target, annotations, routes, captured)
     builds = list(captured.builds)
-    # Each instance comes before any second launch of one.
+    # Each instance comes before any second launch of one, and guessed types come last.
     instances = [planner.instance for _, planner in planners]
-    ranks = [instances[:position].count(instance) for position, instance in enumerate(instances)]
+    ranks = [(bool(routes[index].guess), instances[:at].count(instances[at])) for at, (index, _) in enumerate(planners)]
     for _, (index, planner) in sorted(zip(ranks, planners, strict=True), key=lambda pair: pair[0]):
         route = routes[index]
-        if route.iteration and not builds:
-            continue  # A later iteration only adds to the first.
+        if (route.iteration or route.guess) and not builds:
+            continue  # A later iteration or another type only adds to the first.
         try:
             _check_room(builds, planner.instance, route)
             compiled = planner.compile(index)
+            if route.guess == "int" and Opcodes.FLOAT_ARITHMETIC.is_in(target.compile([planner.instance]).ptx):
+                continue  # It is written for floats, and only compiles by converting.
             build = planner.build(compiled, planner.plan(compiled, captured.fixed_geometry))
         except (UnplannedError, KernelError) as error:
             skipped.append(Skipped(planner.instance, route.place, _skip_reason(error, route)))
@@ -280,6 +283,8 @@ def _has_small_launch(build: Build) -> bool:
 
 def _skip_reason(error: UnplannedError | KernelError, route: Route) -> UnplannedError:
     """PyTorch's 16-bit types convert more freely than their stand-ins, and a slice lacks another file's types."""
+    if route.guess:
+        return RedundantError(f"The original does not work with `{route.guess}`.")
     if isinstance(error, UnplannedError):
         is_late = route.iteration and not isinstance(error, RedundantError)
         return UnplannedError(f"later turns of the loop around the launch. {error}") if is_late else error

@@ -42,7 +42,10 @@ class Call(NamedTuple):
 class HostScope:
     walks: list[Walk]
     """The launching function's first, then its caller's, and so on."""
+    guess: str = "float"
+    """The type that a template parameter gets where nothing chooses one."""
     notes: list[str] = field(default_factory=list)
+    """One for each such parameter."""
 
     @property
     def names(self) -> Names:
@@ -67,9 +70,10 @@ def follow(
     presets: Mapping[str, str] = {},
     dispatched: str = "float",
     iteration: int = 0,
+    guess: str = "float",
 ) -> HostScope:
     """`presets` gives values to the launching function's template parameters."""
-    values, scope = Values(), HostScope([])
+    values, scope = Values(), HostScope([], guess)
     caller: tuple[Call, Names] | None = None
     for call in reversed(chain):
         names = Names(values, unit, call.function, call.offset, card)
@@ -79,10 +83,10 @@ def follow(
         if (function := call.function) and function.body is not None:
             of_class, caller = (caller, None) if caller and caller[0].of_class else (None, caller)
             for file, owner in _classes(function, unit):
-                _bind_template(owner, names, of_class, presets, scope.notes)
+                _bind_template(owner, names, of_class, presets, scope)
                 body = file.code[(owner.body or 0) + 1 : closing(file.code, owner.body or 0)]
                 _bind_members(body, unit.main.code[function.body : function.end], names)
-            _bind_template(function, names, caller, presets if call is chain[0] else {}, scope.notes)
+            _bind_template(function, names, caller, presets if call is chain[0] else {}, scope)
             _bind_parameters(function, names, caller)
             walk.run_to(function.body + 1, function.end - 1, call.offset)
         scope.walks.insert(0, walk)
@@ -141,7 +145,7 @@ def _calls_from(other: Unit, function: Declaration, project: Project) -> Iterato
         for chain in _chains(other, [call], project):
             scope = follow(chain, other, CPU)
             names = Names(scope.values, other, None, call.offset, CPU)
-            _bind_template(function, names, (call, scope.names), {}, scope.notes)
+            _bind_template(function, names, (call, scope.names), {}, scope)
             values = (scope.values.spelled(names.translate(name)) or name for name in _template_names(function))
             yield Call(None, function.end, _template_names(function) if scope.notes else list(values), [])
 
@@ -191,7 +195,7 @@ def _bind_parameters(function: Declaration, names: Names, caller: tuple[Call, Na
 
 
 def _bind_template(
-    function: Declaration, names: Names, caller: tuple[Call, Names] | None, presets: Mapping[str, str], notes: list[str]
+    function: Declaration, names: Names, caller: tuple[Call, Names] | None, presets: Mapping[str, str], scope: HostScope
 ) -> None:
     call, outer = caller or (Call(None, 0, [], []), names)
     parameter_types = [each.type if each else "" for each in parameters_of(function)]
@@ -207,5 +211,7 @@ def _bind_template(
             names.bind(name, names.type(spell(declared[:-1])), "counter", value or None)
             continue
         if not value:
-            notes.append(f"Nothing here chooses `{name}`, so kopt took `float`. `// kopt: instance` sets another.")
-        names.types[name] = value or "float"
+            scope.notes.append(
+                f"Nothing here chooses `{name}`, so kopt took `{scope.guess}`. `// kopt: instance` sets another."
+            )
+        names.types[name] = value or scope.guess

@@ -1,11 +1,11 @@
 """The ways in which a kernel gets launched (each site, caller and instance), and the shared memory each opts in to."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from kopt_daemon.core.device import DeviceFacts
+from kopt_daemon.core.device import CPU, DeviceFacts
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.plan import UNKNOWN_OPT_IN
 from kopt_daemon.core.source import Kernel, Source
@@ -26,6 +26,7 @@ from kopt_daemon.source.text.tokens import spell, tokens
 
 _ITERATIONS = (2, 9, 1)
 """Host loop iterations to verify. By 9, a stride that doubles has outgrown a block. 1 is for a loop of two."""
+_OTHER_GUESSES = ("double", "int", "__half")
 
 
 class UnplannedError(InputError):
@@ -37,7 +38,7 @@ class UnplannedError(InputError):
 
 
 class RedundantError(UnplannedError):
-    """A later iteration of a loop that adds nothing to the first, and so needs no mention."""
+    """A route that needs no mention, such as a later iteration of a loop that adds nothing to the first."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,13 @@ class Route:
     """How many iterations a loop around the launch has finished."""
     explicit: bool = False
     """An explicit instantiation makes the instance. The route counts only if no other one launches it."""
+    guess: str = ""
+    """A type to try besides `float`, where nothing chooses one. The route counts only if the original works with it."""
+
+    def scope_at(
+        self, chain: Sequence[Call], unit: Unit, card: DeviceFacts, presets: Mapping[str, str] = {}
+    ) -> HostScope:
+        return follow(chain, unit, card, presets, self.dispatched, self.iteration, self.guess or "float")
 
     @property
     def place(self) -> str:
@@ -91,7 +99,7 @@ class Route:
         """Each call gives a fresh scope, which the caller may change."""
         call, given = self.chain[0], template_arguments(self.instance)
         presets = dict(zip(call.template_arguments, given, strict=False))
-        scope = follow(self.chain, self.unit, card, presets, self.dispatched, self.iteration)
+        scope = self.scope_at(self.chain, self.unit, card, presets)
         header = annotations.source.text[annotations.kernel.span.start : annotations.kernel.name_span.start]
         instance = _instance(self.kernel, header, scope, given or call.template_arguments, call.arguments)
         opt_ins: Sequence[str] = _opted_in_bytes(self.kernel, self.site, scope, instance) if self.site else ()
@@ -163,7 +171,17 @@ def find_routes(source: Source, kernel: Kernel, sites: Sequence[LaunchSite], ann
     )
     typed = (replace(route, dispatched=type) for route in routes if not route.instance for type in _other_types(route))
     looped = [route for route in routes if not annotations.launch and _is_in_loop(route)]
-    return [*routes, *typed, *explicit, *(replace(route, iteration=each) for each in _ITERATIONS for route in looped)]
+    later = (replace(route, iteration=each) for each in _ITERATIONS for route in looped)
+    guessed = (replace(route, guess=type) for route in routes for type in _other_guesses(route))
+    return [*routes, *typed, *explicit, *later, *guessed]
+
+
+def _other_guesses(route: Route) -> list[str]:
+    """What callers that kopt does not see may choose for an open type. `__half` needs its header."""
+    if route.instance or not route.kernel.template_parameters or not follow(route.chain, route.unit, CPU).notes:
+        return []
+    has_half = any(each.name == "cuda_fp16.h" for file in route.unit.files for each in file.includes)
+    return [each for each in _OTHER_GUESSES if each != "__half" or has_half]
 
 
 def _explicit_instances(source: Source, kernel: Kernel) -> Iterator[str]:

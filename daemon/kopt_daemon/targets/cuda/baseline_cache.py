@@ -65,11 +65,11 @@ class BaselineCache(CaseContext):
 
 
 async def learn_baseline(shape_search: ShapeSearch, kernel: Kernel, compiler: Compiler) -> BaselineCache:
-    """A later iteration of a host loop may have nothing to do at small shapes. It then gets no cases."""
+    """A later iteration of a host loop may have nothing to do, and a guessed type may not work. Such get no cases."""
     try:
         return await _learn_baseline(shape_search, kernel, compiler)
     except (InputError, TooLargeError) as error:
-        if not shape_search.build.plan.turn:
+        if not shape_search.build.plan.is_optional:
             raise
         return BaselineCache(shape_search, shape_search.build, left_out=error.cause.removesuffix("."))
 

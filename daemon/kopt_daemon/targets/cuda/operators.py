@@ -13,7 +13,7 @@ from kopt_daemon.core.source import Kernel, Source, Span
 from kopt_daemon.ptx.entry import named_functions
 from kopt_daemon.source.annotations.parser import read_annotations
 from kopt_daemon.source.edits.operator_rules import Region, operator_regions
-from kopt_daemon.source.host.scope import call_chains, follow
+from kopt_daemon.source.host.scope import call_chains
 from kopt_daemon.source.launches.launcher import given_variables
 from kopt_daemon.source.launches.recording import RECORDING_ENTRY, recording_entry, recording_program
 from kopt_daemon.source.launches.routes import Route, find_routes
@@ -86,7 +86,7 @@ def _recorded(compiler: KernelCompiler, original: Build, stated: Launcher, route
     chains = call_chains(moved, unit, project)[call_chains(site, route.unit, project).index(list(route.chain)) :]
     if not chains:
         raise InputError(f"It changes how the launch at {route.place} is reached. Keep its callers.")
-    names = follow(chains[0], unit, compiler.card, {}, route.dispatched, route.iteration).names
+    names = route.scope_at(chains[0], unit, compiler.card).names
     types = split_list(demangle(original.binary.entry).parameters or "")
     sizes = (1 if isinstance(each, Slot) else -(-each.size // 8) for each in original.plan.arguments)
     texts = [*(each.text for each in site.arguments), *[""] * len(types)]

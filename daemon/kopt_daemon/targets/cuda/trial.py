@@ -49,8 +49,15 @@ class CudaTrial:
         self._verifiers = [Verifier(baselines[each], candidate.builds[each], self.screening) for each in self._indices]
         self._first = self._verifiers[0]
         """That of the build which is timed."""
-        reasons = filter(None, (baseline.left_out for baseline in baselines))
-        self._checks = [Check(name="later turns of the host's loop", status="not run", detail=why) for why in reasons]
+        self._checks = [
+            Check(
+                name="later turns of the host's loop" if each.build.plan.turn else "other types",
+                status="not run",
+                detail=each.left_out,
+            )
+            for each in baselines
+            if each.left_out
+        ]
 
     async def run(self) -> Outcome:
         try:
@@ -80,7 +87,7 @@ class CudaTrial:
                 rejection.instance = verifier.candidate.instance
                 rejection.host_iterations = verifier.baseline.build.plan.turn
             raise
-        if len(verifier.passed) < max(verifier.skipped / 3, 1):
+        if len(verifier.passed) < max(verifier.skipped / 3, 1) and not verifier.candidate.plan.guess:
             raise InputError(
                 f"`{verifier.baseline.build.instance}` itself faults or gives changing results in "
                 f"{verifier.skipped} cases, leaving too few to trust. Fix the kernel, or: {ANNOTATE}"
