@@ -9,7 +9,7 @@ from typing import Literal, Self
 
 from kopt_daemon.core.base import Frozen
 from kopt_daemon.core.element import Element
-from kopt_daemon.core.launch import Given, Setup
+from kopt_daemon.core.launch import Dim3, Given, Setup
 from kopt_daemon.core.shape import Shape, WeightedShape
 
 OPT_IN = "launch.opt_in"
@@ -147,9 +147,30 @@ class PlanNote(Frozen):
 
     kind: Literal["choice", "guessed argument", "unverified", "overrun"] = "choice"
     text: str
+    dimension: str = ""
+    """The one whose other values are not verified."""
 
     def __str__(self) -> str:
         return f"Not verified: {self.text}" if self.kind == "unverified" else self.text
+
+
+class OtherLaunch(Frozen):
+    """How a launch that no plan verifies may differ from a planned one. Its grid may be any."""
+
+    name: str
+    """Such as "the launch at k.cu:6"."""
+    block: Dim3 | None = None
+    """None if it may be any."""
+    shape: Shape = {}
+    """The dimensions that it gives a constant."""
+    arguments: dict[str, str | None] = {}
+    """A `Slot.value` for each constant, null or shared pointer that the planned launch does not pass."""
+    open_arguments: tuple[str, ...] = ()
+    """Numbers that the plan fixes, and that may be anything here."""
+    unmet: tuple[str, ...] = ()
+    """The plan's assumptions, and its conditions' `holds`, that need not hold here."""
+    obstacle: str = ""
+    """Why no case can stand in for it."""
 
 
 class LaunchPlan(Frozen):
@@ -180,6 +201,13 @@ class LaunchPlan(Frozen):
     guess: str = ""
     """The type that kopt tried besides `float`, where nothing chooses one."""
     caveats: tuple[PlanNote, ...] = ()
+    others: tuple[OtherLaunch, ...] = ()
+    """The launches that this plan's cases stand in for. With none, an `unverified` note stands for any geometry."""
+
+    @property
+    def slots(self) -> list[Slot]:
+        """With a struct's fields in its place."""
+        return [slot for each in self.arguments for slot in (each.fields if isinstance(each, StructSlots) else [each])]
 
     @property
     def is_optional(self) -> bool:

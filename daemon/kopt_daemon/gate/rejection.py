@@ -21,6 +21,8 @@ class Cause(Enum):
     """Its code shows a fault at a shape that was not run. The detail is in whole sentences."""
     SANITIZER = auto()
     """The detail quotes compute-sanitizer, which reports a check of its own."""
+    UNCHECKED = auto()
+    """It shows no fault, but a check that it needs could not be made. The detail is in whole sentences."""
     BUILD = auto()
     """It cannot be parsed, compiled or imported. The detail quotes the error."""
     RULE = auto()
@@ -42,7 +44,7 @@ class RejectedError(KoptError):
 
     @property
     def verdict(self) -> Literal["wrong", "invalid", "unverified"]:
-        if self.cause is Cause.VACUOUS:
+        if self.cause in (Cause.VACUOUS, Cause.UNCHECKED):
             return "unverified"
         return "invalid" if self.cause in (Cause.BUILD, Cause.RULE) else "wrong"
 
@@ -54,7 +56,7 @@ class RejectedError(KoptError):
 
     def sentence(self) -> str:
         text = str(self)
-        if self.cause not in (Cause.ANALYSIS, Cause.SANITIZER, Cause.VACUOUS):
+        if self.cause not in (Cause.ANALYSIS, Cause.SANITIZER, Cause.VACUOUS, Cause.UNCHECKED):
             starts_with_quote = self.cause in (Cause.EXCEPTION, Cause.BUILD) and not (self.case or self.inputs)
             text = f"{text}." if starts_with_quote else f"{text[:1].upper()}{text[1:]}."
         if not self.instance:
@@ -65,4 +67,5 @@ class RejectedError(KoptError):
 
     def failed_checks(self) -> tuple[Check, ...]:
         name = {"wrong": "outputs", "invalid": "rules", "unverified": "tight comparison"}[self.verdict]
-        return () if self.cause is Cause.SANITIZER else (Check(name=name, status="failed", detail=self.sentence()),)
+        has_own = self.cause in (Cause.SANITIZER, Cause.UNCHECKED)
+        return () if has_own else (Check(name=name, status="failed", detail=self.sentence()),)

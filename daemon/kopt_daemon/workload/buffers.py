@@ -234,9 +234,10 @@ def _completed(plan: LaunchPlan, traced: Extents) -> LaunchPlan:
     dimensions = (*plan.dimensions, *added)
     assumed = [each for each in traced.assumptions if set(names_in(each)) <= set(dimensions)]
     assumptions = tuple({each.replace(" ", ""): each for each in (*plan.assumptions, *assumed)}.values())
-    held = [f"other values of `{name}`, at which no formula gives the extents." for name in traced.pinned]
+    held = {name: f"other values of `{name}`, at which no formula gives the extents." for name in traced.pinned}
     update = {"buffers": buffers, "dimensions": dimensions, "assumptions": assumptions}
-    return plan.model_copy(update=update).noting(*(PlanNote(kind="unverified", text=each) for each in held))
+    notes = (PlanNote(kind="unverified", text=text, dimension=name) for name, text in held.items())
+    return plan.model_copy(update=update).noting(*notes)
 
 
 def _stated_extent(buffer: Buffer, plan: LaunchPlan) -> str | None:

@@ -106,7 +106,7 @@ class KernelCompiler:
         """The build's program leaves the entries out: the CPU device, the truth and the model want the kernel alone."""
         program = self.slice(names)
         incidental = {"ptx", "code", "route", "twins"}
-        left_out: dict[str, Any] = {"launcher": incidental, "caveats": True, "fixed_geometry": True}
+        left_out: dict[str, Any] = {"launcher": incidental, "caveats": True, "others": True, "fixed_geometry": True}
         left_out["shapes"] = {"__all__": {"may_shrink"}}
         # Without defaults, a field that a later release adds leaves stored fingerprints valid.
         stated = plan.model_dump_json(exclude=left_out, exclude_defaults=True)

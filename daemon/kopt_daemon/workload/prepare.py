@@ -1,9 +1,10 @@
 """All that kopt learns about a kernel without running it: its builds and their plans, or why there are none."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from kopt_daemon.core.build import (
@@ -18,7 +19,7 @@ from kopt_daemon.core.build import (
 from kopt_daemon.core.device import CPU, DeviceFacts
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.finding import Finding
-from kopt_daemon.core.plan import PlanNote
+from kopt_daemon.core.plan import LaunchPlan, OtherLaunch, PlanNote
 from kopt_daemon.core.source import Kernel, Project, Source
 from kopt_daemon.ptx.footprint import trace_footprint
 from kopt_daemon.ptx.traits import Opcodes
@@ -28,12 +29,14 @@ from kopt_daemon.source.annotations.project_tables import misspelt_tables
 from kopt_daemon.source.declarations.declarators import DeclarationKind
 from kopt_daemon.source.declarations.signature import integer_parameters
 from kopt_daemon.source.declarations.symbols import declarations_of
+from kopt_daemon.source.launches.draft import PlanDraft
 from kopt_daemon.source.launches.fixed_geometry import fixed_geometry_reason, place_of, unseen_launch_reason
 from kopt_daemon.source.launches.inputs import guessed_launch
 from kopt_daemon.source.launches.routes import RedundantError, Route, UnplannedError, find_routes, guessed_instance
 from kopt_daemon.source.launches.sites import every_launch_site, with_users
 from kopt_daemon.source.preprocessing.unit import load_unit
 from kopt_daemon.workload.capture.builds import Captured, captured_builds
+from kopt_daemon.workload.other_launches import pinned_launches, seen_launch, unseen_launch
 from kopt_daemon.workload.planning import KernelCompiler, KernelError, Planner, refuse_attributes
 from kopt_daemon.workload.questions import ask
 from kopt_daemon.workload.shapes import ShapeSpace
@@ -93,19 +96,23 @@ def _planned(target: KernelCompiler, annotations: Annotations) -> dict[str, Any]
     source, kernel = target.source, target.kernel
     sites = every_launch_site(source, kernel)
     routes = find_routes(source, kernel, sites, annotations)
-    fixed = fixed_geometry_reason(source, kernel) or unseen_launch_reason(source, kernel)
-    fixed = fixed or (None if sites else "no launch of it is visible to rewrite")
+    unseen = fixed_geometry_reason(source, kernel) or unseen_launch_reason(source, kernel)
+    fixed = unseen or (None if sites else "no launch of it is visible to rewrite")
     try:
         captured = captured_builds(target, annotations, routes, fixed, MAX_INSTANCES)
-        builds, skipped = _build_routes(target, annotations, routes, captured)
+        builds, drafts, skipped = _build_routes(target, annotations, routes, captured)
     except KernelError as error:
         is_doubtful = _is_in_name(kernel, error) or _has_guessed_type(target, annotations, routes)
         raise _wrong_instance(kernel, annotations) if is_doubtful else error from None
     refuse_attributes(source, kernel, "".join(build.binary.ptx for build in builds), bool(sites))
     if not builds:
         raise skipped[0].error if skipped else _no_site(target, annotations)
-    held = {"fixed_geometry": captured.fixed_geometry or _unverified_launch(builds, routes)}
-    plans = [build.plan.model_copy(update=held) for build in builds]
+    held = {"fixed_geometry": captured.fixed_geometry or _unverified_launch(builds, routes, skipped)}
+    others = _other_launches(target, annotations, builds, drafts, skipped, unseen)
+    plans = [
+        build.plan.model_copy(update={**held, "others": tuple(each)})
+        for build, each in zip(builds, others, strict=True)
+    ]
     notes = [PlanNote(kind="unverified", text=str(each.error)) for each in skipped[:1]]
     plans[0] = plans[0].noting(*notes)
     warnings = [("no-launch", note) for note in notes]
@@ -166,15 +173,55 @@ def _resources(target: KernelCompiler, annotations: Annotations, built: Sequence
         return None  # The guess may be at fault, not the kernel.
 
 
-def _unverified_launch(builds: Sequence[Build], routes: Sequence[Route]) -> str | None:
+def _unverified_launch(builds: Sequence[Build], routes: Sequence[Route], skipped: Sequence["Skipped"]) -> str | None:
     """A launch that no build stands for. The geometry must then stay, since nothing would check a rewrite of it."""
     launchers = (launcher for build in builds if (launcher := build.plan.launcher))
     indices = (each.route for first in launchers for each in (first, *first.twins))
     verified = {routes[index].site for index in indices if index is not None}
+    built = {build.instance for build in builds}
+    verified -= {
+        each.route.site for each in skipped if each.route and not each.route.iteration and each.instance in built
+    }
     for route in routes:
         if route.site and route.site not in verified:
             return f"kopt does not verify its launch at {place_of(route.site.source, route.site.line, route.kernel)}"
     return None
+
+
+def _other_launches(
+    target: KernelCompiler,
+    annotations: Annotations,
+    builds: Sequence[Build],
+    drafts: Mapping[int, PlanDraft],
+    skipped: Sequence["Skipped"],
+    unseen: str | None,
+) -> list[list[OtherLaunch]]:
+    """For each build, the launches that it stands in for. A `launch` annotation says what unseen ones are like."""
+    stated = [each.text for each in annotations.assumptions]
+    found = [
+        list(pinned_launches(each.plan, drafts[at], stated)) if at in drafts else [] for at, each in enumerate(builds)
+    ]
+
+    def add(instance: str | None, describe: Callable[[LaunchPlan, PlanDraft], OtherLaunch]) -> None:
+        options = [
+            (describe(builds[at].plan, drafts[at]), at)
+            for at in drafts
+            if builds[at].instance == instance and not builds[at].plan.turn
+        ]
+        for other, at in sorted(options, key=lambda each: (bool(each[0].obstacle), len(each[0].arguments)))[:1]:
+            if all(other != each.model_copy(update={"name": other.name}) for each in found[at]):
+                found[at].append(other)
+
+    for instance in dict.fromkeys(build.instance for build in builds if unseen and not annotations.launch):
+        add(instance, partial(unseen_launch, "a launch that kopt cannot see"))
+    for each in skipped:
+        name = f"the launch at {PurePath(each.place).name}"
+        describe = partial(unseen_launch, name)
+        if each.route:
+            with suppress(UnplannedError):
+                describe = partial(seen_launch, name, launch=each.route.follow(annotations, target.card), stated=stated)
+        add(each.instance, describe)
+    return found
 
 
 def _no_site(target: KernelCompiler, annotations: Annotations) -> UnplannedError:
@@ -203,14 +250,15 @@ class Skipped(NamedTuple):
     instance: str | None
     place: str
     error: UnplannedError
+    route: Route | None = None
 
 
 def _build_routes(
     target: KernelCompiler, annotations: Annotations, routes: Sequence[Route], captured: Captured
-) -> tuple[list[Build], list[Skipped]]:
-    """One build for each instance and distinct launch, and the reason for each that gets none."""
+) -> tuple[list[Build], dict[int, PlanDraft], list[Skipped]]:
+    """One build for each instance and distinct launch, the inferred ones' drafts by index, and what gets no build."""
     planners, skipped = _planners(target, annotations, routes, captured)
-    builds = list(captured.builds)
+    builds, drafts = list(captured.builds), {}
     # Each instance comes before any second launch of one, and guessed types come last.
     instances = [planner.instance for _, planner in planners]
     ranks = [(bool(routes[index].guess), instances[:at].count(instances[at])) for at, (index, _) in enumerate(planners)]
@@ -225,12 +273,13 @@ def _build_routes(
                 continue  # It is written for floats, and only compiles by converting.
             build = planner.build(compiled, planner.plan(compiled, captured.fixed_geometry))
         except (UnplannedError, KernelError) as error:
-            skipped.append(Skipped(planner.instance, route.place, _skip_reason(error, route)))
+            skipped.append(Skipped(planner.instance, route.place, _skip_reason(error, route), route))
             continue
         is_respelled = route.explicit and any(each.binary.entry == build.binary.entry for each in builds)
         if not is_respelled and (not route.iteration or _has_small_launch(build)):
+            drafts[len(builds)] = planner.draft
             builds.append(build)
-    return builds, [each for each in skipped if not isinstance(each.error, RedundantError)]
+    return builds, drafts, [each for each in skipped if not isinstance(each.error, RedundantError)]
 
 
 def _planners(
@@ -253,7 +302,7 @@ def _planners(
                 planner = Planner(target, route, annotations)
                 planners.setdefault(planner.identity, (index, planner))[1].stand_for(planner, index)
         except (UnplannedError, KernelError) as error:
-            skipped.append(Skipped(instance, route.place, _skip_reason(error, route)))
+            skipped.append(Skipped(instance, route.place, _skip_reason(error, route), route))
     return list(planners.values()), skipped
 
 

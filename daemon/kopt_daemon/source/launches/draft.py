@@ -53,8 +53,8 @@ class PlanDraft:
         threads: int | None,
     ) -> None:
         self.launch, self._values, self._given = launch, launch.scope.values, annotations.arguments
-        self._fields = signature.passed
-        self._passed = _passed_values(launch, signature)
+        self._signature, self._fields = signature, signature.passed
+        self._passed = self.passed_by(launch)
         self.inputs = LaunchInputs(launch, compiled_in, annotations.dimensions, threads)
         self.outputs: dict[str, str] = {}
         self.values: dict[str, str | None] = {}
@@ -78,6 +78,10 @@ class PlanDraft:
         self._take_memsets()
         if opt_in := launch.opt_in(self.inputs.variables):
             self.outputs[OPT_IN] = opt_in
+
+    def passed_by(self, launch: HostLaunch) -> dict[str, str]:
+        """This launch's arguments, or those of another launch of the same instance."""
+        return _passed_values(launch, self._signature)
 
     def entry(self) -> tuple[list[HostVariable], str]:
         return launch_entry(self.launch, self.inputs.variables, list(self.outputs.values()))

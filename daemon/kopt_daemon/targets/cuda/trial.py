@@ -111,6 +111,8 @@ class CudaTrial:
             return
         await (self._check_new_contents() if self._timer else self._check_untimed_shapes())
         await self._measure_coverage()
+        for verifier in () if self.screening else self._verifiers:
+            verifier.require_stand_ins()
         self._report_outputs()
         if self._facts.is_gpu:
             await self._sanitize()
@@ -245,7 +247,10 @@ class CudaTrial:
         if skipped := sum(verifier.skipped for verifier in self._verifiers):
             detail += f"; {skipped} more left out, where the original itself fails"
         self._checks.insert(0, Check(name="outputs", status="passed", detail=detail))
-        for detail in baseline.build.plan.unverified:
+        if count := sum(case.is_stand_in for each in self._verifiers for case in each.passed):
+            detail = f"{counted(count, 'case')} for launches that kopt cannot run as they are"
+            self._checks.append(Check(name="stand-ins", status="passed", detail=detail))
+        for detail in self._first.candidate.plan.unverified:
             self._checks.append(Check(name="other launches", status="not run", detail=detail))
 
     def _report_range(self, refused: RefusedShape) -> None:

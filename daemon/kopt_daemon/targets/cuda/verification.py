@@ -18,6 +18,7 @@ from kopt_daemon.devices.child import Call
 from kopt_daemon.gate.rejection import Cause, RejectedError
 from kopt_daemon.ptx.block_races import block_race, overwrite_race
 from kopt_daemon.ptx.traits import adds_directed_rounding, rounds_early
+from kopt_daemon.source.slices.slicing import code_fingerprint
 from kopt_daemon.targets.cuda.baseline_cache import BaselineCache
 from kopt_daemon.targets.cuda.cases.generators import When, generators
 from kopt_daemon.targets.cuda.cases.in_place import hazard
@@ -35,6 +36,7 @@ from kopt_daemon.targets.cuda.runner.messages import Case, Comparison
 from kopt_daemon.targets.cuda.runner.server import RunnerServer
 from kopt_daemon.targets.cuda.shape_search import ORIGINAL_SECONDS, QUICK_GPU_SECONDS, LaunchBudget
 from kopt_daemon.workload.binding import Limit, geometry_of, kernel_launches, refusal, steps_of, steps_refusal
+from kopt_daemon.workload.binding import kernel_fault as launch_fault
 from kopt_daemon.workload.launch_range import RefusedShape
 
 _VAST_SECONDS = 6.0
@@ -59,6 +61,8 @@ def reseeded(case: Case) -> Case:
 
 def geometry_in(build: Build, case: Case) -> LaunchConfig:
     """An operator's steps also depend on the case's scalars and alignment."""
+    if case.keeps_geometry:
+        return case.launch.geometry
     return steps_of(build, case.launch, page_offsets(case)) if build.operator else geometry_of(build, case.launch.shape)
 
 
@@ -89,6 +93,8 @@ class Verifier:
 
     def geometry(self, case: Case) -> LaunchConfig:
         original, shape, facts = self.baseline.build, case.launch.shape, self.runner.info.facts
+        if case.keeps_geometry and (fault := launch_fault(self.candidate.binary, case.launch.geometry, facts)):
+            raise RejectedError(Cause.FAULT, fault, case)
         if self.candidate.operator:
             why = steps_refusal(self.candidate, case.launch, page_offsets(case), facts)
         else:
@@ -105,6 +111,18 @@ class Verifier:
         if refused := next((each for each in shapes if not each.is_comparable), None):
             raise RejectedError(Cause.ANALYSIS, refused)
         return next(iter(shapes), None)
+
+    def require_stand_ins(self) -> None:
+        """Changed code must have run in a case for each launch that will keep its geometry and has no plan."""
+        plan, ran = self.candidate.plan, {case.stands_for for case in self.passed}
+        lacking = [each for each in plan.others if plan.fixed_geometry and each.name not in ran]
+        if lacking and len({code_fingerprint(each.program.text) for each in (self.baseline.build, self.candidate)}) > 1:
+            why = lacking[0].obstacle or "kopt could not run the original with its block and arguments"
+            raise RejectedError(
+                Cause.UNCHECKED,
+                f"No difference was seen, but no case stands in for {lacking[0].name}: {why}. Write that launch so "
+                "that kopt can evaluate it, run `kopt capture`, or describe all launches with `// kopt: launch`.",
+            )
 
     async def check_generated(self, when: When, timed: Launch | None = None) -> None:
         """Runs the generators of that time for this candidate, and checks the cases of each before the next runs."""
@@ -135,7 +153,7 @@ class Verifier:
         """Traces the smallest passed case in which the candidate has several blocks, the first case, and the small
         one in which it splits the original's blocks most."""
         firsts: dict[str, Case] = {}
-        for case in (each for each in self.passed if not each.in_place):
+        for case in (each for each in self.passed if not (each.in_place or each.is_stand_in)):
             firsts.setdefault(format_shape(case.launch.shape), case)
         cases = list(firsts.values())
 

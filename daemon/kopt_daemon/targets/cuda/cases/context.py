@@ -50,6 +50,8 @@ class CaseContext:
     """The longest affordable reductions, by whether the candidate gives cause to spend more on them."""
     thresholds: dict[str, list[Case]] = field(default_factory=dict)
     """The cases at the original's own thresholds, by its fingerprint. The first full trial finds them."""
+    stand_ins: dict[str, list[Case]] = field(default_factory=dict)
+    """The cases for each launch that no plan verifies."""
     passed: Sequence[Case] = ()
     """What the candidate has passed so far."""
     timed: Launch | None = None

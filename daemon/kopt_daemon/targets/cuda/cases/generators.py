@@ -19,6 +19,7 @@ from kopt_daemon.targets.cuda.cases import (
     nonfinite,
     ranges,
     shapes,
+    stand_ins,
     steering,
 )
 from kopt_daemon.targets.cuda.cases.context import CaseContext, Cases
@@ -74,6 +75,7 @@ GENERATORS = (
     CaseGenerator(When.PER_ORIGINAL, shapes.negative_strides),
     CaseGenerator(When.PER_CANDIDATE, steering.thresholds),
     CaseGenerator(When.PER_CANDIDATE, division.multiples),
+    CaseGenerator(When.PER_CANDIDATE, stand_ins.other_launches),
     CaseGenerator(When.WITHIN_LAUNCH_LIMITS, host_paths.host_paths),
     CaseGenerator(When.WITHIN_LAUNCH_LIMITS, shapes.warp_counts),
     CaseGenerator(When.WITHIN_LAUNCH_LIMITS, shapes.folded_grids, lenient=True),

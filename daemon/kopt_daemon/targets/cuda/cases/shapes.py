@@ -147,12 +147,12 @@ def _at_other_block_sizes(build: Build, usual: Launch) -> Iterator[Launch]:
                 if is_whole and fits and (launch.geometry, launch.arguments) not in met:
                     met.add((launch.geometry, launch.arguments))
                     if not kernel_fault(build.binary, launch.geometry, CPU) and (
-                        resized := _resized(build, usual, launch)
+                        fitted := resized(build, usual, launch)
                     ):
-                        yield resized
+                        yield fitted
 
 
-def _resized(build: Build, usual: Launch, launch: Launch) -> Launch | None:
+def resized(build: Build, usual: Launch, launch: Launch) -> Launch | None:
     """It must touch what the usual launch does, except for buffers with a part for each block."""
     before, after = (trace_footprint(build.binary, each) for each in (usual, launch))
     if after.fault:

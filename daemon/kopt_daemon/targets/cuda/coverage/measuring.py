@@ -180,7 +180,8 @@ class CoverageMeter:
         """Replays the cases that passed, and then verifies new ones that aim at what is left."""
         if self._code.binary is None:
             return
-        passed = sorted(self._verifier.passed, key=lambda case: case.timed)
+        # The probed build assumes the planned launch's facts, which a stand-in may break.
+        passed = sorted((case for case in self._verifier.passed if not case.is_stand_in), key=lambda case: case.timed)
         await self._replay(passed[:_FIRST_CASES])
         if not self.waiting:
             return

@@ -33,6 +33,12 @@ class Case(Frozen):
     """What else is unusual about the inputs."""
     keeps_seed: bool = False
     """The overlays hold for this seed alone."""
+    is_stand_in: bool = False
+    """For a launch that no plan verifies."""
+    keeps_geometry: bool = False
+    """A candidate gets the launch's geometry too, since its own launcher does not know this launch."""
+    stands_for: str = ""
+    """The `OtherLaunch` whose block and arguments it has, as far as they are known."""
     unusual: bool = False
     """It was chosen for how the original responds to it, so a reference function is not written for it."""
     outputs: frozenset[str] = frozenset()
