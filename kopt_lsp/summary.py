@@ -45,7 +45,7 @@ def _measured_parts(view: KernelView, timed: Timed) -> list[str]:
     timing = lead_timing(timed, diagnosis)
     parts = [format_latency(timing.median_us)]
     if view.review:
-        short = {"wrong": "output changed", "unverified": "changed code never ran"}
+        short = {"wrong": "output changed", "unverified": "change not verified"}
         parts[0] += f" ({short.get(view.review.verdict) or format_verdict(view.review)})"
     if diagnosis:
         parts.append(diagnosis.label)

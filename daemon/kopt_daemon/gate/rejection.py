@@ -20,7 +20,7 @@ class Cause(Enum):
     ANALYSIS = auto()
     """Its code shows a fault at a shape that was not run. The detail is in whole sentences."""
     SANITIZER = auto()
-    """The detail quotes compute-sanitizer, which reports a check of its own."""
+    """The detail quotes compute-sanitizer or what stands in for it, which reports a check of its own."""
     UNCHECKED = auto()
     """It shows no fault, but a check that it needs could not be made. The detail is in whole sentences."""
     BUILD = auto()

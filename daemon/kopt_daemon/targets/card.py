@@ -28,6 +28,7 @@ from kopt_daemon.targets.compile_workers import CompileWorkers
 from kopt_daemon.targets.cuda import jobs
 from kopt_daemon.targets.cuda.baseline_cache import BaselineCache, learn_baseline
 from kopt_daemon.targets.cuda.coverage.measuring import ProbedBuilds
+from kopt_daemon.targets.cuda.emulated_races import RaceEmulator
 from kopt_daemon.targets.cuda.runner.client import RunnerClient
 from kopt_daemon.targets.cuda.runner.server import RunnerServer
 from kopt_daemon.targets.cuda.sanitizing import replay_command
@@ -59,6 +60,7 @@ class LocalCard:
         self._lock = PriorityLock(1)
         self._baselines: Memo[BaselineCache] = Memo(128)
         self._probed: Memo[tuple[Binary | None]] = Memo(32)
+        self._emulator = RaceEmulator(self._compile_probed)
         self._shapes: Memo[Shape] = Memo(256)
         self._known_ceilings: Ceilings | None = None
         self._fork_server = ForkServer(facts.id)
@@ -98,7 +100,7 @@ class LocalCard:
     async def release(self) -> None:
         """Frees the device. The next job starts a runner again."""
         async with self._lock.take(Priority.SEARCH):
-            await asyncio.gather(self._runner.close(), self._fork_server.close())
+            await asyncio.gather(self._runner.close(), self._emulator.close(), self._fork_server.close())
 
     async def _ceilings(self) -> Ceilings:
         if self._known_ceilings is None:
@@ -201,7 +203,7 @@ class LocalCard:
                 baselines = [await self._baseline(build, original.kernel) for build in original.builds]
                 timer = await self._timer() if self.facts.is_gpu and options.timed else None
                 trial = ReferenceAudit if options.audit else CudaTrial
-                outcome = await trial(baselines, candidate, probed, options, timer).run()
+                outcome = await trial(baselines, candidate, probed, options, timer, self._emulator).run()
         return outcome.model_copy(update={"device": self.facts})
 
     async def bench_python(

@@ -1,9 +1,9 @@
 """Runs compute-sanitizer, and reduces its report to one check."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import PurePath
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from kopt_daemon.core.outcome import Check
 from kopt_daemon.toolchain.process import ToolResult, find_tool, run_tool
@@ -22,19 +22,45 @@ _SUMMARY = re.compile(r"ERROR SUMMARY: (?P<errors>\d+) error|RACECHECK SUMMARY: 
 _REFUSAL = re.compile(r"not supported|Failed to initialize|Internal Sanitizer Error|Unable to find|attachable", re.I)
 
 
+class Access(NamedTuple):
+    is_write: bool
+    file: str
+    """The file's name alone. With no line information, the instruction's offset."""
+    line: int
+
+
+class Race(NamedTuple):
+    accesses: tuple[Access, Access]
+    is_error: bool
+    """A race within a warp is only a warning."""
+    detail: str
+
+
+class Report(Check):
+    races: tuple[Race, ...] = ()
+    """Every race, from a run of racecheck that came to its end."""
+
+
 async def sanitize(
     tool: SanitizerTool,
     command: Sequence[str],
     timeout: float,
     excluded: Sequence[str] = (),
     separates: Separates | None = None,
-) -> Check:
+) -> Report:
     """Checks the kernels that `command` launches, other than those whose mangled names start with one of `excluded`."""
     program = find_tool("compute-sanitizer")
     if program is None:
         return _not_run(tool, "compute-sanitizer was not found; install the CUDA toolkit or set CUDA_HOME")
-    # With no limit, false alarms cannot hide a real race.
-    options = ["--tool", tool, "--error-exitcode", str(_FOUND_ERRORS), "--print-limit", "0" if separates else "4"]
+    # With no limit, false alarms and old races cannot hide a new one.
+    options = [
+        "--tool",
+        tool,
+        "--error-exitcode",
+        str(_FOUND_ERRORS),
+        "--print-limit",
+        "0" if tool == "racecheck" else "4",
+    ]
     options += ["--show-backtrace", "device"]
     # Driver calls that fail on purpose, such as probes for a symbol, are no fault of the kernel.
     options += ["--report-api-errors", "no"]
@@ -48,21 +74,23 @@ async def sanitize(
         return _not_run(tool, f"{program} does not start: {error.strerror}")
 
 
-def read_report(tool: SanitizerTool, result: ToolResult, separates: Separates | None = None) -> Check:
+def read_report(tool: SanitizerTool, result: ToolResult, separates: Separates | None = None) -> Report:
     """A check passes only on the tool's own word that it found nothing, from a target that ran to its end."""
     reports = _reports(result.output)
     faults = [report for report in reports if any(map(_PLACE.search, report))]
-    if fault := next(filter(None, (_without_false_races(each, separates) for each in faults)), None):
-        return Check(name=tool, status="failed", detail=_describe(fault))
+    summary = _SUMMARY.search(result.output)
+    if real := list(filter(None, (_without_false_races(each, separates) for each in faults))):
+        is_whole = summary and result.status in (0, _FOUND_ERRORS)
+        races = dict.fromkeys(race for each in real if is_whole for race in _races(each))
+        return Report(name=tool, status="failed", detail=_describe(real[0]), races=tuple(races))
     if refusal := next((line for report in reports for line in report if _REFUSAL.search(line)), None):
         return _not_run(tool, f"compute-sanitizer cannot check this device: {refusal.removeprefix('Error: ')}")
-    summary = _SUMMARY.search(result.output)
     if summary and faults and result.status in (0, _FOUND_ERRORS):
-        return Check(name=tool, status="passed", detail="it reports only accesses that a block-wide barrier separates")
+        return Report(name=tool, status="passed", detail="it reports only accesses that a block-wide barrier separates")
     if summary and int(summary["errors"] or summary["races"]):
-        return Check(name=tool, status="failed", detail=reports[0][0])
+        return Report(name=tool, status="failed", detail=reports[0][0])
     if summary and result.status == 0:
-        return Check(name=tool, status="passed")
+        return Report(name=tool, status="passed")
     own = [line for line in result.output.splitlines() if line.strip() and not line.startswith(_PREFIX)]
     cause = own[-1] if own else reports[0][0] if reports else "it printed nothing"
     return _not_run(tool, f"the run under compute-sanitizer ended with status {result.status}: {cause.strip()}")
@@ -78,8 +106,20 @@ def _without_false_races(report: list[str], separates: Separates | None) -> list
     return [accesses[0], *racing] if racing else []
 
 
-def _not_run(tool: str, cause: str) -> Check:
-    return Check(name=tool, status="not run", detail=cause)
+def _races(report: list[str]) -> Iterator[Race]:
+    def access(line: str) -> Access:
+        place, offset = _PLACE.search(line), _RACING_ACCESS.search(line)
+        assert offset
+        where = (PurePath(place["file"]).name, int(place["line"])) if place and place["file"] else (offset[1], 0)
+        return Access("Write access" in line, *where)
+
+    lines = [line for line in report if _RACING_ACCESS.search(line)]
+    for line in lines[1:]:
+        yield Race((access(lines[0]), access(line)), report[0].startswith("Error"), _describe([lines[0], line]))
+
+
+def _not_run(tool: str, cause: str) -> Report:
+    return Report(name=tool, status="not run", detail=cause)
 
 
 def _reports(output: str) -> list[list[str]]:

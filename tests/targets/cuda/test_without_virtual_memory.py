@@ -24,7 +24,7 @@ def card(monkeypatch):
         state.small = [case for case in trial._verifiers[0].passed if case.launch.size <= gate.SMALL_BYTES]
         await trial._sanitize()
 
-    async def run_sanitizers(_facts, candidate, _original):
+    async def run_sanitizers(_facts, candidate, *_original):
         state.checked = candidate[0][1]
         return [Check(name="memcheck", status=state.memcheck, detail="the cause")]
 

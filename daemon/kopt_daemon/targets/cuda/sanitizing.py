@@ -4,18 +4,21 @@ import asyncio
 import pickle
 import re
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import PurePath
 from typing import get_args
 
-from kopt_daemon.core.build import Binary
+from kopt_daemon.core.build import Binary, Program
 from kopt_daemon.core.device import DeviceFacts
 from kopt_daemon.core.home import state_folder
 from kopt_daemon.core.outcome import Check
 from kopt_daemon.devices.child import python_command
 from kopt_daemon.devices.support_kernels import mangled_prefixes
+from kopt_daemon.source.preprocessing.expansion import expanded
 from kopt_daemon.targets.cuda.runner.messages import Case
-from kopt_daemon.toolchain.sanitizer import SanitizerTool, Separates, sanitize
+from kopt_daemon.toolchain.sanitizer import Race, Report, SanitizerTool, Separates, sanitize
 from kopt_daemon.toolchain.sass import BarrierIntervals, disassemble
 
 Runs = Sequence[tuple[Binary, Sequence[Case]]]
@@ -31,14 +34,19 @@ def replay_command(facts: DeviceFacts, runs: Runs) -> Iterator[list[str]]:
         yield python_command("kopt_daemon.targets.cuda.runner.replay", job.name)
 
 
-async def run_sanitizers(facts: DeviceFacts, candidate: Runs, original: Runs) -> list[Check]:
-    """A tool's finding counts against the candidate only if the original is clean under that tool."""
+async def run_sanitizers(
+    facts: DeviceFacts, candidate: Runs, original: Runs, programs: Sequence[Program] = ()
+) -> list[Check]:
+    """A race counts unless the original has it too, by the lines of `programs`: the candidate's, then the original's.
 
-    async def replay(tool: SanitizerTool, runs: Runs, separates: Separates | None = None) -> Check:
+    The other tools stop a kernel at its first fault, so theirs count only if the original is clean.
+    """
+
+    async def replay(tool: SanitizerTool, runs: Runs, separates: Separates | None = None) -> Report:
         with replay_command(facts, runs) as command:
             return await sanitize(tool, command, _SANITIZER_SECONDS, _own_kernels(runs), separates)
 
-    async def run(tool: SanitizerTool, runs: Runs) -> Check:
+    async def run(tool: SanitizerTool, runs: Runs) -> Report:
         if tool != "racecheck" or not _has_group_barriers(runs):
             return await replay(tool, runs)
         # racecheck overlooks a __syncthreads once groups of warps have passed named barriers unequally often.
@@ -47,15 +55,39 @@ async def run_sanitizers(facts: DeviceFacts, candidate: Runs, original: Runs) ->
         for binary, cases in runs:
             intervals = BarrierIntervals(await disassemble(binary), binary.entry)
             checks.append(await replay(tool, [(binary, cases)], intervals.separates))
-        return min(checks, key=lambda each: ("failed", "not run", "passed").index(each.status))
+        worst = min(checks, key=lambda each: ("failed", "not run", "passed").index(each.status))
+        is_whole = all(each.races or each.status == "passed" for each in checks)
+        return worst.model_copy(update={"races": tuple(race for each in checks if is_whole for race in each.races)})
 
     async def check(tool: SanitizerTool) -> Check:
         result = await run(tool, candidate)
         if result.status == "failed" and (before := await run(tool, original)).status == "failed":
-            return Check(name=tool, status="not run", detail=f"the original fails it too: {before.detail}")
-        return result
+            if not (programs and result.races and before.races):
+                return Check(name=tool, status="not run", detail=f"the original fails it too: {before.detail}")
+            if new := await asyncio.to_thread(_new_race, result.races, before.races, programs, original[0][0].arch):
+                return Check(name=tool, status="failed", detail=new.detail)
+            return Check(name=tool, status="passed", detail=f"it has only the original's races: {before.detail}")
+        return Check(name=tool, status=result.status, detail=result.detail)
 
     return await asyncio.gather(*map(check, get_args(SanitizerTool)))
+
+
+def _new_race(after: Sequence[Race], before: Sequence[Race], programs: Sequence[Program], arch: str) -> Race | None:
+    """Lines move in an edit, so they are matched by their code. A warning that has become an error is new."""
+
+    def by_code(races: Sequence[Race], program: Program) -> dict[object, dict[object, Race]]:
+        code: dict[tuple[str, int], str] = defaultdict(str)
+        for word in expanded(program.text, arch):
+            code[PurePath(word.place.path).name, word.place.line] += word
+        found: dict[object, dict[object, Race]] = defaultdict(dict)
+        for race in races:
+            texts = frozenset((each.is_write, code[each.file, each.line] or each) for each in race.accesses)
+            for is_error in {False, race.is_error}:
+                found[texts, is_error][frozenset(race.accesses)] = race
+        return found
+
+    new, old = map(by_code, (after, before), programs)
+    return next((race for key, each in new.items() if len(each) > len(old[key]) for race in each.values()), None)
 
 
 def _own_kernels(runs: Runs) -> list[str]:

@@ -16,6 +16,7 @@ from kopt_daemon.targets.cuda.baseline_cache import BaselineCache
 from kopt_daemon.targets.cuda.cases.generators import When
 from kopt_daemon.targets.cuda.cases.sanitized import SMALL_BYTES, looping_cases, usual_cases
 from kopt_daemon.targets.cuda.coverage.measuring import CoverageMeter, ProbedBuilds, summarize, with_host_code
+from kopt_daemon.targets.cuda.emulated_races import RaceEmulator
 from kopt_daemon.targets.cuda.runner.messages import Case
 from kopt_daemon.targets.cuda.sanitizing import run_sanitizers
 from kopt_daemon.targets.cuda.shape_search import ANNOTATE, given_shapes_of
@@ -37,8 +38,9 @@ class CudaTrial:
         probed: ProbedBuilds,
         options: GateOptions,
         timer: Timer | None,
+        emulator: RaceEmulator,
     ) -> None:
-        self._options, self._timer = options, timer
+        self._options, self._timer, self._emulator = options, timer, emulator
         self.epsilon, self.screening = options.epsilon, options.screening
         self._runner = baselines[0].runner
         self._facts = self._runner.info.facts
@@ -214,11 +216,29 @@ class CudaTrial:
             launches = [case.launch.model_copy(update={"geometry": next(geometries)}) for case in cases]
             edited = [case.model_copy(update={"launch": launch}) for case, launch in zip(cases, launches, strict=True)]
             candidates.append((verifier.candidate.binary, edited))
-        checks = await run_sanitizers(self._facts, candidates, originals)
+        programs = (self._first.candidate.program, self._first.baseline.build.program)
+        checks = await run_sanitizers(self._facts, candidates, originals, programs)
         self._checks += checks
         if failed := next((check for check in checks if check.status == "failed"), None):
             raise RejectedError(Cause.SANITIZER, f"compute-sanitizer's {failed.name} fails: {failed.detail}")
         self._require_bounds_check(next(check for check in checks if check.name == "memcheck"))
+        for racecheck in (check for check in checks if (check.name, check.status) == ("racecheck", "not run")):
+            for verifier, (_, before), (_, after) in zip(self._verifiers, originals, candidates, strict=True):
+                if ".shared" in verifier.candidate.binary.ptx:
+                    await self._emulate_races(verifier, list(zip(before, after, strict=True)), racecheck)
+
+    async def _emulate_races(self, verifier: Verifier, cases: Sequence[tuple[Case, Case]], racecheck: Check) -> None:
+        """On a GPU, a race in shared memory seldom changes a result, so some tool must have looked for one."""
+        self._checks.append(check := await self._emulator.check(verifier.baseline.build, verifier.candidate, cases))
+        if check.status == "failed":
+            raise RejectedError(Cause.SANITIZER, f"On the CPU device, which stands in for racecheck, {check.detail}.")
+        if check.status == "not run":
+            raise RejectedError(
+                Cause.UNCHECKED,
+                f"No difference was seen, but nothing could check its shared memory for races: not racecheck "
+                f"({racecheck.detail}), nor the CPU device ({check.detail}). Let either run, or pass --no-sanitizer "
+                "to do without.",
+            )
 
     def _require_bounds_check(self, memcheck: Check) -> None:
         """With no unmapped guards, only memcheck sees a stray read whose value is not used."""
