@@ -6,7 +6,7 @@ from kopt_daemon.core.base import closure
 
 _DECLARATION = re.compile(r"(?m)^(?:\.\w+ )?\.global (?:\.\S+ |\d+ )*([\w$]+)")
 _NOT_CODE = re.compile(r"(?m)//.*|^\s*\.(?:loc|file)\b.*|\.section\s+\.debug[\s\S]*")
-_INSTRUCTION = re.compile(r"(?:@!?%\w+\s+)?([a-z]\w*)\S*\s+([^;]*);")
+_INSTRUCTION = re.compile(r"(?:@!?%\w+\s+)?([a-z]\w*)\S*\s+(.*)")
 _OPERAND = re.compile(r"[%\w$]+")
 _ADDRESS_ARITHMETIC = frozenset({"mov", "cvta", "add", "sub", "mad", "selp", "and", "or"})
 _READS = frozenset({"ld", "ldu", "setp", "prefetch"})
@@ -21,7 +21,7 @@ def written_variables(ptx: str) -> set[str]:
     for function in re.split(r"\.(?:entry|func)\b", code)[1:]:
         flows: dict[str, set[str]] = {}
         escaping: set[str] = set()
-        for found in filter(None, (_INSTRUCTION.match(line.strip(" \t{}")) for line in function.splitlines())):
+        for found in filter(None, (_INSTRUCTION.match(line.strip(" \t{}")) for line in re.split("[;\n]", function))):
             operands = _OPERAND.findall(found[2])
             if found[1] in _ADDRESS_ARITHMETIC:
                 flows.setdefault(operands[0], set()).update(operands[1:])

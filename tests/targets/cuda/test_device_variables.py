@@ -2,6 +2,7 @@
 
 import pytest
 
+from kopt_daemon.ptx.variables import written_variables
 from tests.targets.cuda.test_gate import elementwise
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -43,3 +44,9 @@ async def test_a_struct_that_is_only_read_keeps_its_contents(compare):
 async def test_a_candidate_may_not_write_it(compare):
     outcome = await compare(READER, ("row->scale;", "row->scale; rows[0].step = 0;"))
     assert (outcome.verdict, "can write `rows`" in outcome.reason) == ("invalid", True)
+
+
+async def test_inline_ptx_may_hold_several_instructions_on_a_line():
+    declared = ".global .align 4 .b8 a[8];\n.global .align 4 .b8 b[8];\n"
+    body = "mov.u64 %rd1, a;\nmov.u64 %rd2, b;\n{ .reg .f32 t; ld.global.f32 t, [%rd1]; st.global.f32 [%rd2], t; }"
+    assert written_variables(f"{declared}.entry k()\n{{\n{body}\n}}") == {"b"}

@@ -2,6 +2,10 @@
 
 import pytest
 
+from benchmarks.harness import judge, prepare
+from kopt_daemon.core.outcome import GateOptions
+from kopt_daemon.core.plan import PlanNote
+
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 LOOP = "for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < n; i += gridDim.x * blockDim.x)"
 NO_LOOP = (LOOP, "if (int i = blockIdx.x * blockDim.x + threadIdx.x; i < n)")
@@ -111,3 +115,12 @@ void b(const float* x, float* y) { a(x, y, 768, 3); }
     assert (outcome.verdict, "other values of `m`" in outcome.reason) == ("wrong", True), outcome.reason
     outcome = await compare(original, ("m * m * m", "m * (m * m)"), BOUNDS)
     assert not outcome.rejected, outcome.reason
+
+
+async def test_any_plan_with_an_unverified_note_gets_other_geometries(executor, tmp_path):
+    (path := tmp_path / "kernel.cu").write_text(text := launched(""))
+    original = await prepare(executor, path)
+    plan = original.builds[0].plan.noting(PlanNote(kind="unverified", text="any shape but the captured one"))
+    original = original.model_copy(update={"builds": (original.builds[0].model_copy(update={"plan": plan}),)})
+    outcome = await judge(executor, original, text.replace(*NO_LOOP), GateOptions(sanitizer=False))
+    assert (outcome.verdict, "standing in for" in outcome.reason) == ("wrong", True), outcome.reason
