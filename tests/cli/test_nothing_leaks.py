@@ -1,7 +1,6 @@
 """Plants marked, made-up secrets and code wherever kopt reads, runs its commands, and looks for them everywhere."""
 
 import json
-import os
 import re
 from dataclasses import replace
 from importlib.util import find_spec
@@ -223,7 +222,6 @@ async def test_no_secret_and_no_code_is_found_where_it_does_not_belong(kopt, mon
 def telling_program(cli, url):
     """Its build, check and run all print keys, which are also in its source and its compiler's flags."""
     cli.extra = make_project(cli.folder) | {"LLM_PROVIDER": "openai", "SERVICE_API_KEY": SHELL_KEY}
-    cli.extra["PYTHONPATH"] = os.pathsep.join(filter(None, (cli.extra["PYTHONPATH"], os.environ.get("PYTHONPATH"))))
     app, code, rules = ((cli.folder / name).read_text() for name in ("app.py", "kernels.cu", "Makefile"))
     files = {
         "app.py": app.replace("code = ", f"{TELLING}code = ", 1),

@@ -1,5 +1,7 @@
 """A project whose program needs no GPU, and a kopt that takes the machine to have one to capture on."""
 
+import json
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -33,7 +35,8 @@ def make_project(folder):
     replies = site / "replies"
     replies.mkdir()
     one_reply = {"MAX_ITERATIONS": "1", "HP_CANDIDATE_COUNT": "1", "LLM_PROVIDER": f"replay:{replies}"}
-    return {"PYTHONPATH": str(site), "GPU_IDS": "cpu", "HANGING": str(site / "hanging"), **one_reply}
+    modules = os.pathsep.join(filter(None, (str(site), os.environ.get("PYTHONPATH"))))
+    return {"PYTHONPATH": modules, "GPU_IDS": "cpu", "HANGING": str(site / "hanging"), **one_reply}
 
 
 def reply(environment, kernel, remark, threads=256):
@@ -45,7 +48,7 @@ def reply(environment, kernel, remark, threads=256):
     if (i >= n) return;
     y[i] = {value};
 }}"""
-    file = Path(environment["PYTHONPATH"], "replies", f"{kernel}.r1.p1.reply.md")
+    file = Path(environment["LLM_PROVIDER"].removeprefix("replay:"), f"{kernel}.r1.p1.reply.md")
     file.write_text(f"Method: early return\n\n```cuda\n{code}\n```\n")
 
 
@@ -53,4 +56,4 @@ if __name__ == "__main__":
     variables = make_project(Path(sys.argv[1]))
     reply(variables, "scale", "takes 150")
     reply(variables, "shift", "takes 300")
-    print(variables["PYTHONPATH"])
+    print(json.dumps(variables))

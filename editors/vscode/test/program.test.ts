@@ -11,12 +11,12 @@ test("the program is asked for once, ranked, optimized, and patched in one edit,
   const made = mkdtempSync(path.join(tmpdir(), "kopt-program-"));
   t.after(() => rmSync(made, { recursive: true }));
   const python = path.join(ROOT, ".venv/bin/python");
-  const site = execFileSync(python, ["-m", "tests.program.made", `${made}/app`], { cwd: ROOT, encoding: "utf8" }).trim();
+  const printed = execFileSync(python, ["-m", "tests.program.made", `${made}/app`], { cwd: ROOT, encoding: "utf8" });
+  const env = JSON.parse(printed) as Record<string, string>;
   const read = (name: string) => readFileSync(path.join(made, "app", name), "utf8");
   const files = { "app.py": read("app.py"), "kernels.cu": read("kernels.cu"), "kopt.toml": 'flags = "-DFACTOR=2.0f"' };
-  const settings = () => ({ "kopt.llm": `replay:${site}/replies` });
 
-  await withWorkbench({ files, settings, env: { PYTHONPATH: site } }, async (code) => {
+  await withWorkbench({ files, env }, async (code) => {
     const { page } = code;
     const view = page.locator(".pane", { has: page.locator(".pane-header", { hasText: "CUDA Program" }) });
     const row = (text: string | RegExp) => view.getByRole("treeitem").filter({ hasText: text });
