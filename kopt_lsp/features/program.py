@@ -63,7 +63,7 @@ def _view(server: KoptServer) -> Json:
 def _row(kernel: ProgramKernel) -> Json:
     parts = (
         format_share(kernel.share),
-        kernel.bound,
+        kernel.bound and f"{kernel.bound}-bound",
         format_change(kernel.speedup) if kernel.speedup else kernel.verdict,
     )
     place = {"uri": kernel.file and from_fs_path(kernel.file), "line": (kernel.line or 1) - 1}

@@ -1,0 +1,2 @@
+app: app.cu
+	nvcc -arch=native -O2 app.cu -o app
