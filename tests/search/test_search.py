@@ -307,7 +307,7 @@ async def test_an_untimed_proposal_does_not_replace_a_timed_offer(store):
 async def test_a_manual_run_waits_for_its_replies(store, tmp_path):
     manual, settings = Manual(str(tmp_path / "chat")), Settings(budget=Budget(rounds=1))
     run = await search(store, model=manual, rounds=1, proposals=2)
-    assert run.status == "waiting"
+    assert run.status == "waiting" and run.reason.startswith("The search waits") and "Nothing" not in run.reason
     assert str(tmp_path / "chat" / "twice.r1.p2.reply.md") in run.reason
     assert "__global__" in (tmp_path / "chat" / "twice.r1.p1.prompt.md").read_text()
     (tmp_path / "chat" / "twice.r1.p1.reply.md").write_text(proposal("speed_4"))

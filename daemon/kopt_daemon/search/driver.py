@@ -146,8 +146,9 @@ class SearchDriver:
             await journal.note_problem(failure if failure.remedy else failure.advise(Remedy.RESUME, how_to_resume))
         if session and session.awaited:
             files = ", ".join(sorted(session.awaited))
+            best = f" Best so far: {_result(target)}" if journal.run.offer else ""
             wait = UnavailableError(
-                f"{_result(target)} Save a reply to each prompt (an empty file skips one) as {files}."
+                f"The search waits for replies. Save one to each prompt (an empty file skips it) as {files}.{best}"
             )
             problem = Problem.of(wait.advise(Remedy.RESUME, how_to_resume))
             await journal.update(status="waiting", reason=problem.message, problems=(*journal.run.problems, problem))

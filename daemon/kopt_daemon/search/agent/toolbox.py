@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import Sequence
 from pathlib import PurePath
+from textwrap import shorten
 from typing import Any
 
 from kopt_daemon.core.errors import InputError, KilledError, KoptError
@@ -59,7 +60,7 @@ class Toolbox:
         self._remember(round=number, lead=lead, versions=versions, earlier=len(versions), current=start.number)
 
     def report(self, tool: str | None, result: str) -> None:
-        run, line = self._journal.run, result.partition("\n")[0][:200]
+        run, line = self._journal.run, shorten(result.partition("\n")[0], 200, placeholder="…")
         place: dict[str, Any] = {"run_id": run.run_id, "conversation": self.conversation, "round": self.state.round}
         self._journal.report(Stepped(tool=tool, result=line, best=run.speedup, **place))
 
