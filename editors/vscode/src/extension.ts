@@ -10,7 +10,7 @@ import { Offers } from "./offers";
 import { Panel } from "./panel";
 import { ProgramView } from "./program";
 import { changedNotification, openSettingNotification } from "./protocol";
-import { whenWanted } from "./python";
+import { whenWanted } from "./cuda-files";
 import { StatusBar } from "./status";
 
 let active: Connection | undefined;

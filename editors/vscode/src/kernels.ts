@@ -3,7 +3,7 @@ import * as vscode from "vscode";
 import { Connection } from "./connection";
 import { KernelEntry, kernelsRequest } from "./protocol";
 
-const FILES = ["**/*.{cu,cuh}", "**/*.py"];
+const FILES = ["**/*.{cu,cuh}", "**/*.{h,hpp,inl}", "**/*.py"];
 const NOT_THE_USERS = "**/{node_modules,site-packages,.git}/**";
 const MOST_FILES = 2000;
 
@@ -20,7 +20,7 @@ export class KernelList implements vscode.TreeDataProvider<Node> {
     context: vscode.ExtensionContext,
     private readonly connection: Connection,
   ) {
-    const watcher = vscode.workspace.createFileSystemWatcher("**/*.{cu,cuh,py}");
+    const watcher = vscode.workspace.createFileSystemWatcher("**/*.{cu,cuh,h,hpp,inl,py}");
     for (const listen of [watcher.onDidCreate, watcher.onDidChange, watcher.onDidDelete]) {
       listen((uri) => uri.path.includes("/site-packages/") || this.changed(uri.toString()));
     }

@@ -63,7 +63,7 @@ export class Workbench {
   ) {}
 
   get editor(): Locator {
-    return this.page.locator('.monaco-editor[data-uri^="vscode-remote"]:is([data-uri$=".cu"], [data-uri$=".cuh"], [data-uri$=".py"])').first();
+    return this.page.locator('.monaco-editor[data-uri^="vscode-remote"]:is([data-uri$=".cu"], [data-uri$=".cuh"], [data-uri$=".h"], [data-uri$=".py"])').first();
   }
 
   get panel(): FrameLocator {

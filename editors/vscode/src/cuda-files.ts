@@ -1,22 +1,22 @@
-// Python files count only where they hold CUDA for `load_inline`. In any other, kopt starts nothing and shows nothing.
+// C++ and Python files count only where they hold CUDA. In any other, kopt starts nothing and shows nothing.
 import * as vscode from "vscode";
 
 function holdsCuda(document: vscode.TextDocument): boolean {
-  if (document.languageId !== "python" || document.uri.scheme !== "file") {
+  if (!mayBePlain(document) || document.uri.scheme !== "file") {
     return document.languageId === "cuda-cpp";
   }
   const text = document.getText();
-  return text.includes("load_inline") && text.includes("__global__");
+  return text.includes("__global__") && (document.languageId === "cpp" || text.includes("load_inline"));
 }
 
-/** Calls `start` once: at once, unless it is a plain Python file that activated the extension. */
+/** Calls `start` once: at once, unless it is a plain C++ or Python file that activated the extension. */
 export function whenWanted(context: vscode.ExtensionContext, start: () => void): void {
   const open = vscode.workspace.textDocuments;
   let started = false;
   const notice = (document?: vscode.TextDocument) => {
     const active = vscode.window.activeTextEditor?.document;
     void vscode.commands.executeCommand("setContext", "kopt.holdsCuda", active !== undefined && holdsCuda(active));
-    if (!started && (document ? holdsCuda(document) : open.some(holdsCuda) || !open.some(isPython))) {
+    if (!started && (document ? holdsCuda(document) : open.some(holdsCuda) || !open.some(mayBePlain))) {
       started = true;
       start();
     }
@@ -29,6 +29,6 @@ export function whenWanted(context: vscode.ExtensionContext, start: () => void):
   notice();
 }
 
-function isPython(document: vscode.TextDocument): boolean {
-  return document.languageId === "python";
+function mayBePlain(document: vscode.TextDocument): boolean {
+  return ["cpp", "python"].includes(document.languageId);
 }
