@@ -1,6 +1,8 @@
 // Several kernels and two files, with a model server that hangs, refuses or is slow, and a window that is reloaded.
 import assert from "node:assert/strict";
+import { execFileSync } from "node:child_process";
 import { once } from "node:events";
+import { writeFileSync } from "node:fs";
 import { test } from "node:test";
 import { stream } from "./model";
 import { until, withWorkbench } from "./workbench";
@@ -19,9 +21,11 @@ const BETTER = reply(TWICE.replace("x[i] * 2.0f", "x[i] + x[i]"));
 const UNVERIFIED = reply(TWICE.replace("    if", "    if (n * n == 2) y[0] = 7;\n    if"));
 
 test("status stays true and a result is kept, whatever the model and the window do", async (t) => {
-  const settings = (modelUrl: string) => ({ "kopt.baseUrl": modelUrl, "kopt.model": "test" });
-  await withWorkbench({ files, settings }, async (code) => {
+  await withWorkbench({ files }, async (code) => {
     const { page } = code;
+    const cwd = `${code.folder}/kernels`;
+    writeFileSync(`${cwd}/.env`, `OPENAI_BASE_URL=${code.model.url}\nOPENAI_MODEL=test\n`);
+    execFileSync("sh", ["-c", "git init -q && git add -f .env"], { cwd });
     const lens = (kernel: string, title: string | RegExp) => code.lenses(kernel).filter({ hasText: title });
     const step = async (name: string, body: () => Promise<void>) => {
       await body();
@@ -43,11 +47,15 @@ test("status stays true and a result is kept, whatever the model and the window 
       await lens("spare", "annotated launch").waitFor();
     });
 
-    await step("a model that hangs is shown as slow, and Cancel hangs up on it", async () => {
+    await step("the repository's model is trusted in a click; it hangs, is shown as slow, and Cancel hangs up on it", async () => {
       await code.line("void twice").click();
       await code.command("kopt: Optimize with a Hint");
       await page.locator(".quick-input-widget", { hasText: "Optimize twice" }).locator("input").fill("Keep it scalar.");
       await page.keyboard.press("Enter");
+      const trust = code.notification("came with the repository").getByRole("button", { name: "Trust" });
+      await trust.waitFor();
+      assert.equal(code.model.waiting.length, 0, "source was sent before the user allowed it");
+      await trust.click();
       const prompt = await code.prompt();
       const hungUp = once(prompt.response, "close");
       assert.match(prompt.text, /Keep it scalar/);
