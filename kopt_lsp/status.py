@@ -63,12 +63,16 @@ def activity_of(job: EditorJob) -> str:
     return "Cancelling" if job.task.cancelling() else job.activity
 
 
+def describe_step(step: str, started: float | None) -> str:
+    age = 0 if started is None else int(time.monotonic() - started) // TICK_SECONDS * TICK_SECONDS
+    waited = "" if age < SLOW_SECONDS else f"({age} s)" if age < 120 else f"({age // 60} min)"
+    return f"{shorten(step, _STEP_WIDTH, placeholder='…')} {waited}".strip()
+
+
 def job_details(state: KernelState, job: EditorJob) -> list[str]:
     if job.task.cancelling():
         return []
-    age = int(time.monotonic() - job.step_started) // TICK_SECONDS * TICK_SECONDS
-    waited = "" if age < SLOW_SECONDS or job.automatic else f"({age} s)" if age < 120 else f"({age // 60} min)"
-    parts = [f"{shorten(job.step, _STEP_WIDTH, placeholder='…')} {waited}".strip()]
+    parts = [describe_step(job.step, None if job.automatic else job.step_started)]
     search, result = state.search, state.result
     if search and state.searching:
         parts.append(f"{len(search.trials)} tried" if search.trials else "")

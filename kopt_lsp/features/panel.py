@@ -8,11 +8,12 @@ from typing import Any
 from pygls.uris import to_fs_path
 
 from kopt_daemon.core.errors import KoptError
-from kopt_daemon.report.words import format_verdict
+from kopt_daemon.core.run import Offer, Run, Usage
+from kopt_daemon.report.words import describe_program_times, format_verdict
 from kopt_daemon.source.text.files import read_source
 from kopt_lsp.advice import describe
 from kopt_lsp.features.history import describe_version, other_versions
-from kopt_lsp.program_state import PROGRAM
+from kopt_lsp.program_state import PROGRAM, ProgramState
 from kopt_lsp.requests import take_snapshot
 from kopt_lsp.server import KoptServer
 from kopt_lsp.state import Document, Standing
@@ -27,6 +28,8 @@ RESULT_TITLES = {Standing.WAITING: "Result", Standing.HELD: "Held result", Stand
 def register(server: KoptServer) -> None:
     @server.feature("kopt/panel")
     def panel(params: Any) -> Json | None:
+        if params.kernel == PROGRAM:
+            return {"html": program_html(server.program), "versions": []}
         try:
             document, view = server.find(params.uri, params.kernel, even_if_gone=True)
         except KoptError:
@@ -87,6 +90,38 @@ def panel_html(view: KernelView, is_in_file: bool = True) -> str:
     return render_page(page)
 
 
+def program_html(state: ProgramState) -> str:
+    """The agent's steps over all kernels, and the checks behind the patch."""
+    from kopt_daemon.report.page import Page, render_page
+
+    report, run = state.report, state.result or (state.applied and state.applied.run)
+    headline, *notes = (describe_program_times(report) if report else None) or [""]
+    searched = [each for each in report.kernels if each.run_id and each.reason] if report else []
+    page = Page(
+        kernel="The program",
+        file=Path(report.commands.folder).name if report else "",
+        headline=headline,
+        status=state.status,
+        notes=notes,
+        search_notes=[f"{each.name}: {each.reason}" for each in searched],
+        steps=state.steps,
+        usage=Usage.total(state.usages.values()),
+        offer=_with_kernels_checks(run, state.searches) if run else None,
+        offer_title="Result" if state.result else "Applied",
+    )
+    return render_page(page)
+
+
+def _with_kernels_checks(run: Run, searches: list[Run]) -> Offer:
+    assert run.offer and run.program
+    offer, edited = run.offer, {each.run_id for each in run.program.edited}
+    checks = list(offer.outcome.checks)
+    for search in searches:
+        for check in search.offer.outcome.checks if search.offer and search.run_id in edited else ():
+            checks.append(check.model_copy(update={"name": f"{search.kernel}: {check.name}"}))
+    return offer.model_copy(update={"outcome": offer.outcome.model_copy(update={"checks": tuple(checks)})})
+
+
 def _versions(view: KernelView) -> list[Json]:
     return [
         {"label": describe_version(point), "detail": point.date, "fingerprint": point.measurement.fingerprint}
@@ -97,9 +132,12 @@ def _versions(view: KernelView) -> list[Json]:
 def _kernels_in(server: KoptServer, uri: str) -> list[Json]:
     is_known = uri in server.documents
     try:
-        document = server.documents.get(uri) or Document(
-            take_snapshot(server, uri, None, read_source(to_fs_path(uri) or uri))
-        )
+        if (document := server.documents.get(uri)) is None:
+            source = read_source(to_fs_path(uri) or uri)
+            # A project may have thousands of C++ headers, and parsing them all would hold up the list.
+            if Path(source.path).suffix not in (".cu", ".cuh", ".py") and "__global__" not in source.text:
+                return []
+            document = Document(take_snapshot(server, uri, None, source))
     except KoptError:
         return []  # Deleted or unreadable since the client listed it.
     return [

@@ -5,15 +5,16 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
-from lsprotocol.types import MessageType
+from lsprotocol.types import MessageType, ShowDocumentParams
 from pygls.uris import from_fs_path, to_fs_path
 
-from kopt_daemon.core.errors import InputError, KoptError
+from kopt_daemon.core.errors import InputError, KoptError, SettingError
 from kopt_daemon.core.events import Event, Progress
 from kopt_daemon.core.program import ProgramCommands, ProgramKernel, ProgramReport
-from kopt_daemon.core.run import RunOptions
+from kopt_daemon.core.run import Run, RunOptions
 from kopt_daemon.core.source import Source
 from kopt_daemon.core.wording import counted, format_share
 from kopt_daemon.report.words import describe_event, describe_program_times, format_change, format_verdict
@@ -27,15 +28,19 @@ from kopt_lsp.jobs import progress_bar
 from kopt_lsp.program_state import PROGRAM
 from kopt_lsp.requests import settings_for, workspace_folder
 from kopt_lsp.server import Button, KoptServer
+from kopt_lsp.status import TICK_SECONDS
 
 Json = dict[str, Any]
+_OPTIMIZING = "Optimizing"
+_WAITING = "The search waits for replies. Save them, and choose Optimize My Program again."
 _ROWS = 50
+_FAILURE_WIDTH = 240
 
 
 def register(server: KoptServer) -> None:
     server.program_commands |= {
         commands.PROFILE: partial(_start, server, "Measuring", _measure),
-        commands.OPTIMIZE: partial(_start, server, "Optimizing", _optimize),
+        commands.OPTIMIZE: partial(_start, server, _OPTIMIZING, _optimize),
         commands.CANCEL: lambda _uri: _cancel(server),
     }
 
@@ -94,7 +99,8 @@ async def _asked_commands(server: KoptServer, folder: Path) -> ProgramCommands |
     path = file.path if file else Path(workspace_folder(server, folder) or folder, PROJECT_FILE)
     if not server.options.reviews_offers:
         raise InputError(f'Put `[program]` and `run = "./app args"` into {path}, with `build` and `check` if you can.')
-    server.program.step = "Waiting for your answer"
+    server.program.advance("Waiting for your answer")
+    server.program_changed()
     missing = [name for name in ("run", "build", "check") if not (file and name in file.program)]
     await server.protocol.send_request_async("kopt/askProgram", {"uri": from_fs_path(str(path)), "missing": missing})
     return _commands(folder)
@@ -109,15 +115,17 @@ def _start(server: KoptServer, activity: str, work: _Work, uri: str) -> None:
         raise InputError(f"kopt is still {state.activity.lower()} the program. Wait, or cancel that.")
 
     async def run() -> None:
-        ending = "Cancelled."
+        ending, given = "Cancelled.", None
         try:
             if given := await _asked_commands(server, folder):
-                async with progress_bar(server, f"{activity} the program", partial(_cancel, server)) as show:
-                    await work(server, given, partial(_note, server, show))
+                await _with_progress(server, work, given)
             ending = state.step if given else ""
         except KoptError as error:
-            ending = advice.describe(advice.problem_of(server, error), server.options.reviews_offers)
-            raise
+            problem = advice.problem_of(server, error)
+            ending = advice.describe(problem, server.options.reviews_offers, advice.CAUSE_WIDTH)
+            if not (given and server.options.reviews_offers) or problem.remedy or isinstance(error, SettingError):
+                raise
+            ending = _report_failure(server, given, ending)
         except Exception:
             ending = "It failed."
             raise
@@ -130,10 +138,50 @@ def _start(server: KoptServer, activity: str, work: _Work, uri: str) -> None:
         for document in () if server.is_ending else server.documents.values():
             start_over(server, document)  # The capture may have given its kernels a launch.
 
-    state.activity, state.step, state.is_restored = activity, "", True
+    state.activity, state.applied, state.is_restored = activity, None, True
+    state.advance("")
     state.task = server.spawn(run())
     state.task.add_done_callback(finished)
     server.program_changed()
+
+
+async def _with_progress(server: KoptServer, work: _Work, given: ProgramCommands) -> None:
+    """Keeps the age of a slow step up to date."""
+    state = server.program
+    state.advance("")
+    async with progress_bar(server, f"{state.activity} the program", partial(_cancel, server)) as show:
+
+        async def tick() -> None:
+            while True:
+                await asyncio.sleep(TICK_SECONDS)
+                show(state.detail)
+                server.program_changed()
+
+        ticking = server.spawn(tick())
+        try:
+            await work(server, given, partial(_note, server, show))
+        finally:
+            ticking.cancel()
+
+
+def _report_failure(server: KoptServer, given: ProgramCommands, message: str) -> str:
+    """The commands are asked for only once, so the message leads to them. Returns it, cut to fit."""
+
+    async def show(path: Path) -> None:
+        await server.window_show_document_async(ShowDocumentParams(path.as_uri(), take_focus=True))
+
+    def button(title: str, path: Path) -> Button:
+        def press() -> None:
+            server.spawn(show(path))
+
+        return Button(title, press)
+
+    short, buttons = shorten(message, _FAILURE_WIDTH, placeholder="…"), []
+    if short != " ".join(message.split()):
+        (output := server.scratch / "output.log").write_text(f"{message}\n", "utf-8", "replace")
+        buttons.append(button("Show Output", output))
+    server.tell(short, MessageType.Warning, [*buttons, button("Edit Commands", Path(given.folder, PROJECT_FILE))])
+    return short
 
 
 def _cancel(server: KoptServer) -> None:
@@ -143,11 +191,16 @@ def _cancel(server: KoptServer) -> None:
 
 
 def _note(server: KoptServer, show: Callable[[str], None], event: Event) -> None:
-    server.program.step = step = (isinstance(event, Progress) and event.cause) or describe_event(event)
+    state, step = server.program, (isinstance(event, Progress) and event.cause) or describe_event(event)
     if isinstance(event, Progress) and event.lasting and step != server.last_notice:
         server.last_notice = step
         server.tell(step)
-    show(server.program.step)
+    if isinstance(event, Progress) and event.usage and state.report:
+        state.usages[sum(each.run_id is not None for each in state.report.kernels)] = event.usage
+    elif state.activity == _OPTIMIZING:
+        state.steps.append(step)
+    state.advance(step)
+    show(state.detail)
     server.program_changed()
 
 
@@ -177,16 +230,39 @@ async def _optimize(server: KoptServer, given: ProgramCommands, report: Callable
     from kopt_daemon.program.measuring import ProgramJob
     from kopt_daemon.program.optimizing import optimize_program
 
+    state = server.program
+    state.steps, state.usages = [], {}
     program_patch.close_review(server)
+    if server.options.reviews_offers:
+        server.protocol.notify("kopt/showPanel", {"uri": "", "kernel": PROGRAM})
     settings, key = await settings_with_model(server, _anchor(given), lambda step: report(Progress(message=step)))
     ask, file = partial(ask_editors_model, server), read_project_file(Path(given.folder))
     job = ProgramJob(given, settings, server.daemon, report, key, ask, on_change=partial(_show, server))
     run = await optimize_program(job, RunOptions(hint=file.hint if file else "", started_in=given.folder))
-    server.program.step, server.program.result = run.reason, run if run.offer else None
+    state.result = run if run.offer else None
+    state.report, state.searches = await _with_searches(server, run)
+    state.step, state.usages = _WAITING if run.status == "waiting" else run.reason, {0: run.usage}
+    for problem in (each.problems[-1] for each in state.searches if each.problems and each.status == "waiting"):
+        server.tell(f"{problem.cause} Then choose Optimize My Program again.")
     if run.offer:
         server.spawn(program_patch.review(server, asked=False))
-    else:
+    elif run.status != "waiting":
         server.tell(run.reason)
+
+
+async def _with_searches(server: KoptServer, run: Run) -> tuple[ProgramReport, list[Run]]:
+    """Its report with what only its kernels' searches know, and those searches."""
+    assert run.program
+    rows, searches = list(run.program.kernels), []
+    for place, row in enumerate(rows):
+        with suppress(KoptError):  # The patch stands without them.
+            if record := row.run_id and await server.daemon.call(LoadRunRequest(run=row.run_id)):
+                searches.append(record.run)
+                if diagnosis := record.versions[0].diagnosis:
+                    rows[place] = rows[place].model_copy(update={"bound": diagnosis.bound})
+                if record.run.status == "waiting" and not record.run.offer:
+                    rows[place] = rows[place].model_copy(update={"verdict": None, "reason": _WAITING})
+    return run.program.model_copy(update={"kernels": tuple(rows)}), searches
 
 
 def _restore_once(server: KoptServer) -> None:
@@ -207,7 +283,7 @@ async def _restore(server: KoptServer) -> None:
         captures = (each.capture for each in stored_captures())
         capture = next((each for each in captures if (each.folder, each.command) == (given.folder, given.run)), None)
         run, state = await latest_program_run(server.daemon, given), server.program
-        report = run.program if run else None
+        report, searches = await _with_searches(server, run) if run else (None, [])
         if capture and not (run and run.started_at.timestamp() > capture.started):
             project = settings_for(server, _anchor(given))[0].project
             ranked = await asyncio.to_thread(rank, capture, lambda _folder: project)
@@ -215,6 +291,6 @@ async def _restore(server: KoptServer) -> None:
         if run and not run.dismissed:
             run = (await server.daemon.call(LoadRunRequest(run=run.run_id, with_trials=False))).run
         if state.task is None and state.report is None:
-            state.report = report
+            state.report, state.searches, state.usages = report, searches, {0: run.usage} if run else {}
             state.result = run if run and run.offer and program_patch.is_pending(server, run) else None
             server.program_changed()

@@ -1,5 +1,6 @@
 """The program's patch: reviewed whole, and applied as one edit with one undo."""
 
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
@@ -13,8 +14,9 @@ from kopt_daemon.source.edits.diff import rebase_program
 from kopt_lsp import commands, editing
 from kopt_lsp.features.offers import APPLY, DISCARD, pause_in_typing, show_patch
 from kopt_lsp.markup import unlinked
-from kopt_lsp.program_state import PROGRAM
+from kopt_lsp.program_state import PROGRAM, AppliedPatch
 from kopt_lsp.server import KoptServer
+from kopt_lsp.state import Document
 
 
 def register(server: KoptServer) -> None:
@@ -23,6 +25,7 @@ def register(server: KoptServer) -> None:
         commands.APPLY: lambda _uri: _apply(server),
         commands.DISCARD: lambda _uri: _discard(server),
     }
+    server.painters.append(partial(_follow_applied, server))
 
 
 def _waiting(server: KoptServer) -> Run:
@@ -58,7 +61,9 @@ async def review(server: KoptServer, *, asked: bool = True) -> None:
     run = _waiting(server)
     if not (run.offer and (rewrites := _rewrites(server, run))):
         raise InputError("The program's patch is in the files already.")
-    message = unlinked(f"{run.reason} Files: {', '.join(Path(old.source.path).name for old, _ in rewrites)}.")
+    message = unlinked(
+        f"{run.offer.outcome.reason} Files: {', '.join(Path(old.source.path).name for old, _ in rewrites)}."
+    )
     if server.options.reviews_offers:
         files = [{"uri": old.uri, "before": old.source.text, "after": text} for old, text in rewrites]
         shown = {"verdict": format_verdict(run.offer.outcome), "message": message, "files": files, "asked": asked}
@@ -77,10 +82,28 @@ async def review(server: KoptServer, *, asked: bool = True) -> None:
 
 
 async def _apply(server: KoptServer) -> None:
-    if rewrites := _rewrites(server, _waiting(server)):
+    run = _waiting(server)
+    if rewrites := _rewrites(server, run):
         await editing.send_edit(server, rewrites, "Optimize the program")
+        server.program.applied = AppliedPatch(run, [old for old, _ in rewrites])
     server.program.step = "Applied. Save all files and build to get the gain."
     _settle(server)
+
+
+def _follow_applied(server: KoptServer, document: Document) -> None:
+    """A patch that is undone waits again."""
+    state = server.program
+    if not (applied := state.applied) or all(old.uri != document.snapshot.uri for old in applied.originals):
+        return
+    with suppress(InputError):  # One of its files is gone.
+        if any(
+            editing.current_snapshot(server, old.source.path).source.text != old.source.text
+            for old in applied.originals
+        ):
+            applied.has_arrived = True
+        elif applied.has_arrived:
+            state.result, state.applied, state.step = applied.run, None, ""
+            server.program_changed()
 
 
 async def _discard(server: KoptServer) -> None:

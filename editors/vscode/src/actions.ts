@@ -3,7 +3,7 @@ import * as vscode from "vscode";
 import { Connection } from "./connection";
 import { columnOf } from "./offers";
 import { Panel } from "./panel";
-import { kernelsRequest, panelRequest, Target } from "./protocol";
+import { kernelsRequest, panelRequest, PROGRAM, Target } from "./protocol";
 
 export function registerActions(context: vscode.ExtensionContext, connection: Connection, panel: Panel): void {
   const actions: Record<string, (target: Target) => Promise<void> | void> = {
@@ -25,7 +25,8 @@ export function registerActions(context: vscode.ExtensionContext, connection: Co
     context.subscriptions.push(command);
   }
   connection.onCommand((target) => {
-    if (target.command === "kopt.optimize" || target.command === "kopt.resume") {
+    // The server shows the program's panel, once it has the program's commands.
+    if (target.kernel !== PROGRAM && ["kopt.optimize", "kopt.resume"].includes(target.command)) {
       panel.show(target);
     }
   });

@@ -3,7 +3,7 @@ import * as path from "node:path";
 import * as vscode from "vscode";
 import { Connection } from "./connection";
 import { Panel } from "./panel";
-import { Offer, offerClosedNotification, offerNotification, Target } from "./protocol";
+import { nameOf, Offer, offerClosedNotification, offerNotification, Target } from "./protocol";
 
 const SCHEME = "kopt-offer";
 
@@ -62,7 +62,7 @@ export class Offers {
   private async show(offer: Offer): Promise<void> {
     await this.close();
     this.shown = { uri: offer.uri, kernel: offer.kernel };
-    const title = `${offer.kernel}: ${offer.verdict}`;
+    const title = `${nameOf(offer.kernel)}: ${offer.verdict}`;
     const files = offer.files.map(({ uri, before, after }) => {
       const file = vscode.Uri.parse(uri);
       return [file, this.remember(file, before), this.remember(file, after)];

@@ -1,7 +1,7 @@
-// One kernel's result, search, history and roofline. The server renders the page; it has no script and loads nothing.
+// A kernel's or the program's result and search, and a kernel's history. The server renders the page; it has no script and loads nothing.
 import * as vscode from "vscode";
 import { Connection } from "./connection";
-import { panelRequest, PROGRAM, showPanelNotification, Target } from "./protocol";
+import { nameOf, panelRequest, PROGRAM, showPanelNotification, Target } from "./protocol";
 
 const REDRAW_MS = 400;
 
@@ -21,21 +21,19 @@ export class Panel {
 
   /** The kernel on show, for a command from the panel's title bar, or from the palette while the panel has the focus. */
   targetOf(origin: vscode.Uri | undefined): Target | undefined {
-    return (origin ? origin.scheme === "webview-panel" : this.view?.active) ? this.target : undefined;
+    const isMeant = origin ? origin.scheme === "webview-panel" : this.view?.active;
+    return isMeant && this.target?.kernel !== PROGRAM ? this.target : undefined;
   }
 
   show({ uri, kernel }: Target): void {
-    if (kernel === PROGRAM) {
-      return;
-    }
-    this.target = { uri, kernel };
+    this.target = { uri: kernel === PROGRAM ? "" : uri, kernel };
     if (!this.view) {
       const place = { viewColumn: vscode.ViewColumn.Beside, preserveFocus: true };
       const powers = { enableScripts: false, enableCommandUris: false, localResourceRoots: [] };
       this.view = vscode.window.createWebviewPanel("kopt.panel", "kopt", place, powers);
       this.view.onDidDispose(() => (this.view = undefined));
     }
-    this.view.title = `kopt: ${kernel}`;
+    this.view.title = `kopt: ${nameOf(kernel)}`;
     this.view.reveal(undefined, true);
     void this.draw();
   }

@@ -36,6 +36,10 @@ export interface Page {
 /** In a command, it stands for the whole program. The URI may then be empty. */
 export const PROGRAM = "(program)";
 
+export function nameOf(kernel: string): string {
+  return kernel === PROGRAM ? "the program" : kernel;
+}
+
 export interface ProgramKernel {
   name: string;
   summary: string;

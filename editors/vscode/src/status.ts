@@ -1,7 +1,7 @@
 // The status bar: the GPU, the running jobs, the results that wait, or why kopt is off.
 import * as vscode from "vscode";
 import { Connection } from "./connection";
-import { Status } from "./protocol";
+import { nameOf, Status } from "./protocol";
 
 const IDLE: Status = { device: null, jobs: [], results: [] };
 
@@ -30,13 +30,13 @@ export class StatusBar {
     const [job] = jobs;
     const parts = [device ? (device.isGpu ? device.name.replace(/^NVIDIA /, "") : "no GPU") : "kopt"];
     if (job) {
-      parts.push(`${job.activity} ${job.kernel}${jobs.length > 1 ? ` +${jobs.length - 1}` : ""}`);
+      parts.push(`${job.activity} ${nameOf(job.kernel)}${jobs.length > 1 ? ` +${jobs.length - 1}` : ""}`);
     }
     if (results.length > 0) {
       parts.push(`${results.length} to review`);
     }
     const where = device?.isGpu ? `kopt times kernels on ${device.name}.` : "kopt predicts and verifies on the CPU.";
-    const tooltip = [device ? where : "kopt", ...jobs.map(({ kernel, text }) => `${kernel}: ${text}`)].join("\n");
+    const tooltip = [device ? where : "kopt", ...jobs.map(({ kernel, text }) => `${nameOf(kernel)}: ${text}`)].join("\n");
     const command = parts.length > 1 ? "kopt.showJobs" : "kopt.kernels.focus";
     this.show(`$(${job ? "sync~spin" : "chip"}) ${parts.join(" · ")}`, tooltip, command);
   }
@@ -54,8 +54,8 @@ export class StatusBar {
   private async showJobs(): Promise<void> {
     const { jobs, results } = this.status;
     const choices = [
-      ...results.map((target) => ({ label: `Review ${target.kernel}`, detail: target.verdict, run: "reviewOffer" as const, target })),
-      ...jobs.map((target) => ({ label: `Cancel ${target.kernel}`, detail: target.text, run: "cancel" as const, target })),
+      ...results.map((target) => ({ label: `Review ${nameOf(target.kernel)}`, detail: target.verdict, run: "reviewOffer" as const, target })),
+      ...jobs.map((target) => ({ label: `Cancel ${nameOf(target.kernel)}`, detail: target.text, run: "cancel" as const, target })),
     ].map((choice) => ({ ...choice, description: choice.target.uri && vscode.workspace.asRelativePath(vscode.Uri.parse(choice.target.uri)) }));
     if (choices.length === 0) {
       void vscode.window.showInformationMessage("kopt is running no job, and no result is waiting.");

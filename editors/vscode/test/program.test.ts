@@ -23,22 +23,34 @@ test("the program is asked for once, ranked, optimized, and patched in one edit,
     await code.open("kernels.cu");
     await view.locator(".pane-header").click();
     await view.getByRole("button", { name: "Measure My Program" }).last().click();
-    for (const [name, answer] of Object.entries({ run: "python3 app.py", build: "cp kernels.cu app.built", check: "" })) {
+    for (const [name, answer] of Object.entries({ run: "python3 app.py", build: "cp kernel.cu app.built", check: "" })) {
       await page.locator(".quick-input-widget", { hasText: `Your program: ${name}` }).locator("input").fill(answer);
       await page.keyboard.press("Enter");
     }
+    await code.notification("cannot stat").getByRole("button", { name: "Edit Commands" }).click();
+    await page.locator(".tab.active", { hasText: "kopt.toml" }).waitFor();
+    await page.locator(".view-line", { hasText: "kernel.cu" }).click();
+    for (const key of ["End", ...Array<string>('.cu app.built"'.length).fill("ArrowLeft"), "s"]) {
+      await page.keyboard.press(key);
+    }
+    await code.open("kernels.cu");
+    await code.command("kopt: Measure My Program");
     await row(/gemm.*10%/).waitFor();
     await code.lenses("scale").filter({ hasText: "60% of GPU time" }).waitFor();
     assert.match(code.read("kopt.toml"), /^flags.*\n\[program\]\nrun = "python3 app.py"\nbuild = .*\n$/);
 
     await code.notification("scale takes 60%").getByRole("button", { name: "Optimize My Program" }).click();
-    await code.status("Optimizing").first().waitFor();
+    await code.status("Optimizing the program").first().waitFor();
+    await code.panel.locator(".steps li", { hasText: "scale" }).first().waitFor();
     await row(/scale.*4.00× faster/).waitFor();
     await code.status("1 to review").waitFor();
 
     await page.reload();
     await row("Review: 1.82× faster").click();
     await page.locator(".monaco-diff-editor .view-line", { hasText: "takes 150" }).first().waitFor();
+    for (const check of ["the patched program", "scale: outputs"]) {
+      await code.panel.locator("#trust .passed", { hasText: check }).waitFor();
+    }
     await code.screenshot("program");
     await code.button("Apply").click();
     await code.status("to review").waitFor({ state: "detached" });
@@ -46,5 +58,7 @@ test("the program is asked for once, ranked, optimized, and patched in one edit,
     assert.equal(code.read("kernels.cu"), files["kernels.cu"]);
     await page.keyboard.press("Control+z");
     await code.line("takes 600").waitFor();
+    await row("Review: 1.82× faster").waitFor();
+    await view.getByText("Applied").waitFor({ state: "detached" });
   });
 });
