@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from kopt_daemon.source.declarations.declarators import declared_name
+from kopt_daemon.source.declarations.declarators import QUALIFIERS, declared_name
 from kopt_daemon.source.text.brackets import closing, split_list
 from kopt_daemon.source.text.tokens import is_identifier, spell, split_commas, tokens
 
@@ -18,6 +18,7 @@ _ELSE = re.compile(r"\s*else\b")
 _MARK = re.compile(r"[;(\[{]")
 _MACRO_CALL = re.compile(r"(?:[A-Z][A-Z_\d]{3,}|\w*[cC]heck\w*)\s*\(")
 _NEW_STATEMENT = re.compile(r"\s*(?:[A-Za-z_]|$)")
+_LISTED = re.compile(r"\[[^\]]*\]\s*=?\s*\{([^{}]*)\}")
 _MAX_DEPTH = 80
 _NOT_TYPES = frozenset({"return", "delete", "throw", "goto", "new", "using", "typedef", "break", "continue"})
 _STORAGE = frozenset({"static", "constexpr", "const", "inline", "extern", "volatile", "register", "&", "thread_local"})
@@ -44,6 +45,8 @@ class Declared(NamedTuple):
     type: str
     value: str | None
     constant: bool
+    items: tuple[str, ...] = ()
+    """An array's initializer."""
 
 
 def parse_statements(code: str, start: int, end: int, depth: int = 0) -> tuple[Statement, ...]:
@@ -108,7 +111,7 @@ def read_declaration(text: str) -> list[Declared]:
     index = declared_name(words)
     if not index or words[0] in _NOT_TYPES or not _is_type(words[:index]):
         return []
-    base = [word for word in words[:index] if word not in _STORAGE]
+    base = [word for word in words[:index] if word not in _STORAGE | QUALIFIERS]
     while base[-1:] == ["*"]:
         base.pop()
     constant = not {"const", "constexpr"}.isdisjoint(words[:index])
@@ -127,7 +130,8 @@ def _declarator(base: str, stars: int, text: str, name: str, constant: bool) -> 
     found = re.search(rf"\b{re.escape(name)}\s*(?=[=(\[{{]|$)", text)
     rest = text[found.end() :].strip() if found else ""
     if rest.startswith("["):
-        return Declared(name, base + "*" * (stars + 1), None, constant)
+        listed = _LISTED.fullmatch(rest)
+        return Declared(name, base + "*" * (stars + 1), None, constant, tuple(split_list(listed[1]) if listed else ()))
     value = rest.removeprefix("=").strip()
     if value.startswith("{") or rest.startswith("("):
         inner = value[1:-1]

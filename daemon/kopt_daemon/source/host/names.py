@@ -103,6 +103,11 @@ class Names:
         variable = self.locals[name] = self.add(name, type, role, value)
         return variable
 
+    def forget_items(self, array: str) -> None:
+        """For an array of numbers that code which kopt does not follow may have written."""
+        for name in [name for name in self.locals if name.startswith(f"{array}[")]:
+            self.bind(name, self.locals[name].type, "result", None)
+
     def type(self, text: str) -> str:
         words = expand(tokens(text), self._macros)
         return joined(self.types.get(word, word) for word in words)

@@ -22,8 +22,9 @@ from kopt_daemon.source.preprocessing.macros import expand
 from kopt_daemon.source.text.brackets import call_arguments, closing, split_list, strip_casts
 from kopt_daemon.source.text.tokens import identifiers, joined, split_commas, tokens
 
-_TARGET = r"[A-Za-z_]\w*(?:(?:\.|->)\w+)*"
+_TARGET = r"[A-Za-z_]\w*(?:(?:\.|->)\w+)*(?:\[[0-2]\])?"
 _ASSIGNMENT = re.compile(rf"({_TARGET})\s*([-+*/%&|^]|<<|>>)?=(?!=)(.*)", re.DOTALL)
+_INDEXED = re.compile(r"(\w+)\s*\[(?![0-2]\])")
 _STEP = re.compile(rf"(?:\+\+|--)\s*({_TARGET})|({_TARGET})\s*(?:\+\+|--)")
 _ALIAS = re.compile(r"using\s+(?P<name>\w+)\s*=(?P<type>.*)|typedef\s(?P<old>.*?)(?P<new>\w+)", re.DOTALL)
 _ENUMERATION = re.compile(r"enum\s*\w*\s*\{(.*)\}", re.DOTALL)
@@ -33,7 +34,7 @@ _EXIT = re.compile(r"(?:std::)?(?:return|exit|abort|throw)\b")
 _ADDRESS = re.compile(rf"[(,)]\s*&\s*({_TARGET})\s*(?=[,)])")
 _CALL = re.compile(r"(\w+)\s*\(")
 _EXTRACTION = re.compile(r"[\w:]+((?:\s*>>\s*\w+)+)")
-_MAX_CALL_DEPTH = 3
+_MAX_CALL_DEPTH = _MAX_AXES = 3
 
 
 class Walk:
@@ -156,7 +157,7 @@ class Walk:
         changed = {
             name: variable
             for name, variable in names.locals.items()
-            if before.get(name) is not variable and name.partition(".")[0] not in self._declared
+            if before.get(name) is not variable and re.split(r"[.\[]", name)[0] not in self._declared
         }
         names.locals, names.types, self._declared = before, types, declared
         if not certain:
@@ -222,6 +223,8 @@ class Walk:
         if extraction := _EXTRACTION.fullmatch(text):
             for name in re.findall(r"\w+", extraction[1]):
                 self._drop_placeholder(name)
+        if indexed := _INDEXED.match(text):
+            self.names.forget_items(indexed[1])
         for declared in read_declaration(text):
             self._declare(declared, role)
         for part in split_list(text) if _ASSIGNMENT.match(text) or _STEP.match(text) else ():
@@ -235,6 +238,9 @@ class Walk:
         variable = self.names.bind(declared.name, self.names.type(declared.type), role, value)
         if value and any(map(_is_from_outside, self.names.values.reads(value))):
             variable.value, variable.hint = None, value.rpartition(" : ")[2] if " : " in value else None
+        for index, item in enumerate(declared.items if len(declared.items) <= _MAX_AXES else ()):
+            if NUMBER_TYPE.fullmatch(type := variable.type.removesuffix("*")):
+                self.names.bind(f"{declared.name}[{index}]", type, role, self.names.translate(item))
         if declared.value and re.search(r"\b(?:new_)?zeros(?:_like)?\s*\(", declared.value):
             self.memsets.append(HostMemset(variable.symbol, "0", None))
 
@@ -250,7 +256,11 @@ class Walk:
         holder, _, member = name.partition(".")
         old = self.names.lookup(holder)
         value = self.names.translate(f"{name} {operator} ({value})" if operator else value)
-        if old and old.type == "dim3":
+        if name.endswith("]"):
+            array = self.names.locals.get(name.partition("[")[0])
+            if array and NUMBER_TYPE.fullmatch(type := array.type.removesuffix("*")):
+                self.names.bind(name, type, role, value)
+        elif old and old.type == "dim3":
             parts = ", ".join(value if axis == member else f"{old.symbol}.{axis}" for axis in "xyz")
             self.names.bind(holder, "dim3", role, f"dim3({parts})" if member else value)
         else:
@@ -294,6 +304,8 @@ class Walk:
             reads = self.names.values.reads
             self.memsets = [each for each in self.memsets if mentioned.isdisjoint(_with_owners(reads(each.pointer)))]
         self._overwritten(text, _ADDRESS.findall(text))
+        for array in re.findall(r"[(,]\s*(\w+)\s*(?=[,)])", text):
+            self.names.forget_items(array)
 
     def _overwritten(self, call: str, outputs: list[str]) -> None:
         """What a call may have set. A former value is a default, unless the call computes the new one."""
