@@ -79,6 +79,18 @@ def test_an_edit_that_does_not_hold_in_the_program_is_dropped_from_under_the_oth
     assert "128" not in text and ", 64>>>" in text
 
 
+def test_a_program_that_loads_its_old_kernels_proves_no_edit(app):
+    reply(app.extra, "scale", "takes 150")
+    result = optimize(app, *BUILT, "--stale")
+    assert result["patch"] is None and "still runs the old kernels" in result["kernels"][0]["reason"]
+
+
+def test_what_is_written_outside_the_project_ends_as_the_originals(app):
+    reply(app.extra, "scale", "takes 1, misbehaves")
+    optimize(app, *BUILT, "--log", log := app.folder.parent / "outside.txt")
+    assert log.read_text() == "original"
+
+
 def test_with_no_build_command_nothing_is_called_measured(app):
     subprocess.run(["make", "-s"], cwd=app.folder, check=True)
     app.write("kopt.toml", f'flags = "-DFACTOR=2.0f"\n[program]\nrun = {list(RUN)}')

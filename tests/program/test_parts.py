@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+from collections import Counter
 
 import pytest
 
@@ -9,7 +10,9 @@ from kopt_daemon.core.errors import LimitError
 from kopt_daemon.core.source import Project
 from kopt_daemon.program import scratch
 from kopt_daemon.program.build_flags import NvccLog, with_flags
+from kopt_daemon.program.builds import TimedRun
 from kopt_daemon.program.outputs import difference
+from kopt_daemon.program.proof import Edit, _times
 from kopt_daemon.program.ranking import rank
 from kopt_daemon.program.scratch import ScratchCopy
 from kopt_daemon.source.preprocessing.flags import flags_for
@@ -130,6 +133,14 @@ def test_namesakes_are_told_apart_or_not_guessed(tmp_path, program, other, file)
         ("done", "done", "mismatch at 3\ndone", True),
         ("try 1\ndone", "try 1\ntry 2\ndone", "try 1\nfailed", True),
         (b"digest", b"digest", b"another", True),
+        (b"digest", b"varies", b"another", True),
+        ("sum 1000.001", "sum 1000.002", "sum 1000.004", False),
+        ("sum 1000.001", "sum 1000.002", "sum 0.0", True),
+        ("max error 1e-4", "max error 2e-4", "max error 0.5", True),
+        ("wind 5.0 m/s", "wind 5.0 m/s", "wind 900.0 m/s", True),
+        ("Energy at final time: 5.0", "Energy at final time: 5.0", "Energy at final time: 900.0", True),
+        ("time: 5.001", "time: 5.002", "time: 1.0", False),
+        ("1000.1 items/s", "1000.2 items/s", "3000.0 items/s", False),
     ],
 )
 def test_outputs_may_differ_only_in_timings_rounding_and_what_varies_anyway(first, second, patched, differs):
@@ -139,3 +150,15 @@ def test_outputs_may_differ_only_in_timings_rounding_and_what_varies_anyway(firs
 def test_an_output_file_must_be_written_and_a_cache_need_not():
     assert difference({"out": "", "cache": ""}, {"out": ""}, {"out": ""}) is None
     assert difference({"out": ""}, {"out": ""}, {}) == "it does not write out"
+
+
+def test_noise_in_a_kernel_with_no_edit_is_no_gain():
+    def run(edited, other):
+        return TimedRun(1.0, Counter(edited=edited, other=other), frozenset())
+
+    edit = Edit(None, None, ["edited"])
+    noisy = [(run(100, 900), run(50, 100)), (run(100, 100), run(50, 101)), (run(100, 800), run(50, 100))]
+    before, after = _times(noisy, {edit: [2, 2, 2]})
+    assert before.gpu_us - after.gpu_us == 50
+    before, after = _times([(run(100, 100), run(50, 200))] * 3, {edit: [2, 2, 2]})
+    assert (before.gpu_us, after.gpu_us) == (200, 250)

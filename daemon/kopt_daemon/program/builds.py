@@ -29,6 +29,7 @@ class TimedRun(NamedTuple):
     wall_us: float
     kernel_us: Counter[str]
     """By qualified name, over all instances."""
+    code: frozenset[int]
 
     @property
     def gpu_us(self) -> float:
@@ -53,6 +54,8 @@ class ProgramBuilds:
         self._outputs: list[Outputs] = []
         self._written, self._project = Patch(), Project()
         self._log: NvccLog | None = None
+        self._code: frozenset[int] = frozenset()
+        self._patched_ran_last = False
 
     async def build(self, project: Project) -> list[Kernel]:
         """Returns the kernels in the files that nvcc compiled."""
@@ -96,7 +99,14 @@ class ProgramBuilds:
         with Injection(NO_KERNEL) as injection:
             (done := await self._run_original("run", injection.variables)).require_success(_RUN_FIX)
             require_launches(injection.journal(), self._commands.run[0], None)
-            return _timed(done, injection)
+            timed = _timed(done, injection)
+        self._code, self._patched_ran_last = timed.code, False
+        return timed
+
+    async def end_with_original(self) -> None:
+        """What the program writes outside the copy is then the original's work, and not that of a patch on trial."""
+        if self._patched_ran_last:
+            await self.time_original()
 
     async def _run_original(self, name: str, variables: dict[str, str]) -> Finished:
         command, folder = getattr(self._commands, name), self._commands.folder
@@ -136,6 +146,7 @@ class ProgramBuilds:
         if missed := edited & self._flags.keys() - compiled.keys():
             raise PatchError(f"`{shown(commands.build)}` did not compile {min(missed)} again, so it was not tried.")
         self._say("Checking the patched program")
+        self._patched_ran_last = True
         if commands.check:
             _require(await copy.run(commands.check, commands.folder, self._limit("check")))
         stale = await asyncio.to_thread(self._stale_check, stamps)
@@ -159,6 +170,7 @@ class ProgramBuilds:
         return None
 
     async def time_patched(self) -> TimedRun:
+        self._patched_ran_last = True
         with Injection(NO_KERNEL) as injection:
             commands = self._commands
             _require(
@@ -167,6 +179,11 @@ class ProgramBuilds:
             timed = _timed(done, injection)
         if not timed.gpu_us:
             raise PatchError("With it, the program launches no kernel.")
+        if timed.code and timed.code == self._code:
+            raise PatchError(
+                "With it, the program still runs the old kernels, so it loads them from outside kopt's copy. "
+                "Make it load what the build makes, as with `-- env PYTHONPATH=. python …` for an installed package."
+            )
         return timed
 
     def _limit(self, name: str) -> float:
@@ -175,9 +192,9 @@ class ProgramBuilds:
 
 def _timed(done: Finished, injection: Injection) -> TimedRun:
     times: Counter[str] = Counter()
-    for kernel in injection.journal().kernels:
+    for kernel in (journal := injection.journal()).kernels:
         times.update({demangle(kernel.symbol).name: kernel.nanoseconds / 1000})
-    return TimedRun(done.seconds * 1e6, times)
+    return TimedRun(done.seconds * 1e6, times, journal.code)
 
 
 def _require(done: Finished) -> None:

@@ -48,7 +48,7 @@ async def optimize_program(job: ProgramJob, options: RunOptions, fresh: bool = F
 async def latest_program_run(client: DaemonClient, commands: ProgramCommands) -> Run | None:
     """As in a listing."""
     runs = (await client.call(ListRunsRequest(file=commands.folder))).runs
-    return next((run for run in runs if run.program and run.program.commands.run == commands.run), None)
+    return next((run for run in runs if run.program and shown(run.program.commands.run) == shown(commands.run)), None)
 
 
 async def _unfinished_searches(job: ProgramJob) -> dict[str, str]:
@@ -127,7 +127,11 @@ class _ProgramRun:
     def _offer(self, patch: Patch) -> Offer:
         report, commands = self._program.report, self._job.commands
         speedup = report.before.gpu_us / report.after.gpu_us if report.before and report.after else None
-        passed = f"`{shown(commands.check)}` passes" if commands.check else "its outputs match the original's"
+        passed = (
+            f"`{shown(commands.check)}` passes"
+            if commands.check
+            else "it prints, and writes in the project, what the original does"
+        )
         check = Check(name="the patched program", status="passed", detail=f"it builds, and {passed}")
         if not commands.build:
             check = Check(name=check.name, status="not run", detail="no build command was given")

@@ -1,7 +1,7 @@
 """Compares what two builds of a program print and write, for a user who gives no check of their own.
 
-Two runs of the original show what varies by itself. The rest must match: words and integers exactly, and other
-numbers closely, since a rewrite may round otherwise. A number with the label or unit of a time is left out.
+Words and integers must match exactly, and other numbers closely, since a rewrite may round otherwise. A number that
+differs between two runs of the original may move by some multiple of that. One with the unit of a time is left out.
 """
 
 import hashlib
@@ -19,13 +19,17 @@ Outputs = dict[str, str | bytes]
 """What a run printed, under an empty name, and each file that it wrote. A binary or large one is a digest."""
 
 _NUMBER = re.compile(r"([-+]?(?:\d{1,400}\.?\d{0,400}|\.\d{1,400})(?:[eE][-+]?\d{1,3})?)")
+_SECONDS = r"[mnuµ]?s|[mu]?secs?|(?:milli|micro|nano)?seconds?"
+_TIME_UNIT = rf"(?:{_SECONDS}|fps|\w*flops?(?:/s)?|(?:[kmgt]i?)?(?:b|ups?|ops?) ?/ ?s(?:ec)?)"
+_UNIT_AFTER = re.compile(rf"(?i)\s*[(\[]?{_TIME_UNIT}\b(?!/)")
+_UNIT_BEFORE = re.compile(rf"(?i)[(\[]{_TIME_UNIT}[)\]]\W*$")
 _TIME_LABEL = re.compile(r"(?i)(?<![a-z])(?:time|elapsed|took|latency|duration|throughput|bandwidth|speed-?up|perf)\b")
-_TIME_UNIT = re.compile(
-    r"(?i)\s*[(\[]?(?:[mnuµ]?s|[mu]?secs?|(?:milli|micro)?seconds?|fps|\w*flops?|\w+ ?/ ?s(?:ec)?)\b"
-)
+"""A simulated time has such a label too, so it counts only for a number that varies by itself."""
 _ERROR_LABEL = re.compile(r"(?i)err|diff|resid|delta|deviat|rms|mse|norm")
 """Such a figure is itself rounding, so it only has to stay small."""
-_RELATIVE, _ABSOLUTE = 1e-3, 1e-5
+_RELATIVE, _ABSOLUTE, _SPREADS = 1e-3, 1e-5, 30
+_NOISY = 1e-3
+"""A number that varies by more than this share of itself is a measurement or a random draw, and not rounding."""
 
 
 def read_outputs(printed: str, top: Path, written: Iterable[str]) -> Outputs:
@@ -51,6 +55,8 @@ def difference(first: Outputs, second: Outputs, patched: Outputs) -> str | None:
                 return f"{f'{name} has' if name else 'it prints'} {found}"
         elif one == other != new:
             return f"{name} has other bytes"
+        elif one != other:
+            return f"{name} cannot be compared, since it differs between two runs of the original"
     return None
 
 
@@ -80,10 +86,19 @@ def _differ(one: str, other: str, new: str) -> bool:
     if _words(one) != _words(new):
         return True
     texts, numbers = _NUMBER.split(one)[::2], zip(*map(_NUMBER.findall, (one, other, new)), strict=True)
-    return any(
-        before == again and not (_TIME_LABEL.search(label) or _TIME_UNIT.match(unit) or _is_close(before, after, label))
-        for (label, unit), (before, again, after) in zip(pairwise(texts), numbers, strict=True)
-    )
+    places = zip(pairwise(texts), numbers, strict=True)
+    return not all(_agrees(before, again, after, *around) for around, (before, again, after) in places)
+
+
+def _agrees(before: str, again: str, after: str, label: str, unit: str) -> bool:
+    if _UNIT_AFTER.match(unit) or _UNIT_BEFORE.search(label) or _is_close(before, after, label):
+        return True
+    spread = abs(float(before) - float(again))
+    if spread and (_TIME_LABEL.search(label) or "/s" in unit.replace(" ", "") or spread > _NOISY * abs(float(before))):
+        return not _ERROR_LABEL.search(label) or abs(float(after)) <= _SPREADS * max(
+            map(abs, map(float, (before, again)))
+        )
+    return abs(float(after) - float(before)) <= _SPREADS * spread
 
 
 def _is_close(before: str, after: str, label: str) -> bool:

@@ -1,7 +1,7 @@
 """Keeps the edits with which the program itself still passes its check, and gets faster."""
 
 import statistics
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import reduce
@@ -56,6 +56,11 @@ class Proof:
 
     async def run(self, edits: Sequence[Edit]) -> Proven:
         """The times that it returns are those of the very patch that it returns."""
+        proven = await self._prove(edits)
+        await self._builds.end_with_original()
+        return proven
+
+    async def _prove(self, edits: Sequence[Edit]) -> Proven:
         while True:
             edits, patch = await self._combined(edits)
             if not edits:
@@ -75,7 +80,7 @@ class Proof:
                 ):
                     seen = format_change(statistics.median(ratios))
                     self._dropped[edit] = f"Its edit was dropped: it shows no clear gain in the program ({seen})."
-            before, after = (_medians(runs) for runs in zip(*pairs, strict=True))
+            before, after = _times(pairs, gains)
             if self._dropped.keys().isdisjoint(edits) and (loss := _loss(pairs, before, after)):
                 least = min(edits, key=lambda edit: statistics.median(gains[edit]))
                 self._dropped[least] = f"Its edit was dropped: {loss}."
@@ -109,10 +114,10 @@ class Proof:
         """Each goes first in turn, so that a card that warms up favours neither."""
         pairs, rounds = [], rounds_for(self._builds.took["run"])
         for number in range(rounds):
-            order = (self._builds.time_original, self._builds.time_patched)[:: -1 if number % 2 else 1]
+            order = (self._builds.time_patched, self._builds.time_original)[:: -1 if number % 2 else 1]
             self._say(f"Timing both programs, round {number + 1} of {rounds}")
             first, second = [await run() for run in order]
-            pairs.append((second, first) if number % 2 else (first, second))
+            pairs.append((first, second) if number % 2 else (second, first))
         return pairs
 
 
@@ -130,6 +135,15 @@ def _gains(pairs: Sequence[tuple[TimedRun, TimedRun]], names: Collection[str]) -
     return [before / after if before and after else 1.0 for before, after in times]
 
 
-def _medians(runs: Sequence[TimedRun]) -> ProgramTimes:
-    gpu, wall = zip(*((run.gpu_us, run.wall_us) for run in runs), strict=True)
-    return ProgramTimes(gpu_us=statistics.median(gpu), wall_us=statistics.median(wall))
+def _times(
+    pairs: Sequence[tuple[TimedRun, TimedRun]], gains: Mapping[Edit, Sequence[float]]
+) -> tuple[ProgramTimes, ProgramTimes]:
+    """Medians. Noise earns no credit: a kernel with no edit counts as unchanged, unless it lost in every round."""
+    parts = [(edit.names, statistics.median(ratios)) for edit, ratios in gains.items()]
+    for name in {name for old, _ in pairs for name in old.kernel_us}.difference(*(edit.names for edit in gains)):
+        ratios = _gains(pairs, [name])
+        parts.append(([name], statistics.median(ratios) if max(ratios) < 1 else 1))
+    spent = [statistics.median(sum(old.kernel_us[name] for name in names) for old, _ in pairs) for names, _ in parts]
+    old_wall, new_wall = (statistics.median(run.wall_us for run in runs) for runs in zip(*pairs, strict=True))
+    after = sum(time / ratio for time, (_, ratio) in zip(spent, parts, strict=True))
+    return ProgramTimes(gpu_us=sum(spent), wall_us=old_wall), ProgramTimes(gpu_us=after, wall_us=new_wall)

@@ -14,7 +14,10 @@ if "hangs" in code:
 times = {f"_Z{len(name)}{name}PKfPfi": int(us) for name, us in re.findall(r"void (\w+)\([^}]*?takes (\d+)", code)}
 if folder := os.environ.get("KOPT_CAPTURE_FOLDER"):
     spent = ({"symbol": name, "launches": 2, "nanoseconds": 1000 * us} for name, us in (times | {"gemm": 95}).items())
-    Path(folder, "1.jsonl").write_text("".join(json.dumps({"time": each}) + "\n" for each in spent))
+    events = [*({"time": each} for each in spent), {"code": {"digest": 0 if "--stale" in sys.argv else len(code)}}]
+    Path(folder, "1.jsonl").write_text("".join(json.dumps(each) + "\n" for each in events))
+if "--log" in sys.argv:
+    Path(sys.argv[-1]).write_text("patched" if "if (i >= n) return" in code else "original")
 print(f"Kernel time: {sum(times.values())} us, in {Path.cwd()}")
 print("FAIL" if "misbehaves" in code else "PASS")
 Path("result.txt").write_text("0.5\n")

@@ -40,7 +40,12 @@ class _Error(Frozen):
     message: str
 
 
+class _Code(Frozen):
+    digest: int
+
+
 class _Event(Frozen):
+    code: _Code | None = None
     launch: _JournalLaunch | None = None
     took: _Count | None = None
     repeats: _Count | None = None
@@ -53,6 +58,8 @@ class CaptureJournal(Frozen):
     """How many started CUDA with the library loaded."""
     kernels: tuple[CapturedKernel, ...]
     errors: tuple[str, ...]
+    code: frozenset[int]
+    """A digest of each module that was loaded, and of each kernel with each of its geometries."""
 
 
 def read_journal(folder: Path) -> CaptureJournal:
@@ -70,7 +77,8 @@ def read_journal(folder: Path) -> CaptureJournal:
         kernels.append(CapturedKernel(symbol=symbol, launch=next(iter(launches), None), **counts))
     errors = dict.fromkeys(event.error.message for events in processes for event in events if event.error)
     kernels.sort(key=lambda kernel: -kernel.nanoseconds)
-    return CaptureJournal(processes=len(processes), kernels=tuple(kernels), errors=tuple(errors))
+    code = frozenset(event.code.digest for events in processes for event in events if event.code)
+    return CaptureJournal(processes=len(processes), kernels=tuple(kernels), errors=tuple(errors), code=code)
 
 
 def _events(file: Path) -> Iterator[_Event]:

@@ -3,6 +3,7 @@
 #include <cupti.h>
 
 #include <atomic>
+#include <string_view>
 
 #include "recorder.h"
 
@@ -10,6 +11,7 @@ namespace kopt {
 namespace {
 
 constexpr size_t ACTIVITY_BUFFER_BYTES = 256 << 10;
+constexpr size_t MOST_DIGESTS = 1 << 14;
 constexpr uint32_t FLUSH_PERIOD_MS = 500;
 
 // Never freed: CUPTI may still call back while static objects are being destroyed.
@@ -51,13 +53,24 @@ Launch launch_of(CUpti_CallbackId call, const void* parameters) {
     }
 }
 
+// Notes a digest of each distinct module and geometry, which shows whether two builds ran the same code.
+void note_code(std::string_view bytes) {
+    static auto lock = new std::mutex;
+    static auto seen = new std::set<size_t>;
+    std::lock_guard guard(*lock);
+    size_t digest = std::hash<std::string_view>()(bytes);
+    if (seen->size() < MOST_DIGESTS && seen->insert(digest).second) journal->write("code", Json().number("digest", digest));
+}
+
 void on_launch(CUpti_CallbackId call, const CUpti_CallbackData& data) {
     if (data.callbackSite != CUPTI_API_ENTER) return;
     Launch launch = launch_of(call, data.functionParams);
     if (!launch.stream && strstr(data.functionName, "_ptsz")) launch.stream = CU_STREAM_PER_THREAD;
     launch.symbol = data.symbolName ? data.symbolName : name_of(launch.handle);
     launch.id = data.correlationId;
-    if (launch.symbol) recorder->launching(launch);
+    if (!launch.symbol) return;
+    note_code(launch.symbol + Recorder::likeness(launch, {}));
+    recorder->launching(launch);
 }
 
 void CUPTIAPI on_event(void*, CUpti_CallbackDomain domain, CUpti_CallbackId id, const void* data) try {
@@ -65,6 +78,7 @@ void CUPTIAPI on_event(void*, CUpti_CallbackDomain domain, CUpti_CallbackId id, 
         on_launch(id, *(const CUpti_CallbackData*)data);
     } else if (id == CUPTI_CBID_RESOURCE_MODULE_LOADED) {
         auto module = (const CUpti_ModuleResourceData*)((const CUpti_ResourceData*)data)->resourceDescriptor;
+        note_code({module->pCubin, module->cubinSize});
         recorder->loaded(read_cubin(module->pCubin, module->cubinSize));
     }
 } catch (const std::exception& error) {

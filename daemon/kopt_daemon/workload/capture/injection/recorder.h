@@ -91,6 +91,16 @@ public:
         }
     }
 
+    // Equal for launches that differ only in addresses, or in structs, whose padding holds anything.
+    static std::string likeness(const Launch& launch, const std::vector<std::string>& arguments) {
+        std::string key((const char*)launch.grid, sizeof launch.grid);
+        key.append((const char*)launch.block, sizeof launch.block) += std::to_string(launch.shared_bytes);
+        for (const std::string& bytes : arguments) {
+            if (bytes.size() <= 8) key += word_at(bytes, 0) >> 32 ? "*" : bytes;
+        }
+        return key;
+    }
+
 private:
     void write_repeats(const Recorded& recorded) {
         journal_.write("repeats", Json().number("id", recorded.id).number("count", recorded.repeats));
@@ -129,16 +139,6 @@ private:
         uint64_t word = 0;
         memcpy(&word, bytes.data() + offset, std::min(sizeof word, bytes.size() - offset));
         return word;
-    }
-
-    // Equal for launches that differ only in addresses, or in structs, whose padding holds anything.
-    static std::string likeness(const Launch& launch, const std::vector<std::string>& arguments) {
-        std::string key((const char*)launch.grid, sizeof launch.grid);
-        key.append((const char*)launch.block, sizeof launch.block) += std::to_string(launch.shared_bytes);
-        for (const std::string& bytes : arguments) {
-            if (bytes.size() <= 8) key += word_at(bytes, 0) >> 32 ? "*" : bytes;
-        }
-        return key;
     }
 
     void record(const Launch& launch, const Kernel& kernel, const std::vector<std::string>& arguments) {
