@@ -25,8 +25,10 @@ class Given(Frozen):
 
     path: str
     """A file that starts with them."""
-    shape: Shape = {}
-    """The one shape at which they hold."""
+    shape: Shape | None = {}
+    """The one shape at which they hold; None for any."""
+    known: int | None = None
+    """The bytes that the file gives. A larger buffer repeats the last element, which keeps offsets in order."""
     timed_only: bool = False
     """Verification draws its own."""
 

@@ -180,6 +180,8 @@ class LaunchPlan(Frozen):
     scalars: tuple[Scalar, ...] = ()
     shapes: tuple[WeightedShape, ...] = ()
     """The shapes to time; empty leaves the choice to kopt."""
+    sized_at: Shape = {}
+    """Set where extents are known only at this shape. Smaller shapes keep them, and larger ones get generous ones."""
     seen: Shape = {}
     """The values that the user's own program gives to dimensions, where the source shows them."""
     assumptions: tuple[str, ...] = ()

@@ -101,8 +101,14 @@ class Required(StrEnum):
     """Only NaN, and no integers."""
 
 
-Piece: TypeAlias = tuple[str, int]
-"""A file, and how many of its first bytes."""
+Piece: TypeAlias = tuple[str, int, int, int]
+"""A file, how many of its first bytes, the size of an element, and how often the last element is then repeated."""
+
+
+def piece_of(buffer: Allocation) -> Piece:
+    assert buffer.given
+    size, item = min(buffer.size, buffer.given.known or buffer.size), buffer.element.size
+    return buffer.given.path, size, item, (buffer.size - size) // item
 
 
 def is_given(buffer: Allocation, timed: bool) -> bool:
@@ -110,7 +116,7 @@ def is_given(buffer: Allocation, timed: bool) -> bool:
 
 
 def read_piece(piece: Piece) -> bytes:
-    path, size = piece
+    path, size, item, repeats = piece
     try:
         with Path(path).open("rb") as file:
             data = file.read(size)
@@ -118,4 +124,4 @@ def read_piece(piece: Piece) -> bytes:
         data = b""
     if len(data) < size:
         raise InputError(f"The captured contents in {path} are missing or cut short. Capture again, on this machine.")
-    return data
+    return data + data[-item:] * repeats

@@ -26,6 +26,7 @@ from kopt_daemon.workload.steps import read_steps, run_host_code
 GEOMETRY_NAMES = tuple(f"{part}.{axis}" for part in ("gridDim", "blockDim") for axis in "xyz")
 _GEOMETRY_WORDS = len(GEOMETRY_NAMES) + 1
 _MAX_BYTES = 2**48
+_SMALL_BYTES, _LARGEST_SETTING = 1 << 16, 64
 
 _TOO_MANY_THREADS = f"a block holds at most {MAX_BLOCK_THREADS} threads"
 
@@ -83,7 +84,8 @@ def bind_plan(
     values |= {scalar.name: (scalars or {}).get(scalar.name, scalar.default) for scalar in plan.scalars}
     arguments = tuple(_argument(argument, values) for argument in plan.arguments)
     geometry = _checked(geometry, shape)
-    buffers = {buffer.name: _allocation(buffer, values, shape, may_be_empty) for buffer in plan.buffers}
+    sized = (_grown(buffer, plan, shape, geometry) if plan.sized_at else buffer for buffer in plan.buffers)
+    buffers = {buffer.name: _allocation(buffer, values, shape, may_be_empty) for buffer in sized}
     memsets = tuple(
         Memset(
             buffer=fill.buffer,
@@ -165,6 +167,19 @@ def _checked(geometry: LaunchConfig, shape: Shape) -> LaunchConfig:
     return geometry
 
 
+def _grown(buffer: Buffer, plan: LaunchPlan, shape: Shape, geometry: LaunchConfig) -> Buffer:
+    """An upper bound, if the extent follows the grid or at most the square of each dimension. A large one is taken to
+    follow some size, and not small settings alone."""
+    sized_at = plan.sized_at
+    ratios = {name: shape[name] / known for name, known in sized_at.items()}
+    growth = math.prod(max(ratio, 1) for ratio in ratios.values()) ** 2
+    if int(buffer.extent) * buffer.element.size > _SMALL_BYTES:
+        growth *= min(max((ratios[name] for name in ratios if sized_at[name] > _LARGEST_SETTING), default=1), 1)
+    growth = max(growth, math.prod(geometry.grid) / math.prod(run_launcher(_launcher(plan), sized_at)[0].grid))
+    items = math.ceil(int(buffer.extent) * growth)
+    return buffer.model_copy(update={"extent": str(items)}) if growth > 1 and not buffer.symbol else buffer
+
+
 def _allocation(buffer: Buffer, values: Mapping[str, Number], shape: Shape, may_be_empty: bool) -> Allocation:
     items = evaluate(buffer.extent, values)
     axes = tuple(int(evaluate(axis, values)) for axis in buffer.axes)
@@ -192,7 +207,7 @@ def _allocation(buffer: Buffer, values: Mapping[str, Number], shape: Shape, may_
         symbol=buffer.symbol,
         axes=axes,
         lead=int(evaluate(buffer.lead, values)) * buffer.lanes,
-        given=buffer.given if buffer.given and buffer.given.shape == shape else None,
+        given=buffer.given if buffer.given and buffer.given.shape in (None, shape) else None,
     )
 
 

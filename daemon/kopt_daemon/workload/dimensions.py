@@ -150,6 +150,14 @@ _OUTERMOST = re.compile(r"batch", re.IGNORECASE)
 _INNERMOST_FIRST = re.compile(r"nb\d+")
 
 
+def stride_bounds(shape: Shape) -> Iterator[str]:
+    """For extents that show no layout: what is named a stride must cover the largest size that it covers here."""
+    sizes = {name: value for name, value in shape.items() if not _STRIDE_NAME.search(name)}
+    for stride in (name for name in shape if name not in sizes):
+        widest = max((value for value in sizes.values() if value <= shape[stride]), default=None)
+        yield from (f"{stride} >= {name}" for name, value in sizes.items() if value == widest)
+
+
 class StridedAxis(NamedTuple):
     stride: str
     unit: Fraction

@@ -30,7 +30,7 @@ from kopt_daemon.source.declarations.signature import Field, Signature, filled_s
 from kopt_daemon.source.declarations.symbols import declarations_of
 from kopt_daemon.source.host.scope import function_at
 from kopt_daemon.source.launches.draft import PlanDraft
-from kopt_daemon.source.launches.inputs import guessed_launch
+from kopt_daemon.source.launches.inputs import CaptureHints, guessed_launch
 from kopt_daemon.source.launches.launcher import LAUNCH_ENTRY, TYPES_ENTRY, launcher_support
 from kopt_daemon.source.launches.routes import Route, UnplannedError, kernel_scope, parameter_names
 from kopt_daemon.source.launches.sites import LaunchSite
@@ -128,11 +128,10 @@ class Planner:
     """Making one reads the launch; `compile` compiles it, and `plan` traces the kernel."""
 
     def __init__(
-        self, target: KernelCompiler, route: Route, annotations: Annotations, threads: int | None = None
+        self, target: KernelCompiler, route: Route, annotations: Annotations, hints: CaptureHints | None = None
     ) -> None:
-        """`threads` is the block's width in a capture, for where the source leaves it open."""
         self._target, kernel = target, target.kernel
-        self._site, self._iteration, self._guess = route.site, route.iteration, route.guess
+        self._site, self.iteration, self._guess = route.site, route.iteration, route.guess
         self._twins: dict[LaunchSite | None, Launcher] = {}
         unit = target.unit
         launch = route.follow(annotations, target.card)
@@ -147,7 +146,7 @@ class Planner:
         check_targets(self._annotations, self._signature)
         refuse_handles(self._signature)
         compiled_in = identifiers(sliced) - set(parameter_names(kernel))
-        self.draft = PlanDraft(launch, self._signature, self._annotations, compiled_in, threads)
+        self.draft = PlanDraft(launch, self._signature, self._annotations, compiled_in, hints)
 
     @property
     def instance(self) -> str:
@@ -226,7 +225,7 @@ class Planner:
             arguments=arguments,
             fills=tuple(draft.fills),
             conditions=tuple(draft.conditions),
-            turn=self._iteration,
+            turn=self.iteration,
             guess=self._guess,
             caveats=(*(PlanNote(text=each) for each in draft.launch.scope.notes), *draft.inputs.notes),
             **stated_fields(annotations),

@@ -107,10 +107,10 @@ def _planned(target: KernelCompiler, annotations: Annotations) -> dict[str, Any]
     refuse_attributes(source, kernel, "".join(build.binary.ptx for build in builds), bool(sites))
     if not builds:
         raise skipped[0].error if skipped else _no_site(target, annotations)
-    held = {"fixed_geometry": captured.fixed_geometry or _unverified_launch(builds, routes, skipped)}
+    held = {"fixed_geometry": captured.why_fixed(builds) or _unverified_launch(builds, routes, skipped)}
     others = _other_launches(target, annotations, builds, drafts, skipped, unseen)
     plans = [
-        build.plan.model_copy(update={**held, "others": tuple(each)})
+        build.plan.model_copy(update={**held, "others": (*build.plan.others, *each)})
         for build, each in zip(builds, others, strict=True)
     ]
     notes = [PlanNote(kind="unverified", text=str(each.error)) for each in skipped[:1]]
@@ -271,7 +271,7 @@ def _build_routes(
             compiled = planner.compile(index)
             if route.guess == "int" and Opcodes.FLOAT_ARITHMETIC.is_in(target.compile([planner.instance]).ptx):
                 continue  # It is written for floats, and only compiles by converting.
-            build = planner.build(compiled, planner.plan(compiled, captured.fixed_geometry))
+            build = planner.build(compiled, captured.plan(planner, compiled))
         except (UnplannedError, KernelError) as error:
             skipped.append(Skipped(planner.instance, route.place, _skip_reason(error, route), route))
             continue

@@ -27,8 +27,19 @@ _drafts = count()
 
 
 def capture(folder, symbol, grid, block, arguments, pool=0, variables=None, saved=None, command=("./app",), **fields):
-    """An array becomes a buffer. With `pool`, all lie in one allocation of that size, 512 bytes apart or more."""
+    """An array becomes a buffer. With `pool`, all lie in one allocation of that size, 512 bytes apart or more.
+
+    `others` holds more launches, each as its grid, block, arguments and fields.
+    """
     draft = state_folder("drafts", str(next(_drafts)))
+    launches = [(grid, block, arguments, fields), *fields.pop("others", ())]
+    launch, *others = (_launch(draft, number, *each, pool, variables, saved) for number, each in enumerate(launches))
+    kernels = [CapturedKernel(symbol=symbol, launch=launch, others=others)]
+    made = Capture(command=command, folder=str(folder), projects=[str(folder)], started=time.time(), kernels=kernels)
+    return store_capture(made, draft)
+
+
+def _launch(draft, number, grid, block, arguments, fields, pool, variables, saved):
     buffers, addresses, end = [], {}, _POOL
 
     def encoded(value):
@@ -36,7 +47,7 @@ def capture(folder, symbol, grid, block, arguments, pool=0, variables=None, save
         if not isinstance(value, np.ndarray):
             return bytes(8) if value is None else np.asarray(value, {int: "i4", float: "f4"}.get(type(value))).tobytes()
         if id(value) not in addresses:
-            addresses[id(value)], file = end, f"{len(buffers)}.bin"
+            addresses[id(value)], file = end, f"{100 * number + len(buffers)}.bin"
             reach = _POOL + pool - end if pool else value.nbytes
             size = (draft / file).write_bytes(value.tobytes().ljust(reach, b"\x7f")[:saved])
             base = _POOL if pool else end
@@ -48,16 +59,13 @@ def capture(folder, symbol, grid, block, arguments, pool=0, variables=None, save
         size = (draft / f"{name}.bin").write_bytes(value.tobytes())
         return CapturedVariable(symbol=name, size=size, file=f"{name}.bin", saved=size)
 
-    launch = CapturedLaunch(
+    return CapturedLaunch(
         geometry=LaunchConfig(grid=(grid, 1, 1), block=(block, 1, 1)),
         arguments=[CapturedArgument(hex=encoded(each).hex()) for each in arguments],
         buffers=buffers,
         variables=[variable(*each) for each in (variables or {}).items()],
         **fields,
     )
-    kernels = [CapturedKernel(symbol=symbol, launch=launch)]
-    made = Capture(command=command, folder=str(folder), projects=[str(folder)], started=time.time(), kernels=kernels)
-    return store_capture(made, draft)
 
 
 async def prepare(executor, path, name=None):

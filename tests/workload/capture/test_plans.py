@@ -114,7 +114,7 @@ async def test_another_kernel_of_the_name_does_not_match(executor, write, tmp_pa
 
 
 @pytest.mark.parametrize("pool", [0, 1 << 16], ids=["own allocations", "one pool"])
-async def test_structured_indices_run_at_the_captured_shape(executor, write, tmp_path, pool):
+async def test_structured_indices_run_at_the_captured_shape_and_around_it(executor, write, tmp_path, pool):
     path = write(SPMV)
     assert (await prepare(executor, path)).builds[0].plan.origin == "inferred"
     capture_spmv(tmp_path, pool=pool)
@@ -122,9 +122,14 @@ async def test_structured_indices_run_at_the_captured_shape(executor, write, tmp
     assert timed_launch(prepared).buffers[1].size == (2048 if pool else 1600)
     outcome = await compare(executor, prepared, ("y[row] = sum", "*(y + row) = sum"))
     assert not outcome.rejected, outcome.reason
-    assert any("any shape but the captured one" in check.detail for check in outcome.checks)
-    # It would be right at the captured shape, and nowhere else.
-    assert (await compare(executor, prepared, ("(rows + 63) / 64", "4"))).verdict == "invalid"
+    assert min(each["rows"] for each in outcome.verified_shapes) == 1
+    assert max(each["rows"] for each in outcome.verified_shapes) > 4000 or pool  # What follows them there is no index.
+    outcome = await compare(executor, prepared, ("(rows + 63) / 64, 64", "(rows + 127) / 128, 128"))
+    assert outcome.verdict == "unverified" if pool else not outcome.rejected
+    # These are right at the captured shape, and not at every other.
+    assert (await compare(executor, prepared, ("(rows + 63) / 64", "4"))).verdict == ("unverified" if pool else "wrong")
+    for edit in [("row >= rows", "row >= 200"), ("(rows + 63) / 64", "rows / 64 + rows / 200")]:
+        assert (await compare(executor, prepared, edit)).verdict == "wrong", edit
     # Every captured float is 1, so only fresh ones show this.
     assert (await compare(executor, prepared, ("x[columns[k]]", "x[row]"))).verdict == "wrong"
 
@@ -156,6 +161,8 @@ async def test_an_unseen_launch_is_held_fixed_and_its_float_constants_vary(execu
     assert not (await compare(executor, prepared, ("i + 2 < n", "i < n - 2"))).rejected
     assert (await compare(executor, prepared, ("taps[2]", "taps[0]"))).verdict == "wrong"
     assert (await compare(executor, prepared, ("LANES 64", "LANES 128"))).verdict == "invalid"
+    # The program need not pass 500 on another run.
+    assert (await compare(executor, prepared, ("i + 2 < n", "i < 498"))).verdict == "wrong"
 
 
 async def test_a_pointer_passed_twice_is_one_buffer(executor, write, tmp_path):
@@ -163,3 +170,55 @@ async def test_a_pointer_passed_twice_is_one_buffer(executor, write, tmp_path):
     capture(tmp_path, "_Z6gatherPKfPKiPffi", 11, 96, [x, IDS, x, 2.5, 1000])
     arguments = timed_launch(await prepare(executor, path)).arguments
     assert arguments[0] == arguments[2]
+
+
+SEARCH = """
+__global__ void find(const float* sorted, const float* keys, int* places, int size, int count, int round) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i >= count) return;
+    int low = 0, high = size;
+    while (high - low > 1) (keys[i] < sorted[(low + high) / 2] ? high : low) = (low + high) / 2;
+    places[i] = low + round;
+}
+void launch(const float* __restrict__ sorted, const float* keys, int* places, int size, int bits) {
+    size_t items[1], threads[] = {64};
+    items[0] = 1 << bits;
+    for (int round = 0; round < 100; ++round)
+        find<<<(items[0] + threads[0] - 1) / threads[0], threads[0]>>>(sorted, keys, places, size, 1 << bits, round);
+}
+"""
+
+
+@pytest.mark.parametrize("round", [0, 57], ids=["first turn", "later turn"])
+async def test_a_launch_is_free_where_only_the_run_shows_its_extents(executor, write, tmp_path, round):
+    path, arguments = write(SEARCH), [floats(300), floats(512), np.zeros(512, "i4"), 300, 512, round]
+    capture(tmp_path, "_Z4findPKfS0_Piiii", 8, 64, arguments)
+    prepared = await prepare(executor, path)
+    assert [each.value for each in timed_launch(prepared).arguments[3:]] == [300, 512, round]
+    assert prepared.builds[0].plan.fixed_geometry is None
+    grid = "(items[0] + threads[0] - 1) / threads[0]"
+    outcome = await compare(executor, prepared, (grid, "items[0] / threads[0] + 1"))
+    assert not outcome.rejected, outcome.reason
+    for edit in [(grid, "items[0] / threads[0]"), ("high = size", "high = 300"), ("+ round", f"+ {round}")]:
+        assert (await compare(executor, prepared, edit)).verdict == "wrong", edit
+
+
+async def test_the_programs_heavy_launches_are_timed_by_their_share(executor, write, tmp_path):
+    path = write(GATHER.replace("table[ids[i]]", "table[i]"))
+
+    def launch(n, nanoseconds):
+        return (-(-n // 96), 96, [floats(n), None, floats(n), 2.5, n], {"nanoseconds": nanoseconds})
+
+    grid, block, arguments, fields = launch(1000, 600)
+    others = [launch(300, 200), launch(7, 1)]
+    capture(tmp_path, "_Z6gatherPKfPKiPffi", grid, block, arguments, others=others, **fields)
+    shapes = (await prepare(executor, path)).builds[0].plan.shapes
+    assert [(each.shape, each.weight) for each in shapes] == [({"n": 1000}, 0.75), ({"n": 300}, 0.25)]
+
+
+async def test_each_recorded_launch_from_an_unseen_site_is_verified(executor, write, tmp_path):
+    path, taps = write(UNSEEN), {"taps": np.array([1, 2, 1], "f4")}
+    others = [(47, 64, [floats(3000), floats(3000), 3000], {})]
+    capture(tmp_path, "_Z4blurPKfPfi", 8, 64, [floats(500), floats(500), 500], variables=taps, others=others)
+    prepared = await prepare(executor, path)
+    assert (await compare(executor, prepared, ("= blockIdx.x *", "= blockIdx.x % 32 *"))).verdict == "wrong"

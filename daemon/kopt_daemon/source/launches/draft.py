@@ -12,7 +12,7 @@ from kopt_daemon.source.declarations.signature import Field, Signature, device_v
 from kopt_daemon.source.host.names import listed_values
 from kopt_daemon.source.host.scope import HostScope
 from kopt_daemon.source.host.values import SYMBOL, HostVariable
-from kopt_daemon.source.launches.inputs import LaunchInputs
+from kopt_daemon.source.launches.inputs import CaptureHints, LaunchInputs
 from kopt_daemon.source.launches.launcher import launch_entry
 from kopt_daemon.source.launches.routes import HostLaunch, UnplannedError
 from kopt_daemon.source.text.brackets import strip_casts
@@ -50,12 +50,12 @@ class PlanDraft:
         signature: Signature,
         annotations: Annotations,
         compiled_in: Collection[str],
-        threads: int | None,
+        hints: CaptureHints | None,
     ) -> None:
         self.launch, self._values, self._given = launch, launch.scope.values, annotations.arguments
         self._signature, self._fields = signature, signature.passed
         self._passed = self.passed_by(launch)
-        self.inputs = LaunchInputs(launch, compiled_in, annotations.dimensions, threads)
+        self.inputs = LaunchInputs(launch, compiled_in, annotations.dimensions, hints)
         self.outputs: dict[str, str] = {}
         self.values: dict[str, str | None] = {}
         """Each field's `Slot.value`."""
@@ -112,7 +112,9 @@ class PlanDraft:
                 self.inputs.give(root, value)
         self.inputs.take_integers(integers, self.launch.configuration)
         self.inputs.take_allocated([*integers.values()])
-        self.inputs.settle([*integers.values(), *self.launch.configuration], [field.name for field in self._fields])
+        texts, taken = [*integers.values(), *self.launch.configuration], [field.name for field in self._fields]
+        self.inputs.settle(texts, taken)
+        self.inputs.open_counters(texts, taken)
         self.inputs.open_typical()
 
     def _value(self, field: Field) -> str | None:
@@ -124,7 +126,7 @@ class PlanDraft:
         root = self._values.root(text)
         is_known = self.inputs.are_enough_for(text)
         is_setting = root and root.role == "local" and root.key not in self.inputs.pins and not self.inputs.decide(text)
-        if field.sort in ("real", "bool") and (is_setting or not is_known):
+        if field.sort in ("real", "bool") and (is_setting or not is_known or self.inputs.is_captured(text)):
             return self._scalar(field, text, root)
         if not is_known:
             value = str(self._values.constant(text, hints=True) or 0)

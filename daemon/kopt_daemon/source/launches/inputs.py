@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.expression import names_in
@@ -23,14 +24,20 @@ _INTEGER_TYPE = re.compile(r"auto|(?:(?:unsigned|int|long|short|char|uint|(?:std
 _THREADS_BY_AXES = {1: 256, 2: 16, 3: 8}
 
 
+class CaptureHints(NamedTuple):
+    threads: int
+    """The block's width, for where the source leaves it open."""
+    is_open: bool = False
+    """Loop counters, and integers that kopt cannot follow, become dimensions, whose values the capture then gives."""
+
+
 class LaunchInputs:
     def __init__(
-        self, launch: HostLaunch, compiled_in: Collection[str], named: Sequence[str], threads: int | None
+        self, launch: HostLaunch, compiled_in: Collection[str], named: Sequence[str], hints: CaptureHints | None
     ) -> None:
         """`compiled_in` holds the global names that the kernel reads; `named`, the dimensions that annotations name."""
         self._launch, self._values, self._compiled_in, self._named = launch, launch.scope.values, compiled_in, named
-        self._threads = threads
-        """The width of the block in a capture."""
+        self._threads, self._is_open = hints or (0, False)
         self.variables: dict[HostVariable, str] = {}
         """The launcher's inputs, each with its value in terms of the dimensions."""
         self.dimensions: list[str] = []
@@ -97,6 +104,20 @@ class LaunchInputs:
                 self.give(free[0], f"{name} * {wrapped(row)}")
             else:
                 self._add_dimension(free[0], name)
+
+    def open_counters(self, texts: Sequence[str], taken: Collection[str]) -> None:
+        for variable in self._values.reach(texts, self.variables) if self._is_open else ():
+            is_counter = variable.role == "counter" and _INTEGER_TYPE.fullmatch(variable.type)
+            if is_counter and variable not in self.variables and not self._is_frozen(variable):
+                name = re.sub(r"\W+", "_", variable.name, flags=re.ASCII)
+                while name in self.dimensions or name in taken:
+                    name += "_"
+                self.dimensions.append(name)
+                self.variables[variable] = name
+
+    def is_captured(self, text: str) -> bool:
+        """Whether a capture gives this flag or float, which follows no dimension and so need not be computed."""
+        return bool(self._threads) and not self.decide(text)
 
     def open_typical(self) -> None:
         """Where the geometry rests on one of several values, such as a default, the others are verified too."""
@@ -198,7 +219,7 @@ class LaunchInputs:
             return self._open(variable, 0 if is_off else seen or 1)
         if variable.type in ("float", "double") and seen:
             return self._choose(variable, seen)
-        if not is_integer or self._is_computed(variable):
+        if not is_integer or (self._is_computed(variable) and not self._is_open):
             raise UnplannedError(
                 f"The launch at {self._launch.place} depends on `{variable.name}`, whose value its file does not show.",
                 guessed_launch(self.dimensions),

@@ -77,7 +77,7 @@ async def learn_baseline(shape_search: ShapeSearch, kernel: Kernel, compiler: Co
 async def _learn_baseline(shape_search: ShapeSearch, kernel: Kernel, compiler: Compiler) -> BaselineCache:
     plan, targets = shape_search.build.plan, (shape_search.space.awkward(), shape_search.space.round())
     if plan.shapes and (plan.origin == "capture" or plan.setup):
-        awkward, even = [await shape_search.approach(shape, shape_search.small_budget) for shape in targets]
+        awkward, even = [await _within_capture(shape_search, shape) for shape in targets]
         # Its inputs may exist at no other shape.
         own = bind(shape_search.build, plan.shapes[0].shape)
         awkward, even = awkward or even or own, even or awkward or own
@@ -103,6 +103,19 @@ async def _learn_baseline(shape_search: ShapeSearch, kernel: Kernel, compiler: C
     refuse_degenerate(baseline)
     baseline.vast = vast_launches(shape_search.space, thorough=False)
     return baseline
+
+
+async def _within_capture(shape_search: ShapeSearch, target: Shape) -> Launch | None:
+    """Captured buffers are known to hold up to the captured shape, and may not suit every smaller one."""
+    most = shape_search.build.plan.sized_at
+    capped = {name: min(value, most.get(name, value)) for name, value in target.items()}
+    launch = await shape_search.approach(capped, shape_search.small_budget)
+    try:
+        if launch and most:
+            await shape_search.working_case(launch, timed=False)
+    except InputError:
+        return None
+    return launch
 
 
 async def _writing(shape_search: ShapeSearch, target: Shape) -> Launch | None:

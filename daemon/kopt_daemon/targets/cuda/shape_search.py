@@ -70,8 +70,9 @@ class ShapeSearch:
         self.launch_range = LaunchRange(build, self.space, runner.info.facts)
         self.original = Original(build.runnable)
         self.on_gpu = on_gpu = runner.info.facts.is_gpu
-        self.small_budget = LaunchBudget(0.02, 64 << 20) if on_gpu else LaunchBudget(0.03, 8 << 20)
-        self.long_budget = LaunchBudget(0.15, 256 << 20) if on_gpu else LaunchBudget(1.5, 64 << 20)
+        least = bind(build, build.plan.sized_at).size if build.plan.sized_at else 0
+        small, long = ((0.02, 64), (0.15, 256)) if on_gpu else ((0.03, 8), (1.5, 64))
+        self.small_budget, self.long_budget = (LaunchBudget(time, least + (mib << 20)) for time, mib in (small, long))
         self._seconds: dict[str, float | None] = {}
         self._fault: tuple[Launch, KernelFaultError] | None = None
 

@@ -10,7 +10,7 @@ from kopt_daemon.core.shape import Shape, format_shape
 from kopt_daemon.core.wording import counted
 from kopt_daemon.devices.buffer_contents import Contents
 from kopt_daemon.gate.rejection import Cause, RejectedError
-from kopt_daemon.gate.sampling import Estimate, aggregate
+from kopt_daemon.gate.sampling import Combination, Estimate, aggregate
 from kopt_daemon.gate.trial import Speedups, describe_not_run, run_trial
 from kopt_daemon.targets.cuda.baseline_cache import BaselineCache
 from kopt_daemon.targets.cuda.cases.generators import When
@@ -82,6 +82,7 @@ class CudaTrial:
                 await verifier.check_generated(When.WITHIN_LAUNCH_LIMITS)
                 await verifier.check_overflow()
                 await verifier.check_races()
+                verifier.check_growth()
                 if verifier is not self._first:
                     await self._check_own_shapes(verifier)
         except RejectedError as rejection:
@@ -104,7 +105,11 @@ class CudaTrial:
                 shapes.append(await self._timer.screen(verifier, await self._require(case)))
             else:
                 shapes.append(await self._timer.compare(verifier, await self._require(reseeded(case)), self.epsilon))
-        ratios, aggregator = [Estimate(each.speedup, *each.interval) for each in shapes], self._options.aggregator
+        ratios, plan = [Estimate(each.speedup, *each.interval) for each in shapes], verifier.baseline.build.plan
+        # A capture's weights are shares of the program's time.
+        is_captured = plan.origin == "capture" and len(shapes) > 1 and self._options.shapes == plan.shapes
+        aggregator: Combination = self._options.aggregator
+        aggregator = "total time" if is_captured and aggregator == "mean" else aggregator
         overall = aggregate(ratios, [timed.weight for timed in self._options.shapes], aggregator)
         return Speedups(shapes, overall, aggregator, "the original's speed")
 

@@ -20,6 +20,7 @@ from kopt_daemon.ptx.block_races import block_race, overwrite_race
 from kopt_daemon.ptx.traits import adds_directed_rounding, rounds_early
 from kopt_daemon.source.slices.slicing import code_fingerprint
 from kopt_daemon.targets.cuda.baseline_cache import BaselineCache
+from kopt_daemon.targets.cuda.cases.beyond_capture import untried_size
 from kopt_daemon.targets.cuda.cases.generators import When, generators
 from kopt_daemon.targets.cuda.cases.in_place import hazard
 from kopt_daemon.targets.cuda.overflow import (
@@ -122,6 +123,14 @@ class Verifier:
                 Cause.UNCHECKED,
                 f"No difference was seen, but no case stands in for {lacking[0].name}: {why}. Write that launch so "
                 "that kopt can evaluate it, run `kopt capture`, or describe all launches with `// kopt: launch`.",
+            )
+
+    def check_growth(self) -> None:
+        if name := untried_size(self.baseline.build, self.candidate, self.passed):
+            raise RejectedError(
+                Cause.UNCHECKED,
+                f"It changes the launch, which could not be tried with a larger `{name}` than the captured one: the "
+                "original faults there on the captured contents. Keep the launch, or give a `setup` function.",
             )
 
     async def check_generated(self, when: When, timed: Launch | None = None) -> None:

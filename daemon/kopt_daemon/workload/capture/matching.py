@@ -1,4 +1,4 @@
-"""Matches a captured launch to the source: its kernel, its arguments' types, its launch site and its shape."""
+"""Matches a captured launch to its kernel in the source, and decodes its arguments."""
 
 import math
 import re
@@ -6,29 +6,26 @@ import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice, product
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from kopt_daemon.core.build import Binary
 from kopt_daemon.core.element import Element
 from kopt_daemon.core.errors import InputError
-from kopt_daemon.core.expression import evaluate, names_in
 from kopt_daemon.core.plan import Scalar, Slot, StructSlots
-from kopt_daemon.core.shape import Shape
 from kopt_daemon.core.source import Source
 from kopt_daemon.devices.values import decode
-from kopt_daemon.source.annotations.parser import Annotations, read_annotations
+from kopt_daemon.source.annotations.parser import read_annotations
 from kopt_daemon.source.declarations.declarators import DeclarationKind
 from kopt_daemon.source.declarations.kernels import counterpart
 from kopt_daemon.source.declarations.signature import Field, Signature
 from kopt_daemon.source.declarations.symbols import declarations_of
 from kopt_daemon.source.launches.launcher import constant_entry
-from kopt_daemon.source.launches.routes import RedundantError, Route, UnplannedError, find_routes
+from kopt_daemon.source.launches.routes import RedundantError, UnplannedError, find_routes
 from kopt_daemon.source.launches.sites import every_launch_site
 from kopt_daemon.source.text.files import read_source
-from kopt_daemon.source.text.tokens import identifiers, tokens
-from kopt_daemon.workload.binding import run_launcher
+from kopt_daemon.source.text.tokens import identifiers
 from kopt_daemon.workload.capture.demangle import DemangledName, demangle
 from kopt_daemon.workload.capture.store import (
     CapturedBuffer,
@@ -38,7 +35,7 @@ from kopt_daemon.workload.capture.store import (
     Stored,
     captures_for,
 )
-from kopt_daemon.workload.planning import Compiled, KernelCompiler, KernelError, LauncherError, Planner, stored_types
+from kopt_daemon.workload.planning import KernelCompiler, KernelError, LauncherError, stored_types
 
 POINTER_BYTES = 8
 _STAND_INS = {"c10::Half": "__half", "c10::BFloat16": "__nv_bfloat16"}
@@ -49,6 +46,7 @@ _STAND_INS = {"c10::Half": "__half", "c10::BFloat16": "__nv_bfloat16"}
 class KernelMatch:
     stored: Stored
     launch: CapturedLaunch
+    others: tuple[CapturedLaunch, ...]
     variables: dict[str, CapturedVariable]
     """Those that the kernel uses, by their names in C++."""
     names: tuple[str, ...]
@@ -106,7 +104,7 @@ def _matches_in(stored: Stored, target: KernelCompiler) -> Iterator[KernelMatch]
             continue
         instance = kernel.qualified_name + declaration.instance.removeprefix(name)
         try:
-            match = _compiled(stored, launch, instance, target)
+            match = compiled_match(stored, captured.recorded, instance, target)
         except (KernelError, LauncherError):
             continue  # Another kernel's instance, or the kernel does not compile, which inference will report.
         sizes = [POINTER_BYTES if each.sort == "pointer" else each.size for each in match.signature.parameters]
@@ -120,12 +118,17 @@ def _parameters(declaration: DemangledName) -> str:
     return text.replace(" ", "")
 
 
-def _compiled(stored: Stored, launch: CapturedLaunch, instance: str, target: KernelCompiler) -> KernelMatch:
+def compiled_match(
+    stored: Stored, launches: Sequence[CapturedLaunch], instance: str, target: KernelCompiler
+) -> KernelMatch:
+    """For the first of an instance's launches."""
+    launch, *others = launches
     variables = dict(_used_variables(launch, instance, target))
     names, entry = (instance, *variables), constant_entry(launch.geometry)
     signature = target.signature(names)
     binary = target.compile(names, signature.probe(), entry)
-    return KernelMatch(stored, launch, variables, names, signature.resolved(stored_types(binary.ptx)), entry, binary)
+    signature = signature.resolved(stored_types(binary.ptx))
+    return KernelMatch(stored, launch, tuple(others), variables, names, signature, entry, binary)
 
 
 def _used_variables(
@@ -154,8 +157,8 @@ class Pointed(NamedTuple):
 
 
 class DecodedArguments:
-    def __init__(self, match: KernelMatch) -> None:
-        self._memory = {buffer.address: buffer for buffer in match.launch.buffers}
+    def __init__(self, signature: Signature, launch: CapturedLaunch) -> None:
+        self.geometry, self._memory = launch.geometry, {buffer.address: buffer for buffer in launch.buffers}
         self._names: dict[int, str] = {}
         self.buffers: dict[str, Pointed] = {}
         self.scalars: list[Scalar] = []
@@ -163,8 +166,12 @@ class DecodedArguments:
         self.numbers: dict[str, float] = {}
         self.pointers: dict[str, str | None] = {}
         """The buffer that each parameter or field points to."""
-        pairs = zip(match.signature.parameters, match.launch.arguments, strict=True)
+        pairs = zip(signature.parameters, launch.arguments, strict=True)
         self.slots = tuple(self._argument(field, argument.data) for field, argument in pairs)
+
+    @property
+    def integers(self) -> dict[str, int]:
+        return {name: value for name, value in self.numbers.items() if isinstance(value, int)}
 
     def _argument(self, field: Field, data: bytes) -> Slot | StructSlots:
         if field.sort == "pointer":
@@ -192,7 +199,7 @@ class DecodedArguments:
         return Slot(name=name, element=None, value=self.pointers[name], offset=offset)
 
     def _members(self, struct: Field, data: bytes) -> Iterator[Slot]:
-        """Device addresses and floats get slots of their own. All else is copied, so any layout will do."""
+        """Device addresses and numbers get slots of their own. All else is copied, so any layout will do."""
         for each in struct.fields:
             if each.sort == "pointer":
                 self.pointers[each.name] = None
@@ -209,6 +216,9 @@ class DecodedArguments:
             elif field and field.element in _FREE and math.isfinite(self.numbers.get(field.name, math.nan)):
                 yield self._scalar(field, field.element, self.numbers[field.name])
                 size = field.size
+            elif field and field.size >= _WORD and field.name in self.integers:
+                yield Slot(name=field.name, element=field.element, value=str(self.numbers[field.name]), offset=offset)
+                size = field.size
             else:
                 size = _WORD if offset + _WORD <= len(data) else 1
                 yield _raw(name, data[offset : offset + size], offset)
@@ -218,100 +228,3 @@ class DecodedArguments:
 def _raw(name: str, data: bytes, offset: int) -> Slot:
     value = int.from_bytes(data, "little")
     return Slot(name=name, element=Element(f"u{8 * len(data)}"), value=str(value), offset=offset)
-
-
-_MAX_COMPILES = 4
-_MAX_GUESSES = 400
-
-
-@dataclass(frozen=True)
-class LaunchMatch:
-    planner: Planner
-    compiled: Compiled
-    shape: Shape
-    routes: frozenset[int]
-    """All that would be verified alike."""
-
-
-class LaunchMatcher:
-    def __init__(self, target: KernelCompiler, match: KernelMatch, arguments: DecodedArguments) -> None:
-        self._target, self._match = target, match
-        self._integers = {name: value for name, value in arguments.numbers.items() if isinstance(value, int)}
-        self.own_routes: set[int] = set()
-        """Those that are known to launch the captured instance."""
-
-    def follow(self, routes: Sequence[Route], annotations: Annotations) -> LaunchMatch | None:
-        """After an edit, a site counts if it passes the captured integers, whatever its geometry has become."""
-        edited = None
-        for planner, indices in self._planners(routes, annotations)[:_MAX_COMPILES]:
-            try:
-                compiled = planner.compile(indices[0])
-            except (UnplannedError, KernelError):
-                continue
-            if compiled.binary.entry != self._match.binary.entry:
-                continue
-            self.own_routes.update(indices)
-            for shape in islice(self._shapes(planner), _MAX_GUESSES):
-                has_arguments, has_geometry = self._agrees(planner, compiled, shape)
-                if has_arguments and has_geometry:
-                    return LaunchMatch(planner, compiled, shape, frozenset(indices))
-                if has_arguments and shape == self._passed(planner) | self._shown(planner, shape):
-                    edited = edited or LaunchMatch(planner, compiled, shape, frozenset(indices))
-        return edited if edited and self._match.predates(self._target) else None
-
-    def _planners(self, routes: Sequence[Route], annotations: Annotations) -> list[tuple[Planner, list[int]]]:
-        """Those that spell the instance most like the capture come first."""
-        found: dict[str, tuple[Planner, list[int]]] = {}
-        for index, route in enumerate(routes):
-            try:
-                planner = Planner(self._target, route, annotations, self._match.launch.geometry.block[0])
-            except (UnplannedError, KernelError):
-                continue
-            first, indices = found.setdefault(planner.identity, (planner, []))
-            first.stand_for(planner, index)
-            indices.append(index)
-        wanted = _words(self._match.names[0])
-        return sorted(found.values(), key=lambda each: len(_words(each[0].instance) ^ wanted))
-
-    def _passed(self, planner: Planner) -> Shape:
-        """The dimensions that the kernel takes as they are."""
-        values, dimensions = planner.draft.values, planner.draft.inputs.dimensions
-        return {str(values[name]): value for name, value in self._integers.items() if values.get(name) in dimensions}
-
-    def _shown(self, planner: Planner, shape: Shape) -> Shape:
-        """The other dimensions, as far as the source gives them."""
-        others = shape.keys() - self._passed(planner)
-        return {name: value for name, value in planner.draft.inputs.seen.items() if name in others}
-
-    def _shapes(self, planner: Planner) -> Iterator[Shape]:
-        """A dimension that is not passed is guessed from the numbers that the launch shows."""
-        inputs, passed, geometry = planner.draft.inputs, self._passed(planner), self._match.launch.geometry
-        spans = [blocks * threads for blocks, threads in zip(geometry.grid, geometry.block, strict=True)]
-        totals = {*geometry.grid, *spans, math.prod(geometry.grid), *self._integers.values()}
-        parts = {total // part for total in totals for part in passed.values() if part > 0 and total % part == 0}
-        multiples = [total * items for total in (spans[0], *self._integers.values()) for items in (2, 4, 8, 16)]
-        guesses = [*sorted(totals | parts, reverse=True), *multiples]
-        unknown = [name for name in inputs.dimensions if name not in passed]
-        options = [[each for each in (inputs.seen.get(name, 0), *guesses) if each > 0] for name in unknown]
-        for values in product(*options):
-            shape = passed | dict(zip(unknown, values, strict=True))
-            yield {name: shape[name] for name in inputs.dimensions}
-
-    def _agrees(self, planner: Planner, compiled: Compiled, shape: Shape) -> tuple[bool, bool]:
-        """Whether the site gives the captured integers at this shape, and whether it gives the captured geometry."""
-        draft = planner.draft
-        try:
-            geometry, values = run_launcher(compiled.launcher, shape)
-        except InputError:
-            return False, False
-        # A plain number is kopt's own guess, and a scalar is the caller's choice.
-        computed = {name: text for name in self._integers if (text := draft.values.get(name)) and names_in(text)}
-        has_arguments = all(
-            text in draft.scalars or (evaluate(text, values) - self._integers[name]) % 2**64 == 0
-            for name, text in computed.items()
-        )
-        return has_arguments, geometry == self._match.launch.geometry
-
-
-def _words(instance: str) -> set[tuple[int, str]]:
-    return {(index, word.rstrip("ul") if word[0].isdigit() else word) for index, word in enumerate(tokens(instance))}

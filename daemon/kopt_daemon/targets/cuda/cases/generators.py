@@ -10,6 +10,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from kopt_daemon.targets.cuda.cases import (
+    beyond_capture,
     count_overflow,
     division,
     exact_values,
@@ -72,6 +73,7 @@ GENERATORS = (
     CaseGenerator(When.PER_ORIGINAL, shapes.block_sizes),
     CaseGenerator(When.PER_ORIGINAL, shapes.alignments),
     CaseGenerator(When.PER_ORIGINAL, shapes.long_sizes),
+    CaseGenerator(When.PER_ORIGINAL, beyond_capture.larger_sizes),
     CaseGenerator(When.PER_ORIGINAL, shapes.negative_strides),
     CaseGenerator(When.PER_CANDIDATE, steering.thresholds),
     CaseGenerator(When.PER_CANDIDATE, division.multiples),

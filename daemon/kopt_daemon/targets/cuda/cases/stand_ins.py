@@ -151,6 +151,7 @@ def _open_values(build: Build, launch: Launch, other: OtherLaunch) -> Iterator[t
         if slot.name in other.open_arguments and isinstance(usual, Value):
             name = slot.name.rpartition(".")[2]
             values = {usual.value + 1, *special_values.compared_values(code, name)}
+            values |= {usual.value - 1, usual.value // 2 + 1} if usual.value > WARP else set()
             values |= {0} if usual.value == 1 and not special_values.divides_by(code, name) else set()
             yield from ((slot.name, value) for value in sorted(values - {usual.value}))
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from kopt_daemon.core.element import Element
 from kopt_daemon.core.launch import WORKSPACE_ALIGNMENT, Allocation, KernelStep, LaunchConfig, Pointer, Steps
 from kopt_daemon.devices.backend import Backend, KernelFaultError, LoadedModule, Region
-from kopt_daemon.devices.buffer_contents import Contents, Overlay, Piece, Required, is_given
+from kopt_daemon.devices.buffer_contents import Contents, Overlay, Piece, Required, is_given, piece_of
 from kopt_daemon.devices.support_kernels import CONTENTS_CODES, ELEMENT_CODES, PATTERN_CODES, REQUIRED_CODES
 from kopt_daemon.devices.values import pack_argument
 from kopt_daemon.gate.tolerance import FORMATS, JUMP, Allowance, Format, Spread
@@ -20,7 +20,7 @@ from kopt_daemon.targets.cuda.runner.messages import Case
 
 def _pieces(case: Case) -> dict[str, Piece]:
     buffers = case.launch.buffers
-    return {each.name: (each.given.path, each.size) for each in buffers if each.given and is_given(each, case.timed)}
+    return {each.name: piece_of(each) for each in buffers if is_given(each, case.timed)}
 
 
 class GivenContents:

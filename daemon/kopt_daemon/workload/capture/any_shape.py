@@ -1,0 +1,140 @@
+"""Plans that time a captured launch and verify other shapes too, through the launch's own site."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import numpy as np
+
+from kopt_daemon.core.errors import InputError
+from kopt_daemon.core.expression import names_in, substitute
+from kopt_daemon.core.launch import Allocation
+from kopt_daemon.core.plan import Buffer, Launcher, LaunchPlan, Slot
+from kopt_daemon.core.shape import Shape, WeightedShape, format_shape
+from kopt_daemon.devices.buffer_contents import read_piece
+from kopt_daemon.devices.values import array_type
+from kopt_daemon.source.launches.routes import UnplannedError
+from kopt_daemon.workload.binding import bind_plan
+from kopt_daemon.workload.capture.matching import (
+    DecodedArguments,
+)
+from kopt_daemon.workload.capture.one_shape import OneShape
+from kopt_daemon.workload.capture.sites import LaunchMatch
+from kopt_daemon.workload.dimensions import stride_bounds
+from kopt_daemon.workload.planning import (
+    Compiled,
+    Planner,
+)
+
+_LARGEST_SIZE = 2**40
+
+
+def with_inferred_extents(site: LaunchMatch, single: OneShape, fixed_geometry: str | None) -> LaunchPlan:
+    """The inferred plan of the launch's own site, with the captured shape, scalars and integers put into it.
+
+    Raises `InputError` where the two do not fit together.
+    """
+    arguments = single.arguments
+    site.planner.draft.inputs.seen.update(site.shape)
+    plan = site.planner.plan(site.compiled, fixed_geometry)
+    if not plan.dimensions:
+        raise UnplannedError("its launch has no size that kopt can vary.")
+    if name := next((each.name for each in plan.buffers if each.values and each.values.offsets), None):
+        raise UnplannedError(f"the captured offsets in `{name}` hold only at that shape.")
+    if name := next((each.name for each in plan.buffers if each.integer_lanes), None):
+        raise UnplannedError(f"the captured integers in `{name}` hold only at that shape.")
+    _check_same_memory(plan, single.plan, arguments)
+    known = arguments.numbers
+    scalars = [each.model_copy(update={"default": known.get(each.name, each.default)}) for each in plan.scalars]
+    plan = plan.model_copy(update={"scalars": tuple(scalars)}).with_slots(partial(_captured_value, arguments))
+    shape = _with_limits(plan, site.shape, single)
+    allocations = bind_plan(plan, shape).buffers
+    buffers = tuple(_with_contents(*each, shape, single) for each in zip(plan.buffers, allocations, strict=True))
+    notes = tuple(note for note in plan.caveats if note.kind != "guessed argument")
+    timed = WeightedShape(shape=shape, may_shrink=True)
+    update = {"origin": "capture", "buffers": buffers, "shapes": (timed,), "seen": shape}
+    return plan.model_copy(update={**update, "caveats": (*single.plan.caveats, *notes)})
+
+
+def _check_same_memory(plan: LaunchPlan, single: LaunchPlan, arguments: DecodedArguments) -> None:
+    if {slot.name: slot.value for slot in plan.slots if slot.element is None} != arguments.pointers:
+        raise UnplannedError("the program passes a null or repeated pointer that its source does not show.")
+    inferred = {buffer.symbol for buffer in plan.buffers}
+    if name := next((each.name for each in single.buffers if each.symbol and each.symbol not in inferred), None):
+        raise UnplannedError(f"only the capture shows what `{name}` holds.")
+
+
+def _captured_value(arguments: DecodedArguments, slot: Slot) -> Slot:
+    """Where inference had to guess a number, the capture knows it."""
+    is_guess = slot.element and slot.value and not names_in(slot.value)
+    return slot.model_copy(update={"value": str(arguments.numbers[slot.name])}) if is_guess else slot
+
+
+def _largest(allocation: Allocation, single: OneShape) -> int | None:
+    if allocation.element.is_float or not (given := single.given(allocation.name)):
+        return None
+    size = min(allocation.size, single.saved[allocation.name].saved)
+    return int(np.frombuffer(read_piece((given.path, size, 1, 0)), array_type(allocation.element)).max())
+
+
+def _with_limits(plan: LaunchPlan, known: Shape, single: OneShape) -> Shape:
+    """A table that only indices give a size to reaches as far as the captured ones do."""
+    shape = {name: known.get(name, 1) for name in plan.dimensions}
+    for buffer, allocation in zip(plan.buffers, bind_plan(plan, shape).buffers, strict=True):
+        if buffer.values and (limit := buffer.values.high) in shape.keys() - known:
+            shape[limit] = max(shape[limit], (_largest(allocation, single) or 0) + 1)
+    return shape
+
+
+def _with_contents(buffer: Buffer, allocation: Allocation, shape: Shape, single: OneShape) -> Buffer:
+    given = single.given(buffer.name)
+    if given is None or (buffer.element.is_float and not buffer.symbol):
+        return buffer
+    is_outside = allocation.values and (_largest(allocation, single) or 0) >= allocation.values[1]
+    if single.saved[buffer.name].saved < allocation.size or is_outside:
+        raise InputError(f"the captured `{buffer.name}` does not fit what kopt infers at {format_shape(shape)}.")
+    return buffer.model_copy(update={"given": given.model_copy(update={"shape": shape})})
+
+
+def with_captured_extents(planner: Planner, compiled: Compiled, single: OneShape, shape: Shape) -> LaunchPlan:
+    """A site's geometry and integers on the captured buffers, for a kernel whose extents only a run shows.
+
+    `shape` is the captured one. A dimension that is no positive size there keeps its value.
+    """
+    draft, plan = planner.draft, single.plan
+    if name := next((each for each in draft.inputs.dimensions if each not in shape), None):
+        raise UnplannedError(f"the capture does not show `{name}`.")
+    sizes = {name: shape[name] for name in draft.inputs.dimensions if 0 < shape[name] < _LARGEST_SIZE}
+    held = {name: str(shape[name]) for name in draft.inputs.dimensions if name not in sizes}
+
+    def passed(slot: Slot) -> Slot:
+        value = draft.values.get(slot.name)
+        if slot.name not in single.arguments.integers or not value or value in draft.scalars or not names_in(value):
+            return slot
+        return slot.model_copy(update={"value": substitute(value, held)})
+
+    def extended(buffer: Buffer) -> Buffer:
+        if buffer.given is None:
+            return buffer
+        known = None if buffer.symbol else int(buffer.extent) * buffer.element.size
+        return buffer.model_copy(update={"given": buffer.given.model_copy(update={"shape": None, "known": known})})
+
+    conditions = [each.model_copy(update={"holds": substitute(each.holds, held)}) for each in draft.conditions]
+    assumptions = (substitute(each, held) for each in (*draft.assumptions, *stride_bounds(sizes)))
+    update = {
+        "dimensions": tuple(sizes),
+        "sized_at": sizes,
+        "seen": sizes,
+        "shapes": (WeightedShape(shape=sizes, may_shrink=True),),
+        "launcher": with_inputs(compiled.launcher, held),
+        "assumptions": tuple(dict.fromkeys(assumptions)),
+        "conditions": tuple(conditions),
+        "turn": planner.iteration,
+    }
+    return plan.with_slots(passed).with_buffers(map(extended, plan.buffers)).model_copy(update=update)
+
+
+def with_inputs(launcher: Launcher, held: Mapping[str, str]) -> Launcher:
+    """With values in place of some dimensions."""
+    inputs = tuple((key, substitute(value, held)) for key, value in launcher.inputs)
+    twins = tuple(with_inputs(twin, held) for twin in launcher.twins)
+    return launcher.model_copy(update={"inputs": inputs, "twins": twins})
