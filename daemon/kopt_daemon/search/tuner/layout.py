@@ -22,6 +22,8 @@ class GridAxis:
     """Items that one block covers, before `repeats`."""
     blocks: int = 1
     """The grid's size where it covers no extent."""
+    varies: bool = False
+    """Whether `blocks` holds at one shape only. A block may then be split, but not merged with its neighbours."""
     follows: int | None = None
     """The axis of the block whose size the tile is proportional to."""
     threads_name: str | None = None
@@ -68,6 +70,7 @@ class GridLayout:
                 tile, rest = divmod(tile * block[axis.follows], self.block[axis.follows])
             elif axis.follows is not None:
                 blocks, rest = divmod(blocks * self.block[axis.follows], block[axis.follows])
+                rest = rest or (axis.varies and self.block[axis.follows] % block[axis.follows])
             if rest or (axis.threads_name and threads != axis.threads):
                 return None
             alike = {size for other, size in zip(self.axes, block, strict=True) if other.private == axis.private}
@@ -79,7 +82,8 @@ class GridLayout:
 
 
 def learn_layout(geometry_at: Callable[[Shape], LaunchConfig], shape: Shape, kernel_text: str) -> GridLayout | None:
-    """None where the block varies with the shape, or the grid is not a rounded-up quotient of dimensions."""
+    """None where the block varies with the shape. An axis that is no rounded-up quotient of dimensions gets no extent,
+    and is left to the launch's own expression."""
     base = _probe(geometry_at, [shape])
     varied = {
         name: _probe(geometry_at, [{**shape, name: other} for other in (4099, 6144, value // 2 + 1, value * 2)])
@@ -93,9 +97,9 @@ def learn_layout(geometry_at: Callable[[Shape], LaunchConfig], shape: Shape, ker
     for index in range(len(AXES)):
         extent = tuple(name for name in shape if any(g.grid[index] != first.grid[index] for _, g in varied[name]))
         tile = _tile(index, extent, probes) if extent else 1
-        if tile is None:
-            return None
-        axis = GridAxis(first.block[index], extent, tile, blocks=1 if extent else first.grid[index], origin=index)
+        extent = extent if tile else ()
+        blocks = 1 if extent else first.grid[index]
+        axis = GridAxis(first.block[index], extent, tile or 1, blocks, varies=tile is None, origin=index)
         axes.append(read_indexing(axis, first.block, kernel_text))
     return GridLayout(tuple(axes))
 

@@ -98,7 +98,7 @@ def _with_contents(buffer: Buffer, allocation: Allocation, shape: Shape, single:
 def with_captured_extents(planner: Planner, compiled: Compiled, single: OneShape, shape: Shape) -> LaunchPlan:
     """A site's geometry and integers on the captured buffers, for a kernel whose extents only a run shows.
 
-    `shape` is the captured one. A dimension that is no positive size there keeps its value.
+    `shape` is the captured one. A dimension that is no positive size there keeps its value. Raises `InputError`.
     """
     draft, plan = planner.draft, single.plan
     if name := next((each for each in draft.inputs.dimensions if each not in shape), None):
@@ -115,7 +115,7 @@ def with_captured_extents(planner: Planner, compiled: Compiled, single: OneShape
     def extended(buffer: Buffer) -> Buffer:
         if buffer.given is None:
             return buffer
-        known = None if buffer.symbol else int(buffer.extent) * buffer.element.size
+        known = None if buffer.symbol else buffer.given.known or int(buffer.extent) * buffer.element.size
         return buffer.model_copy(update={"given": buffer.given.model_copy(update={"shape": None, "known": known})})
 
     conditions = [each.model_copy(update={"holds": substitute(each.holds, held)}) for each in draft.conditions]
@@ -130,7 +130,9 @@ def with_captured_extents(planner: Planner, compiled: Compiled, single: OneShape
         "conditions": tuple(conditions),
         "turn": planner.iteration,
     }
-    return plan.with_slots(passed).with_buffers(map(extended, plan.buffers)).model_copy(update=update)
+    plan = plan.with_slots(passed).with_buffers(map(extended, plan.buffers)).model_copy(update=update)
+    bind_plan(plan, sizes)
+    return plan
 
 
 def with_inputs(launcher: Launcher, held: Mapping[str, str]) -> Launcher:

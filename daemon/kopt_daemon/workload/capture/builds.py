@@ -46,18 +46,27 @@ class Captured:
     """Those that the builds stand for, which need no inference."""
     _followed: dict[str, tuple[OneShape, Shape]] = field(default_factory=dict)
     """By the instance's symbol."""
+    _uninferred: set[str] = field(default_factory=set)
+    """The symbols for which inference has failed, which can take long."""
 
     def plan(self, planner: Planner, compiled: Compiled) -> LaunchPlan:
-        """For another route: inferred or, where that fails, on the buffers that were captured for its instance."""
+        """For another route: inferred or, where that fails or has failed, on its instance's captured buffers."""
+        entry = compiled.binary.entry
+        if entry in self._uninferred and (plan := self._on_captured_buffers(planner, compiled)):
+            return plan
         try:
             return planner.plan(compiled, self.fixed_geometry)
         except UnplannedError:
-            if followed := self._followed.get(compiled.binary.entry):
-                with suppress(InputError):
-                    plan = with_captured_extents(planner, compiled, *followed)
-                    bind_plan(plan, plan.sized_at)
-                    return plan
+            if plan := self._on_captured_buffers(planner, compiled):
+                self._uninferred.add(entry)
+                return plan
             raise
+
+    def _on_captured_buffers(self, planner: Planner, compiled: Compiled) -> LaunchPlan | None:
+        with suppress(InputError):
+            if followed := self._followed.get(compiled.binary.entry):
+                return with_captured_extents(planner, compiled, *followed)
+        return None
 
     def why_fixed(self, builds: Sequence[Build]) -> str | None:
         """`builds` are all of the kernel's. A launch that follows sizes may change only if some build varies them."""
@@ -98,6 +107,7 @@ class Captured:
             with suppress(InputError):
                 plan = _with_other_shapes(with_inferred_extents(site, single, self.fixed_geometry), match, site)
                 return site.planner.build(site.compiled, _noted(plan, source))
+            self._uninferred.add(match.binary.entry)
         names, launcher = (site.planner.instance, *match.variables), site.compiled.launcher
         binary = target.compile(names, target.signature(names).probe(), launcher.code)
         launcher = launcher.model_copy(update={"ptx": binary.ptx})
@@ -106,7 +116,6 @@ class Captured:
         with suppress(InputError):
             if not site.is_open:
                 varied = with_captured_extents(site.planner, Compiled(binary, launcher), single, site.shape)
-                bind_plan(varied, varied.sized_at)
                 plan = _with_other_shapes(varied, match, site)
         return target.build(names, launcher.code, binary, _noted(plan, source))
 

@@ -91,8 +91,14 @@ class OneShape:
         size = touched if is_traced and 2 * touched < memory.reach else self._room(name, touched)
         given = None
         if self._needs_contents(buffer, use):
-            if (path := self._match.path_of(memory)) and memory.saved >= max(min(touched, size), 1):
+            is_steering = not buffer.element.is_float and (use is None or use.indexes or use.bounds_loop)
+            path, is_whole = self._match.path_of(memory), memory.saved >= memory.reach
+            if path and memory.saved >= max(min(touched, size), 1) and (is_traced or is_whole or not is_steering):
                 size, given = min(size, memory.saved), Given(path=path)
+            elif path and is_steering:
+                given = Given(path=path, known=memory.saved // buffer.element.size * buffer.element.size)
+                text = f"The capture has only the start of `{name}`, so kopt repeats its last value. See --max-buffer."
+                self._notes += [PlanNote(text=text)] * (size > memory.saved)
             else:
                 self._without_contents(buffer, use)
         return buffer.model_copy(update={"extent": str(max(-(-size // buffer.element.size), 1)), "given": given})

@@ -176,7 +176,9 @@ class Prober:
             return None
         highs: dict[str, int] = {}
         others = [*footprints_at_other_thresholds(self.binary, launch), *self._spread_out(launch, footprint)]
-        for each in (footprint, *others, *self._at_last_positions(launch, footprint)):
+        others += self._at_last_positions(launch, footprint)
+        self._work += sum(each.work for each in others)
+        for each in (footprint, *others):
             highs |= {name: max(use.high, highs.get(name, 0)) for name, use in each.buffers.items()}
         highs |= dict.fromkeys(self.ignored, 0)
         return {buffer.name: -(-highs.get(buffer.name, 0) // buffer.element.size) for buffer in launch.buffers}
