@@ -10,6 +10,7 @@ from lsprotocol import types
 from kopt_daemon.core.errors import KoptError, Remedy, SettingError
 from kopt_daemon.core.run import Problem
 from kopt_lsp import commands
+from kopt_lsp.program_state import PROGRAM
 from kopt_lsp.requests import options_by_setting
 from kopt_lsp.server import Button, KoptServer
 from kopt_lsp.view import KernelView
@@ -63,7 +64,7 @@ def describe(problem: Problem, keeps_keys: bool = True, width: int | None = None
 
 
 def report(server: KoptServer, view: KernelView, problem: Problem, more: Sequence[Button] = ()) -> None:
-    message = f"{view.site.kernel.name}: {describe(problem, server.options.reviews_offers, CAUSE_WIDTH)}"
+    message = f"{view.site.kernel.name}: {describe(view.worded(problem), server.options.reviews_offers, CAUSE_WIDTH)}"
     buttons = {button.title: button for button in (*_buttons(server, view, problem), *more)}
     server.tell(message, types.MessageType.Warning, list(buttons.values()))
 
@@ -87,4 +88,10 @@ def _buttons(server: KoptServer, view: KernelView | None, problem: Problem) -> l
         return [setting_button(server, advice.button, advice.option)]
     if view and advice and advice.command:
         return [commands.button(server, advice.button, advice.command, view.site)]
-    return [commands.button(server, "Add Annotation", commands.ANNOTATE, view.site)] if view and view.guess else []
+    if not (view and view.guess):
+        return []
+    measure = partial(server.commands[commands.PROFILE], view.site.snapshot.uri, PROGRAM)
+    return [
+        commands.button(server, "Add Annotation", commands.ANNOTATE, view.site),
+        Button("Measure My Program", measure),
+    ]

@@ -12,6 +12,7 @@ from kopt_lsp.snapshot import KernelSite, Learned
 from kopt_lsp.state import Document, Ending, KernelState, Result, Search, Standing, Timed
 
 T = TypeVar("T")
+WAY_FORWARD = "Add annotation inserts kopt's guess for you to correct. Measure my program records the real launch."
 
 
 @dataclass(frozen=True)
@@ -61,15 +62,26 @@ class KernelView:
     def problem(self) -> Problem | None:
         """Why this kernel cannot be run."""
         reason = self.report and self.report.reason
-        return self._current(self.state.problem) or (Problem(message=reason, cause=reason) if reason else None)
+        found = self._current(self.state.problem) or (Problem(message=reason, cause=reason) if reason else None)
+        return found and self.worded(found)
+
+    @property
+    def question(self) -> Finding | None:
+        """What kopt would have to know to launch it."""
+        findings = self.report.findings if self.report and not self.report.launch else ()
+        return next((each for each in findings if each.code == "no-launch" and each.quick_fix), None)
+
+    def worded(self, problem: Problem) -> Problem:
+        """The open question ends with the editor's buttons, where the daemon names the terminal's commands."""
+        if self.report and problem.message == self.report.reason and (question := self.question):
+            return problem.model_copy(update={"cause": f"{question.message} {WAY_FORWARD}"})
+        return problem
 
     @property
     def guess(self) -> QuickFix | None:
         """The annotation that would give it a launch, as an edit of the text that was checked."""
-        report = self.state.report
-        if report is None or report.value.launch or not self.site.same_code(report.site):
-            return None
-        return next((each.quick_fix for each in report.value.findings if each.code == "no-launch"), None)
+        question, report = self.question, self.state.report
+        return question.quick_fix if question and report and self.site.same_code(report.site) else None
 
     def findings(self) -> list[Finding]:
         """On today's lines. Counters replace predictions; without counters, both stand."""

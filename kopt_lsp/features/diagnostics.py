@@ -57,10 +57,10 @@ def diagnostics(view: KernelView) -> list[types.Diagnostic]:
     found += _unverified_lines(view)
     if not (view.report or view.timed or view.stale or view.problem):
         return found
-    # A compile error already stands on its own line.
-    has_error = any(finding.severity == "error" for finding in findings)
-    message = "\n".join([headline(view), *([] if has_error else explanation(view))])
-    severity = Severity.Information if view.timed or (view.problem and not has_error) else Severity.Hint
+    # A compile error, or the question about a launch, already stands on its own line.
+    is_said = view.question is not None or any(finding.severity == "error" for finding in findings)
+    message = "\n".join([headline(view), *([] if is_said else explanation(view))])
+    severity = Severity.Information if view.timed or (view.problem and not is_said) else Severity.Hint
     return [types.Diagnostic(name, message, severity, "latency" if view.timed else "not-timed", source="kopt"), *found]
 
 

@@ -16,7 +16,7 @@ from kopt_lsp.markup import literal, plain_text, prose
 from kopt_lsp.server import KoptServer
 from kopt_lsp.state import Document
 from kopt_lsp.summary import explanation, headline
-from kopt_lsp.view import KernelView, views
+from kopt_lsp.view import WAY_FORWARD, KernelView, views
 
 SHOWN_SERIES = 3
 SHOWN_VERSIONS = 6
@@ -61,9 +61,8 @@ def finding_blocks(finding: Finding) -> list[str]:
     if not (finding.evidence or finding.fix):
         return []
     share = f" · {finding.share:.0%} of the time" if finding.share else ""
-    details = (
-        f"**{title}:** {prose(text)}" for title, text in (("Evidence", finding.evidence), ("Fix", finding.fix)) if text
-    )
+    fix = WAY_FORWARD if finding.code == "no-launch" and finding.quick_fix else finding.fix
+    details = (f"**{title}:** {prose(text)}" for title, text in (("Evidence", finding.evidence), ("Fix", fix)) if text)
     return [f"**{literal(finding.code)}** · {finding.basis}{share}", *details]
 
 

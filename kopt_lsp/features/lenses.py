@@ -43,7 +43,11 @@ def _lenses(view: KernelView, share: float | None) -> bytes:
             )
         elif view.guess and not state.job:
             measure = types.Command("Measure my program", commands.PROFILE, arguments=[site.snapshot.uri, PROGRAM])
-            made.append(types.CodeLens(place, measure))
+            # Beside the other way forward, where a narrow window still shows it.
+            after = next(
+                at for at, each in enumerate(made) if each.command and each.command.command == commands.ANNOTATE
+            )
+            made.insert(after + 1, types.CodeLens(place, measure))
         state.lenses = (basis, encode_items(made))
     return state.lenses[1]
 

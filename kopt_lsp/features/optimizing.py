@@ -78,7 +78,7 @@ class _RunningSearch:
             run = await self._server.daemon.call(request, partial(self._note, job), ask)
         except KoptError as error:
             self._ending = Ending.INTERRUPTED if error.remedy is Remedy.RETRY else Ending.FAILED
-            self._search.problems = [advice.problem_of(self._server, error)]
+            self._search.problems = [self._view.worded(advice.problem_of(self._server, error))]
         except Exception:
             self._ending = Ending.FAILED
             raise

@@ -73,9 +73,13 @@ async def test_a_compile_error_stands_once_on_its_line_and_spares_other_kernels(
 
 async def test_a_kernel_with_no_launch_gets_one_in_a_click(editor):
     buffer = editor.open("a.cu", TRANSPOSE[: TRANSPOSE.index("void launch")])
-    assert "kopt: launch" in (await buffer.diagnostic("not-timed", containing="no usable launch")).message
+    await buffer.diagnostic("not-timed", containing="no usable launch")
+    assert [each.code for each in buffer.diagnostics if "launch geometry?" in each.message] == ["no-launch"]
+    assert list(await buffer.lenses())[:3] == ["Optimize", "Add annotation", "Measure my program"]
     await buffer.act("transpose(", "Optimize this kernel")
-    await editor.message("kopt: launch")
+    hovers = [(await buffer.hover(word)).contents.value for word in ("transpose(", "__global__")]
+    for text in (await editor.message("launch geometry?"), *hovers):
+        assert "Measure my program records" in text and "kopt capture" not in text
     await editor.run(await buffer.lens("Add annotation"))
     await buffer.diagnostic("not-timed", containing="annotated launch")
 

@@ -43,6 +43,9 @@ test("status stays true and a result is kept, whatever the model and the window 
       await code.editor.locator(".squiggly-error").waitFor();
       await page.keyboard.press("Control+z");
       await code.editor.locator(".squiggly-error").waitFor({ state: "detached" });
+      await lens("spare", "Measure my program").click();
+      await page.locator(".quick-input-widget", { hasText: "Your program: run" }).waitFor();
+      await page.keyboard.press("Escape");
       await lens("spare", "Add annotation").click();
       await lens("spare", "annotated launch").waitFor();
     });
