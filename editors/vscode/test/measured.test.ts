@@ -2,7 +2,7 @@
 import { cpSync, existsSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
 import * as path from "node:path";
 import { test } from "node:test";
-import { ROOT, withWorkbench } from "./workbench";
+import { ROOT, until, withWorkbench } from "./workbench";
 
 const EXPORT = path.join(ROOT, "tests/recordings/transpose-export");
 const files = { "transpose.cu": readFileSync(path.join(ROOT, "examples/transpose.cu"), "utf8") };
@@ -23,7 +23,8 @@ test("latency, bottleneck, hot lines, history and why a result is faster, in bot
     code.kopt("import", exportFor(code.folder));
     await code.open("transpose.cu");
     await code.command("View: Toggle Primary Side Bar Visibility");
-    const before = await code.lens(/^[\d.]+ [µm]s · .*-bound · \d+% of limit/).innerText();
+    // A lens that is being replaced has no text.
+    const before = await until("the latency", () => code.lens(/^[\d.]+ [µm]s · .*-bound · \d+% of limit/).innerText());
     await code.line("% of time").waitFor();
     await code.hover("transpose", "× faster");
     await code.screenshot("measured-hover");
@@ -35,10 +36,23 @@ test("latency, bottleneck, hot lines, history and why a result is faster, in bot
     await code.panel.locator(".history .chart").waitFor();
     await code.panel.locator("#roofline").waitFor();
     await code.panel.locator("#why", { hasText: "measured by Nsight Compute" }).locator(".gone").first().waitFor();
-    await code.line("dim3 block").click();
+    await code.command("kopt: Show Assembly");
+    await code.page.locator(".tab", { hasText: "transpose SASS" }).click();
+    await code.command("View: Move Editor into Left Group");
+    await code.command("View: Move Editor into Group Below");
+    await code.line("rows + row").click({ position: { x: 2, y: 8 } });
+    // Room for the whole lens.
+    const source = await until("the source's place", () => code.editor.boundingBox());
+    await code.page.mouse.move(source.x + source.width + 1, source.y + 100);
+    await code.page.mouse.down();
+    await code.page.mouse.move(source.x + 1020, source.y + 100);
+    await code.page.mouse.up();
+    await code.page.locator('.monaco-editor[data-uri^="kopt-asm"] .view-line', { hasText: "LDG" }).waitFor();
     await code.page.mouse.move(0, 0);
     await code.page.locator(".monaco-hover:visible").waitFor({ state: "detached" });
     await code.screenshot("measured-dark");
+    // The README's picture, docs/images/editor.png.
+    await code.screenshot("editor", code.page.locator(".part.editor"));
     await code.command("Preferences: Toggle between Light/Dark Themes");
     await code.panel.locator("body.vscode-light").waitFor();
     await code.page.mouse.move(0, 0);

@@ -143,8 +143,8 @@ export class Workbench {
     return kopt(this.folder, ...args);
   }
 
-  async screenshot(name: string): Promise<void> {
-    await this.page.screenshot({ path: path.join(TOOLS, "screenshots", `${name}.png`), animations: "disabled" });
+  async screenshot(name: string, part: Page | Locator = this.page): Promise<void> {
+    await part.screenshot({ path: path.join(TOOLS, "screenshots", `${name}.png`), animations: "disabled" });
   }
 }
 
