@@ -5,9 +5,11 @@ from collections.abc import Iterator
 
 from kopt_daemon.core.source import Project, Source
 from kopt_daemon.source.declarations.declarators import DeclarationKind
+from kopt_daemon.source.declarations.outline import Declaration
 from kopt_daemon.source.declarations.symbols import declarations_of
 from kopt_daemon.source.host.values import NUMBER_TYPE
 from kopt_daemon.source.preprocessing.macros import expand
+from kopt_daemon.source.preprocessing.preprocessor import File
 from kopt_daemon.source.preprocessing.unit import Unit, recent_unit
 from kopt_daemon.source.text.tokens import joined, split_commas, tokens
 
@@ -29,14 +31,19 @@ def undefined_calls(unit: Unit, code: str) -> Iterator[str]:
                 yield name
 
 
+def device_words(file: File, function: Declaration) -> list[str]:
+    """A host function's tokens, with its macros expanded, in a form that compiles as device code."""
+    written = re.sub(r'extern\s*"[^"]*"', "", file.code[function.start : function.end])
+    return [each for each in expand(tokens(written), file.macros_at(function.start)) if each != "__host__"]
+
+
 def definition_in(other: Source, name: str, project: Project | None) -> str | None:
     """With its macros expanded. None if it names anything else that its file declares, which could be any value."""
     unit = recent_unit(other, project)
     bodies = [each for file, each in declarations_of(unit, name, DeclarationKind.FUNCTION) if each.declarator.has_body]
     if len(bodies) != 1 or bodies[0] not in unit.declarations or bodies[0].scope:
         return None
-    written = re.sub(r'extern\s*"[^"]*"', "", unit.main.code[bodies[0].start : bodies[0].end])
-    words = [each for each in expand(tokens(written), unit.main.macros_at(bodies[0].start)) if each != "__host__"]
+    words = device_words(unit.main, bodies[0])
     is_alone = "static" not in words and not any(any(declarations_of(unit, each)) for each in set(words) - {name})
     return _INEXACT.sub(r"kopt::\1", joined(words)) if is_alone else None
 

@@ -11,13 +11,12 @@ from kopt_daemon.core.launch import LaunchConfig
 from kopt_daemon.core.plan import Launcher
 from kopt_daemon.source.declarations.declarators import DeclarationKind
 from kopt_daemon.source.declarations.symbols import declarations_of
-from kopt_daemon.source.host.elsewhere import defined_elsewhere, undefined_calls
+from kopt_daemon.source.host.elsewhere import defined_elsewhere, device_words, undefined_calls
 from kopt_daemon.source.host.names import Names
 from kopt_daemon.source.host.values import SYMBOL, HostVariable, Values
 from kopt_daemon.source.launches.routes import HostLaunch
-from kopt_daemon.source.preprocessing.macros import expand
 from kopt_daemon.source.text.brackets import split_list
-from kopt_daemon.source.text.tokens import joined, tokens
+from kopt_daemon.source.text.tokens import joined
 
 LAUNCH_ENTRY = "kopt_launch"
 TYPES_ENTRY = "kopt_types"
@@ -112,7 +111,6 @@ def _helpers(names: Names, texts: Iterable[str], taken: set[str]) -> list[str]:
         taken.add(name)
         for file, declaration in declarations_of(names.unit, name, DeclarationKind.FUNCTION):
             if declaration.declarator.has_body:
-                words = tokens(re.sub(r'extern\s*"[^"]*"', "", file.code[declaration.start : declaration.end]))
-                text = joined(word for word in expand(words, file.macros_at(declaration.start)) if word != "__host__")
+                text = joined(device_words(file, declaration))
                 helpers += [*_helpers(names, [text], taken), text]
     return helpers
