@@ -69,7 +69,8 @@ def _unverified_lines(view: KernelView) -> Iterator[types.Diagnostic]:
     learned, review = view.state.review, view.review
     for missed in review.coverage.missed if learned and review and review.coverage else ():
         is_here = PurePath(missed.file).name == PurePath(view.site.source.path).name
-        if learned and is_here and (line := view.site.follow(learned.site, missed.line)):
+        number = view.site.kernel.line if missed.of_original else missed.line  # A dropped line has no place.
+        if learned and is_here and (line := number if missed.of_original else view.site.follow(learned.site, number)):
             place, message = (
                 view.site.snapshot.index.line_range(line - 1),
                 f"This change is not verified: {missed.why}.",

@@ -16,6 +16,8 @@ class MissedLine(Frozen):
     file: str
     line: int
     why: str
+    of_original: bool = False
+    """It is a line that the candidate removed or changed."""
 
 
 class Coverage(Frozen):

@@ -67,9 +67,10 @@ def unverified_trials(record: RunRecord) -> list[UnverifiedTrial]:
     trials = []
     for version in record.versions:
         if version.outcome and version.outcome.verdict == "unverified" and version.outcome.coverage:
-            texts = {PurePath(each.path).name: each.text for each in version.source(record.run.file).views()}
             lines = []
             for missed in version.outcome.coverage.missed:
+                source = (record.versions[0] if missed.of_original else version).source(record.run.file)
+                texts = {PurePath(each.path).name: each.text for each in source.views()}
                 code = "".join(split_lines(texts.get(PurePath(missed.file).name, ""))[missed.line - 1 : missed.line])
                 lines.append(UnreachedLine(file=missed.file, number=missed.line, code=code.strip(), why=missed.why))
             trials.append(UnverifiedTrial(version=version.number, method=version.method, lines=tuple(lines)))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from kopt_daemon.core.device import CPU
 from kopt_daemon.core.errors import UnavailableError
-from kopt_daemon.core.outcome import Outcome
+from kopt_daemon.core.outcome import Coverage, MissedLine, Outcome
 from kopt_daemon.core.settings import Budget, Settings
 from kopt_daemon.core.source import Project, Source
 from kopt_daemon.llm.messages import ToolCall
@@ -227,3 +227,13 @@ def test_any_arguments_are_read_or_refused(name, arguments):
         assert read_call(ToolCall(id="", name=name, arguments=arguments), TOOLS).name == name
     except ToolCallError as error:
         assert len(str(error)) < 600
+
+
+async def test_a_dropped_line_that_never_ran_is_quoted_from_the_original(store):
+    class Dropping(ScriptedExecutor):
+        async def judge(self, original, candidate, options):
+            missed = MissedLine(file="kernel.cu", line=3, why="dropped", of_original=True)
+            return Outcome(verdict="unverified", reason="kernel.cu:3: dropped.", coverage=Coverage(missed=(missed,)))
+
+    _, (result,) = await answers(store, call("edit", summary="s", code=kernel("speed_2")), executor=Dropping())
+    assert result.endswith(f"Line 3 is: {FIXED.splitlines()[2].strip()}") and "speed_2" not in result

@@ -83,7 +83,7 @@ async def test_code_that_never_ran_may_stay_but_not_go(compare):
     original = WORDS.replace("    y[i] =", special + "    y[i] =")
     assert not (await compare(original, ("word * 3u", "word + 2u * word"))).rejected
     dropped = await compare(original, (special, ""))
-    assert dropped.verdict == "unverified"
+    assert dropped.verdict == "unverified" and all(each.of_original for each in dropped.coverage.missed)
     assert [each.line for each in dropped.coverage.missed] == [line_of(original, "word = 1")]
 
 

@@ -185,7 +185,9 @@ class Toolbox:
         """Raises with the gate's reason and the lines that it cites, since a model never sees line numbers."""
         if not (version.outcome and version.outcome.rejected):
             return
-        source, outcome = self._trials.source_of(version), version.outcome
+        outcome = version.outcome
+        of_original = outcome.coverage and any(each.of_original for each in outcome.coverage.missed)
+        source = self._trials.source if of_original else self._trials.source_of(version)
         more = (each.detail for each in outcome.checks if each.status == "failed" and each.detail not in outcome.reason)
         reason = "\n".join((outcome.reason, *more))[:_LONGEST_REASON]
         visible, lines = (await self.target.view(source)).lines[source.path], source.text.split("\n")

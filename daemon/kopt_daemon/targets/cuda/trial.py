@@ -92,7 +92,7 @@ class CudaTrial:
             raise
         if len(verifier.passed) < max(verifier.skipped / 3, 1) and not verifier.candidate.plan.guess:
             raise InputError(
-                f"`{verifier.baseline.build.instance}` itself faults or gives changing results in "
+                f"The original `{verifier.baseline.build.instance}` itself faults or gives changing results in "
                 f"{verifier.skipped} cases, leaving too few to trust. Fix the kernel, or: {ANNOTATE}"
             )
 

@@ -130,7 +130,7 @@ class Verifier:
             raise RejectedError(
                 Cause.UNCHECKED,
                 f"It changes the launch, which could not be tried with a larger `{name}` than the captured one: the "
-                "original faults there on the captured contents. Keep the launch, or give a `setup` function.",
+                "original faults there, or is too large for this device. Keep the launch, or give a `setup` function.",
             )
 
     async def check_generated(self, when: When, timed: Launch | None = None) -> None:

@@ -9,18 +9,24 @@ from kopt_daemon.core.launch import Launch
 from kopt_daemon.devices.backend import KernelFaultError
 from kopt_daemon.targets.cuda.cases.context import CaseContext, Cases
 from kopt_daemon.targets.cuda.runner.messages import Case
+from kopt_daemon.targets.cuda.shape_search import LaunchBudget
 from kopt_daemon.workload.binding import bind, geometry_of
 
 _MOST_GROWTH = 8
+_SECONDS = 2.0
+"""For the CPU device. A GPU has run the captured launch itself."""
 
 
 async def larger_sizes(context: CaseContext) -> Cases:
     """Each size that moves the grid, at about twice its captured value."""
+    search = context.shape_search
+    budget = LaunchBudget(_SECONDS, _MOST_GROWTH * search.long_budget.size)
     for name in context.build.plan.sized_at:
         for launch in _grown(context.build, name):
             with suppress(KernelFaultError, MemoryError):
-                if launch.size <= _MOST_GROWTH * context.shape_search.long_budget.size:
-                    await context.shape_search.observe(case := context.case(launch))
+                reached = launch if context.on_gpu else await search.approach(launch.shape, budget)
+                if reached == launch and launch.size <= budget.size:
+                    await search.observe(case := context.case(launch))
                     yield case
                     break
 

@@ -244,7 +244,7 @@ def summarize(meters: Sequence[tuple[CoverageMeter, CoverageMeter]], instances: 
     return Coverage(
         lines=len(ran | new),
         reached=len(ran - new),
-        missed=tuple(MissedLine(file=place.path, line=place.line, why=why) for place, why in shown),
+        missed=tuple(MissedLine(file=at.path, line=at.line, why=why, of_original=not new) for at, why in shown),
         instances=tuple(dict.fromkeys(instances)),
     )
 
