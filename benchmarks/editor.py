@@ -117,21 +117,22 @@ def p95(times: list[float]) -> float:
 
 
 async def opening_and_typing(client: Client, folder: Path) -> Json:
-    opening, typing = [], []
+    opening, typing, erring = [], [], []
     for example in EXAMPLES:
         path, text = folder / example.name, example.read_text()
         client.open(path, text)
         opening.append(await milliseconds(client.diagnostics(path, bool)))
         # New code each time, so no cache has seen it. Mending an error shows exactly when the new check arrives.
         end = find_kernels(Source(path=str(path), text=text))[0].span.end - 1
-        client.change(path, f"{text[:end]}int typed = 1{text[end:]}")
-        await milliseconds(client.diagnostics(path, _has_error))
+        client.change(path, f"{text[:end]}int typed = {text[end:]}")
+        erring.append(await milliseconds(client.diagnostics(path, _has_error)))
         client.change(path, f"{text[:end]}int typed = 1;{text[end:]}")
         typing.append(await milliseconds(client.diagnostics(path, lambda found: not _has_error(found))))
         client.send(method="textDocument/didClose", params={"textDocument": {"uri": path.as_uri()}})
     return {
         "first diagnostics, median": statistics.median(opening[1:]),
         "predicted findings after a keystroke, median": statistics.median(typing),
+        "the error of a half-typed statement, median": statistics.median(erring),
     }
 
 

@@ -53,6 +53,23 @@ def test_a_line_that_a_warning_quotes_is_not_taken_for_the_error():
     assert "missing" in compile_program(Program(text=text, names=("k",)), "sm_90").message
 
 
+@pytest.mark.parametrize(
+    ("typed", "asks_nvcc"),
+    [
+        ("*x = 1 * ;", False),
+        ("*x =", False),
+        ("x[] = 1;", False),
+        ("*x = threadIdx.;", False),
+        ("*x = ({ 1; });", True),
+    ],
+)
+def test_a_half_typed_statement_is_not_compiled_again_with_nvcc(monkeypatch, typed, asks_nvcc):
+    asked = []
+    monkeypatch.setattr("kopt_daemon.toolchain.nvrtc.compile_with_nvcc", lambda *given: asked.append(given))
+    failure = compile_program(Program(text=f"__global__ void k(int* x) {{\n\t{typed}\n}}", names=("k",)), "sm_90")
+    assert "expected" in failure.message and bool(asked) == asks_nvcc
+
+
 def test_a_plain_mistake_is_not_compiled_again_with_nvcc_whatever_its_file_is_called(monkeypatch):
     monkeypatch.setattr("kopt_daemon.toolchain.nvrtc.compile_with_nvcc", lambda *_: pytest.fail("nvcc was run"))
     text = '#line 1 "precompiled.cu"\n__global__ void k() { missing(); }'

@@ -28,6 +28,7 @@ _FIRST_WITH_SUFFIX = 90
 _NEEDS_SUFFIX = re.compile(r"not supported on \.target|_SM_\d+a_")
 _UNDEFINED = re.compile(r'identifier "((?!__|typeof|asm)\w+)" is undefined')
 _UNFINISHED = re.compile(r'expected a "[;)}\]]"|missing closing quote|comment unclosed')
+_LEFT_OUT = re.compile(r"expected (an expression|an identifier|a member name|a statement)")
 
 
 def compile_program(program: Program, arch: str, may_use_nvcc: bool = True) -> Binary | CompileFailure:
@@ -112,9 +113,13 @@ def _is_plain_mistake(failure: CompileFailure, program: Program) -> bool:
         return name[1] not in library_names(program.libraries)
     if failure.file == INSTANCE_NAMES:
         return True
-    quoted = failure.log[error.end() :].lstrip("\n").partition("\n")[0]
+    quoted, _, below = failure.log[error.end() :].lstrip("\n").partition("\n")
     is_extension = re.search(r"\b__(?!global|device|host|shared|restrict|syncthreads)", quoted)
-    return error[0].startswith("ptxas") or bool(_UNFINISHED.match(error["text"]) and not is_extension)
+    # GNU's extensions give these messages too, but at the token that opens them.
+    column = below.partition("\n")[0].find("^")
+    is_left_out = _LEFT_OUT.match(error["text"]) and column >= 0 and quoted.startswith(tuple(";,=)]}"), column)
+    is_unfinished = is_left_out or _UNFINISHED.match(error["text"])
+    return error[0].startswith("ptxas") or bool(is_unfinished and not is_extension)
 
 
 def _compile(program: Program, arch: str, options: list[str]) -> Binary | CompileFailure:
