@@ -420,3 +420,14 @@ async def test_no_model_is_asked_for_code_that_would_run_unconfined(store):
         await search(store, executor=executor, model=Manual(str(store.database.path.parent)))
     assert not list(store.database.path.parent.glob("*.prompt.md"))
     assert (await search(store, executor=executor)).status == "done"
+
+
+async def test_a_slow_profile_leaves_the_search_its_time(store, monkeypatch):
+    class Stuck(ScriptedExecutor):
+        async def profile(self, prepared, timing, publish):
+            await asyncio.Event().wait()
+
+    monkeypatch.setattr("kopt_daemon.targets.cuda.search.target._PROFILE_SECONDS", 0)
+    model = ScriptedModel({"r1.p1": proposal("speed_2")})
+    run = await search(store, FIXED, Stuck(), model, rounds=1, proposals=1, seconds=4)
+    assert run.speedup == 2 and any("Nsight Compute was stopped" in each for each in run.notes)

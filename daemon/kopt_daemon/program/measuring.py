@@ -115,7 +115,8 @@ async def profile_program(job: ProgramJob) -> tuple[ProgramReport, dict[int, Fil
                 request = ProfileRequest(source=source, settings=settings, kernel=kernel.name, line=kernel.line)
                 profiles[place] = await job.client.call(request, job.report)
                 found = profiles[place].kernels[0]
-                program.update_kernel(place, bound=found.bound, reason=found.reason or "")
+                note = found.diagnosis.note if found.diagnosis and not found.bound else None
+                program.update_kernel(place, bound=found.bound, reason=found.reason or note or "")
             except KoptError as error:
                 raise_if_fatal(error)
                 program.update_kernel(place, reason=str(error))

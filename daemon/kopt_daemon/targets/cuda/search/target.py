@@ -54,6 +54,8 @@ from kopt_daemon.workload.shapes import typical_launch
 METHODS = catalogue(Path(__file__).with_name("methods.toml"))
 _TUNER_SECONDS = 14.0
 _POLISH_SECONDS = 8.0
+_PROFILE_SECONDS = 10.0
+"""A profile may take this long under any budget."""
 
 
 async def optimize(
@@ -148,7 +150,7 @@ class KernelSearchTarget:
             return version
         stored = await journal.store.find_diagnosis(version.fingerprint, device, self.trials.shapes[0])
         diagnosis = stored[0] if stored and stored[1] == version.text else None
-        if diagnosis is None and profile and (diagnosis := await self._profile(version)):
+        if diagnosis is None and profile and (diagnosis := await self._profile(version)) and diagnosis.complete:
             await journal.store.save_diagnosis(version.fingerprint, self._executor.facts, diagnosis, version.text)
         await journal.set_diagnosis(number, diagnosis)
         return journal.versions[number]
@@ -158,8 +160,14 @@ class KernelSearchTarget:
             return None
         (timing,) = await self._executor.bench(built, [self.trials.shapes[0]])
         self._journal.report(Progress(message=f"Profiling v{version.number}"))
+        # The card is held meanwhile, so a slow profile would leave the search no time for a single trial.
+        seconds, early = self._journal.settings.budget.seconds, list[Diagnosis]()
         try:
-            return await self._executor.profile(built, timing, lambda _early: None)
+            async with asyncio.timeout(seconds and max(seconds / 4, _PROFILE_SECONDS)):
+                return await self._executor.profile(built, timing, early.append)
+        except TimeoutError:
+            await self._journal.note("Nsight Compute was stopped, since it took over a quarter of the time budget.")
+            return next(iter(early), None)
         except KoptError as error:
             await self._journal.note(f"The model saw predicted findings only: {error}")
             return None
