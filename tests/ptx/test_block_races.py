@@ -70,3 +70,12 @@ OWN = "y[i] += 1;"
 )
 def test_only_new_loads_of_what_others_overwrite_are_found(original, candidate, races):
     assert bool(overwrite_race(binary(original), LAUNCH, binary(candidate), LAUNCH)) == races
+
+
+@pytest.mark.parametrize("has_barrier", [False, True])
+def test_a_label_is_also_tried_within_its_guard(has_barrier):
+    code = "int t = x[blockIdx.x]; if (t >= 64) return; " + LABEL.replace("x[blockIdx.x]", "t")
+    labels = LAUNCH.buffers[0].model_copy(update={"values": (0, 256)})
+    launch = LAUNCH.model_copy(update={"buffers": (labels, *LAUNCH.buffers[1:])})
+    candidate = code if has_barrier else code.replace("__syncthreads();", "")
+    assert bool(overwrite_race(binary(code), launch, binary(candidate), launch)) != has_barrier

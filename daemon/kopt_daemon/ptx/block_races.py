@@ -8,7 +8,8 @@ from collections.abc import Set
 import numpy as np
 
 from kopt_daemon.core.build import Binary
-from kopt_daemon.core.launch import Launch
+from kopt_daemon.core.hardware import WARP
+from kopt_daemon.core.launch import Allocation, Launch
 from kopt_daemon.ptx.dependence import reach
 from kopt_daemon.ptx.in_place import trace_ordering
 from kopt_daemon.ptx.sites import AccessSite, Kind
@@ -64,15 +65,32 @@ def overwrite_race(original: Binary, before: Launch, candidate: Binary, after: L
         # A thread that only updates its own elements is not worth a trace.
         if not stored or loaded <= stored or kinds["atomic"]:
             continue
-        if not (ordering := trace_ordering(candidate, after, name)) or not ordering.has_racing_load:
-            continue
         is_new = not (known[name]["load"] and known[name]["store"])
-        if is_new or ((usual := trace_ordering(original, before, name)) and not usual.racing):
-            return (
-                f"threads load elements of `{name}` that others store to, with no barrier in between. "
-                "__syncthreads() orders the threads of a block, and nothing orders blocks"
-            )
+        for limit in _index_limits(after):
+            if not (ordering := trace_ordering(candidate, _below(after, limit), name)) or not ordering.has_racing_load:
+                continue
+            if is_new or ((usual := trace_ordering(original, _below(before, limit), name)) and not usual.racing):
+                return (
+                    f"threads load elements of `{name}` that others store to, with no barrier in between. "
+                    "__syncthreads() orders the threads of a block, and nothing orders blocks"
+                )
     return None
+
+
+def _index_limits(launch: Launch) -> list[float]:
+    """A trace loads the highest valid index, which a guard may turn away, or which the loading warp may own."""
+    highest = max((each.values[1] for each in launch.buffers if each.values and not each.element.is_float), default=0)
+    return [math.inf, *sorted(each for each in {*launch.shape.values(), WARP + 1, 1} if 0 < each < highest)]
+
+
+def _below(launch: Launch, limit: float) -> Launch:
+    def capped(buffer: Allocation) -> Allocation:
+        if not buffer.values or buffer.offsets or buffer.element.is_float:
+            return buffer
+        low, high = buffer.values
+        return buffer.model_copy(update={"values": (low, max(min(high, limit), low + 1))})
+
+    return launch.model_copy(update={"buffers": tuple(map(capped, launch.buffers))})
 
 
 def _global_sites(kernel: SlicedKernel, launch: Launch) -> _Sites:

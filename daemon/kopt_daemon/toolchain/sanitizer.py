@@ -19,6 +19,7 @@ _RACING_ACCESS = re.compile(r" access at (?:.*\+)?0x([0-9a-f]+)")
 _DEVICE_FRAME = re.compile(r"Device Frame:.* in (?P<file>.+?):(?P<line>\d+)$")
 _NOISE = re.compile(r"^(Error|Warning): | \[\d+ hazards?\]|Access (to|at) 0x\w+| (to|at) 0x\w+")
 _SUMMARY = re.compile(r"ERROR SUMMARY: (?P<errors>\d+) error|RACECHECK SUMMARY: .*\((?P<races>\d+) error")
+_WIDE_SHARED_READ = re.compile(r"Invalid __shared__ read of size (?:8|12|16)\b")
 _REFUSAL = re.compile(r"not supported|Failed to initialize|Internal Sanitizer Error|Unable to find|attachable", re.I)
 
 
@@ -39,6 +40,8 @@ class Race(NamedTuple):
 class Report(Check):
     races: tuple[Race, ...] = ()
     """Every race, from a run of racecheck that came to its end."""
+    has_wide_shared_read: bool = False
+    """Its first fault is a read of shared memory, several words wide."""
 
 
 async def sanitize(
@@ -82,7 +85,9 @@ def read_report(tool: SanitizerTool, result: ToolResult, separates: Separates | 
     if real := list(filter(None, (_without_false_races(each, separates) for each in faults))):
         is_whole = summary and result.status in (0, _FOUND_ERRORS)
         races = dict.fromkeys(race for each in real if is_whole for race in _races(each))
-        return Report(name=tool, status="failed", detail=_describe(real[0]), races=tuple(races))
+        is_wide = bool(_WIDE_SHARED_READ.search(real[0][0]))
+        detail = _describe(real[0])
+        return Report(name=tool, status="failed", detail=detail, races=tuple(races), has_wide_shared_read=is_wide)
     if refusal := next((line for report in reports for line in report if _REFUSAL.search(line)), None):
         return _not_run(tool, f"compute-sanitizer cannot check this device: {refusal.removeprefix('Error: ')}")
     if summary and faults and result.status in (0, _FOUND_ERRORS):

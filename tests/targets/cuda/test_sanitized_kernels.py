@@ -4,8 +4,11 @@ import re
 
 import pytest
 
+from benchmarks.cases import laid_out
+from benchmarks.harness import ROOT, judge, open_device, prepare
 from kopt_daemon.core.build import Program
 from kopt_daemon.core.device import DeviceFacts
+from kopt_daemon.core.outcome import GateOptions
 from kopt_daemon.devices.support_kernels import gpu_support
 from kopt_daemon.targets.cuda.sanitizing import run_sanitizers
 from kopt_daemon.toolchain.nvrtc import compile_program
@@ -54,3 +57,13 @@ async def test_a_race_is_found_in_a_kernel_named_like_kopts(compare, linkage, na
     outcome = await compare(named(linkage, name), edit, shapes="n=4096", sanitizer=True)
     assert outcome.verdict == "wrong", outcome
     assert "racecheck" in outcome.reason
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "is_right"), [("causal-scores", True), ("fused-classifier", False)])
+async def test_what_only_a_gpu_misjudged(name, is_right, tmp_path):
+    """A wide load of ptxas's own that ends past dynamic shared memory, and a race at a guarded label."""
+    original, candidate = laid_out(ROOT / "benchmarks" / "blind_set" / name, tmp_path)
+    async with open_device("0") as executor:
+        outcome = await judge(executor, await prepare(executor, original), candidate.read_text(), GateOptions())
+    assert outcome.rejected != is_right, outcome.reason

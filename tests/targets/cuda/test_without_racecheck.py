@@ -1,10 +1,16 @@
 """A candidate's shared memory is checked for new races also where racecheck cannot run, or fails the original."""
 
+import pickle
+from pathlib import Path
+
 import pytest
 
 from kopt_daemon.core.build import Binary, Program
 from kopt_daemon.core.device import DeviceFacts
+from kopt_daemon.core.launch import Launch, LaunchConfig
+from kopt_daemon.devices.buffer_contents import Contents
 from kopt_daemon.targets.cuda import trial as gate
+from kopt_daemon.targets.cuda.runner.messages import Case
 from kopt_daemon.targets.cuda.sanitizing import run_sanitizers
 from kopt_daemon.toolchain import sanitizer
 from kopt_daemon.toolchain.process import ToolResult
@@ -112,3 +118,26 @@ async def test_only_the_originals_own_races_are_excused(monkeypatch, found, stat
     runs = [(Binary(arch="sm_90", image=b"", symbols={"k": "k"}), [])]
     _, check, _ = await run_sanitizers(DeviceFacts(id="0", name="GPU"), runs, runs, programs)
     assert check.status == status, check.detail
+
+
+@pytest.mark.parametrize(("access", "status"), [("read of size 12", "passed"), ("read of size 4", "failed")])
+async def test_only_a_wide_read_may_end_in_the_last_vector_of_shared_memory(monkeypatch, access, status):
+    async def run_tool(command, _timeout):
+        [(_, [case])] = pickle.loads(Path(command[-1]).read_bytes())[1]
+        lines = [f"Invalid __shared__ {access} bytes", "    at k(float *)+0x10 in /a/k.cu:3"]
+        lines = lines if "memcheck" in command and case.launch.geometry.shared_bytes == shared else []
+        lines.append(f"ERROR SUMMARY: {len(lines) // 2} errors")
+        return ToolResult(9 * (len(lines) > 1), "".join(f"========= {line}\n" for line in lines))
+
+    def runs(size):
+        geometry = LaunchConfig(grid=(1, 1, 1), block=(32, 1, 1), shared_bytes=size)
+        case = Case(
+            launch=Launch(shape={}, buffers=(), arguments=(), geometry=geometry), contents=Contents.SIGNED, seed=1
+        )
+        return [(Binary(arch="sm_90", image=b"", symbols={"k": "k"}), [case])]
+
+    shared = 8
+    monkeypatch.setattr(sanitizer, "find_tool", lambda name: name)
+    monkeypatch.setattr(sanitizer, "run_tool", run_tool)
+    checks = await run_sanitizers(DeviceFacts(id="0", name="GPU"), runs(shared), runs(0))
+    assert {check.name: check.status for check in checks}["memcheck"] == status

@@ -13,6 +13,7 @@ from typing import get_args
 from kopt_daemon.core.build import Binary, Program
 from kopt_daemon.core.device import DeviceFacts
 from kopt_daemon.core.home import state_folder
+from kopt_daemon.core.launch import KernelStep, LaunchConfig, Steps
 from kopt_daemon.core.outcome import Check
 from kopt_daemon.devices.child import python_command
 from kopt_daemon.devices.support_kernels import mangled_prefixes
@@ -23,6 +24,7 @@ from kopt_daemon.toolchain.sass import BarrierIntervals, disassemble
 
 Runs = Sequence[tuple[Binary, Sequence[Case]]]
 _SANITIZER_SECONDS = 120.0
+_VECTOR_BYTES = 16
 _GROUP_BARRIER = re.compile(r"\bbar(?:rier)?(?:\.cta)?\.(?:sync|arrive)\S*\s+[%\w]+\s*,")
 
 
@@ -48,7 +50,9 @@ async def run_sanitizers(
 
     async def run(tool: SanitizerTool, runs: Runs) -> Report:
         if tool != "racecheck" or not _has_group_barriers(runs):
-            return await replay(tool, runs)
+            report = await replay(tool, runs)
+            # ptxas joins a loop's last reads into one wide load, which may end past a size that is no multiple of 16.
+            return await replay(tool, _with_whole_vectors(runs)) if report.has_wide_shared_read else report
         # racecheck overlooks a __syncthreads once groups of warps have passed named barriers unequally often.
         # Its reports give offsets and not the binary, so each binary runs alone.
         checks = []
@@ -70,6 +74,22 @@ async def run_sanitizers(
         return Check(name=tool, status=result.status, detail=result.detail)
 
     return await asyncio.gather(*map(check, get_args(SanitizerTool)))
+
+
+def _with_whole_vectors(runs: Runs) -> Runs:
+    def rounded(geometry: LaunchConfig) -> LaunchConfig:
+        update: dict[str, object] = {"shared_bytes": geometry.shared_bytes + -geometry.shared_bytes % _VECTOR_BYTES}
+        if isinstance(geometry, Steps):
+            update["steps"] = tuple(
+                each.model_copy(update={"geometry": rounded(each.geometry)}) if isinstance(each, KernelStep) else each
+                for each in geometry.steps
+            )
+        return geometry.model_copy(update=update)
+
+    def padded(case: Case) -> Case:
+        return case.changed(launch=case.launch.model_copy(update={"geometry": rounded(case.launch.geometry)}))
+
+    return [(binary, list(map(padded, cases))) for binary, cases in runs]
 
 
 def _new_race(after: Sequence[Race], before: Sequence[Race], programs: Sequence[Program], arch: str) -> Race | None:
