@@ -25,7 +25,8 @@ test: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 
 test-gpu: .venv/.installed-dev
-	$(BIN)/pytest -m gpu --numprocesses auto --maxprocesses 16 --dist worksteal
+	$(BIN)/pytest -m 'gpu and counters' --numprocesses 3 --dist loadfile
+	$(BIN)/pytest -m 'gpu and not counters' --numprocesses auto --maxprocesses 16 --dist worksteal
 
 test-editors: .venv/.installed-dev
 	$(MAKE) -C editors test

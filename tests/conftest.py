@@ -42,7 +42,7 @@ def kopt(shared_kopt, tmp_path):
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module", params=["cpu", pytest.param("0", marks=pytest.mark.gpu)])
 async def executor(request, tmp_path_factory):
-    """Parallel workers share the card here. Tests that read its counters open it themselves, and still take turns."""
+    """Parallel workers share the card here. Tests that open it themselves still take turns."""
     with pytest.MonkeyPatch.context() as patch:
         if "PYTEST_XDIST_WORKER" in os.environ:
             patch.setenv("KOPT_LOCK_DIR", str(tmp_path_factory.mktemp("locks")))

@@ -71,6 +71,7 @@ def test_an_imported_history_finds_its_kernel_under_another_path(kopt):
 
 
 @pytest.mark.gpu
+@pytest.mark.counters
 def test_bench_profile_history_and_the_guard_on_a_gpu(kopt):
     file, shape = kopt.example("transpose.cu"), {"rows": 4096, "cols": 2048}
     kopt("bench", file, "--shapes", "rows=4096,cols=2048", "--save-baseline", "base.json")

@@ -165,6 +165,7 @@ async def test_without_nvdisasm_findings_stand_on_the_kernel(tool, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.counters
 @pytest.mark.parametrize("kernel", ["transpose_tiled.cu", "histogram.cu", "scale.cu"])
 async def test_the_real_ncu_gives_the_expected_diagnosis(kernel):
     async with open_device("0") as executor:

@@ -11,7 +11,7 @@ from lsprotocol import types
 
 from tests.lsp.editor import ROOT, example, kopt, running_editor
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.counters]
 
 
 @pytest.fixture

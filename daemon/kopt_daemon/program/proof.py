@@ -74,11 +74,9 @@ class Proof:
                 continue
             gains = {edit: _gains(pairs, edit.names) for edit in edits}
             for edit, ratios in gains.items():
-                if (
-                    statistics.median(ratios) <= 1 + self._epsilon
-                    or sum(each <= 1 for each in ratios) > len(ratios) // 4
-                ):
-                    seen = format_change(statistics.median(ratios))
+                middle, lost = statistics.median(ratios), sum(each <= 1 for each in ratios)
+                if middle <= 1 + self._epsilon or lost > len(ratios) // 4:
+                    seen = f"{format_change(middle)}, and no faster in {lost} of {len(ratios)} rounds"
                     self._dropped[edit] = f"Its edit was dropped: it shows no clear gain in the program ({seen})."
             before, after = _times(pairs, gains)
             if self._dropped.keys().isdisjoint(edits) and (loss := _loss(pairs, before, after)):

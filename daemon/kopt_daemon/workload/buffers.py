@@ -7,7 +7,7 @@ from kopt_daemon.core.build import Binary
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.expression import evaluate, names_in, substitute
 from kopt_daemon.core.launch import Setup
-from kopt_daemon.core.plan import Buffer, LaunchPlan, PlanNote, Range, Slot
+from kopt_daemon.core.plan import Buffer, LaunchPlan, OtherLaunch, PlanNote, Range, Slot
 from kopt_daemon.core.shape import Shape, WeightedShape, format_shape
 from kopt_daemon.ptx.footprint import overrun_of
 from kopt_daemon.source.annotations.checks import AnnotationError
@@ -285,7 +285,14 @@ def _at_seen_shape(plan: LaunchPlan) -> LaunchPlan:
     fixed = fixed.model_copy(update={"launcher": plan.launcher.model_copy(update={"inputs": inputs})})
     fixed = fixed.with_slots(slot).with_buffers(map(buffer, plan.buffers))
     note = f"No formula fits the kernel's accesses, so it runs only at its program's size ({format_shape(plan.seen)})."
-    return fixed.noting(PlanNote(text=note)) if seen else fixed
+    sizes = tuple(each.name for each in plan.slots if each.element and not each.element.is_float and _is_formula(each))
+    block = run_launcher(plan.launcher, plan.seen)[0].block
+    others = (OtherLaunch(name="other sizes", block=block, open_arguments=sizes),)
+    return fixed.model_copy(update={"others": others}).noting(PlanNote(text=note)) if seen else fixed
+
+
+def _is_formula(slot: Slot) -> bool:
+    return bool(slot.value and names_in(slot.value))
 
 
 def _with_allocations(

@@ -124,3 +124,13 @@ async def test_any_plan_with_an_unverified_note_gets_other_geometries(executor, 
     original = original.model_copy(update={"builds": (original.builds[0].model_copy(update={"plan": plan}),)})
     outcome = await judge(executor, original, text.replace(*NO_LOOP), GateOptions(sanitizer=False))
     assert (outcome.verdict, "standing in for" in outcome.reason) == ("wrong", True), outcome.reason
+
+
+async def test_a_plan_at_the_programs_size_alone_gets_other_sizes(compare):
+    marking = """__global__ void k(const float* at, float* x, int n) {
+    x[abs((int)(1000 * at[threadIdx.x])) % n] = 1;
+}
+int main() { int n = 64; float *a, *x; cudaMalloc(&a, 128); cudaMalloc(&x, n * sizeof(float)); k<<<1, 32>>>(a, x, n); }
+"""
+    assert (await compare(marking, ("% n]", "& (n - 1)]"))).verdict == "wrong"
+    assert not (await compare(marking, ("= 1;", "= 1.0f;"))).rejected
