@@ -1,5 +1,6 @@
 """Runs one thread of a small kernel exactly, to learn the values of C++ expressions that the compiler translated."""
 
+import re
 from collections.abc import Sequence, Set
 from functools import lru_cache, partial
 from typing import NamedTuple, NoReturn, cast
@@ -35,7 +36,18 @@ class EvaluationError(InputError):
 
 def evaluate_entry(ptx: str, entry: str, arguments: Sequence[int]) -> list[int]:
     """The words that `entry(long long* out, long long...)` leaves in `out`, up to the last that it stores."""
-    return list(_evaluate(ptx, entry, tuple(arguments)))
+    return list(_evaluate(_alone(ptx, entry), entry, tuple(arguments)))
+
+
+@lru_cache(maxsize=64)
+def _alone(ptx: str, entry: str) -> str:
+    """The entry with no line numbers, if it needs nothing else. Its results then outlast an edit of the kernel."""
+    module, header = parse_module(ptx), re.search(rf"\.entry\s+{re.escape(entry)}\s*\([^)]*\)", ptx)
+    if header is None or entry not in module.functions:
+        return ptx
+    text = re.sub(r"\.loc\s.*", "", module.functions[entry].text)
+    named = {*re.findall(r"[\w$]+", text)}
+    return f"{header[0]}{{{text}}}" if named.isdisjoint({*module.variables, *module.functions}) else ptx
 
 
 @lru_cache(maxsize=1024)
