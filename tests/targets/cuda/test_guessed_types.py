@@ -53,3 +53,10 @@ async def test_a_right_rewrite_passes_with_each_type_that_works(compare, origina
     outcome = await compare(original, ("s * T(3)", "T(3) * s"))
     assert not outcome.rejected, outcome.reason
     assert outcome.coverage.instances == tuple(f"k<{each}>" for each in types)
+
+
+async def test_two_open_types_are_also_tried_apart(compare):
+    original = generic("y[i] = U(x[i]) * U(x[i]);").replace("typename T>", "typename T, typename U>")
+    original = original.replace("T* y", "U* y").replace("k<T>", "k<T, U>")
+    outcome = await compare(original, ("U(x[i]) * U(x[i])", "U(x[i] * x[i])"))
+    assert (outcome.verdict, "k<float, double>" in outcome.reason) == ("wrong", True), outcome.reason

@@ -211,7 +211,9 @@ def _bind_template(
             names.bind(name, names.type(spell(declared[:-1])), "counter", value or None)
             continue
         if not value:
+            guesses = scope.guess.split(", ")
+            value = guesses[min(len(scope.notes), len(guesses) - 1)]
             scope.notes.append(
-                f"Nothing here chooses `{name}`, so kopt took `{scope.guess}`. `// kopt: instance` sets another."
+                f"Nothing here chooses `{name}`, so kopt took `{value}`. `// kopt: instance` sets another."
             )
-        names.types[name] = value or scope.guess
+        names.types[name] = value

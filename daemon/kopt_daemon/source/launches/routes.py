@@ -27,6 +27,8 @@ from kopt_daemon.source.text.tokens import spell, tokens
 _ITERATIONS = (2, 9, 1)
 """Host loop iterations to verify. By 9, a stride that doubles has outgrown a block. 1 is for a loop of two."""
 _OTHER_GUESSES = ("double", "int", "__half")
+_MIXED_GUESSES = ("float, double", "double, float", "__half, float", "float, __half")
+"""For the first open type, and for the rest."""
 
 
 class UnplannedError(InputError):
@@ -178,10 +180,11 @@ def find_routes(source: Source, kernel: Kernel, sites: Sequence[LaunchSite], ann
 
 def _other_guesses(route: Route) -> list[str]:
     """What callers that kopt does not see may choose for an open type. `__half` needs its header."""
-    if route.instance or not route.kernel.template_parameters or not follow(route.chain, route.unit, CPU).notes:
+    is_open = not route.instance and route.kernel.template_parameters
+    if not (count := len(follow(route.chain, route.unit, CPU).notes) if is_open else 0):
         return []
     has_half = any(each.name == "cuda_fp16.h" for file in route.unit.files for each in file.includes)
-    return [each for each in _OTHER_GUESSES if each != "__half" or has_half]
+    return [each for each in _OTHER_GUESSES + _MIXED_GUESSES * (count > 1) if "__half" not in each or has_half]
 
 
 def _explicit_instances(source: Source, kernel: Kernel) -> Iterator[str]:
