@@ -1,7 +1,7 @@
 """Compares what two builds of a program print and write, for a user who gives no check of their own.
 
 Words and integers must match exactly, and other numbers closely, since a rewrite may round otherwise. A number that
-differs between two runs of the original may move by some multiple of that. One with the unit of a time is left out.
+differs between two runs of the original may move by some multiple of that. A measured time is left out.
 """
 
 import hashlib
@@ -23,13 +23,13 @@ _SECONDS = r"[mnuµ]?s|[mu]?secs?|(?:milli|micro|nano)?seconds?"
 _TIME_UNIT = rf"(?:{_SECONDS}|fps|\w*flops?(?:/s)?|(?:[kmgt]i?)?(?:b|ups?|ops?) ?/ ?s(?:ec)?)"
 _UNIT_AFTER = re.compile(rf"(?i)\s*[(\[]?{_TIME_UNIT}\b(?!/)")
 _UNIT_BEFORE = re.compile(rf"(?i)[(\[]{_TIME_UNIT}[)\]]\W*$")
-_TIME_LABEL = re.compile(r"(?i)(?<![a-z])(?:time|elapsed|took|latency|duration|throughput|bandwidth|speed-?up|perf)\b")
-"""A simulated time has such a label too, so it counts only for a number that varies by itself."""
+_TIME_LABEL = re.compile(
+    r"(?i)(?<![a-z])(?:time|elapsed|took|latency|duration|throughput|bandwidth|speed-?up|perf|kernel|[cg]pu)\b|\bin *$"
+)
+_RATE = re.compile(r"(?i)\s*[(\[]?(?:\w+ ?/ ?s(?:ec)?|\w*flops?|fps)\b")
 _ERROR_LABEL = re.compile(r"(?i)err|diff|resid|delta|deviat|rms|mse|norm")
 """Such a figure is itself rounding, so it only has to stay small."""
 _RELATIVE, _ABSOLUTE, _SPREADS = 1e-3, 1e-5, 30
-_NOISY = 1e-3
-"""A number that varies by more than this share of itself is a measurement or a random draw, and not rounding."""
 
 
 def read_outputs(printed: str, top: Path, written: Iterable[str]) -> Outputs:
@@ -91,14 +91,11 @@ def _differ(one: str, other: str, new: str) -> bool:
 
 
 def _agrees(before: str, again: str, after: str, label: str, unit: str) -> bool:
-    if _UNIT_AFTER.match(unit) or _UNIT_BEFORE.search(label) or _is_close(before, after, label):
-        return True
     spread = abs(float(before) - float(again))
-    if spread and (_TIME_LABEL.search(label) or "/s" in unit.replace(" ", "") or spread > _NOISY * abs(float(before))):
-        return not _ERROR_LABEL.search(label) or abs(float(after)) <= _SPREADS * max(
-            map(abs, map(float, (before, again)))
-        )
-    return abs(float(after) - float(before)) <= _SPREADS * spread
+    has_unit = _UNIT_AFTER.match(unit) or _UNIT_BEFORE.search(label)
+    # A simulation prints times and speeds too, so one sign is not enough.
+    is_time = sum(map(bool, (has_unit, _TIME_LABEL.search(label), _RATE.match(unit), spread))) > 1
+    return is_time or _is_close(before, after, label) or abs(float(after) - float(before)) <= _SPREADS * spread
 
 
 def _is_close(before: str, after: str, label: str) -> bool:
