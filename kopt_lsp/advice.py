@@ -35,6 +35,7 @@ ADVICE = {
     Remedy.OUTPUT_LIMIT: Advice(
         "Raise `kopt.maxOutputTokens`, or lower `kopt.effort`.", "Open Setting", "maxOutputTokens"
     ),
+    Remedy.SECONDS: Advice("If it needs longer, raise `kopt.maxSeconds`.", "Open Setting", "maxSeconds"),
     Remedy.DEVICE: Advice("The setting `kopt.device` chooses the device.", "Open Setting", "device"),
     Remedy.SHAPES: Advice("Give a smaller size with `// kopt: shapes`.", "Add Annotation", command=commands.ANNOTATE),
     Remedy.RESUME: Advice("Resume continues the search.", "Resume", command=commands.RESUME),

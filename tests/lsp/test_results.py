@@ -84,6 +84,10 @@ async def test_a_bad_value_is_blamed_on_the_editors_setting(session):
     assert session.sent("kopt/openSetting") == [{"name": "device"}]
 
 
+async def test_the_time_budget_reaches_the_daemon(session):
+    assert (await searching(session, maxSeconds=77)).record.settings.budget.seconds == 77
+
+
 @pytest.mark.parametrize(
     ("llm", "provider"), [("", "openai"), ("openai", "openai"), ("anthropic", "anthropic"), ("Anthropic", "anthropic")]
 )

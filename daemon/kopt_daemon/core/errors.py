@@ -14,6 +14,7 @@ class Remedy(StrEnum):
     BASE_URL = "base url"
     MODEL = "model"
     OUTPUT_LIMIT = "output limit"
+    SECONDS = "seconds"
     DEVICE = "device"
     SHAPES = "shapes"
     RESUME = "resume"

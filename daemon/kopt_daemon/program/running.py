@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from subprocess import DEVNULL, STDOUT
 
-from kopt_daemon.core.errors import InputError
+from kopt_daemon.core.errors import InputError, Remedy
 from kopt_daemon.core.known_keys import without_keys
 from kopt_daemon.toolchain.process import started
 from kopt_daemon.workload.capture.recording import describe_exit, user_environment
@@ -35,7 +35,9 @@ class Finished:
 
     def require_success(self, fix: str) -> None:
         if self.failure:
-            fix = "If it needs longer, raise --max-seconds." if self.timed_out else fix
+            if self.timed_out:
+                error = InputError(f"{self.failure}. {self.last_lines}\n")
+                raise error.advise(Remedy.SECONDS, "If it needs longer, raise --max-seconds.")
             raise InputError(f"{self.failure}. {fix} {self.last_lines}")
 
 

@@ -162,6 +162,6 @@ def _limited(
         if size > MOST_BYTES or count >= MOST_FILES:
             raise LimitError(
                 f"{source} holds over {MOST_BYTES >> 30} GiB or {MOST_FILES:,} files, which is too much to copy.",
-                "Move data out of it and link to that, or leave out --build for a projected gain.",
+                "Move data out of it and link to that, or give no build command for a projected gain.",
             )
         yield path, status

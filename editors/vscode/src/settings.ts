@@ -11,6 +11,7 @@ export interface Settings {
   baseUrl: string;
   effort: string;
   maxOutputTokens: number;
+  maxSeconds: number;
 }
 
 /** All under `kopt`, so that the server can name a misspelt one. */
@@ -23,7 +24,7 @@ export function settings(): Settings {
 
 /** As `kopt_lsp/requests.py` reads them. The editor's own model cannot answer an MCP server, so the tuner runs. */
 export function settingsAsEnvironment(given: Settings): Record<string, string> {
-  const { device, scheduler, flags, llm, model, baseUrl, effort, maxOutputTokens } = given;
+  const { device, scheduler, flags, llm, model, baseUrl, effort, maxOutputTokens, maxSeconds } = given;
   // With no vendor named, an address means a compatible server, whichever keys happen to be set.
   const vendor = VENDORS.find(({ name }) => name === (llm.trim().toLowerCase() || "openai"));
   const variables = {
@@ -33,6 +34,7 @@ export function settingsAsEnvironment(given: Settings): Record<string, string> {
     LLM_PROVIDER: llm === "editor" ? "none" : llm,
     KOPT_EFFORT: effort,
     KOPT_MAX_OUTPUT_TOKENS: maxOutputTokens ? `${maxOutputTokens}` : "",
+    KOPT_MAX_SECONDS: maxSeconds ? `${maxSeconds}` : "",
     ...Object.fromEntries(VENDORS.map(({ name }) => [variable(name, "MODEL"), model])),
     ...(vendor && { [variable(vendor.name, "BASE_URL")]: baseUrl }),
   };

@@ -4,7 +4,7 @@ import Module from "node:module";
 import { test } from "node:test";
 
 const SERVER = "http://127.0.0.1:1/v1";
-const DEFAULTS = { device: "", scheduler: "", flags: [], llm: "", model: "", baseUrl: "", effort: "", maxOutputTokens: 0 };
+const DEFAULTS = { device: "", scheduler: "", flags: [], llm: "", model: "", baseUrl: "", effort: "", maxOutputTokens: 0, maxSeconds: 0 };
 let user: { llm?: string } = {};
 let workspace = {};
 
