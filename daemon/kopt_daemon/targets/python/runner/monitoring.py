@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from kopt_daemon.core.errors import UnavailableError
+from kopt_daemon.targets.python.runner.padding import launch_padded
 
 _FLUSH_BYTES = 256 << 20
 _LEAD_CYCLES = 500_000
@@ -88,6 +89,8 @@ class LaunchCounter:
         self.count, self.watching, self.countable, self.interpreted = 0, False, True, False
         self.error: Exception | None = None
         """The last that a build or a launch raised."""
+        self.padding: float | None = None
+        """If set, Triton's kernels run on copies of their tensors, with this value around them."""
         self._chosen: dict[str, dict[str, str]] = {}
         self._on_cpu = on_cpu
         hooks = {"triton": self._hook_triton, "load_inline": self._hook_extensions, "tilelang": self._hook_tilelang}
@@ -122,7 +125,10 @@ class LaunchCounter:
         @functools.wraps(launch)
         def counted(*arguments: Any, **keywords: Any) -> Any:
             try:
-                result = launch(*arguments, **keywords)
+                if self.padding is None:
+                    result = launch(*arguments, **keywords)
+                else:
+                    result = launch_padded(launch, self.padding, arguments, keywords)
             except Exception as error:
                 self.error = error
                 raise

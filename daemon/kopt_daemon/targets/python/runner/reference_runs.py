@@ -37,7 +37,7 @@ _ILL_CONDITIONED = ("shifted", "overflowing", "extreme")
 _MOST_COPIED_BYTES = 1 << 30
 _PIECE_BYTES = 1 << 26
 _LARGE = 1000.0
-_SAME_ANSWER = TensorAllowance(0.05)
+_SAME_ANSWER, _SAME_RUN = TensorAllowance(0.05), TensorAllowance(0.01)
 _CLAMPS = re.compile(r"relu|clamp|clip|hard(?:tanh|sigmoid|swish)|threshold|maximum|minimum", re.IGNORECASE)
 """ReLU and its kin. PyTorch's pass NaN on, and `fmaxf` and `tl.maximum` do not."""
 
@@ -162,6 +162,9 @@ def is_handled(run: ReferenceRun, reference: Callable[..., Any], own: Serialized
         return not run.non_finite
     if contents == "doubled" and run.own_kernels:
         return _reaches_the_ends(run, reference, own)
+    if contents == "ragged" and run.own_kernels:
+        is_sound = not run.non_finite["NaN"] and ignores_padding(run.runtime, reference, run.pristine)
+        return is_sound and _reaches_the_ends(run, reference, own)
     if contents in FUNCTION_CASES:
         return contents != "ragged" or not run.non_finite["NaN"]
     # Equal values make ties, which a sort or a top-k may break either way.
@@ -177,8 +180,25 @@ def is_handled(run: ReferenceRun, reference: Callable[..., Any], own: Serialized
     return all(each.non_finite.total() <= each.tensor.numel() * 3 / 4 for each in expected)
 
 
+def ignores_padding(runtime: ProblemRuntime, reference: Callable[..., Any], packed: SerializedTensors) -> bool:
+    """Whether nothing that its kernels read outside their tensors reaches an answer. A maximum would drop a NaN."""
+
+    def left_with(padding: float) -> list[torch.Tensor]:
+        runtime.launches.padding = padding
+        with poisoned_memory():
+            _, outputs, _ = call_reference(runtime, reference, working := packed.copy())
+        return [*map(torch.clone, outputs), *working.tensors()]
+
+    usual = runtime.launches.padding
+    try:
+        pairs = zip(left_with(_LARGE), left_with(-_LARGE), strict=True)
+        return not any(Expected(one, True).mismatch(other, _SAME_RUN) for one, other in pairs)
+    finally:
+        runtime.launches.padding = usual
+
+
 def _reaches_the_ends(run: ReferenceRun, reference: Callable[..., Any], own: SerializedTensors) -> bool:
-    """A kernel of the user's may itself stop at one block. It must write every output, and read each longer axis."""
+    """A user's kernel may itself stop at a block's end. It must write every output, and read each changed axis."""
 
     def differs(packed: SerializedTensors) -> bool:
         with poisoned_memory():
@@ -191,7 +211,7 @@ def _reaches_the_ends(run: ReferenceRun, reference: Callable[..., Any], own: Ser
 
     read = run.pristine.floats().keys() - run.changeable
     views = [(number, view) for number, view in enumerate(run.pristine.views) if view.storage in read]
-    ends = [(n, axis) for n, view in views for axis, size in enumerate(view.shape) if size > own.views[n].shape[axis]]
+    ends = [(n, axis) for n, view in views for axis, size in enumerate(view.shape) if size != own.views[n].shape[axis]]
     if not ends or differs(run.pristine.copy()):
         return False
     return all(any(differs(with_end(*end, value)) for value in (_LARGE, -_LARGE)) for end in ends)

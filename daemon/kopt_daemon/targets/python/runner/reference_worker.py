@@ -2,10 +2,11 @@
 
 import copy
 import functools
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -40,6 +41,7 @@ from kopt_daemon.targets.python.runner.messages import (
     CallSpec,
     Contents,
 )
+from kopt_daemon.targets.python.runner.padding import NOT_CONTAINED
 from kopt_daemon.targets.python.runner.probed_inputs import ProbedInputs
 from kopt_daemon.targets.python.runner.reference_runs import (
     ReferenceRun,
@@ -51,7 +53,7 @@ from kopt_daemon.targets.python.runner.reference_runs import (
     is_handled,
     keeps_state,
 )
-from kopt_daemon.targets.python.runner.runtime import ProblemRuntime, open_device
+from kopt_daemon.targets.python.runner.runtime import ProblemRuntime, open_device, poisoned_memory
 from kopt_daemon.targets.python.runner.shared_memory import SharedBuffer, lay_out
 from kopt_daemon.targets.python.runner.variation import Variation
 
@@ -109,6 +111,8 @@ class ReferenceWorker:
     def generate_inputs(self, contents: Contents, seed: int | None) -> CallSpec | None:
         """Lays new inputs in the shared buffer. None where such contents are outside what the reference can take."""
         self._run = None
+        may_pad = self._own_kernels and contents == "ragged" and not NOT_CONTAINED.search(self._runtime.text)
+        self._runtime.launches.padding = math.nan if may_pad else None
         with self._runtime.blaming_the_problem():
             pristine = SerializedTensors.of(self._runtime.inputs(seed), self._device)
             if contents in EDGE_CASES:
@@ -141,7 +145,8 @@ class ReferenceWorker:
 
         def attempt(pristine: SerializedTensors) -> ReferenceRun | None:
             try:
-                run = self._run_reference(self._reference, pristine, contents).kept()
+                with nullcontext() if self._runtime.launches.padding is None else poisoned_memory():
+                    run = self._run_reference(self._reference, pristine, contents).kept()
                 if contents in GROWN_CASES and run.is_outside_domain(self._own_non_finite):
                     return None
                 is_taken = is_handled(run, self._reference, own)
@@ -158,8 +163,9 @@ class ReferenceWorker:
 
     def _edge_inputs(self, own: SerializedTensors, contents: Contents) -> Iterator[SerializedTensors]:
         # A kernel of the user's may itself need its sizes or alignment, and would fault in this process. Triton's
-        # have no shared arrays or thread counts for doubled sizes to overrun.
+        # have no shared arrays or thread counts for doubled sizes to overrun, and run padded at ragged ones.
         is_safe = contents == "doubled" and not _NOT_TRITON.search(self._runtime.text)
+        is_safe |= self._runtime.launches.padding is not None
         if self._own_kernels and contents in (*OTHER_SIZES, "misaligned") and not is_safe:
             return iter(())
         if contents == "extreme" and self._variation.is_complete:

@@ -1,0 +1,45 @@
+"""Originals that are Triton kernels themselves, and autotuned candidates."""
+
+import pytest
+
+from tests.targets.python.test_gate import judge_functions, needs_triton
+
+pytestmark = [pytest.mark.asyncio(loop_scope="module"), needs_triton]
+on_cpu = pytest.mark.parametrize("executor", ["cpu"], indirect=True)
+KERNELS = """
+import triton, triton.language as tl
+@triton.jit
+def twice(x, y, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + at, 2 * tl.load(x + at, at < n), at < n)
+@triton.jit
+def top(x, y, BLOCK: tl.constexpr):
+    tl.store(y, tl.max(tl.load(x + tl.arange(0, BLOCK))))
+def doubled(x, blocks, limit, make=torch.empty_like):
+    y = make(x := x.contiguous())
+    twice[(blocks,)](x, y, limit, BLOCK=256)
+    return y
+def masked(x): return doubled(x, triton.cdiv(len(x), 256), len(x))
+def unmasked(x): return doubled(x, triton.cdiv(len(x), 256), 1 << 30)
+def whole_tiles(x): return doubled(x, len(x) // 256, len(x))
+def zero_tail(x): return doubled(x, len(x) // 256, len(x), torch.zeros_like)
+def overread(x):
+    assert len(x)
+    top[(1,)](x.contiguous(), y := x.new_empty(1), BLOCK=triton.next_power_of_2(len(x)))
+    return y
+"""
+
+
+async def test_a_tail_is_required_of_a_rewrite_of_a_kernel(executor, tmp_path):
+    text = f"{KERNELS}def old(x): return masked(x)\ndef new(x): return whole_tiles(x)"
+    outcome = await judge_functions(executor, tmp_path, text, "N=1024")
+    assert outcome.verdict == "wrong" and "no tile divides" in outcome.reason, outcome.reason
+
+
+@on_cpu
+@pytest.mark.parametrize("old", ["unmasked", "whole_tiles", "zero_tail", "overread"])
+async def test_an_old_kernel_with_no_tail_sets_no_ragged_size(executor, tmp_path, old):
+    new = "overread(x)" if old == "overread" else "masked(x)"
+    text = f"{KERNELS}def old(x): return {old}(x)\ndef new(x): return {new}"
+    outcome = await judge_functions(executor, tmp_path, text, "N=1024")
+    assert not outcome.rejected and "ragged" not in outcome.checks[0].detail, outcome.reason
