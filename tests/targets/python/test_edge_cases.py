@@ -89,6 +89,40 @@ async def test_a_function_must_be_right_at_larger_sizes(executor, tmp_path, inpu
     assert words or "tall" in outcome.checks[0].detail
 
 
+LOSS = "torch.nn.functional.cross_entropy(x, t, reduction='none'{})"
+PICKED = "(x.logsumexp(1) - x.gather(1, t.clamp(0, 49)[:, None])[:, 0])"
+
+
+async def judge_labelled(executor, folder, old, new, labels="torch.randint(50, [N])"):
+    text = f"PAD = 777\ndef old(x, t): return {old}\ndef new(x, t): return {new}\n"
+    return await judge_functions(
+        executor, folder, f"{text}def get_inputs(N): return torch.randn(N, 50), {labels}", "N=64"
+    )
+
+
+async def test_an_ignored_label_must_stay_ignored(executor, tmp_path):
+    outcome = await judge_labelled(executor, tmp_path, LOSS.format(""), PICKED)
+    assert outcome.verdict == "wrong" and "among the integers" in outcome.reason, outcome.reason
+
+
+@pytest.mark.parametrize("executor", ["cpu"], indirect=True)
+@pytest.mark.parametrize(
+    ("old", "new", "labels", "rejected"),
+    [
+        ("x * (t != -1)[:, None]", "x * 1", "torch.randperm(700)[:N]", True),
+        ("x * t.ne(PAD)[:, None]", "x * 1", "torch.randint(50, [N])", True),
+        (LOSS.format(", ignore_index=255"), PICKED, "torch.randint(50, [N])", True),
+        (LOSS.format(""), f"{PICKED}.where(t != -100, 0)", "torch.randint(50, [N])", False),
+        ("x[t]", "x.index_select(0, t)", "torch.randperm(N)", False),
+        ("x * t[:, None]", "x * t[:, None].bool()", "torch.randint(2, [N])", False),
+    ],
+    ids=["padding", "named", "keyword", "right", "permutation", "mask"],
+)
+async def test_integers_get_the_values_that_the_old_function_handles(executor, tmp_path, old, new, labels, rejected):
+    outcome = await judge_labelled(executor, tmp_path, old, new, labels)
+    assert (outcome.rejected, "among the integers" in outcome.reason) == (rejected, rejected), outcome.reason
+
+
 ROW_SUM = """
 import triton, triton.language as tl
 @triton.jit

@@ -54,7 +54,8 @@ async def test_a_tasks_check_gets_the_containers_that_it_expects(executor, tmp_p
 
 async def test_integers_from_a_fixed_seed_cannot_be_answered_from_memory(executor, tmp_path):
     text = """
-        def get_inputs(N): return [torch.randint(999, (4, N), device="cpu", generator=torch.Generator().manual_seed(0))]
+        def get_inputs(N):
+            return [torch.randperm(4 * N, device="cpu", generator=torch.Generator().manual_seed(0)).view(4, N)]
         def old(keys): return keys.cumsum(1)
         def new(keys, kept=[]):
             kept.append(keys.cumsum(1))

@@ -43,3 +43,24 @@ async def test_an_old_kernel_with_no_tail_sets_no_ragged_size(executor, tmp_path
     text = f"{KERNELS}def old(x): return {old}(x)\ndef new(x): return {new}"
     outcome = await judge_functions(executor, tmp_path, text, "N=1024")
     assert not outcome.rejected and "ragged" not in outcome.checks[0].detail, outcome.reason
+
+
+LOOKUP = """
+import triton, triton.language as tl
+@triton.jit
+def pick(table, ids, y, n, least):
+    row = tl.load(ids + tl.arange(0, 64), tl.arange(0, 64) < n, 0)
+    tl.store(y + tl.arange(0, 64), tl.load(table + row, row >= least, 0.0), tl.arange(0, 64) < n)
+def picked(table, ids, least):
+    pick[(1,)](table.contiguous(), ids.contiguous(), y := table.new_empty(len(ids)), len(ids), least)
+    return y
+def get_inputs(N): return torch.randn(N), torch.randint(N, [64])
+"""
+
+
+@on_cpu
+@pytest.mark.parametrize(("least", "rejected"), [(0, True), (-999, False)])
+async def test_an_old_kernel_gets_negative_indices_only_if_it_masks_them(executor, tmp_path, least, rejected):
+    text = f"{LOOKUP}def old(x, t): return picked(x, t, {least})\ndef new(x, t): return x[t]"
+    outcome = await judge_functions(executor, tmp_path, text, "N=40")
+    assert (outcome.rejected, "among the integers" in outcome.reason) == (rejected, rejected), outcome.reason

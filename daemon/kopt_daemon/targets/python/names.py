@@ -4,7 +4,8 @@ import ast
 import importlib.util
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from kopt_daemon.core.errors import InputError
@@ -14,6 +15,10 @@ from kopt_daemon.source.text.files import read_source
 
 ASKS_FOR_CUDA = re.compile(r"""is_available|\.type\s*(?:[=!]=|(?:not )?in)\s*[(\[{]?['"]cuda""")
 _MAX_MODULES = 200
+_MAX_LITERAL = 1 << 18
+"""A larger one, taken for a count, could use up the memory."""
+_COMPARING = re.compile(r"(?:^|\.)(?:eq|ne|[lg][te]|isin)$")
+_SENTINEL = re.compile("ignore|pad.*_i", re.IGNORECASE)
 _BINDING = (ast.stmt, ast.excepthandler, ast.withitem, ast.match_case, ast.Tuple, ast.List, ast.Starred)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
@@ -124,3 +129,39 @@ def _imports(source: Source) -> Iterator[str]:
             names = [node.module]
         # A candidate is often saved as triton.py, or beside one.
         yield from {name.partition(".")[0] for name in names} - {"torch", "triton", "tilelang", "numpy"}
+
+
+def compared_integers(sources: Iterable[Source]) -> list[int]:
+    """Those in comparisons, directly or by a name, and in the likes of `ignore_index`. Tests of equality come first."""
+    nodes: list[ast.AST] = []
+    for source in sources:
+        with suppress(InputError):
+            nodes += ast.walk(parse(source))
+    bound: dict[str, list[ast.expr]] = {}
+    for name, value in (pair for node in nodes for pair in _named_values(node)):
+        bound.setdefault(name, []).append(value)
+    equal = [value for name, values in bound.items() if _SENTINEL.search(name) for value in values]
+    ordered: list[ast.expr] = []
+    for node in nodes:
+        if isinstance(node, ast.Compare):
+            is_equality = isinstance(node.ops[0], (ast.Eq, ast.NotEq))
+            (equal if is_equality else ordered).extend([node.left, *node.comparators])
+        elif isinstance(node, ast.Call) and _COMPARING.search(ast.unparse(node.func)):
+            equal += node.args
+    found = []
+    for operand in (*equal, *ordered):
+        for value in bound.get(operand.id, ()) if isinstance(operand, ast.Name) else [operand]:
+            if re.fullmatch(r"-?\d{1,9}", text := ast.unparse(value)) and abs(int(text)) <= _MAX_LITERAL:
+                found.append(int(text))
+    return [*dict.fromkeys(found)]
+
+
+def _named_values(node: ast.AST) -> Iterator[tuple[str, ast.expr]]:
+    """Of an assignment, a keyword argument, or parameters with defaults."""
+    if isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value:
+        yield ast.unparse(node.targets[0] if isinstance(node, ast.Assign) else node.target), node.value
+    elif isinstance(node, ast.keyword) and node.arg:
+        yield node.arg, node.value
+    elif isinstance(node, ast.arguments):
+        pairs = zip([*node.args, *node.kwonlyargs][::-1], [*node.defaults, *node.kw_defaults][::-1], strict=False)
+        yield from ((parameter.arg, default) for parameter, default in pairs if default)

@@ -38,6 +38,7 @@ _WITH = {
     "empty": " with a first dimension of 0",
     "sliced": " with inputs that are slices of wider tensors, and so not contiguous",
     "transposed": " with transposed inputs, which are not contiguous",
+    "integers": " with special values among the integers: 0, -1, -100, or one that the code compares with",
     "unread": " with NaN in the tensors that the reference never reads, such as an output",
     "misaligned": " with inputs that start one element off alignment",
     "in place": " with one tensor as an input and as the output",

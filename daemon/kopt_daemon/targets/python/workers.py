@@ -24,7 +24,7 @@ from kopt_daemon.devices.sandbox.isolation import SandboxConfig
 from kopt_daemon.gate.rejection import Cause, RejectedError
 from kopt_daemon.source.embedded.evaluation import parse
 from kopt_daemon.source.preprocessing.headers import project_of_file
-from kopt_daemon.targets.python.names import assigned_names, top_level_names
+from kopt_daemon.targets.python.names import assigned_names, compared_integers, top_level_names
 from kopt_daemon.targets.python.runner.messages import CallComparison, CallMode, CallSpec, Contents, Sample
 from kopt_daemon.targets.python.runner.processes import CANDIDATE_WORKER, REFERENCE_WORKER, ForkServer, Process
 
@@ -105,8 +105,14 @@ class WorkerGroup:
         self._reference = await self._fork(REFERENCE_WORKER, None)
         for impl in self.impls:
             impl.process = await self._fork(CANDIDATE_WORKER, impl.entry)
+        entries = [impl.entry for impl in self.impls if impl.entry]
+        sources = [self.problem.reference, *(entry.source for entry in entries)]
+        sources += [
+            source for each in (self.problem.modules, *(e.modules for e in entries)) for source in each.values()
+        ]
+        literals = compared_integers(sources) if self.problem.kind == "function" else []
         await self._all(
-            self._ask_reference("open", self.problem, self.options, any(impl.entry for impl in self.impls)),
+            self._ask_reference("open", self.problem, self.options, bool(entries), literals),
             *(self.ask(impl, "open", self.problem, impl.entry, self.options, impl.compiled) for impl in self.impls),
         )
         await self.enter((*self.problem.tests, *self.problem.benchmarks)[0])

@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from kopt_daemon.targets.python.runner import sizes
+from kopt_daemon.targets.python.runner import integers, sizes
 from kopt_daemon.targets.python.runner.call_values import SerializedTensors
 from kopt_daemon.targets.python.runner.contents import all_then_each, data_storages, unshared, with_tensors
 from kopt_daemon.targets.python.runner.messages import Contents
@@ -117,6 +117,7 @@ EDGE_INPUTS: dict[Contents, Callable[[ProbedInputs], Iterator[SerializedTensors]
     "sliced": partial(_laid_out, _sliced),
     "transposed": partial(_laid_out, _transposed),
     "misaligned": partial(_laid_out, _misaligned),
+    "integers": integers.planted,
     "unread": ProbedInputs.unread,
     "in place": ProbedInputs.in_place,
     "empty": sizes.emptied,

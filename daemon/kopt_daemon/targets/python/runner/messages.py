@@ -7,7 +7,7 @@ from kopt_daemon.core.errors import UnavailableError
 from kopt_daemon.core.outcome import Check
 
 GrownCase: TypeAlias = Literal["doubled", "wide", "tall"]
-FunctionCase: TypeAlias = Literal["unread", "misaligned", "in place", "ragged", GrownCase]
+FunctionCase: TypeAlias = Literal["integers", "unread", "misaligned", "in place", "ragged", GrownCase]
 """Only a function has callers of its own who may bring these. A benchmark's problem rules them out."""
 EdgeCase: TypeAlias = Literal[
     "extreme", "masked", "nan", "zeros", "shifted", "overflowing", "empty", "sliced", "transposed", FunctionCase

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -30,6 +30,8 @@ class ProbedInputs:
     reference: Callable[..., Any]
     own_kernels: bool
     run_on_own: Callable[[], ReferenceRun]
+    literals: Sequence[int]
+    """The integers that the reference or an entry compares with."""
 
     @cached_property
     def _usual(self) -> ReferenceRun:

@@ -80,7 +80,8 @@ class ReferenceWorker:
         unsent, self._shared = self._shared != self._buffers_made, self._buffers_made
         return [self._buffer.descriptor] if self._buffer and unsent else []
 
-    def open(self, problem: PythonProblem, options: PythonOptions, judging: bool) -> None:
+    def open(self, problem: PythonProblem, options: PythonOptions, judging: bool, literals: list[int]) -> None:
+        self._literals = literals
         self._options, self._runtime = options, ProblemRuntime(problem, None, self._device, options)
         self._task = TaskCheck(self._runtime, options.tolerance)
         # A GPU MODE task's check calls the reference as it likes, so no answer there can depend on earlier calls.
@@ -111,7 +112,9 @@ class ReferenceWorker:
     def generate_inputs(self, contents: Contents, seed: int | None) -> CallSpec | None:
         """Lays new inputs in the shared buffer. None where such contents are outside what the reference can take."""
         self._run = None
-        may_pad = self._own_kernels and contents == "ragged" and not NOT_CONTAINED.search(self._runtime.text)
+        may_pad = (
+            self._own_kernels and contents in ("ragged", "integers") and not NOT_CONTAINED.search(self._runtime.text)
+        )
         self._runtime.launches.padding = math.nan if may_pad else None
         with self._runtime.blaming_the_problem():
             pristine = SerializedTensors.of(self._runtime.inputs(seed), self._device)
@@ -171,7 +174,8 @@ class ReferenceWorker:
         if contents == "extreme" and self._variation.is_complete:
             return iter(())
         run_on_own = functools.partial(self._run_reference, self._reference, own, "own")
-        return EDGE_INPUTS[contents](ProbedInputs(own, self._runtime, self._reference, self._own_kernels, run_on_own))
+        probe = ProbedInputs(own, self._runtime, self._reference, self._own_kernels, run_on_own, self._literals)
+        return EDGE_INPUTS[contents](probe)
 
     def _attempt(self, pristine: SerializedTensors, contents: Contents) -> ReferenceRun | None:
         try:

@@ -22,7 +22,9 @@ _TILE = 32
 _MOST_BYTES = {"cpu": 1 << 27, "cuda": 1 << 30}
 """Of any one tensor that the reference takes or makes."""
 _MOST_SECONDS = 4.0
-_INDEXING = re.compile("etitem|index|gather|scatter|embedding|take|put|one_hot|nll_loss|cross_entropy")
+_INDEXING = re.compile(
+    "etitem|index|gather|scatter|embedding|take|put|one_hot|_loss|cross_entropy|interleave|segment|sparse|div|mod|remainder"
+)
 
 
 def emptied(probe: ProbedInputs) -> Iterator[SerializedTensors]:
@@ -33,6 +35,9 @@ def emptied(probe: ProbedInputs) -> Iterator[SerializedTensors]:
         return
     numbers = [number for number, view in enumerate(own.views) if view.shape[:1] == (batch,)]
     for chosen in all_then_each(numbers)[:2]:
+        indices = {number for number, each in enumerate(own.tensors()) if each.dtype in _INDICES}
+        if probe.own_kernels and indices - {*chosen}:  # A kernel would follow them into an empty table.
+            return
         views = list(own.views)
         for number in chosen:
             views[number] = views[number].model_copy(update={"shape": (0, *views[number].shape[1:])})
@@ -158,7 +163,7 @@ def _fitted(tensor: torch.Tensor, shape: Sequence[int], is_data: bool) -> torch.
     return part.repeat(repeats) if longer else part.clone(memory_format=torch.contiguous_format)
 
 
-class _Rehearsal(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+class Rehearsal(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """Sees the reference's largest temporary, such as attention's scores, and checks its indices on the CPU first.
 
     A longer input may overrun a table of positions, which on a GPU would cost the context and not raise an error.
@@ -188,7 +193,7 @@ def _load(probe: ProbedInputs, packed: SerializedTensors) -> float | None:
     """The share of the allowed memory or time that the reference needs for these inputs. None if it refuses them."""
     started = time.thread_time()
     try:
-        with _Rehearsal() as rehearsal:
+        with Rehearsal() as rehearsal:
             call_reference(probe.runtime, probe.reference, packed)
         probe.runtime.synchronize()
     except Exception:
