@@ -161,6 +161,23 @@ async def test_a_constant_never_passes(executor, tmp_path, old, new, verdict, wo
     assert (outcome.verdict if outcome.rejected else None) == verdict and words in outcome.reason, outcome.reason
 
 
+@pytest.mark.parametrize("executor", ["cpu"], indirect=True)
+@pytest.mark.parametrize(
+    ("second", "unverified"),
+    [
+        ("(x == 12345.678).sum()", True),
+        ("int((x == 12345.678).sum())", True),
+        ("x.new_zeros(1).add_((x == 12345.678).sum())", True),
+        ("x[x == 12345.678]", True),
+        ("x.shape, x.dim(), x[:0], torch.zeros_like(x), torch.ones(1).to(x) * 2", False),
+        ("x.sum().item(), len(x)", False),
+    ],
+)
+async def test_a_second_output_may_be_constant_only_by_construction(executor, tmp_path, second, unverified):
+    outcome = await judge_bodies(executor, tmp_path, f"x * 2, {second}", f"x + x, {second}")
+    assert (outcome.rejected, "output 1 never varies" in outcome.reason) == (unverified, unverified), outcome.reason
+
+
 def model(name, layers, body):
     return (
         "import torch\nget_inputs = lambda: [torch.randn(6, 32)]\nget_init_inputs = lambda: []\n"

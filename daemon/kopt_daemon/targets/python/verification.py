@@ -71,6 +71,7 @@ class PythonVerifier:
     _launches: int = 0
     _share: float = 0.0
     _constant_outputs: tuple[bool, ...] = ()
+    _independent_outputs: set[int] = field(default_factory=set)
     _by_properties: bool = False
     _weights_varied: bool | None = None
     _weights_copied: bool = False
@@ -96,10 +97,14 @@ class PythonVerifier:
                 if self._weights_varied:
                     await self.workers.draw()
                     await self.checked_call("watched", _OTHER_WEIGHTS)
-        if self.interpreted:
+        # Another seed may be all that a constant output lacks, such as the largest of some integers.
+        is_partly_constant = not screening and len(set(self._constant_outputs)) > 1
+        if self.interpreted or is_partly_constant:
             await self.workers.enter(self._cases[0])
             await self.workers.draw(fresh=True)
             await self.checked_call("watched", " with new contents at the same addresses")
+        if is_partly_constant:
+            self._independent_outputs = await self.workers.independent_outputs()
 
     async def _edge_cases(self, case: PythonCase) -> None:
         # A GPU MODE task fixes its layouts and sizes. A KernelBench problem fixes its size too, and an extension's
@@ -227,9 +232,11 @@ class PythonVerifier:
 
     def require_variation(self) -> None:
         """For an entry that passed. Screening tries too few inputs to tell."""
-        if self.workers.options.screening or set(self._constant_outputs) != {True}:
+        constant = [n for n, holds in enumerate(self._constant_outputs) if holds and n not in self._independent_outputs]
+        if self.workers.options.screening or not constant:
             return
-        cause, fix = "the reference's output never varies", "at which it does"
+        which = "output" if all(self._constant_outputs) else f"output {constant[0]}"
+        cause, fix = f"the reference's {which} never varies", "at which it does"
         if self._share > VACUOUS_SHARE:
             cause = "the tolerance is over half the output's size"
             fix = "at which the output is more than the reference's rounding error"
@@ -254,14 +261,12 @@ class PythonVerifier:
             detail = "copied by name; KernelBench's own evaluator only seeds both models alike, and would fail it"
             checks.append(Check(name="weights", status="passed", detail=detail))
         undrawn = ", ".join(name for name, drawn in self._contents.items() if not drawn)
-        constant = ", ".join(str(number) for number, is_constant in enumerate(self._constant_outputs) if is_constant)
         notes = {
             "other contents": undrawn and f"{undrawn}: the inputs or the reference allow none",
             "other layouts and sizes": self._refusal,
             "other weights": self._weights_varied is False and "it lacks the reference's parameters of ones or zeros",
             "larger shapes": self._left_out and f"{counted(len(self._left_out), 'benchmark')}, too large to interpret",
             "tight comparison": self._share > VACUOUS_SHARE and "the reference errs too much at its own inputs",
-            "varying outputs": constant and f"output {constant}: constant on every input that was tried",
         }
         return checks + [Check(name=name, status="not run", detail=str(why)) for name, why in notes.items() if why]
 

@@ -235,6 +235,10 @@ class WorkerGroup:
         reply = await self.ask(impl, "call", self.spec, mode, with_inputs=True, brief=mode == "timed")
         return checked_reply(Sample, impl, reply), (time.perf_counter() - started) * 1e6
 
+    async def independent_outputs(self) -> set[int]:
+        """The numbers of the outputs that no value of the current inputs flows into."""
+        return set(await self._ask_reference("independent_outputs"))
+
     async def compare_call(self, sample: Sample, *, with_task: bool = False) -> CallComparison:
         comparison: CallComparison = await self._ask_reference("compare_call", sample.changes, with_task)
         return comparison

@@ -30,6 +30,7 @@ from kopt_daemon.targets.python.runner.contents import (
     vary_weights,
     weights_of,
 )
+from kopt_daemon.targets.python.runner.dependence import independent_outputs
 from kopt_daemon.targets.python.runner.edge_cases import EDGE_INPUTS
 from kopt_daemon.targets.python.runner.loading import is_out_of_memory
 from kopt_daemon.targets.python.runner.messages import (
@@ -309,6 +310,12 @@ class ReferenceWorker:
             constant_outputs=self._variation.constant_outputs,
             by_properties=bool(task.by_properties),
         )
+
+    def independent_outputs(self) -> set[int]:
+        assert self._run
+        with suppress(Exception):  # Compiled code may not run while it is watched.
+            return independent_outputs(self._run, self._reference)
+        return set()
 
     def _damage(self, run: ReferenceRun, storages: list[torch.Tensor]) -> str | None:
         for number, (before, after) in enumerate(zip(run.pristine.storages, storages, strict=False)):
