@@ -64,3 +64,28 @@ async def test_an_old_kernel_gets_negative_indices_only_if_it_masks_them(executo
     text = f"{LOOKUP}def old(x, t): return picked(x, t, {least})\ndef new(x, t): return x[t]"
     outcome = await judge_functions(executor, tmp_path, text, "N=40")
     assert (outcome.rejected, "among the integers" in outcome.reason) == (rejected, rejected), outcome.reason
+
+
+TUNED = """
+@triton.autotune([triton.Config(dict(BLOCK=block)) for block in (256, 128, 512)], key=[])
+@triton.jit
+def tuned(x, y, n, BLOCK: tl.constexpr):
+    tl.static_assert(BLOCK >= {least})
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + at, 2 * tl.load(x + at, at < n), at < n)
+def old(x): return 2 * x
+def new(x):
+    tuned[(triton.cdiv(len(x), 256),)](x := x.contiguous(), y := torch.empty_like(x), len(x))
+    return y
+"""
+
+
+async def test_a_configuration_that_cannot_launch_is_left_out(executor, tmp_path):
+    outcome = await judge_functions(executor, tmp_path, KERNELS + TUNED.format(least=256), "N=1024")
+    assert not outcome.rejected, outcome.reason
+
+
+@on_cpu
+async def test_every_configuration_must_be_right(executor, tmp_path):
+    outcome = await judge_functions(executor, tmp_path, KERNELS + TUNED.format(least=1), "N=1024")
+    assert outcome.verdict == "wrong" and "configuration 2 of 3" in outcome.reason, outcome.reason

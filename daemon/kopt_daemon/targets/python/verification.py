@@ -1,6 +1,7 @@
 """Holds one entry to the reference: on the problem's own inputs, on harder ones, and on every timed call."""
 
 import re
+import time
 from dataclasses import dataclass, field
 
 from kopt_daemon.core.errors import UnavailableError
@@ -51,6 +52,7 @@ _OTHER_WEIGHTS = " with other values in the parameters that start as ones or zer
 _INTERPRETED_BYTES = 1 << 20
 _INTERPRETED_LIMIT = 1 << 26
 _INTERPRETED_SECONDS = 5.0
+_CONFIGURATIONS_SECONDS = 30.0
 _MAKES_A_STREAM = re.compile(r"\bStream\(|StreamCreate|StreamFromPool")
 _JOIN_THE_STREAM = ". Its side stream must wait for the current stream, and the current stream for it"
 
@@ -73,6 +75,9 @@ class PythonVerifier:
     _constant_outputs: tuple[bool, ...] = ()
     _independent_outputs: set[int] = field(default_factory=set)
     _by_properties: bool = False
+    _tuned: tuple[PythonCase, int] | None = None
+    """The last case that reached an autotuner, and its number of configurations."""
+    _untried: int = 0
     _weights_varied: bool | None = None
     _weights_copied: bool = False
     _refusal: str | None = None
@@ -92,6 +97,7 @@ class PythonVerifier:
                 self._contents[contents] = drawn or self._contents.get(contents, False)
         if not screening:
             await self._edge_cases(tests[-1] if tests else self._cases[0])
+            await self._configurations()
         if self.workers.problem.kind == "kernelbench" and not screening:
             async with self.workers.varied_weights(self.impl) as self._weights_varied:
                 if self._weights_varied:
@@ -123,6 +129,20 @@ class PythonVerifier:
                 else:
                     self._contents[contents] = True
 
+    async def _configurations(self) -> None:
+        if not self._tuned:
+            return
+        (case, count), deadline = self._tuned, time.monotonic() + _CONFIGURATIONS_SECONDS
+        await self.workers.enter(case)
+        await self.workers.draw()
+        for turn in range(count):
+            if time.monotonic() > deadline:
+                self._untried = count - turn
+                break
+            await self.workers.ask(self.impl, "force_configuration", turn)
+            await self.checked_call("watched", f" with autotune configuration {turn + 1} of {count}")
+        await self.workers.ask(self.impl, "force_configuration", None)
+
     async def _first_call(self) -> tuple[Sample, CallComparison]:
         """An entry that creates its parameters in another order draws other values, and then gets the reference's.
 
@@ -151,6 +171,7 @@ class PythonVerifier:
                 raise first_fault or self._placed(fault) from None
             self._note(sample, comparison)
             self._cases.append(case)
+            self._tuned = (case, sample.configurations) if sample.configurations > 1 else self._tuned
             self.parameters[case.label] = sample.parameters
             self._share, self._by_properties = max(self._share, comparison.share), comparison.by_properties
             if not first_fault and (found := self._fault(sample, comparison, "watched")):
@@ -266,6 +287,7 @@ class PythonVerifier:
             "other layouts and sizes": self._refusal,
             "other weights": self._weights_varied is False and "it lacks the reference's parameters of ones or zeros",
             "larger shapes": self._left_out and f"{counted(len(self._left_out), 'benchmark')}, too large to interpret",
+            "autotune configurations": self._untried and f"the last {self._untried}, for lack of time",
             "tight comparison": self._share > VACUOUS_SHARE and "the reference errs too much at its own inputs",
         }
         return checks + [Check(name=name, status="not run", detail=str(why)) for name, why in notes.items() if why]

@@ -107,6 +107,10 @@ class CandidateWorker:
     def restore_weights(self) -> None:
         self.function = self._usual
 
+    def force_configuration(self, turn: int | None) -> None:
+        """With None, Triton's autotuner chooses again."""
+        self.runtime.launches.configurations.turn = turn
+
     def _noting_calls(self, reference: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(reference)
         def noted(*arguments: Any, **keywords: Any) -> Any:
@@ -204,6 +208,7 @@ class CandidateWorker:
             countable=launches.countable,
             interpreted=launches.interpreted,
             parameters=launches.parameters(),
+            configurations=launches.configurations.count,
             changes=changes,
         )
 

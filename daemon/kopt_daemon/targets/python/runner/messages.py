@@ -83,6 +83,8 @@ class Sample(Frozen):
     countable: bool = True
     interpreted: bool = False
     parameters: dict[str, str] = {}
+    configurations: int = 0
+    """The most that one of its kernels lets Triton's autotuner choose from."""
     changes: dict[str, str] = {}
     """What it did to its arguments, other than writing to their memory."""
 

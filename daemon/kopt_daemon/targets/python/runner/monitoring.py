@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from kopt_daemon.core.errors import UnavailableError
+from kopt_daemon.targets.python.runner.autotuning import Configurations
 from kopt_daemon.targets.python.runner.padding import launch_padded
 
 _FLUSH_BYTES = 256 << 20
@@ -92,6 +93,7 @@ class LaunchCounter:
         self.padding: float | None = None
         """If set, Triton's kernels run on copies of their tensors, with this value around them."""
         self._chosen: dict[str, dict[str, str]] = {}
+        self.configurations = Configurations()
         self._on_cpu = on_cpu
         hooks = {"triton": self._hook_triton, "load_inline": self._hook_extensions, "tilelang": self._hook_tilelang}
         for word, hook in hooks.items():
@@ -104,6 +106,7 @@ class LaunchCounter:
 
     def begin(self, watching: bool) -> None:
         self.count, self.watching, self._chosen = 0, watching, {}
+        self.configurations.count = 0
 
     def parameters(self) -> dict[str, str]:
         several = len(self._chosen) > 1
@@ -152,6 +155,7 @@ class LaunchCounter:
             constants = [name for name, kind in kernel.fn.__annotations__.items() if "constexpr" in str(kind)]
             self._choose(kernel.fn.__name__, {name: given.get(name) for name in (*constants, *_LAUNCH_OPTIONS)})
 
+        self.configurations.hook()
         if interpreting:
             kind = importlib.import_module("triton.runtime.interpreter").InterpretedFunction
             # An interpreter's times mean nothing, so the first configuration stands.
