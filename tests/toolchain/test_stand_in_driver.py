@@ -18,7 +18,9 @@ from cuda.bindings import driver
 driver.cuInit(0)
 print((ctypes.c_char * 65536).in_dll(ctypes.CDLL("libcuda.so.1"), "granted").value.decode())
 """
-WITHOUT_TORCH = "import sys, unittest.mock; sys.modules['torch'] = unittest.mock.MagicMock()\n"
+WITHOUT_TORCH = """import sys, unittest.mock
+sys.modules.update(dict.fromkeys(["torch", "torch.utils", "torch.utils._pytree"], unittest.mock.MagicMock()))
+"""
 STRAY_WRITE = """
 from kopt_daemon.devices.cuda.backend import CudaBackend
 gpu = CudaBackend(0)

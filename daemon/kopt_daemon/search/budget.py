@@ -27,7 +27,7 @@ class RemainingBudget:
     def exhausted(self, usage: Usage) -> str | None:
         budget = self._budget
         if not self.seconds():
-            return f"the budget of {round(budget.seconds or 0, 1):g} s is spent"
+            return f"the budget of {round(budget.seconds or 0, 2):g} s is spent"
         if budget.tokens is not None and usage.tokens >= budget.tokens:
             return f"the budget of {budget.tokens:,} tokens is spent"
         if budget.cost is not None and (usage.cost or 0.0) >= budget.cost:

@@ -28,8 +28,8 @@ class TwiceAsFast:
 async def test_a_faster_kernel_is_timed_twice_and_its_caveats_are_given(compare, monkeypatch):
     create = CudaTrial.__init__
 
-    def with_timer(trial, baselines, candidate, probed, options, _timer):
-        create(trial, baselines, candidate, probed, options, Timer(TwiceAsFast(baselines[0].runner), 900.0))
+    def with_timer(trial, baselines, candidate, probed, options, _timer, emulator):
+        create(trial, baselines, candidate, probed, options, Timer(TwiceAsFast(baselines[0].runner), 900.0), emulator)
 
     monkeypatch.setattr(CudaTrial, "__init__", with_timer)
     outcome = await compare(elementwise("y[i] = x[i] * 2.0f;"), ("x[i] * 2.0f", "x[i] + x[i]"), shapes="n=1000")
