@@ -99,12 +99,14 @@ def parse_module(ptx: str) -> Module:
     module = Module({}, {}, files)
     position = 0
     while header := _HEADER.search(text, position):
-        module.variables |= {found.name: found for found in _variables(text[position : header.start()])}
+        module.variables |= {found.name: found for found in declared_variables(text[position : header.start()])}
         results, name, parameters, opener = header.groups("")
         position = _closing_brace(text, header.end()) if opener == "{" else header.end()
         if opener == "{":
             body = text[header.end() : position]
-            module.functions[name] = Function(list(_variables(results)), list(_variables(parameters)), body)
+            module.functions[name] = Function(
+                list(declared_variables(results)), list(declared_variables(parameters)), body
+            )
     return module
 
 
@@ -117,7 +119,7 @@ def _closing_brace(text: str, start: int) -> int:
     return len(text)
 
 
-def _variables(text: str) -> Iterator[Variable]:
+def declared_variables(text: str) -> Iterator[Variable]:
     for space, attributes, name, lengths, initializer in _VARIABLE.findall(text):
         element = re.search(r"\.([bsuf](\d+))", attributes)
         if element is None:
@@ -212,7 +214,9 @@ class _BodyParser:
             for name in re.findall(r"(?<![.\w])[%a-zA-Z_$][\w$]*(?![\w$<])", text):
                 self._declare(name)
         elif text[0] == "." and not text.startswith(".branchtargets"):
-            self.body.variables += [found._replace(name=self._declare(found.name)) for found in _variables(text)]
+            self.body.variables += [
+                found._replace(name=self._declare(found.name)) for found in declared_variables(text)
+            ]
         elif match := _INSTRUCTION.match(text):
             opcode, *modifiers = match[2].lstrip(".").split(".")
             operands = tuple(map(_operand, _OPERAND.finditer(_ARITHMETIC.sub(_folded, match[3]))))
