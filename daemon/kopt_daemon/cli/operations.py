@@ -33,7 +33,7 @@ from kopt_daemon.toolchain.toolkit import cuda_major
 _TOOLS = {
     "ncu": "Not found, so bottlenecks come from timing and prediction alone. Install Nsight Compute.",
     "compute-sanitizer": "Not found, so its checks are reported as not run. Install the CUDA toolkit.",
-    "nvcc": "Not found, so code that NVRTC rejects has no fallback. Install the CUDA toolkit.",
+    "nvcc": "Not found, so no host code can be run, and NVRTC has no fallback. Install nvidia-cuda-nvcc.",
 }
 
 

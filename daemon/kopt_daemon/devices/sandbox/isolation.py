@@ -40,7 +40,8 @@ _SYSTEM = (
     *(f"/etc/{name}" for name in ("nsswitch.conf", "localtime", "os-release", "nvidia", "nvcc.profile")),
     *("/etc/nv_tegra_release", "/opt/nvidia/l4t-gpu-libs"),
 )
-_DEVICES = ("null", "zero", "random", "urandom", "nvidia*", "dxg")
+_PLAIN_DEVICES = ("null", "zero", "random", "urandom")
+_DEVICES = (*_PLAIN_DEVICES, "nvidia*", "dxg")
 _JETSON_DEVICES = ("nvmap", "nvgpu/*/*", "nvhost-*gpu", "nvhost-ctrl", "host1x-fence", "dri/renderD*")
 """What CUDA opens there. The other nvhost nodes are cameras and codecs."""
 _EDITABLE_PACKAGES = ("kopt_daemon", "torch", "triton", "tilelang")
@@ -63,6 +64,7 @@ class SandboxConfig(Frozen):
     arch: str
     extensions: str | None = None
     """The cache of `load_inline` builds, where the code may make one. It can only be read."""
+    gpu: bool = True
     counters: bool = False
     """Keeps the right to read the GPU's counters, for Nsight Compute."""
 
@@ -117,7 +119,7 @@ def allowed_paths(config: SandboxConfig) -> tuple[list[Path], list[Path]]:
     secrets = [home_path().resolve(), *{file for path in config.readable for file in env_files_above(Path(path))}]
     readable = [part for path in readable for part in around(path, secrets)]
     readable += map(Path, filter(None, [config.extensions]))
-    devices = device_nodes(Path("/dev"))
+    devices = device_nodes(Path("/dev")) if config.gpu else [Path("/dev", name) for name in _PLAIN_DEVICES]
     # The CUDA driver names its threads through /proc.
     return readable, [Path(config.scratch), Path(config.cache), Path(f"/proc/{os.getpid()}/task"), *devices]
 

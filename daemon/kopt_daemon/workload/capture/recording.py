@@ -150,21 +150,26 @@ def require_capture() -> Path:
     return injection_library()
 
 
+def recorder_variables(folder: str, only: Sequence[str], buffer_bytes: int) -> dict[str, str]:
+    """The settings that injection/recorder.h reads."""
+    return {
+        "KOPT_CAPTURE_FOLDER": folder,
+        "KOPT_CAPTURE_BUFFER_BYTES": str(buffer_bytes),
+        "KOPT_CAPTURE_FLOAT_BYTES": str(min(_FLOAT_BYTES, buffer_bytes)),
+        "KOPT_CAPTURE_TOTAL_BYTES": str(max(_TOTAL_BYTES, 4 * buffer_bytes)),
+        "KOPT_CAPTURE_ONLY": "\n".join(only),
+        "KOPT_CAPTURE_SKIPPED": "\n".join(LIBRARY_PREFIXES),
+    }
+
+
 class Injection(AbstractContextManager["Injection"]):
     """What one run of a program writes, if it has `variables` in its environment."""
 
     def __init__(self, only: Sequence[str] = (), buffer_bytes: int = DEFAULT_BUFFER_BYTES) -> None:
         library, self._started = require_capture(), time.time()
         self._draft = tempfile.TemporaryDirectory(dir=state_folder("captures"), prefix="draft-")
-        self.variables = {
-            "CUDA_INJECTION64_PATH": str(library),
-            "KOPT_CAPTURE_FOLDER": self._draft.name,
-            "KOPT_CAPTURE_BUFFER_BYTES": str(buffer_bytes),
-            "KOPT_CAPTURE_FLOAT_BYTES": str(min(_FLOAT_BYTES, buffer_bytes)),
-            "KOPT_CAPTURE_TOTAL_BYTES": str(max(_TOTAL_BYTES, 4 * buffer_bytes)),
-            "KOPT_CAPTURE_ONLY": "\n".join(only),
-            "KOPT_CAPTURE_SKIPPED": "\n".join(LIBRARY_PREFIXES),
-        }
+        self.variables = {"CUDA_INJECTION64_PATH": str(library)}
+        self.variables |= recorder_variables(self._draft.name, only, buffer_bytes)
 
     def __exit__(self, *_: object) -> None:
         self._draft.cleanup()

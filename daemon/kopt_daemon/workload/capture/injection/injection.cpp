@@ -25,24 +25,14 @@ template <class Call> Launch plain_launch(const void* parameters, const char* ne
             call->sharedMemBytes, call->hStream, call->kernelParams, nullptr, needs};
 }
 
-Launch configured_launch(const cuLaunchKernelEx_params& call) {
-    const CUlaunchConfig& config = *call.config;
-    const char* needs = "";
-    for (auto each = config.attrs; each < config.attrs + config.numAttrs; ++each) {
-        auto cluster = each->value.clusterDim;
-        if (each->id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE && each->value.cooperative) needs = "cooperative";
-        if (each->id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION && cluster.x * cluster.y * cluster.z > 1) needs = "cluster";
-    }
-    return {call.f, {config.gridDimX, config.gridDimY, config.gridDimZ}, {config.blockDimX, config.blockDimY, config.blockDimZ},
-            config.sharedMemBytes, config.hStream, call.kernelParams, call.extra, needs};
-}
-
 // Each call's `_ptsz` twin takes the same parameters.
 Launch launch_of(CUpti_CallbackId call, const void* parameters) {
     switch (call) {
         case CUPTI_DRIVER_TRACE_CBID_cuLaunchKernelEx:
-        case CUPTI_DRIVER_TRACE_CBID_cuLaunchKernelEx_ptsz:
-            return configured_launch(*(const cuLaunchKernelEx_params*)parameters);
+        case CUPTI_DRIVER_TRACE_CBID_cuLaunchKernelEx_ptsz: {
+            auto extended = (const cuLaunchKernelEx_params*)parameters;
+            return configured_launch(*extended->config, extended->f, extended->kernelParams, extended->extra);
+        }
         case CUPTI_DRIVER_TRACE_CBID_cuLaunchCooperativeKernel:
         case CUPTI_DRIVER_TRACE_CBID_cuLaunchCooperativeKernel_ptsz:
             return plain_launch<cuLaunchCooperativeKernel_params>(parameters, "cooperative");
@@ -127,29 +117,10 @@ bool succeeds(CUptiResult result) {
     return false;
 }
 
-std::string setting(const char* name) {
-    const char* value = getenv(name);
-    return value ? value : "";
-}
-
-size_t size_setting(const char* name) { return strtoull(setting(name).c_str(), nullptr, 10); }
-
-std::vector<std::string> list_setting(const char* name) {
-    std::vector<std::string> lines;
-    std::string text = setting(name);
-    for (size_t start = 0, end; start < text.size(); start = end + 1) {
-        end = std::min(text.find('\n', start), text.size());
-        lines.push_back(text.substr(start, end - start));
-    }
-    return lines;
-}
-
 void start(const std::string& folder) {
     journal = new Journal(folder);
     if (!journal->is_open()) return;
-    recorder = new Recorder(*journal, {size_setting("KOPT_CAPTURE_BUFFER_BYTES"), size_setting("KOPT_CAPTURE_FLOAT_BYTES"),
-                                       size_setting("KOPT_CAPTURE_TOTAL_BYTES"), list_setting("KOPT_CAPTURE_ONLY"),
-                                       list_setting("KOPT_CAPTURE_SKIPPED")});
+    recorder = new Recorder(*journal, limits_from_environment());
     process = getpid();
     CUpti_SubscriberHandle subscriber;
     if (!succeeds(cuptiSubscribe(&subscriber, on_event, nullptr))) return;

@@ -20,10 +20,43 @@ struct Launch {
     uint32_t id;
 };
 
+inline Launch configured_launch(const CUlaunchConfig& config, CUfunction handle, void** arguments, void** extra) {
+    const char* needs = "";
+    for (auto each = config.attrs; each < config.attrs + config.numAttrs; ++each) {
+        auto cluster = each->value.clusterDim;
+        if (each->id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE && each->value.cooperative) needs = "cooperative";
+        if (each->id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION && cluster.x * cluster.y * cluster.z > 1) needs = "cluster";
+    }
+    return {handle, {config.gridDimX, config.gridDimY, config.gridDimZ}, {config.blockDimX, config.blockDimY, config.blockDimZ},
+            config.sharedMemBytes, config.hStream, arguments, extra, needs};
+}
+
 struct Limits {
     size_t buffer_bytes, float_bytes, total_bytes;
     std::vector<std::string> only, skipped;
 };
+
+inline std::string setting(const char* name) {
+    const char* value = getenv(name);
+    return value ? value : "";
+}
+
+inline size_t size_setting(const char* name) { return strtoull(setting(name).c_str(), nullptr, 10); }
+
+inline std::vector<std::string> list_setting(const char* name) {
+    std::vector<std::string> lines;
+    std::string text = setting(name);
+    for (size_t start = 0, end; start < text.size(); start = end + 1) {
+        end = std::min(text.find('\n', start), text.size());
+        lines.push_back(text.substr(start, end - start));
+    }
+    return lines;
+}
+
+inline Limits limits_from_environment() {
+    return {size_setting("KOPT_CAPTURE_BUFFER_BYTES"), size_setting("KOPT_CAPTURE_FLOAT_BYTES"),
+            size_setting("KOPT_CAPTURE_TOTAL_BYTES"), list_setting("KOPT_CAPTURE_ONLY"), list_setting("KOPT_CAPTURE_SKIPPED")};
+}
 
 class Recorder {
     // A kernel's first few distinct launches are recorded, and after those only ones with twice the threads.

@@ -89,12 +89,13 @@ void __cudaRegisterFunction(void** module, const char* host, char*, const char* 
     kernel.attributes.maxDynamicSharedSizeBytes = card().sharedMemPerBlock - kernel.attributes.sharedSizeBytes;
 }
 
-void __cudaRegisterVar(void** module, char* host, char*, const char* symbol, int, size_t size, ...) {
-    variables()[host] = {symbol, module, size};
+void __cudaRegisterVar(void** module, char* host, char*, const char* symbol, int, size_t size, int is_constant, int) {
+    variables()[host] = {symbol, module, size, is_constant != 0};
 }
 
 void __cudaRegisterManagedVar(void** module, void** host, char*, const char* symbol, int, size_t size, ...) {
-    variables()[*host = calloc(size, 1)] = {symbol, module, size};
+    *host = calloc(size, 1);
+    variables()[*host] = {symbol, module, size, false, *host};
 }
 
 unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, cudaStream_t stream) {

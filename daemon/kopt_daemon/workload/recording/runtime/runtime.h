@@ -20,6 +20,8 @@ struct RegisteredVariable {
     std::string symbol;
     void** module;
     size_t size;
+    bool is_constant;
+    void* storage = nullptr;  // A managed variable has it from the start.
 };
 
 struct KernelLaunch {
