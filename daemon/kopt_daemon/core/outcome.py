@@ -72,6 +72,8 @@ class ShapeComparison(Frozen):
     interval: tuple[float, float]
     compiled: Timing | None = None
     """A Python target's reference under torch.compile."""
+    buffer_bytes: int | None = None
+    """The size of a CUDA kernel's buffers together."""
 
 
 class Check(Frozen):

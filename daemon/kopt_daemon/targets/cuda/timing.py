@@ -80,7 +80,7 @@ class Timer:
         series, (original, candidate) = await self._candidate(
             verifier, verified, {"original": launch.geometry}, lambda series: more_rounds(series, epsilon)
         )
-        return comparison_of(original, candidate, speedup(*series))
+        return comparison_of(original, candidate, speedup(*series)).model_copy(update={"buffer_bytes": launch.size})
 
     async def screen(self, verifier: Verifier, verified: Verified) -> ShapeComparison:
         """A few samples of the candidate, against the original's time from the start of the search."""
