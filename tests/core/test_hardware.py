@@ -6,7 +6,7 @@ from kopt_daemon.core.build import Resources
 from kopt_daemon.core.device import CPU
 from kopt_daemon.core.hardware import ARCHITECTURE_GROUPS, WARP
 from kopt_daemon.core.launch import LaunchConfig
-from kopt_daemon.diagnosis.evidence import occupancy
+from kopt_daemon.core.occupancy import occupancy
 from kopt_daemon.diagnosis.ledger import block_capacities
 from kopt_daemon.source.host.names import device_property
 

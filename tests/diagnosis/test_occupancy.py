@@ -3,7 +3,7 @@ import pytest
 from kopt_daemon.core.build import Resources
 from kopt_daemon.core.device import CPU
 from kopt_daemon.core.launch import LaunchConfig
-from kopt_daemon.diagnosis.evidence import occupancy
+from kopt_daemon.core.occupancy import occupancy
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ from benchmarks.harness import prepare
 from kopt_daemon.core.build import Resources
 from kopt_daemon.core.device import CPU, DeviceFacts
 from kopt_daemon.core.launch import LaunchConfig
+from kopt_daemon.core.occupancy import occupancy
 from kopt_daemon.core.source import Project, Source
 from kopt_daemon.devices.executor import Pool
-from kopt_daemon.diagnosis.evidence import occupancy
 from kopt_daemon.diagnosis.ledger import block_fits
 from kopt_daemon.source.declarations.kernels import find_kernels
 from kopt_daemon.targets.compile_workers import CompileWorkers

@@ -54,20 +54,13 @@ async def test_a_value_that_kopt_chose_is_not_the_only_one_verified(compare, top
     assert (await compare(text, ("blockIdx.x * blockDim.x", "blockIdx.x * 256"))).verdict == "wrong"
 
 
-@pytest.mark.parametrize(
-    ("host", "attribute"),
-    [
-        (CLUSTER, "cluster"),
-        ("void run(void** a) { cudaLaunchCooperativeKernel((void*)fill, 4, 64, a); }", "cooperative"),
-    ],
-)
-def test_a_launch_whose_attribute_would_be_lost_is_refused(host, attribute):
-    assert f"is a {attribute} launch" in prepared(LAUNCH + FILL + host).reason
+def test_a_launch_whose_cluster_would_be_lost_is_refused():
+    assert "runs in clusters" in prepared(LAUNCH + FILL + CLUSTER).reason
 
 
 def test_a_kernel_that_needs_a_cluster_must_declare_its_size():
     text = LAUNCH + FILL.replace("for (", 'asm volatile("barrier.cluster.arrive; barrier.cluster.wait;"); for (')
-    assert "written for a cluster launch" in prepared(text).reason
+    assert "runs in clusters" in prepared(text).reason
     assert built(text.replace("void fill", "void __cluster_dims__(2, 1, 1) fill") + CLUSTER)
 
 

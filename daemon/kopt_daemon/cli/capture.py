@@ -66,8 +66,6 @@ def _entries(capture: Capture, session: Session) -> list[dict[str, Any]]:
 def _remark(kernel: CapturedKernel) -> str:
     if kernel.launch is None:
         return "not recorded: runs only in a CUDA graph" if kernel.in_graphs else "not recorded: --kernel records it"
-    if kernel.launch.needs:
-        return f"a {kernel.launch.needs} launch, which kopt cannot replay"
     return "in a CUDA graph: recorded without contents" if kernel.launch.in_graph else ""
 
 

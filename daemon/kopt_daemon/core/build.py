@@ -61,6 +61,8 @@ class Binary(Frozen):
     ptx: str = ""
     resources: Resources = Resources()
     log: str = ""
+    library: "Binary | None" = None
+    """The kernels of a library such as CUB, which a candidate's host code launches beside its own."""
 
     @property
     def entry(self) -> str:

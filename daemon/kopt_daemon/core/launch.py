@@ -9,15 +9,30 @@ from kopt_daemon.core.shape import Shape
 Dim3: TypeAlias = tuple[int, int, int]
 
 WORKSPACE_ALIGNMENT = 256
+TENSOR_MAP_BYTES = 128
+
+
+class LaunchAttributes(Frozen):
+    """What `<<<...>>>` cannot say."""
+
+    cluster: Dim3 | None = None
+    """The blocks in each cluster, where the launch gives them and not the kernel's `__cluster_dims__`."""
+    cooperative: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.cluster or self.cooperative)
 
 
 class LaunchConfig(Frozen):
     grid: Dim3
     block: Dim3
     shared_bytes: int = 0
+    attributes: LaunchAttributes = LaunchAttributes()
 
     def __str__(self) -> str:
-        return f"<<<{self.grid}, {self.block}, {self.shared_bytes}>>>"
+        cluster = f" in clusters of {self.attributes.cluster}" if self.attributes.cluster else ""
+        cooperative = " (cooperative)" if self.attributes.cooperative else ""
+        return f"<<<{self.grid}, {self.block}, {self.shared_bytes}>>>{cluster}{cooperative}"
 
 
 class Given(Frozen):
@@ -84,13 +99,27 @@ class Value(Frozen):
     value: int | float
 
 
+class TensorMap(Frozen):
+    """The arguments of `cuTensorMapEncodeTiled`. Only the driver can encode them, once the address is known."""
+
+    data_type: int
+    base: Pointer
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In bytes, for each axis but the first."""
+    box: tuple[int, ...]
+    element_strides: tuple[int, ...]
+    options: tuple[int, int, int, int]
+    """The interleave, swizzle, L2 promotion and out-of-bounds fill."""
+
+
 class Struct(Frozen):
     size: int
-    fields: tuple[tuple[int, Pointer | Value], ...]
+    fields: tuple[tuple[int, Pointer | Value | TensorMap], ...]
     """Each field with its byte offset."""
 
 
-Argument: TypeAlias = Pointer | Value | Struct
+Argument: TypeAlias = Pointer | Value | Struct | TensorMap
 
 
 class KernelStep(Frozen):

@@ -9,7 +9,7 @@ from typing import Literal, Self
 
 from kopt_daemon.core.base import Frozen
 from kopt_daemon.core.element import Element
-from kopt_daemon.core.launch import Dim3, Given, Setup
+from kopt_daemon.core.launch import Dim3, Given, LaunchAttributes, Setup
 from kopt_daemon.core.shape import Shape, WeightedShape
 
 OPT_IN = "launch.opt_in"
@@ -119,6 +119,7 @@ class Launcher(Frozen):
     """Host variables that kopt gave a value; an empty one stands for what the caller passes."""
     block_sizes: tuple[tuple[str, str], ...] = ()
     """Inputs that kopt chose for the caller, such as a block's size, with the name that overrides it in a shape."""
+    attributes: LaunchAttributes = LaunchAttributes()
     route: int | None = 0
     """Which of the ways to the kernel's launches this is; None for a captured launch that follows none."""
     twins: tuple["Launcher", ...] = ()

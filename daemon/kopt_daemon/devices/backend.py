@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from kopt_daemon.core.build import Binary
-from kopt_daemon.core.launch import LaunchConfig
+from kopt_daemon.core.launch import LaunchConfig, TensorMap
 
 
 class KernelFaultError(Exception):
@@ -50,6 +50,8 @@ class Backend(Protocol):
     def write(self, address: int, data: bytes) -> None: ...
 
     def read(self, address: int, size: int) -> bytes: ...
+
+    def encode_tensor_map(self, tensor: TensorMap, address: int) -> bytes: ...
 
     def watch(self, buffers: Sequence[tuple[str, int, int]], schedule: int) -> None:
         """Names the buffers (name, address, size) that the next launches may touch.

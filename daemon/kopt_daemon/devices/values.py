@@ -1,10 +1,10 @@
 """Converts between Python numbers and the bytes of kernel arguments and elements."""
 
 import struct
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 
 from kopt_daemon.core.element import Element
-from kopt_daemon.core.launch import Argument, Pointer, Struct, Value
+from kopt_daemon.core.launch import Argument, Pointer, Struct, TensorMap, Value
 
 _CODES = dict(zip(Element, "BbBhHiIqQeHfd", strict=True))
 
@@ -39,7 +39,15 @@ def laid_out(argument: Struct, widened: Set[Element] = frozenset()) -> Struct:
     return Struct(size=end + -end % alignment, fields=tuple(fields))
 
 
-def pack_argument(argument: Argument, addresses: Mapping[str, int], widened: Set[Element] = frozenset()) -> bytes:
+def pack_argument(
+    argument: Argument,
+    addresses: Mapping[str, int],
+    widened: Set[Element] = frozenset(),
+    encode_map: Callable[[TensorMap, int], bytes] | None = None,
+) -> bytes:
+    if isinstance(argument, TensorMap):
+        assert encode_map, "only a candidate's steps hold tensor maps"
+        return encode_map(argument, addresses[argument.base.buffer or ""] + argument.base.offset)
     if isinstance(argument, Pointer):
         return encode(Element.U64, addresses[argument.buffer] + argument.offset if argument.buffer else 0)
     if isinstance(argument, Struct):
@@ -47,7 +55,7 @@ def pack_argument(argument: Argument, addresses: Mapping[str, int], widened: Set
         argument = laid_out(argument, widened) if is_moved else argument
         packed = bytearray(argument.size)
         for offset, field in argument.fields:
-            data = pack_argument(field, addresses, widened)
+            data = pack_argument(field, addresses, widened, encode_map)
             packed[offset : offset + len(data)] = data
         return bytes(packed)
     data = encode(argument.element, argument.value)

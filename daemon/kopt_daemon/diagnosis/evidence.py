@@ -1,56 +1,25 @@
 """What the rules work from: `StaticEvidence` for a prediction, and `Evidence` for a measurement."""
 
-import math
 import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, TypeAlias
 
 from kopt_daemon.core.build import Binary, CompiledKernel, Resources, compiled_path
 from kopt_daemon.core.counters import Counters, InstructionCounters
 from kopt_daemon.core.device import DeviceFacts
 from kopt_daemon.core.element import Element
 from kopt_daemon.core.finding import Ceilings, Finding
-from kopt_daemon.core.hardware import SECTOR_BYTES, WARP, warps_in_register_file
-from kopt_daemon.core.launch import Launch, LaunchConfig
+from kopt_daemon.core.hardware import SECTOR_BYTES
+from kopt_daemon.core.launch import Launch
 from kopt_daemon.core.lexicon import only_code
+from kopt_daemon.core.occupancy import Occupancy, occupancy
 from kopt_daemon.core.source import Span
 from kopt_daemon.diagnosis import metrics
 from kopt_daemon.ptx.sliced import SlicedKernel
 from kopt_daemon.ptx.syntax import Instruction
-
-Limiter: TypeAlias = Literal["block size", "blocks", "registers", "shared memory"]
-
-
-@dataclass(frozen=True)
-class Occupancy:
-    """How many of a kernel's warps one multiprocessor can hold, and what stops it from holding more."""
-
-    fraction: float
-    blocks: int
-    warps: int
-    limiter: Limiter
-    """`blocks` means that they are so small that the limit on their number comes first."""
-
-
-def occupancy(card: DeviceFacts, resources: Resources, geometry: LaunchConfig) -> Occupancy:
-    limits = card.limits
-    warps = max(1, math.ceil(math.prod(geometry.block) / WARP))
-    shared = resources.shared_bytes + geometry.shared_bytes + limits.reserved_shared
-    block_shared = math.ceil(max(shared, 1) / limits.shared_unit) * limits.shared_unit
-    allowed: dict[Limiter, int] = {
-        "block size": limits.max_warps // warps,
-        "blocks": limits.max_blocks,
-        "registers": warps_in_register_file(resources.registers) // warps,
-        "shared memory": limits.shared_kib * 1024 // block_shared,
-    }
-    limiter = min(allowed, key=allowed.__getitem__)
-    blocks = allowed[limiter]
-    return Occupancy(blocks * warps / limits.max_warps, blocks, blocks * warps, limiter)
-
 
 GLOBAL_STALLS = ("long_sb", "lg", "drain", "tex")
 SHARED_STALLS = ("short_sb", "mio")

@@ -247,9 +247,30 @@ def flatten(module: Module, entry: str) -> FlatKernel:
     inliner = _Inliner(module, module.functions[entry])
     inliner.append(module.functions[entry], {}, (), END)
     kernel = inliner.kernel
+    if "%envreg" in module.functions[entry].text or "mapa" in module.functions[entry].text:
+        kernel.instructions[:] = _within_one_block(kernel.instructions)
     used = {name for instruction in kernel.instructions for operand in instruction.operands for name in operand.names}
     kernel.variables |= {name: variable for name, variable in module.variables.items() if name in used}
     return kernel
+
+
+def _within_one_block(instructions: list[Instruction]) -> Iterator[Instruction]:
+    """A grid-wide barrier opens at once, and another block's shared memory stands where this one's does.
+
+    cooperative_groups finds that barrier's counter in `%envreg`, adds to it, and waits for its top bit to flip.
+    """
+    counter: set[str] = set()
+    for each in instructions:
+        result, *sources = each.operands or [Operand(())]
+        names = {name for operand in sources for name in operand.names}
+        value, is_counter = None, bool(names & counter)
+        if not names.isdisjoint(("%envreg1", "%envreg2")):
+            value, is_counter = "1", True
+        elif is_counter and each.opcode in ("atom", "ld"):
+            value, is_counter = "0" if each.opcode == "atom" else "-1", False
+        counter.update(result.names if is_counter and each.opcode != "setp" else ())
+        moved = sources[0] if each.opcode == "mapa" else value and Operand((value,))
+        yield each._replace(opcode="mov", modifiers=each.modifiers[-1:], operands=(result, moved)) if moved else each
 
 
 def _jump(label: str, guard: str | None = None) -> Instruction:

@@ -11,7 +11,7 @@ import numpy as np
 from kopt_daemon.core.build import Binary
 from kopt_daemon.core.element import Element
 from kopt_daemon.core.hardware import WARP
-from kopt_daemon.core.launch import Allocation, Argument, Dim3, Launch, LaunchConfig, Pointer, Struct
+from kopt_daemon.core.launch import Allocation, Argument, Dim3, Launch, LaunchConfig, Pointer, Struct, TensorMap
 from kopt_daemon.ptx.machine import LOCAL, PARAMETERS, SHARED, Machine, Storage, base_of, region_of, round_up
 from kopt_daemon.ptx.sites import AccessSite
 from kopt_daemon.ptx.sliced import SlicedKernel
@@ -123,6 +123,8 @@ class Tracer(Machine):
         if isinstance(argument, Struct):
             for start, member in argument.fields:
                 self._place(contents, offset + start, member)
+            return
+        if isinstance(argument, TensorMap):  # No instruction that is traced reads one.
             return
         if isinstance(argument, Pointer):
             region = next((region for region, buffer in self.buffers.items() if buffer.name == argument.buffer), 0)

@@ -16,7 +16,19 @@ from kopt_daemon.core.element import Element
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.expression import Number, evaluate
 from kopt_daemon.core.hardware import DEFAULT_SHARED_BYTES, MAX_BLOCK_THREADS
-from kopt_daemon.core.launch import Allocation, Argument, Launch, LaunchConfig, Memset, Pointer, Steps, Struct, Value
+from kopt_daemon.core.launch import (
+    Allocation,
+    Argument,
+    Launch,
+    LaunchAttributes,
+    LaunchConfig,
+    Memset,
+    Pointer,
+    Steps,
+    Struct,
+    Value,
+)
+from kopt_daemon.core.occupancy import occupancy
 from kopt_daemon.core.plan import OPT_IN, UNKNOWN_OPT_IN, Buffer, Launcher, LaunchPlan, Slot, StructSlots
 from kopt_daemon.core.shape import Shape, format_shape
 from kopt_daemon.ptx import evaluate_entry
@@ -102,7 +114,7 @@ def bind_plan(
 
 def run_launcher(launcher: Launcher, shape: Shape) -> tuple[LaunchConfig, dict[str, Number]]:
     """The geometry, unchecked, and the value of every name that the plan's expressions may use."""
-    geometry, results = _run(launcher.ptx, launcher.entry, _inputs(launcher, shape))
+    geometry, results = _run(launcher.ptx, launcher.entry, _inputs(launcher, shape), launcher.attributes)
     sizes = dict(zip(GEOMETRY_NAMES, geometry.grid + geometry.block, strict=True))
     return geometry, {**dict(zip(launcher.outputs, results, strict=True)), **sizes, **shape}
 
@@ -113,9 +125,12 @@ def _inputs(launcher: Launcher, shape: Shape) -> tuple[int, ...]:
 
 
 @lru_cache(maxsize=1024)
-def _run(ptx: str, entry: str, inputs: tuple[int, ...]) -> tuple[LaunchConfig, tuple[Number, ...]]:
+def _run(
+    ptx: str, entry: str, inputs: tuple[int, ...], attributes: LaunchAttributes
+) -> tuple[LaunchConfig, tuple[Number, ...]]:
     words = evaluate_entry(ptx, entry, inputs)
-    geometry = LaunchConfig.model_validate({"grid": words[:3], "block": words[3:6], "shared_bytes": words[6]})
+    sizes = {"grid": words[:3], "block": words[3:6], "shared_bytes": words[6]}
+    geometry = LaunchConfig.model_validate({**sizes, "attributes": attributes})
     pairs = zip(words[_GEOMETRY_WORDS::2], words[_GEOMETRY_WORDS + 1 :: 2], strict=True)
     return geometry, tuple(struct.unpack("d", struct.pack("q", word))[0] if real else word for real, word in pairs)
 
@@ -157,7 +172,13 @@ def geometry_fault(geometry: LaunchConfig) -> str | None:
         faults.append(_TOO_MANY_THREADS)
     if geometry.shared_bytes < 0:
         faults.append("shared bytes cannot be negative")
+    if (cluster := geometry.attributes.cluster) and not _divides(cluster, geometry.grid):
+        faults.append("the grid must be a multiple of the cluster")
     return next(iter(faults), None)
+
+
+def _divides(cluster: tuple[int, ...], grid: tuple[int, ...]) -> bool:
+    return all(size > 0 and blocks % size == 0 for blocks, size in zip(grid, cluster, strict=True))
 
 
 def _checked(geometry: LaunchConfig, shape: Shape) -> LaunchConfig:
@@ -317,12 +338,20 @@ def kernel_fault(binary: Binary, geometry: LaunchConfig, facts: DeviceFacts) -> 
     if declared.get("reqntid", geometry.block) != geometry.block:
         return f"it requires a block of {declared['reqntid']}"
     cluster = declared.get("reqnctapercluster", (1, 1, 1))
-    if any(blocks % size for blocks, size in zip(geometry.grid, cluster, strict=True)):
+    if not _divides(cluster, geometry.grid):
         return f"the grid must be a multiple of its __cluster_dims__ {cluster}"
+    if "reqnctapercluster" in declared and geometry.attributes.cluster not in (None, cluster):
+        return f"its __cluster_dims__ are {cluster}"
+    if geometry.attributes.cluster and hardware.arch_number(facts.arch) < hardware.FIRST_WITH_CLUSTERS:
+        return f"{facts.arch} has no clusters"
     if threads > (most := hardware.warps_in_register_file(used.registers) * hardware.WARP):
         return f"at {used.registers} registers each, a block holds {most} threads"
     if (shared := used.shared_bytes + geometry.shared_bytes) > facts.max_shared_bytes:
         return f"it needs {shared:,} bytes of shared memory, and a block may have {facts.max_shared_bytes:,}"
+    if geometry.attributes.cooperative:
+        multiprocessors = facts.multiprocessors or facts.limits.typical_multiprocessors
+        if math.prod(geometry.grid) > (most := occupancy(facts, used, geometry).blocks * multiprocessors):
+            return f"the GPU holds only {most} of its blocks at once"
     return None
 
 

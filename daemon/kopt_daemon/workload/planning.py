@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from kopt_daemon.core.base import digest
 from kopt_daemon.core.build import Binary, Build, CompileFailure, Program
@@ -28,7 +28,6 @@ from kopt_daemon.source.annotations.parser import Annotations
 from kopt_daemon.source.declarations.declarators import DeclarationKind
 from kopt_daemon.source.declarations.signature import Field, Signature, filled_symbols, read_signature
 from kopt_daemon.source.declarations.symbols import declarations_of
-from kopt_daemon.source.host.scope import function_at
 from kopt_daemon.source.launches.draft import PlanDraft
 from kopt_daemon.source.launches.inputs import CaptureHints, guessed_launch
 from kopt_daemon.source.launches.launcher import LAUNCH_ENTRY, TYPES_ENTRY, launcher_support
@@ -36,13 +35,13 @@ from kopt_daemon.source.launches.routes import Route, UnplannedError, kernel_sco
 from kopt_daemon.source.launches.sites import LaunchSite
 from kopt_daemon.source.preprocessing.unit import Unit, recent_unit, unit_in_context
 from kopt_daemon.source.slices.slicing import code_fingerprint, slice_program
-from kopt_daemon.source.text.brackets import closing
-from kopt_daemon.source.text.tokens import identifiers, line_of
+from kopt_daemon.source.text.tokens import identifiers
 from kopt_daemon.toolchain.nvrtc import compile_program
 from kopt_daemon.workload.binding import GEOMETRY_NAMES, BlockSizeError, bind_plan
 from kopt_daemon.workload.buffers import declare_buffers, probe_shapes, with_extents, with_setup, with_setup_shape
 from kopt_daemon.workload.capture.demangle import demangle
 from kopt_daemon.workload.dimensions import given_shapes
+from kopt_daemon.workload.launch_attributes import site_attributes, unseen_attributes
 
 
 class KernelError(Exception):
@@ -135,6 +134,7 @@ class Planner:
         self._twins: dict[LaunchSite | None, Launcher] = {}
         unit = target.unit
         launch = route.follow(annotations, target.card)
+        self._attributes = site_attributes(route, target.card)
         sliced = target.slice([launch.instance]).text
         self._names = [launch.instance, *filled_symbols(unit, sliced, annotations.arguments)]
         whole = unit_in_context(target.source, target.project) if target.source.others else unit
@@ -156,7 +156,7 @@ class Planner:
     def identity(self) -> str:
         """Equal for two routes that would be verified alike."""
         draft = self.draft
-        return repr((self._names, draft.entry()[1], draft.values, draft.assumptions, draft.fills))
+        return repr((self._names, draft.entry()[1], draft.values, draft.assumptions, draft.fills, self._attributes))
 
     def stand_for(self, alike: "Planner", route: int) -> None:
         """Notes a route of the same identity, which is then verified through this one."""
@@ -184,7 +184,10 @@ class Planner:
                 guessed_launch(draft.inputs.dimensions),
                 fix="Give the geometry with `// kopt: launch`.",
             ) from None
-        compiled = {"ptx": binary.ptx, "code": entry, "twins": tuple(self._twins.values())}
+        attributes = (
+            self._attributes if self._site else unseen_attributes(self._target.source, self._target.kernel, binary)
+        )
+        compiled = {"ptx": binary.ptx, "code": entry, "twins": tuple(self._twins.values()), "attributes": attributes}
         return Compiled(binary, self._launcher(route).model_copy(update=compiled))
 
     def _launcher(self, route: int) -> Launcher:
@@ -332,55 +335,3 @@ def _unsupported_type(field: Field) -> UnsupportedError:
         fix="It builds numbers, structs of them, and pointers to items of one number type, or of `float` and `int`. "
         "Wrap the kernel in one that takes those.",
     )
-
-
-Attribute: TypeAlias = Literal["cooperative", "cluster"]
-
-_LAUNCH = re.compile(r"\bcu(?:da)?Launch(?:CooperativeKernel|KernelEx)\w*\s*(?:<[^;()]*>\s*)?\(")
-_IN_HOST_CODE: dict[Attribute, re.Pattern[str]] = {
-    "cooperative": re.compile(r"LaunchCooperativeKernel|LaunchAttributeCooperative|LAUNCH_ATTRIBUTE_COOPERATIVE"),
-    "cluster": re.compile(r"LaunchAttribute\w*ClusterDimension|LAUNCH_ATTRIBUTE_\w*CLUSTER_DIMENSION"),
-}
-_IN_PTX: dict[Attribute, re.Pattern[str]] = {
-    "cooperative": re.compile(r"%envreg[12]\b"),
-    "cluster": re.compile(r"%n?cluster|barrier\.cluster|\bmapa\b"),
-}
-
-
-def refuse_attributes(source: Source, kernel: Kernel, ptx: str, has_sites: bool) -> None:
-    """Raises `UnplannedError` for a cooperative or cluster launch, since the runner would make a plain one of it.
-
-    A cluster whose size the kernel itself declares is kept.
-    """
-    units = [recent_unit(view, kernel.project) for view in source.views()]
-    specifiers = source.text[kernel.span.start : kernel.name_span.start]
-    kept = {"cluster"} if ".reqnctapercluster" in ptx or re.search(r"__cluster_dims__\s*\(\s*\w", specifiers) else set()
-    for attribute, place in (each for unit in units for each in _launches(unit, kernel) if each[0] not in kept):
-        raise unsupported_launch(attribute, f"The launch at {place} is")
-    # It may be launched through a helper or a pointer, or from code that kopt does not see.
-    for attribute in (each for each in _IN_PTX if each not in kept and _IN_PTX[each].search(ptx)):
-        if not has_sites or any(_IN_HOST_CODE[attribute].search(file.text) for unit in units for file in unit.files):
-            raise unsupported_launch(attribute, f"`{kernel.name}` is written for")
-
-
-def unsupported_launch(attribute: Attribute, subject: str) -> UnplannedError:
-    fix = {
-        "cluster": "Declare the cluster's size on the kernel with `__cluster_dims__`.",
-        "cooperative": "Split the kernel at its grid-wide barriers, and launch the parts with `<<<...>>>`.",
-    }
-    return UnsupportedError(f"{subject} a {attribute} launch, which kopt cannot make. {fix[attribute]}")
-
-
-def _launches(unit: Unit, kernel: Kernel) -> Iterator[tuple[Attribute, str]]:
-    code = unit.main.code
-    for found in _LAUNCH.finditer(code):
-        call = code[found.start() : closing(code, found.end() - 1)]
-        if kernel.name not in identifiers(call):
-            continue
-        function = function_at(unit, found.start())
-        around = code[function.start : found.start()] if function else ""
-        # With no attribute in the function, another one may have filled the configuration in.
-        elsewhere = "" if re.search(r"\bnumAttrs\b", around) else re.sub(r"\w*LaunchCooperativeKernel", "", code)
-        setting = call if "Cooperative" in found[0] else re.sub(r"\w*LaunchCooperativeKernel", "", around) + elsewhere
-        place = f"{unit.source.path}:{line_of(unit.source.text, found.start())}"
-        yield from ((attribute, place) for attribute, pattern in _IN_HOST_CODE.items() if pattern.search(setting))

@@ -36,8 +36,9 @@ from kopt_daemon.source.launches.routes import RedundantError, Route, UnplannedE
 from kopt_daemon.source.launches.sites import every_launch_site, with_users
 from kopt_daemon.source.preprocessing.unit import load_unit
 from kopt_daemon.workload.capture.builds import Captured, captured_builds
+from kopt_daemon.workload.launch_attributes import require_cluster_size
 from kopt_daemon.workload.other_launches import pinned_launches, seen_launch, unseen_launch
-from kopt_daemon.workload.planning import KernelCompiler, KernelError, Planner, refuse_attributes
+from kopt_daemon.workload.planning import KernelCompiler, KernelError, Planner
 from kopt_daemon.workload.questions import ask
 from kopt_daemon.workload.shapes import ShapeSpace
 
@@ -104,7 +105,8 @@ def _planned(target: KernelCompiler, annotations: Annotations) -> dict[str, Any]
     except KernelError as error:
         is_doubtful = _is_in_name(kernel, error) or _has_guessed_type(target, annotations, routes)
         raise _wrong_instance(kernel, annotations) if is_doubtful else error from None
-    refuse_attributes(source, kernel, "".join(build.binary.ptx for build in builds), bool(sites))
+    if builds or not skipped:
+        require_cluster_size(source, kernel, builds, bool(sites))
     if not builds:
         raise skipped[0].error if skipped else _no_site(target, annotations)
     held = {"fixed_geometry": captured.why_fixed(builds) or _unverified_launch(builds, routes, skipped)}

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 
 from kopt_daemon.core.build import Binary
 from kopt_daemon.core.device import CPU
+from kopt_daemon.core.errors import Remedy, UnavailableError
 from kopt_daemon.core.hardware import MAX_BLOCK, MAX_BLOCK_THREADS, MAX_GRID, WARP
-from kopt_daemon.core.launch import Dim3, LaunchConfig
+from kopt_daemon.core.launch import Dim3, LaunchConfig, TensorMap
 from kopt_daemon.core.wording import counted
 from kopt_daemon.devices.backend import KernelFaultError
 from kopt_daemon.devices.cpu import abi
@@ -38,6 +39,8 @@ class CpuModule:
         return int(self._exports[name].variable)
 
     def launch(self, name: str, geometry: LaunchConfig, arguments: Sequence[bytes]) -> None:
+        if geometry.attributes:
+            raise _needs_gpu("a launch in clusters" if geometry.attributes.cluster else "a cooperative launch")
         export, device = self._exports[name], self._device
         shared, guards = self._shared_memory(geometry.shared_bytes)
         if problem := _geometry_problem(geometry, shared) or _argument_problem(export, arguments):
@@ -76,6 +79,10 @@ class CpuModule:
         start = dynamic.address - self._image.offsets[DYNAMIC_SHARED]
         variables = [*_placed(self._image.shared, start, "shared `{}`"), dynamic]
         return sorted(variables, key=lambda span: span.address), _placed(self._image.guards, start, "shared `{}`")
+
+
+def _needs_gpu(what: str) -> UnavailableError:
+    return UnavailableError(f"The CPU device cannot make {what}.").advise(Remedy.DEVICE, "Use a GPU.")
 
 
 def _placed(spans: Sequence[NamedRange], base: int, label: str) -> list[NamedRange]:
@@ -132,6 +139,9 @@ class CpuBackend:
 
     def read(self, address: int, size: int) -> bytes:
         return ctypes.string_at(address, size)
+
+    def encode_tensor_map(self, tensor: TensorMap, address: int) -> bytes:
+        raise _needs_gpu("a tensor map")
 
     def watch(self, buffers: Sequence[tuple[str, int, int]], schedule: int) -> None:
         self.buffers = [NamedRange(f"`{name}`", address, size) for name, address, size in buffers]

@@ -1,7 +1,5 @@
 """One GPU, driven on its default stream, and its memory: between unmapped guards, poisoned ones, or none."""
 
-import ctypes
-import itertools
 import struct
 import uuid
 from collections.abc import Sequence
@@ -14,9 +12,10 @@ from cuda.bindings import driver
 from kopt_daemon.core.build import Binary
 from kopt_daemon.core.device import DeviceFacts
 from kopt_daemon.core.errors import InputError, Remedy, UnavailableError
-from kopt_daemon.core.launch import LaunchConfig
+from kopt_daemon.core.launch import LaunchConfig, TensorMap
 from kopt_daemon.devices.backend import KernelFaultError, Region
 from kopt_daemon.devices.cuda.calls import checked
+from kopt_daemon.devices.cuda.launching import CudaModule, encode_tensor_map
 from kopt_daemon.devices.support_kernels import gpu_support
 from kopt_daemon.toolchain.toolkit import check_driver
 
@@ -87,35 +86,6 @@ class ExactRegion:
 _SHARED_POISONS = (0xFFFFFFFF, 0x7B7B7B7B, 0xFBFBFBFB)
 # NVML's clock event reasons that lower the clocks under load.
 _THROTTLES = {0x4: "its power cap", 0x8: "a hardware slowdown", 0x60: "heat", 0x80: "its power supply"}
-
-
-class CudaModule:
-    def __init__(self, binary: Binary) -> None:
-        self._symbols = binary.symbols
-        self._module = checked(driver.cuModuleLoadData(binary.image))
-        self._functions: dict[str, Any] = {}
-        self._shared_limits: dict[str, int] = {}
-
-    def address_of(self, name: str) -> int:
-        return int(checked(driver.cuModuleGetGlobal(self._module, self._symbols[name].encode())))
-
-    def launch(self, name: str, geometry: LaunchConfig, arguments: Sequence[bytes]) -> None:
-        if name not in self._functions:
-            self._functions[name] = checked(driver.cuModuleGetFunction(self._module, self._symbols[name].encode()))
-        function, shared = self._functions[name], geometry.shared_bytes
-        if shared > self._shared_limits.get(name, 0):
-            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            checked(driver.cuFuncSetAttribute(function, limit, shared))
-            self._shared_limits[name] = shared
-        values = ctypes.create_string_buffer(b"".join(arguments))
-        starts = itertools.accumulate(map(len, arguments), initial=ctypes.addressof(values))
-        pointers = (ctypes.c_void_p * (len(arguments) + 1))(*starts)
-        checked(
-            driver.cuLaunchKernel(function, *geometry.grid, *geometry.block, shared, 0, ctypes.addressof(pointers), 0)
-        )
-
-    def close(self) -> None:
-        checked(driver.cuModuleUnload(self._module))
 
 
 def _open_device(index: int) -> Any:
@@ -200,6 +170,9 @@ class CudaBackend:
         data = bytearray(size)
         checked(driver.cuMemcpyDtoH(data, address, size))
         return bytes(data)
+
+    def encode_tensor_map(self, tensor: TensorMap, address: int) -> bytes:
+        return encode_tensor_map(tensor, address)
 
     def watch(self, buffers: Sequence[tuple[str, int, int]], schedule: int) -> None:
         """Guards watch the buffers, and the hardware orders the threads. `schedule` picks shared memory's poison."""

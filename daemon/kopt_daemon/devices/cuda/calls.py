@@ -23,6 +23,7 @@ _REFUSALS = {
     "CUDA_ERROR_INVALID_VALUE": "the GPU refuses the launch's geometry or shared memory",
     "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES": "its blocks need more registers or threads than the GPU allows",
     "CUDA_ERROR_INVALID_CLUSTER_SIZE": "its grid or its GPU does not fit its cluster size",
+    "CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE": "its cooperative launch has more blocks than the GPU holds at once",
 }
 # No kernel is to blame for these.
 _BROKEN = {

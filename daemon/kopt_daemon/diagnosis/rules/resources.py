@@ -7,10 +7,11 @@ from kopt_daemon.core.build import CompiledKernel, Resources
 from kopt_daemon.core.counters import InstructionCounters
 from kopt_daemon.core.finding import Finding
 from kopt_daemon.core.launch import LaunchConfig
+from kopt_daemon.core.occupancy import Occupancy, occupancy
 from kopt_daemon.core.shape import format_shape
 from kopt_daemon.core.wording import counted, format_latency
 from kopt_daemon.diagnosis import metrics
-from kopt_daemon.diagnosis.evidence import GLOBAL_STALLS, Evidence, Occupancy, StaticEvidence, occupancy
+from kopt_daemon.diagnosis.evidence import GLOBAL_STALLS, Evidence, StaticEvidence
 from kopt_daemon.diagnosis.rules.findings import measured, predicted
 
 _MANY_SPILLED_BYTES = 64

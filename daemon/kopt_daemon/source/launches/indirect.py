@@ -1,4 +1,4 @@
-"""Finds launches that go through a variable or a forwarding helper.
+"""Finds launches that go through a variable, a forwarding helper or a call of the runtime.
 
 Each stands in a copy of the file in which it is written out, so it can be followed like any other, but not rewritten.
 """
@@ -15,6 +15,7 @@ from kopt_daemon.source.declarations.symbols import declarations_of, members_of
 from kopt_daemon.source.host.names import listed_values
 from kopt_daemon.source.host.scope import function_at
 from kopt_daemon.source.host.values import NUMBER_TYPE
+from kopt_daemon.source.launches.runtime_calls import launches_by_calls
 from kopt_daemon.source.launches.sites import LaunchSite, find_launch_sites, launch_sites_of, launches_by_macros
 from kopt_daemon.source.preprocessing.preprocessor import File
 from kopt_daemon.source.preprocessing.unit import Unit, recent_unit
@@ -34,6 +35,7 @@ def indirect_launches(source: Source, kernel: Kernel) -> Iterator[LaunchSite]:
     if kernel.name not in source.text:
         return
     unit, instance = recent_unit(source, kernel.project), _INSTANCE.format(name=re.escape(kernel.name))
+    yield from launches_by_calls(source, kernel, instance)
     for found in (_through_variables(unit, instance), _through_helpers(unit, kernel.name, instance)):
         for start, end, text in islice(found, _MOST_LAUNCHES):
             copy = source.edited(source.text[:start] + text + source.text[end:])

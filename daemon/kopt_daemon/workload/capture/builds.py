@@ -25,8 +25,8 @@ from kopt_daemon.workload.planning import (
     Compiled,
     KernelCompiler,
     Planner,
+    UnsupportedError,
     refuse_handles,
-    unsupported_launch,
 )
 
 _UNFOLLOWED = "kopt cannot follow the captured launch in the source"
@@ -126,10 +126,11 @@ def captured_builds(
     """None where annotations describe the launch: they come first. Raises `UnplannedError`."""
     captured = Captured(fixed_geometry)
     for match in () if annotations.shape_the_launch or annotations.shapes else match_kernel(target, limit):
-        needs = match.launch.needs
-        # Inference would make a plain launch of it, so it is no way out.
-        if needs and not (needs == "cluster" and ".reqnctapercluster" in match.binary.ptx):
-            raise unsupported_launch(needs, f"The launch captured from {match.command} is")
+        # Inference could make a plain launch of it, so it is no way out.
+        if match.launch.needs and not (match.launch.geometry.attributes or ".reqnctapercluster" in match.binary.ptx):
+            raise UnsupportedError(
+                f"The capture from {match.command} lacks its {match.launch.needs} attribute. Capture again."
+            )
         try:
             captured.add(target, annotations, routes, match)
         except InputError as error:

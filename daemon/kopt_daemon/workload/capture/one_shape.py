@@ -37,7 +37,9 @@ class OneShape:
             buffers=(*widest, *symbols),
             scalars=tuple(arguments.scalars),
             shapes=(WeightedShape(shape={}),),
-            launcher=Launcher(ptx=match.binary.ptx, entry=LAUNCH_ENTRY, route=None),
+            launcher=Launcher(
+                ptx=match.binary.ptx, entry=LAUNCH_ENTRY, route=None, attributes=match.launch.geometry.attributes
+            ),
             arguments=arguments.slots,
             **stated_fields(annotations, _GENERAL),
         )

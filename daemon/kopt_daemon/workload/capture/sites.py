@@ -79,7 +79,8 @@ class LaunchMatcher:
                 compiled = planner.compile(indices[0])
             except (UnplannedError, KernelError):
                 continue
-            if compiled.binary.entry == self._match.binary.entry:
+            is_alike = compiled.launcher.attributes == self._match.launch.geometry.attributes
+            if is_alike and compiled.binary.entry == self._match.binary.entry:
                 self.own_routes.update(indices)
                 yield planner, compiled, frozenset(indices)
 

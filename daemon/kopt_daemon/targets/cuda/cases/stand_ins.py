@@ -85,7 +85,7 @@ def _geometries(context: CaseContext, usual: LaunchConfig, shown: Dim3 | None) -
             ]
     for grid, block in dict.fromkeys(pairs):
         shared = usual.shared_bytes * -(-math.prod(block) // math.prod(usual.block))
-        geometry = LaunchConfig.model_validate({"grid": grid, "block": block, "shared_bytes": shared})
+        geometry = usual.model_copy(update={"grid": grid, "block": block, "shared_bytes": shared})
         is_refused = geometry_fault(geometry) or kernel_fault(binary, geometry, context.runner.info.facts)
         if geometry != usual and not is_refused and shared <= max(usual.shared_bytes, DEFAULT_SHARED_BYTES):
             yield geometry

@@ -319,7 +319,8 @@ class CaseBuffers:
             return
         for step in geometry.steps:
             if isinstance(step, KernelStep):
-                arguments = [pack_argument(each, self._addresses) for each in step.arguments]
+                encode_map = self._backend.encode_tensor_map
+                arguments = [pack_argument(each, self._addresses, encode_map=encode_map) for each in step.arguments]
                 kernel.module.launch(step.instance, step.geometry, arguments)
             elif isinstance(step.source, int):
                 self._backend.memset(self._address(step.target), step.source, step.size)

@@ -132,6 +132,8 @@ def standalone_runner(original: CompiledKernel, best: CompiledKernel, shapes: Se
             f"`{original.kernel.name}` gets its inputs from a capture or a `setup` function, which a runner cannot "
             "make. Describe them with `// kopt: arg` and `launch` instead."
         )
+    if plan.launcher.attributes:
+        raise InputError("A runner cannot make a cooperative launch, or one in clusters. Use `kopt compare`.")
     if mixed := next((buffer.name for buffer in plan.buffers if buffer.integer_lanes), None):
         raise InputError(
             f"`{mixed}` holds structs of floats and integers, which a runner cannot fill. Use `kopt compare`."

@@ -18,17 +18,22 @@ struct Launch {
     const char* needs;  // What it takes beyond a plain launch, if anything.
     const char* symbol;
     uint32_t id;
+    unsigned cluster[3];  // Zeros unless the launch gives them.
 };
 
 inline Launch configured_launch(const CUlaunchConfig& config, CUfunction handle, void** arguments, void** extra) {
-    const char* needs = "";
+    Launch launch = {handle, {config.gridDimX, config.gridDimY, config.gridDimZ},
+                     {config.blockDimX, config.blockDimY, config.blockDimZ},
+                     config.sharedMemBytes, config.hStream, arguments, extra, ""};
     for (auto each = config.attrs; each < config.attrs + config.numAttrs; ++each) {
         auto cluster = each->value.clusterDim;
-        if (each->id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE && each->value.cooperative) needs = "cooperative";
-        if (each->id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION && cluster.x * cluster.y * cluster.z > 1) needs = "cluster";
+        if (each->id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE && each->value.cooperative) launch.needs = "cooperative";
+        if (each->id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION && cluster.x * cluster.y * cluster.z > 1) {
+            launch.cluster[0] = cluster.x, launch.cluster[1] = cluster.y, launch.cluster[2] = cluster.z;
+            if (!*launch.needs) launch.needs = "cluster";
+        }
     }
-    return {handle, {config.gridDimX, config.gridDimY, config.gridDimZ}, {config.blockDimX, config.blockDimY, config.blockDimZ},
-            config.sharedMemBytes, config.hStream, arguments, extra, needs};
+    return launch;
 }
 
 struct Limits {
@@ -128,6 +133,7 @@ public:
     static std::string likeness(const Launch& launch, const std::vector<std::string>& arguments) {
         std::string key((const char*)launch.grid, sizeof launch.grid);
         key.append((const char*)launch.block, sizeof launch.block) += std::to_string(launch.shared_bytes);
+        key.append((const char*)launch.cluster, sizeof launch.cluster) += launch.needs;
         for (const std::string& bytes : arguments) {
             if (bytes.size() <= 8) key += word_at(bytes, 0) >> 32 ? "*" : bytes;
         }
@@ -194,6 +200,9 @@ private:
         }
         Json geometry;
         geometry.triple("grid", launch.grid).triple("block", launch.block).number("shared_bytes", launch.shared_bytes);
+        Json attributes = Json().number("cooperative", std::string(launch.needs) == "cooperative");
+        if (launch.cluster[0]) attributes.triple("cluster", launch.cluster);
+        geometry.object("attributes", attributes);
         Json event = Json().number("id", launch.id).text("symbol", launch.symbol).object("geometry", geometry);
         event.text("needs", launch.needs).number("in_graph", in_graph).list("arguments", values);
         event.list("buffers", buffers).list("variables", in_graph ? std::vector<Json>() : variables(launch));
