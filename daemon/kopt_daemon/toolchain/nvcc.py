@@ -9,10 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from kopt_daemon.core.base import digest
 from kopt_daemon.core.build import INSTANCE_NAMES, Binary, CompileFailure, Libraries, Program
 from kopt_daemon.core.cache import keep_text, mark_used
+from kopt_daemon.core.errors import UnavailableError
 from kopt_daemon.core.home import state_folder
 from kopt_daemon.core.source import FileChange, TranslationUnit
 from kopt_daemon.toolchain.compiler_log import read_failure, read_resources
@@ -87,6 +89,26 @@ def entries_of(unit: TranslationUnit, texts: dict[Path, str], arch: str, key: st
     return _cached_words(build, unit.path, arch, key, *unit.flags)
 
 
+class ObjectFile(NamedTuple):
+    image: bytes
+    ptx: str
+    log: str
+
+
+def compile_object(unit: TranslationUnit, arch: str) -> ObjectFile | CompileFailure:
+    """Host and device code, with what `ptxas -v` says of each kernel."""
+    if (nvcc := find_tool("nvcc")) is None:
+        raise UnavailableError("nvcc was not found. Install nvidia-cuda-nvcc")
+    options = ("-c", "-O1", "-Xptxas=-v", "--keep", "-Xcompiler=-fopenmp,-fpermissive,-w")
+    with tempfile.TemporaryDirectory(prefix="kopt-") as temporary:
+        folder = Path(temporary)
+        built, log = _build_in(folder, nvcc, unit, {}, arch, options)
+        if not built:
+            return read_failure(log)
+        ptx = next(folder.glob("edited*.ptx")).read_text(encoding="utf-8", errors="replace")
+        return ObjectFile((folder / "edited.o").read_bytes(), ptx, log)
+
+
 def _cached_words(find: Callable[[str], list[str] | None], *key: str) -> list[str]:
     """None are found where there is no nvcc, or it fails."""
     if (nvcc := find_tool("nvcc")) is None:
@@ -134,6 +156,13 @@ def breaks_build(changes: Sequence[FileChange], units: Sequence[TranslationUnit]
 def _build(
     nvcc: str, unit: TranslationUnit, texts: dict[Path, str], arch: str, output: Sequence[str] = ("-c",)
 ) -> tuple[bool, str]:
+    with tempfile.TemporaryDirectory(prefix="kopt-") as temporary:
+        return _build_in(Path(temporary), nvcc, unit, texts, arch, output)
+
+
+def _build_in(
+    folder: Path, nvcc: str, unit: TranslationUnit, texts: dict[Path, str], arch: str, output: Sequence[str]
+) -> tuple[bool, str]:
     """nvcc hands its arguments to a shell, so macros go into the text and folders behind links with plain names."""
 
     def values(prefix: str) -> list[str]:
@@ -146,14 +175,12 @@ def _build(
     options = [*_options(unit.flags), *([arch_option(arch)] if arch.startswith("sm_") else [])]
     searched = [each.resolve() for each in (path.parent, path.resolve().parent, *map(Path, values("-I")))]
     edited = {header: texts[header] for header in map(Path, unit.headers) if header in texts}
-    with tempfile.TemporaryDirectory(prefix="kopt-") as temporary:
-        folder = Path(temporary)
-        places = _mirror(folder / "tree", [*searched, *(Path(each).parent for each in unit.headers)], edited)
-        for index, included in enumerate(searched):
-            (folder / f"include{index}").symlink_to(places.get(included, included))
-            options.append(f"-Iinclude{index}")
-        (folder / "edited.cu").write_text("\n".join(lines), encoding="utf-8", errors="replace")
-        return _run([nvcc, *_LANGUAGE, *options, *output, "edited.cu"], folder)
+    places = _mirror(folder / "tree", [*searched, *(Path(each).parent for each in unit.headers)], edited)
+    for index, included in enumerate(searched):
+        (folder / f"include{index}").symlink_to(places.get(included, included))
+        options.append(f"-Iinclude{index}")
+    (folder / "edited.cu").write_text("\n".join(lines), encoding="utf-8", errors="replace")
+    return _run([nvcc, *_LANGUAGE, *options, *output, "edited.cu"], folder)
 
 
 def _mirror(tree: Path, folders: Sequence[Path], texts: dict[Path, str]) -> dict[Path, Path]:

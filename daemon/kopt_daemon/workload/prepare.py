@@ -36,10 +36,13 @@ from kopt_daemon.source.launches.routes import RedundantError, Route, UnplannedE
 from kopt_daemon.source.launches.sites import every_launch_site, with_users
 from kopt_daemon.source.preprocessing.unit import load_unit
 from kopt_daemon.workload.capture.builds import Captured, captured_builds
+from kopt_daemon.workload.capture.matching import KernelMatch, match_kernel
+from kopt_daemon.workload.capture.store import captures_for
 from kopt_daemon.workload.launch_attributes import require_cluster_size
 from kopt_daemon.workload.other_launches import pinned_launches, seen_launch, unseen_launch
-from kopt_daemon.workload.planning import KernelCompiler, KernelError, Planner
+from kopt_daemon.workload.planning import KernelCompiler, KernelError, Planner, UnsupportedError
 from kopt_daemon.workload.questions import ask
+from kopt_daemon.workload.recording.dry_run import dry_run
 from kopt_daemon.workload.shapes import ShapeSpace
 
 
@@ -84,7 +87,7 @@ def _learn(target: KernelCompiler, annotations: Annotations) -> dict[str, Any]:
     if annotations.findings:
         return _with_wrong_annotations(target, annotations, annotations.findings)
     try:
-        return _planned(target, annotations)
+        return _best_planned(target, annotations)
     except UnplannedError as error:
         question = ask(target, annotations, error, partial(_planned, target))
         resources = _resources(target, annotations, question.instances)
@@ -93,14 +96,58 @@ def _learn(target: KernelCompiler, annotations: Annotations) -> dict[str, Any]:
         return _with_wrong_annotations(target, annotations, [annotation_error(target.kernel, error.place, str(error))])
 
 
-def _planned(target: KernelCompiler, annotations: Annotations) -> dict[str, Any]:
+def _best_planned(target: KernelCompiler, annotations: Annotations) -> dict[str, Any]:
+    """Annotations come first, then a capture. A dry run takes seconds, so it is made only where inference guesses."""
+    if annotations.shape_the_launch or annotations.shapes:
+        return _planned(target, annotations)
+    if matches := match_kernel(target, captures_for(target.source.path, target.project.root), MAX_INSTANCES):
+        return _planned(target, annotations, matches)
+    try:
+        inferred = _planned(target, annotations)
+    except UnplannedError as error:
+        try:
+            recorded = None if isinstance(error, UnsupportedError) else _from_dry_run(target, annotations)
+        except UnplannedError as unhelped:
+            raise UnplannedError(
+                f"{error.cause} {unhelped.cause}", *error.guesses, fix=str(error).removeprefix(error.cause).strip()
+            ) from None
+        if recorded is None:
+            raise
+        return recorded
+    plans = [build.plan for build in inferred["builds"]]
+    has_gaps = any(note.kind in ("guessed argument", "unverified") for plan in plans for note in plan.caveats)
+    has_indices = any(buffer.values for plan in plans for buffer in plan.buffers)
+    with suppress(UnplannedError):
+        if (has_gaps or has_indices) and (recorded := _from_dry_run(target, annotations)):
+            # On the recorded buffers alone, integers are not drawn afresh, and sizes may be too large for the CPU.
+            first = recorded["builds"][0]
+            is_general = first.plan.dimensions and not first.plan.sized_at
+            if is_general or (has_gaps and (target.card.is_gpu or _has_small_launch(first))):
+                return recorded
+    return inferred
+
+
+def _from_dry_run(target: KernelCompiler, annotations: Annotations) -> dict[str, Any] | None:
+    """None if the kernel belongs to no program. Raises `UnplannedError` if the run does not help."""
+    if (run := dry_run(target.source.path, target.project, target.card)) is None:
+        return None
+    if not (matches := match_kernel(target, [stored := run.stored], MAX_INSTANCES)):
+        raise UnplannedError(f"It was not launched in {stored.name}: {run.ending}.")
+    return _planned(target, annotations, matches, needs_capture=True)
+
+
+def _planned(
+    target: KernelCompiler, annotations: Annotations, matches: Sequence[KernelMatch] = (), needs_capture: bool = False
+) -> dict[str, Any]:
     source, kernel = target.source, target.kernel
     sites = every_launch_site(source, kernel)
     routes = find_routes(source, kernel, sites, annotations)
     unseen = fixed_geometry_reason(source, kernel) or unseen_launch_reason(source, kernel)
     fixed = unseen or (None if sites else "no launch of it is visible to rewrite")
     try:
-        captured = captured_builds(target, annotations, routes, fixed, MAX_INSTANCES)
+        captured = captured_builds(target, annotations, routes, fixed, matches)
+        if needs_capture and not captured.builds:
+            raise captured.unusable[0][1]
         builds, drafts, skipped = _build_routes(target, annotations, routes, captured)
     except KernelError as error:
         is_doubtful = _is_in_name(kernel, error) or _has_guessed_type(target, annotations, routes)

@@ -1,4 +1,4 @@
-"""A file's compiler flags: from kopt's command line, then compile_commands.json, then the settings and kopt.toml.
+"""A file's compiler flags: from kopt's command line, compile_commands.json, the settings, kopt.toml and a Makefile.
 
 Arguments are read as nvcc reads them, also where Windows or a container wrote them. Only the few that shape a kernel
 are kept, so no flag can make a compiler run a program.
@@ -11,6 +11,7 @@ import operator
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import islice, takewhile
 from pathlib import Path, PurePosixPath
@@ -223,6 +224,26 @@ def recorded_arguments(path: Path, project: "Project") -> list[CompilerArgument]
     return []
 
 
+def _in_makefile(path: Path) -> list[CompilerArgument]:
+    """Its architecture is mostly a default that each user overrides, so only one with a suffix counts."""
+    from kopt_daemon.source.preprocessing.makefile import make_commands, makefile_of
+
+    if path.suffix == ".py" or (makefile := makefile_of(real := path.resolve())) is None:
+        return []
+    commands = {
+        (folder / word).resolve(): _Command(str(folder), word, words)
+        for folder, words in make_commands(makefile)
+        if any(Path(word).name == "nvcc" for word in words[:2])
+        for word in words
+        if word.endswith((".cu", ".c", ".cc", ".cpp"))
+    }
+    with suppress(InputError):
+        if command := commands.get(real) or _nearest(commands, real):
+            arguments = read_arguments(command.words, command.locate)
+            return [each for each in arguments if each.flag not in ("-arch", "-gencode") or each.value[-1:] in "af"]
+    return []
+
+
 def _nearest(commands: dict[Path, _Command], path: Path) -> _Command | None:
     def nearness(file: Path) -> tuple[int, bool, int]:
         same_end = takewhile(bool, map(operator.eq, file.parent.parts[::-1], path.parent.parts[::-1]))
@@ -345,7 +366,8 @@ def _sources(path: str, project: "Project") -> tuple[list[CompilerArgument], ...
     folder = Path(project.root) if project.root else Path(path).parent
 
     recorded, settings = recorded_arguments(Path(path), project), _typed(_setting_words(project.flags), folder)
-    return _typed(project.overrides, folder), recorded, settings, _in_project_file(project)
+    made = [] if recorded else _in_makefile(Path(path))
+    return _typed(project.overrides, folder), recorded, settings, _in_project_file(project), made
 
 
 def _typed(words: Sequence[str], folder: Path) -> list[CompilerArgument]:

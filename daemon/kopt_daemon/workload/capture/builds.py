@@ -17,7 +17,6 @@ from kopt_daemon.workload.capture.matching import (
     DecodedArguments,
     KernelMatch,
     compiled_match,
-    match_kernel,
 )
 from kopt_daemon.workload.capture.one_shape import OneShape
 from kopt_daemon.workload.capture.sites import LaunchMatch, LaunchMatcher, ShapeSolver
@@ -85,9 +84,12 @@ class Captured:
             self.routes |= set() if site.is_open else site.routes
             return
         if match.predates(target):
+            fix = "save it" if match.stored.is_dry else "capture again"
             if matcher.own_routes:
-                raise UnplannedError("The file was edited since, and its launch no longer matches. Capture again.")
-            source += " The file was edited since: capture again if the launch changed."
+                raise UnplannedError(
+                    f"The file was edited since, and its launch no longer matches. {fix.capitalize()}."
+                )
+            source += f" The file was edited since: {fix} if the launch changed."
         self.fixed_geometry = self.fixed_geometry or _UNFOLLOWED
         self.routes |= matcher.own_routes if target.kernel.template_parameters else set(range(len(routes)))
         runs = OtherLaunch(name="other runs of the program", open_arguments=tuple(single.arguments.integers))
@@ -121,11 +123,15 @@ class Captured:
 
 
 def captured_builds(
-    target: KernelCompiler, annotations: Annotations, routes: Sequence[Route], fixed_geometry: str | None, limit: int
+    target: KernelCompiler,
+    annotations: Annotations,
+    routes: Sequence[Route],
+    fixed_geometry: str | None,
+    matches: Sequence[KernelMatch],
 ) -> Captured:
-    """None where annotations describe the launch: they come first. Raises `UnplannedError`."""
+    """Raises `UnplannedError`."""
     captured = Captured(fixed_geometry)
-    for match in () if annotations.shape_the_launch or annotations.shapes else match_kernel(target, limit):
+    for match in matches:
         # Inference could make a plain launch of it, so it is no way out.
         if match.launch.needs and not (match.launch.geometry.attributes or ".reqnctapercluster" in match.binary.ptx):
             raise UnsupportedError(

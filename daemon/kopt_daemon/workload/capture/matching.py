@@ -2,7 +2,6 @@
 
 import math
 import re
-import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -33,7 +32,6 @@ from kopt_daemon.workload.capture.store import (
     CapturedVariable,
     Saved,
     Stored,
-    captures_for,
 )
 from kopt_daemon.workload.planning import KernelCompiler, KernelError, LauncherError, stored_types
 
@@ -57,7 +55,7 @@ class KernelMatch:
 
     @property
     def command(self) -> str:
-        return f"`{shlex.join(self.stored.capture.command):.120}`"
+        return self.stored.name
 
     def path_of(self, saved: Saved) -> str | None:
         return saved.file and str(self.stored.path / Path(saved.file).name)
@@ -87,9 +85,9 @@ def _launch_code(source: Source, target: KernelCompiler) -> list[str]:
     return code
 
 
-def match_kernel(target: KernelCompiler, limit: int) -> list[KernelMatch]:
-    """The kernel's instances in the nearest capture that has any, the most GPU time first."""
-    for stored in captures_for(target.source.path, target.project.root):
+def match_kernel(target: KernelCompiler, captures: Sequence[Stored], limit: int) -> list[KernelMatch]:
+    """The kernel's instances in the first capture that has any, the most GPU time first."""
+    for stored in captures:
         if found := list(islice(_matches_in(stored, target), limit)):
             return found
     return []

@@ -70,6 +70,8 @@ class OneShape:
             raise UnplannedError(f"The variable `{name}` has changed its size since the capture. Capture again.")
         element, path = field.element or _word(field.alignment), self._match.path_of(variable)
         if path is None and not element.is_float:
+            if self._match.stored.is_dry:
+                raise UnplannedError(f"An earlier kernel may fill `{name}`. Run `kopt capture`.")
             raise UnplannedError(
                 f"The capture lacks the contents of `{name}`, which is too large. Pass it as a buffer."
             )
@@ -122,6 +124,8 @@ class OneShape:
         in_graph = self._match.launch.in_graph
         cause = "it was launched in a CUDA graph" if in_graph else "it is larger than the capture's limit"
         fix = "Capture a run without graphs" if in_graph else "Capture again with --max-buffer or --kernel"
+        if self._match.stored.is_dry:
+            cause, fix = "an earlier kernel computes it", "Run `kopt capture`"
         if not buffer.element.is_float and (use is None or use.indexes or use.bounds_loop):
             raise UnplannedError(f"The capture lacks the indices in `{buffer.name}`, since {cause}. {fix}.")
         self._notes.append(PlanNote(text=f"kopt generates `{buffer.name}`, since {cause}."))

@@ -5,6 +5,7 @@
 
 import logging
 import os
+import shlex
 import shutil
 from collections.abc import Iterator
 from functools import lru_cache
@@ -99,6 +100,12 @@ _log = logging.getLogger(__name__)
 class Stored(NamedTuple):
     path: Path
     capture: Capture
+    is_dry: bool = False
+    """It is from a dry run, in which no kernel ran."""
+
+    @property
+    def name(self) -> str:
+        return f"{'a dry run of ' * self.is_dry}`{shlex.join(self.capture.command):.120}`"
 
 
 class _Versioned(Frozen):

@@ -1,0 +1,76 @@
+"""Builds a whole program against the recording runtime."""
+
+import re
+import shutil
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from kopt_daemon.core.base import digest
+from kopt_daemon.core.build import CompileFailure
+from kopt_daemon.core.cache import drafted, mark_used
+from kopt_daemon.core.errors import InputError
+from kopt_daemon.core.home import state_folder
+from kopt_daemon.core.machine import processors
+from kopt_daemon.core.source import TranslationUnit
+from kopt_daemon.toolchain.host_compiler import BuildError, find_compiler, first_error
+from kopt_daemon.toolchain.nvcc import ObjectFile, compile_object
+from kopt_daemon.toolchain.toolkit import include_folders
+
+PROGRAM = "program"
+_LIBRARY = "libcuda.so.1"
+_RUNTIME = Path(__file__).with_name("runtime")
+_RECORDER = Path(__file__).parents[1] / "capture" / "injection"
+_UNDEFINED = re.compile(r"undefined reference to [`']([\w.$]+)'")
+_ON_THE_DEVICE = re.compile(r"(cu(da|blas|dnn|fft|rand|solver|sparse)?|nccl|nppi?|nvtx)_?[A-Z]")
+"""Calls that leave nothing to record. Their outputs on the device count as unknown, like a kernel's."""
+
+
+def build_program(units: Sequence[TranslationUnit], arch: str, folder: Path) -> list[ObjectFile]:
+    """Leaves `PROGRAM` in the folder. Any unit but the first may fail to compile, as long as it is not called."""
+    with ThreadPoolExecutor(processors()) as pool:
+        library = pool.submit(_runtime_library)
+        compiled = list(pool.map(lambda unit: compile_object(unit, arch), units))
+    if isinstance(compiled[0], CompileFailure):
+        raise InputError(f"it does not build with nvcc: {compiled[0].message}")
+    objects = [each for each in compiled if isinstance(each, ObjectFile)]
+    files = [folder / f"{index}.o" for index in range(len(objects))]
+    for file, each in zip(files, objects, strict=True):
+        file.write_bytes(each.image)
+    _link([*files, shutil.copyfile(library.result(), folder / _LIBRARY)], folder)
+    return objects
+
+
+def _link(files: Sequence[Path], folder: Path) -> None:
+    compiler = find_compiler("A dry run")
+    options = ["-fopenmp", "-Wl,-z,muldefs,--no-demangle,-rpath,$ORIGIN", "-o", str(folder / PROGRAM)]
+    try:
+        compiler.run(*files, *options)
+    except BuildError as error:
+        names = sorted(set(_UNDEFINED.findall(str(error))))
+        stubs = [f"-Wl,--defsym,{name}=kopt_{'succeed' if _ON_THE_DEVICE.match(name) else 'missing'}" for name in names]
+        try:
+            compiler.run(*files, _RUNTIME / "unrecorded.cpp", *stubs, *options)
+        except BuildError as again:
+            raise InputError(f"it does not link: {first_error(str(again))}") from None
+
+
+def runtime_digest() -> str:
+    return digest(*(each.read_bytes() for folder in (_RUNTIME, _RECORDER) for each in sorted(folder.iterdir())))
+
+
+def _runtime_library() -> Path:
+    compiler = find_compiler("A dry run")
+    flags = [
+        "-std=c++17",
+        "-w",
+        "-shared",
+        "-fPIC",
+        f"-Wl,-soname,{_LIBRARY}",
+        *(f"-I{at}" for at in include_folders()),
+    ]
+    target = state_folder("cache") / f"dry-run-{digest(compiler.version, runtime_digest(), *flags)}.so"
+    if not mark_used(target):
+        with drafted(target) as draft:
+            compiler.run(*flags, _RUNTIME / "runtime.cpp", _RUNTIME / "program.cpp", "-ldl", "-o", draft)
+    return target

@@ -1,0 +1,13 @@
+// What program_build.py points a call at when neither the program nor the recording runtime defines it.
+extern "C" {
+
+long write(int, const void*, unsigned long);
+void _exit(int);
+
+int kopt_succeed() { return 0; }
+
+void kopt_missing() {
+    const char message[] = "\nIt calls a function from a file or a library that kopt did not build.\n";
+    write(2, message, sizeof message - 1), _exit(1);
+}
+}
