@@ -3,7 +3,7 @@
 Each goes through `kopt check` and `kopt compare FILE FILE`. Rows are printed as TSV, and totals go to stderr. Workers
 share the card without waiting for each other, so latencies are only right with `--jobs 1`.
 
-Usage: python benchmarks/self_compare.py FOLDER... [-I DIR] [-D NAME] [--sample N] [--names FILE] [--jobs 6]
+Usage: python -m benchmarks.self_compare FOLDER... [-I DIR] [-D NAME] [--sample N] [--names FILE] [--jobs 6]
 """
 
 import argparse
@@ -23,8 +23,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-from harness import KOPT
-
+from benchmarks.harness import KOPT
 from kopt_daemon.core.shape import format_shape
 from kopt_daemon.core.source import Kernel, Project
 from kopt_daemon.source.declarations.kernels import find_kernels
@@ -116,7 +115,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ThreadPoolExecutor(options.jobs) as pool:
         homes = [Path(tempfile.mkdtemp(dir=folder)) for _ in range(options.jobs)]
         free: SimpleQueue[Path] = SimpleQueue()
+        (cache := Path(folder, "cache")).mkdir()
         for home in homes:
+            (home / "cache").symlink_to(cache)
             free.put(home)
         try:
             rows = list(pool.map(partial(measure, free, flags, options.seconds), kernels))
