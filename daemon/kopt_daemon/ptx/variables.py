@@ -1,4 +1,4 @@
-"""Which `__device__` variables a module can write. The compiler has resolved pointers, references and methods."""
+"""Which variables and arguments a module can write. The compiler has resolved pointers, references and methods."""
 
 import re
 
@@ -18,18 +18,33 @@ def written_variables(ptx: str) -> set[str]:
         return set()
     code = _NOT_CODE.sub("", ptx)
     written = symbols & set(re.findall(r"generic\(([\w$]+)\)", code))
-    for function in re.split(r"\.(?:entry|func)\b", code)[1:]:
-        flows: dict[str, set[str]] = {}
-        escaping: set[str] = set()
-        for found in filter(None, (_INSTRUCTION.match(line.strip(" \t{}")) for line in re.split("[;\n]", function))):
-            operands = _OPERAND.findall(found[2])
-            if found[1] in _ADDRESS_ARITHMETIC:
-                flows.setdefault(operands[0], set()).update(operands[1:])
-            elif found[1] not in _READS:
-                escaping.update(operands)
-        written |= symbols & _origins(escaping, flows)
-    return written
+    return written.union(*(symbols & _escaping(function) for function in _functions(code)))
 
 
-def _origins(registers: set[str], flows: dict[str, set[str]]) -> set[str]:
-    return closure(registers, lambda each: flows.get(each, ()))
+def read_only_parameters(ptx: str) -> dict[str, list[int]]:
+    """For each kernel, the places of those whose value, if it is or holds an address, is only ever loaded from."""
+    found = {}
+    for function in _functions(_NOT_CODE.sub("", ptx)):
+        name, escaping = function.partition("(")[0].strip(), _escaping(function)
+        places = re.findall(rf"{re.escape(name)}_param_(\d+)", function.partition(")")[0]) if name else ()
+        found[name] = [int(place) for place in places if f"{name}_param_{place}" not in escaping]
+    return found
+
+
+def _functions(code: str) -> list[str]:
+    return re.split(r"\.(?:entry|func)\b", code)[1:]
+
+
+def _escaping(function: str) -> set[str]:
+    flows: dict[str, set[str]] = {}
+    escaping: set[str] = set()
+    for found in filter(None, (_INSTRUCTION.match(line.strip(" \t{}")) for line in re.split("[;\n]", function))):
+        operands = _OPERAND.findall(found[2])
+        if found[1] in _ADDRESS_ARITHMETIC:
+            flows.setdefault(operands[0], set()).update(operands[1:])
+        elif found[0].startswith("ld.param"):
+            for register in _OPERAND.findall(found[2].partition("[")[0]):
+                flows.setdefault(register, set()).update(_OPERAND.findall(found[2].partition("[")[2]))
+        elif found[1] not in _READS:
+            escaping.update(operands)
+    return closure(escaping, lambda each: flows.get(each, ()))

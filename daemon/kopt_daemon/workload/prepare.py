@@ -40,7 +40,7 @@ from kopt_daemon.workload.capture.matching import KernelMatch, match_kernel
 from kopt_daemon.workload.capture.store import captures_for
 from kopt_daemon.workload.launch_attributes import require_cluster_size
 from kopt_daemon.workload.other_launches import pinned_launches, seen_launch, unseen_launch
-from kopt_daemon.workload.planning import KernelCompiler, KernelError, Planner, UnsupportedError
+from kopt_daemon.workload.planning import KernelCompiler, KernelError, Planner
 from kopt_daemon.workload.questions import ask
 from kopt_daemon.workload.recording.dry_run import dry_run
 from kopt_daemon.workload.shapes import ShapeSpace
@@ -106,11 +106,10 @@ def _best_planned(target: KernelCompiler, annotations: Annotations) -> dict[str,
         inferred = _planned(target, annotations)
     except UnplannedError as error:
         try:
-            recorded = None if isinstance(error, UnsupportedError) else _from_dry_run(target, annotations)
+            recorded = _from_dry_run(target, annotations)
         except UnplannedError as unhelped:
-            raise UnplannedError(
-                f"{error.cause} {unhelped.cause}", *error.guesses, fix=str(error).removeprefix(error.cause).strip()
-            ) from None
+            fix = str(error).removeprefix(error.cause).strip()
+            raise type(error)(f"{error.cause} {unhelped.cause}", *error.guesses, fix=fix) from None
         if recorded is None:
             raise
         return recorded

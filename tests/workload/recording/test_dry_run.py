@@ -6,12 +6,15 @@ from pathlib import Path
 import pytest
 
 from benchmarks.harness import judge
+from kopt_daemon.core.build import Program
 from kopt_daemon.core.device import CPU
 from kopt_daemon.core.outcome import GateOptions
 from kopt_daemon.core.source import Project
+from kopt_daemon.ptx.variables import read_only_parameters
 from kopt_daemon.source.declarations.kernels import find_kernels
 from kopt_daemon.source.preprocessing.flags import flags_for
 from kopt_daemon.source.text.files import read_source
+from kopt_daemon.toolchain.nvrtc import compile_program
 from kopt_daemon.workload.recording import dry_run as dry_runs
 
 MAKEFILE = """
@@ -65,6 +68,12 @@ async def test_contents_that_an_earlier_kernel_computes_are_not_invented(executo
     launches = {each.symbol: each.launch for each in dry_runs.dry_run(str(program), Project(), CPU).capture.kernels}
     assert [each.saved for each in launches["_Z4walkPKiPi"].buffers] == [0, 0]
     assert launches["_Z7link_upPii"].buffers[0].saved == 128
+
+
+def test_a_parameter_that_is_only_read_is_told_from_one_that_is_written():
+    text = "__global__ void k(int* read, int* written, int** kept, int* lent) { *written = read[*read]; *kept = lent; }"
+    binary = compile_program(Program(text=text, names=("k",)), "sm_90")
+    assert read_only_parameters(binary.ptx) == {binary.entry: [0]}
 
 
 def test_a_run_outlasts_an_edit_of_a_kernel(program, monkeypatch):

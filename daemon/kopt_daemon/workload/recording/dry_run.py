@@ -22,6 +22,7 @@ from kopt_daemon.core.home import state_folder
 from kopt_daemon.core.known_keys import without_keys
 from kopt_daemon.core.source import Project
 from kopt_daemon.ptx.syntax import declared_variables
+from kopt_daemon.ptx.variables import read_only_parameters
 from kopt_daemon.source.declarations.declarators import DeclarationKind
 from kopt_daemon.source.declarations.symbols import symbols_of
 from kopt_daemon.source.preprocessing.makefile import readable_root
@@ -33,7 +34,7 @@ from kopt_daemon.workload.capture.recording import (
     read_journal,
     recorder_variables,
 )
-from kopt_daemon.workload.capture.store import Capture, Stored
+from kopt_daemon.workload.capture.store import Capture, CapturedKernel, Stored
 from kopt_daemon.workload.recording.device_file import device_file
 from kopt_daemon.workload.recording.program_build import PROGRAM, build_program, runtime_digest
 from kopt_daemon.workload.recording.program_sources import HostProgram, program_of
@@ -115,12 +116,20 @@ def _record(program: HostProgram, card: DeviceFacts, empty: Capture) -> DryRun:
             variables=variables | recorder_variables(temporary, (), DEFAULT_BUFFER_BYTES),
         )
         ending = _ending(run_confined(command), scratch, program)
-        manifest = empty.model_copy(update={"kernels": read_journal(scratch).kernels}).model_dump_json()
+        kernels = tuple(map(_best_known, read_journal(scratch).kernels))
+        manifest = empty.model_copy(update={"kernels": kernels}).model_dump_json()
         # Named by their contents, so that a plan's fingerprint outlasts an edit that changes none of them.
         names = {each.name: _keep(each) for each in scratch.glob("*.bin") if f'"{each.name}"' in manifest}
     for old, new in names.items():
         manifest = manifest.replace(f'"{old}"', f'"{new}"')
     return DryRun(capture=Capture.model_validate_json(manifest), ending=ending, files=tuple(set(names.values())))
+
+
+def _best_known(kernel: CapturedKernel) -> CapturedKernel:
+    """Of launches as large as the heaviest, the one with the most known contents comes first. That is often the first."""
+    alike = (each for each in kernel.recorded if each.geometry == kernel.recorded[0].geometry)
+    best = max(alike, key=lambda launch: sum(bool(each.saved) for each in launch.buffers), default=None)
+    return kernel.model_copy(update={"launch": best, "others": tuple(a for a in kernel.recorded if a is not best)})
 
 
 def _describe(objects: list[ObjectFile], card: DeviceFacts, scratch: Path) -> dict[str, str]:
@@ -132,11 +141,10 @@ def _describe(objects: list[ObjectFile], card: DeviceFacts, scratch: Path) -> di
         with suppress(OSError):  # A name that is too long for a file is a library's.
             (initial / variable.name).write_bytes(variable.contents)
     kernels = {line.partition(" ")[0] for line in described.splitlines()[1:]}
-    return {
-        "KOPT_DEVICE": str(scratch / "device"),
-        "KOPT_INITIAL_VALUES": str(initial),
-        "KOPT_KERNELS": str(len(kernels)),
-    }
+    found = (each for built in objects for each in read_only_parameters(built.ptx).items())
+    (scratch / "read-only").write_text("".join(f"{name} {place}\n" for name, places in found for place in places))
+    places = {"KOPT_DEVICE": "device", "KOPT_INITIAL_VALUES": initial.name, "KOPT_READ_ONLY": "read-only"}
+    return {name: str(scratch / place) for name, place in places.items()} | {"KOPT_KERNELS": str(len(kernels))}
 
 
 def _ending(ending: Ending, scratch: Path, program: HostProgram) -> str:

@@ -22,8 +22,14 @@ _LIBRARY = "libcuda.so.1"
 _RUNTIME = Path(__file__).with_name("runtime")
 _RECORDER = Path(__file__).parents[1] / "capture" / "injection"
 _UNDEFINED = re.compile(r"undefined reference to [`']([\w.$]+)'")
-_ON_THE_DEVICE = re.compile(r"(cu(da|blas|dnn|fft|rand|solver|sparse)?|nccl|nppi?|nvtx)_?[A-Z]")
-"""Calls that leave nothing to record. Their outputs on the device count as unknown, like a kernel's."""
+_STUBS = {
+    r"cuda(Mem(cpy|set)|Graph(Launch|Add))|(cu(blas|dnn|fft|rand|solver|sparse)|nccl|nppi?)(?!.*(Create|Destroy|Set))": (
+        "kopt_write_unseen"
+    ),
+    r"(cu(da|blas|dnn|fft|rand|solver|sparse)|nccl|nvtx)[A-Z]": "kopt_succeed",
+    "": "kopt_missing",
+}
+"""For a call that nothing defines, by the start of its name: see runtime/unrecorded.cpp."""
 
 
 def build_program(units: Sequence[TranslationUnit], arch: str, folder: Path) -> list[ObjectFile]:
@@ -48,9 +54,9 @@ def _link(files: Sequence[Path], folder: Path) -> None:
         compiler.run(*files, *options)
     except BuildError as error:
         names = sorted(set(_UNDEFINED.findall(str(error))))
-        stubs = [f"-Wl,--defsym,{name}=kopt_{'succeed' if _ON_THE_DEVICE.match(name) else 'missing'}" for name in names]
+        stubs = [f"-Wl,--defsym,{name}={next(_STUBS[at] for at in _STUBS if re.match(at, name))}" for name in names]
         try:
-            compiler.run(*files, _RUNTIME / "unrecorded.cpp", *stubs, *options)
+            compiler.run(_RUNTIME / "unrecorded.cpp", *files, *stubs, *options)
         except BuildError as again:
             raise InputError(f"it does not link: {first_error(str(again))}") from None
 

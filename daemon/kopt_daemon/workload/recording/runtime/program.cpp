@@ -3,6 +3,8 @@
 #include <signal.h>
 #include <sys/mman.h>
 
+#include <fstream>
+
 #include "../../capture/injection/recorder.h"
 #include "runtime.h"
 
@@ -10,13 +12,14 @@ namespace kopt {
 namespace {
 
 // Bytes past these in one allocation are not kept, which bounds the run's time and memory.
-constexpr size_t KEPT_BYTES = 256 << 20, PITCH = 512, PAGE = 4096;
+constexpr size_t KEPT_BYTES = 256 << 20, PITCH = 512, PAGE = 4096, COUNTER_BYTES = 64;
 constexpr unsigned SECONDS_AFTER_LAST_KERNEL = 1;
 
 struct Block {
     size_t size;
     bool is_hosts = false;  // Managed or pinned: the host writes it with no call.
-    bool is_set = false;    // The host has written it since a kernel last could.
+    bool is_stale = false;  // A kernel or a library could have written it since the host did.
+    bool is_output = false;  // The launch in hand can write it.
 };
 
 struct State {
@@ -26,7 +29,13 @@ struct State {
     std::map<uintptr_t, Block> blocks;
     std::set<std::string> launched;
     const RegisteredKernel* current = nullptr;
+    std::set<std::pair<std::string, size_t>> read_only;  // A kernel, and the place of a parameter.
     uint32_t launches = 0;
+
+    State() {
+        std::ifstream file(getenv("KOPT_READ_ONLY"));
+        for (std::pair<std::string, size_t> each; file >> each.first >> each.second;) read_only.insert(each);
+    }
 };
 
 State& state() {
@@ -49,7 +58,7 @@ cudaError_t allocate(void** pointer, size_t size, bool is_hosts) {
     *pointer = mmap(nullptr, size + PAGE, PROT_READ | PROT_WRITE, sharing | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (*pointer == MAP_FAILED) return cudaErrorMemoryAllocation;
     std::lock_guard guard(state().lock);
-    state().blocks[(uintptr_t)*pointer] = {size, is_hosts, is_hosts};
+    state().blocks[(uintptr_t)*pointer] = {size, is_hosts};
     return cudaSuccess;
 }
 
@@ -75,25 +84,30 @@ char* storage_of(const void* symbol) {
     return (char*)variable.storage;
 }
 
-void forget_outputs(const KernelLaunch& launch) {
-    auto forget = [](const void* pointer) {
-        if (auto* block = block_at(pointer)) block->second.is_set = false;
+std::vector<Block*> outputs_of(const KernelLaunch& launch) {
+    std::vector<Block*> outputs;
+    auto add = [&](const void* pointer) {
+        if (auto* block = block_at(pointer)) outputs.push_back(&block->second);
     };
     for (size_t index = 0; index < launch.kernel.parameters.size(); ++index) {
+        if (state().read_only.count({launch.kernel.symbol, index})) continue;
         for (size_t offset = 0; offset + sizeof(void*) <= launch.kernel.parameters[index]; offset += sizeof(void*)) {
             void* pointer;
-            forget(*(void**)memcpy(&pointer, (char*)launch.arguments[index] + offset, sizeof pointer));
+            add(*(void**)memcpy(&pointer, (char*)launch.arguments[index] + offset, sizeof pointer));
         }
     }
     for (auto& [host, variable] : variables()) {
-        if (!variable.is_constant && variable.module == launch.kernel.module) forget(variable.storage);
+        if (!variable.is_constant && variable.module == launch.kernel.module) add(storage_of(host));
     }
+    return outputs;
 }
 
-// A block that holds one byte throughout, and that the host has not just set, was there for an earlier kernel to fill.
-bool has_contents(const std::pair<const uintptr_t, Block>& block) {
-    const char* bytes = (const char*)block.first;
-    return block.second.is_set || memcmp(bytes, bytes + 1, kept(bytes, block.second.size) - 1);
+// What the host put there is a true input, and stays a likely one after a kernel's update. But a block that it only
+// cleared was there for that kernel to fill, unless it is a counter that the launch in hand adds to as well.
+bool has_contents(const std::pair<const uintptr_t, Block>& found) {
+    auto [bytes, block] = std::pair((const char*)found.first, found.second);
+    if (!block.is_stale || (block.is_output && block.size <= COUNTER_BYTES)) return true;
+    return memcmp(bytes, bytes + 1, kept(bytes, block.size) - 1);
 }
 
 void note_first_launch(const RegisteredKernel& kernel) {
@@ -123,8 +137,10 @@ cudaError_t on_launch(const KernelLaunch& launch) {
     described.attrs = (CUlaunchAttribute*)config.attrs, described.numAttrs = config.numAttrs;
     Launch recorded = configured_launch(described, (CUfunction)(state().current = &launch.kernel), launch.arguments, nullptr);
     recorded.symbol = launch.kernel.symbol.c_str(), recorded.id = ++state().launches;
+    std::vector<Block*> outputs = outputs_of(launch);
+    for (Block* output : outputs) output->is_output = true;
     state().recorder.launching(recorded);
-    forget_outputs(launch);
+    for (Block* output : outputs) output->is_output = false, output->is_stale = true;
     return cudaSuccess;
 }
 
@@ -133,6 +149,11 @@ cudaError_t on_launch(const KernelLaunch& launch) {
 using namespace kopt;
 
 extern "C" {
+
+void kopt_mark_stale() {
+    std::lock_guard guard(state().lock);
+    for (auto& [address, block] : state().blocks) block.is_stale = true;
+}
 
 cudaError_t cudaMalloc(void** pointer, size_t size) { return allocate(pointer, size, false); }
 cudaError_t cudaMallocAsync(void** pointer, size_t size, cudaStream_t) { return allocate(pointer, size, false); }
@@ -167,7 +188,7 @@ cudaError_t cudaFreeHost(void* pointer) { return cudaFree(pointer); }
 cudaError_t cudaMemcpy(void* to, const void* from, size_t size, cudaMemcpyKind) {
     auto *target = block_at(to), *source = block_at(from);
     memmove(to, from, std::min(kept(to, size), kept(from, size)));
-    if (target) target->second.is_set = !source || source->second.is_set;
+    if (target) target->second.is_stale = source && source->second.is_stale;
     return cudaSuccess;
 }
 
@@ -179,7 +200,7 @@ cudaError_t cudaMemcpy2D(void* to, size_t to_pitch, const void* from, size_t fro
 
 cudaError_t cudaMemset(void* pointer, int value, size_t size) {
     memset(pointer, value, kept(pointer, size));
-    if (auto* block = block_at(pointer)) block->second.is_set = true;
+    if (auto* block = block_at(pointer)) block->second.is_stale = false;
     return cudaSuccess;
 }
 

@@ -3,8 +3,10 @@ extern "C" {
 
 long write(int, const void*, unsigned long);
 void _exit(int);
+void kopt_mark_stale();
 
 int kopt_succeed() { return 0; }
+int kopt_write_unseen() { return kopt_mark_stale(), 0; }
 
 void kopt_missing() {
     const char message[] = "\nIt calls a function from a file or a library that kopt did not build.\n";
