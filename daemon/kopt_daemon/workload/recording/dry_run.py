@@ -126,7 +126,7 @@ def _record(program: HostProgram, card: DeviceFacts, empty: Capture) -> DryRun:
 
 
 def _best_known(kernel: CapturedKernel) -> CapturedKernel:
-    """Of launches as large as the heaviest, the one with the most known contents comes first. That is often the first."""
+    """Of launches as large as the heaviest, the one with the most known contents comes first."""
     alike = (each for each in kernel.recorded if each.geometry == kernel.recorded[0].geometry)
     best = max(alike, key=lambda launch: sum(bool(each.saved) for each in launch.buffers), default=None)
     return kernel.model_copy(update={"launch": best, "others": tuple(a for a in kernel.recorded if a is not best)})

@@ -22,11 +22,10 @@ _LIBRARY = "libcuda.so.1"
 _RUNTIME = Path(__file__).with_name("runtime")
 _RECORDER = Path(__file__).parents[1] / "capture" / "injection"
 _UNDEFINED = re.compile(r"undefined reference to [`']([\w.$]+)'")
+_LIBRARIES = "cublas|cudnn|cufft|curand|cusolver|cusparse|nccl|npp"
 _STUBS = {
-    r"cuda(Mem(cpy|set)|Graph(Launch|Add))|(cu(blas|dnn|fft|rand|solver|sparse)|nccl|nppi?)(?!.*(Create|Destroy|Set))": (
-        "kopt_write_unseen"
-    ),
-    r"(cu(da|blas|dnn|fft|rand|solver|sparse)|nccl|nvtx)[A-Z]": "kopt_succeed",
+    rf"cuda(Mem(cpy|set)|Graph(Launch|Add))|({_LIBRARIES})(?!.*(Create|Destroy|Set))": "kopt_write_unseen",
+    rf"cuda[A-Z]|nvtx|{_LIBRARIES}": "kopt_succeed",
     "": "kopt_missing",
 }
 """For a call that nothing defines, by the start of its name: see runtime/unrecorded.cpp."""
