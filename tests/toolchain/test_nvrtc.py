@@ -22,10 +22,23 @@ template <int N> __global__ void k(float* x) { __shared__ float s[N]; s[threadId
 def test_precompiled_headers_do_not_carry_one_kernel_into_the_next():
     for value in (1234, 5678):
         text = (
-            '#include <cstdint>\n#line 1 "a.cu"\n#include <limits>\n#line 2 "a.cu"\n'
+            '#include <cstdint>\n#line 1 "a.cu"\n#include <limits>\n#include <array>\n#line 2 "a.cu"\n'
             f"__global__ void k(int64_t* x) {{ *x = std::numeric_limits<uint8_t>::max() + {value}; }}"
         )
         assert str(value + 255) in compile_program(Program(text=text, names=("k",)), "sm_90").ptx
+
+
+@pytest.mark.parametrize(
+    ("statement", "wanted"),
+    [
+        ("cudaGridDependencySynchronize(); cudaTriggerProgrammaticLaunchCompletion()", "griddepcontrol.wait"),
+        ("*x = std::numeric_limits<short>::min() + std::numeric_limits<unsigned char>::max()", "-32513"),
+        ("*(float*)x = -std::numeric_limits<float>::infinity()", "-8388608"),
+    ],
+)
+def test_common_library_calls_need_no_nvcc(statement, wanted):
+    program = Program(text=f"#include <limits>\n__global__ void k(int* x) {{ {statement}; }}", names=("k",))
+    assert wanted in compile_program(program, "sm_90", may_use_nvcc=False).ptx
 
 
 def test_textures_compile():

@@ -31,7 +31,6 @@ def launched(top, before, configuration, parameters=""):
         ("void cover(int, int&);", "int count = 1; cover(n, count);", "count"),
         ("void cover(int, int*);", "int count; cover(n, &count);", "count"),
         ("", "dim3 grid; from_a_missing_header(grid, n);", "grid"),
-        ("#define COVER(g, n) g.x = (n + 63) / 64", "dim3 grid; COVER(grid, n);", "grid"),
     ],
 )
 def test_a_grid_that_the_file_does_not_show_is_refused(top, before, grid):

@@ -15,6 +15,8 @@ from kopt_daemon.core.shape import Shape, WeightedShape
 OPT_IN = "launch.opt_in"
 """The launcher's output that holds the dynamic shared memory which the host has opted in to; 0 if it has not."""
 UNKNOWN_OPT_IN = -1
+TRACED = "traced"
+"""In place of an extent that no formula gives: the original is traced at each shape, and gets what it touches."""
 
 
 class Range(Frozen):
@@ -31,6 +33,36 @@ class Range(Frozen):
 
     def with_bounds(self, change: Callable[[str], str]) -> Self:
         return self.model_copy(update={"low": change(self.low), "high": change(self.high)})
+
+
+class Axis(Frozen):
+    stride: str
+    count: str
+    unit: int
+    """The bytes that one unit of the stride covers."""
+    step: int = 1
+    """Accesses are misaligned unless the stride is a multiple of this."""
+
+
+class Layout(Frozen):
+    """How strides place a buffer's rows, which keeps them from overlapping. Its counts may be too large."""
+
+    run: str
+    """The bytes that are contiguous."""
+    axes: tuple[Axis, ...]
+    """From the innermost."""
+
+
+class Tracing(Frozen):
+    """What traces of the original show of its dimensions, where formulas for the extents do not."""
+
+    symbols: dict[str, str]
+    """`Binary.symbols`, for the launcher's PTX, which holds the kernel too."""
+    layouts: dict[str, Layout] = {}
+    idle: tuple[str, ...] = ()
+    """The dimensions that add neither threads nor turns of a loop."""
+    totals: tuple[str, ...] = ()
+    """Those that count a flat index, which the kernel divides by other dimensions."""
 
 
 class Buffer(Frozen):
@@ -192,6 +224,7 @@ class LaunchPlan(Frozen):
     reference: str | None = None
     """`/absolute/file.py:function`, a PyTorch function that is the truth."""
     setup: Setup | None = None
+    tracing: Tracing | None = None
     fixed_geometry: str | None = None
     """Why no proposal may change the grid or the block, if none may."""
     launcher: Launcher | None = None
@@ -211,6 +244,10 @@ class LaunchPlan(Frozen):
     def slots(self) -> list[Slot]:
         """With a struct's fields in its place."""
         return [slot for each in self.arguments for slot in (each.fields if isinstance(each, StructSlots) else [each])]
+
+    @property
+    def is_traced(self) -> bool:
+        return any(each.extent == TRACED for each in self.buffers)
 
     @property
     def is_optional(self) -> bool:

@@ -4,7 +4,7 @@ import functools
 import math
 import statistics
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from kopt_daemon.core.choices import Aggregator
 from kopt_daemon.core.outcome import ShapeComparison, Timing
@@ -62,7 +62,7 @@ def timing_of(shape: Shape, samples: Sequence[float]) -> Timing:
 def comparison_of(
     original: Timing, candidate: Timing, ratio: Estimate, compiled: Timing | None = None
 ) -> ShapeComparison:
-    pair = {"original": original, "candidate": candidate}
+    pair: dict[str, Any] = {"original": original, "candidate": candidate}
     return ShapeComparison(shape=original.shape, **pair, speedup=ratio.median, interval=ratio[1:], compiled=compiled)
 
 

@@ -1,9 +1,10 @@
 """What a launch touches, learnt by tracing the addresses of its PTX."""
 
+import bisect
 import itertools
 import math
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from kopt_daemon.core.build import Binary
@@ -19,6 +20,7 @@ TOO_LONG = "its loops run too long to trace"
 
 _BUDGET = 60_000
 _QUICK_BUDGET = 2_500
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 _STRAY_BYTES = 2**14
 _LANES = 4096
 _DEEP_LANES = 1 << 16
@@ -75,7 +77,7 @@ def trace_footprint(binary: Binary, launch: Launch, sized: Collection[str] = (),
     while True:
         blocks, before = _sample(launch.geometry, lanes, kernel.reads_grid_size), _highs(footprint)
         blocks = sorted({*blocks, *_wide_edges(launch.geometry)}) if deep else blocks
-        tracers = _trace(footprint, kernel, binary, launch, blocks)
+        tracers = _trace(footprint, kernel, binary, launch, blocks, 2 * _BUDGET)
         # A grid-stride loop may end in any block, so take more of them until that finds nothing new.
         is_settled = not kernel.reads_grid_size or len(blocks) == math.prod(launch.geometry.grid)
         if is_settled or before == _highs(footprint) or lanes >= _MOST_LANES or not footprint.complete:
@@ -87,6 +89,61 @@ def trace_footprint(binary: Binary, launch: Launch, sized: Collection[str] = (),
         footprint.reason = f"only some contents of its inputs make it touch `{unreached[0]}`"
         footprint.unreached = tuple(unreached)
     return footprint
+
+
+def corner_footprint(binary: Binary, launch: Launch) -> Footprint:
+    """As `trace_footprint`, of the blocks at the grid's corners alone."""
+    return _of_blocks(binary, launch, _edges(launch.geometry.grid, 1))
+
+
+def covering_footprint(binary: Binary, launch: Launch) -> Footprint:
+    """One to allocate by. Of a large grid it traces the edges and a sample, and leaves room where the sample wins."""
+    grid, threads = launch.geometry.grid, math.prod(launch.geometry.block)
+    total, kernel = math.prod(grid), slice_kernel(binary.ptx, binary.entry)
+    if kernel is None or total * max(threads, 32) <= 2 * _LANES:
+        return _of_blocks(binary, launch, blocks_at(grid, range(total)))
+    footprint = _of_blocks(binary, launch, [(max(x - back, 0), y, z) for x, y, z in _edges(grid, 1) for back in (0, 1)])
+    if kernel.reads_grid_size and footprint.complete:
+        _trace_last_sweep(footprint, kernel, binary, launch)
+    if footprint.complete:
+        count = max(8, min(24, 2 * _LANES // threads))
+        ranks = [int(total * (index * _GOLDEN_RATIO % 1)) for index in range(count)]
+        ranks += [int(total ** (index / count)) for index in range(count)]  # A small input may lie at the start.
+        sample = _of_blocks(binary, launch, blocks_at(grid, ranks))
+        footprint.fault = footprint.fault or sample.fault
+        for name, use in sample.buffers.items():
+            if name not in footprint.buffers or use.high > footprint.buffers[name].high:
+                footprint.buffers[name] = replace(use, high=2 * use.high)
+    return footprint
+
+
+def _of_blocks(binary: Binary, launch: Launch, blocks: Iterable[Dim3]) -> Footprint:
+    if (kernel := slice_kernel(binary.ptx, binary.entry)) is None:
+        return Footprint(reason="the compiler gave no PTX for it")
+    footprint = Footprint()
+    tracers = _trace(footprint, kernel, binary, launch, sorted(set(blocks)), _BUDGET)
+    footprint.reason = footprint.reason or next(_doubts(tracers), None)
+    return footprint
+
+
+def _trace_last_sweep(footprint: Footprint, kernel: SlicedKernel, binary: Binary, launch: Launch) -> None:
+    """A grid-stride loop ends in the last block that takes as many steps as the first, which a bisection finds."""
+    grid = launch.geometry.grid
+
+    def steps(block: Dim3) -> int:
+        return _trace(footprint, kernel, binary, launch, [block], _BUDGET)[0].steps_taken
+
+    most, found = steps((0, 0, 0)), [0, 0, 0]
+    for axis, size in enumerate(grid):
+
+        def is_shorter(index: int, axis: int = axis) -> bool:
+            x, y, z = (index if each == axis else 0 for each in range(3))
+            return steps((x, y, z)) < most
+
+        is_even = size == 1 or not is_shorter(size - 1)
+        found[axis] = size - 1 if is_even else bisect.bisect_left(range(size), True, key=is_shorter) - 1
+    if found != [size - 1 for size in grid]:
+        steps((found[0], found[1], found[2]))
 
 
 def footprints_at_other_thresholds(binary: Binary, launch: Launch) -> Iterator[Footprint]:
@@ -191,7 +248,7 @@ def _sample(geometry: LaunchConfig, lanes: int, with_leading: bool) -> list[Dim3
 
 
 def _trace(
-    footprint: Footprint, kernel: SlicedKernel, binary: Binary, launch: Launch, blocks: Sequence[Dim3]
+    footprint: Footprint, kernel: SlicedKernel, binary: Binary, launch: Launch, blocks: Sequence[Dim3], budget: int
 ) -> list[BoundsTracer]:
     """Where data decides what runs, tries the extremes too, unless they would be taken for indices or loop bounds."""
     fills: list[Fill] = ["usual"]
@@ -199,7 +256,7 @@ def _trace(
     for fill in fills:
         tracers.append(tracer := BoundsTracer(kernel, binary, launch, blocks, fill))
         weight = 1 + tracer.lane_count / _LANES
-        if not tracer.run(kernel.blocks, int(2 * _BUDGET / weight)):
+        if not tracer.run(kernel.blocks, int(budget / weight)):
             footprint.reason = TOO_LONG
         footprint.work += tracer.steps_taken * weight
         _record(footprint, tracer)

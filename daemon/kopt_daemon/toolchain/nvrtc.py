@@ -23,7 +23,12 @@ from kopt_daemon.toolchain.toolkit import choose_nvrtc, include_folders
 
 _SHIMS = Path(__file__).with_name("shims")
 # --minimal saves a fifth of a small compile by leaving out textures, surfaces and the device runtime.
-_NEEDS_FULL_RUNTIME = re.compile(r"\b(tex|surf)(\d|Cube)|\bcuda[A-Z]|curand")
+_NEEDS_FULL_RUNTIME = re.compile(r"\b(tex|surf)(\d|Cube)|\bcuda(?!GridDependency|TriggerProgrammatic)[A-Z]|curand")
+# NVRTC lacks these functions of programmatic dependent launch, which nvcc's headers define in the same way.
+_DEPENDENT_LAUNCH = {
+    "cudaGridDependencySynchronize": "wait",
+    "cudaTriggerProgrammaticLaunchCompletion": "launch_dependents",
+}
 _FIRST_WITH_SUFFIX = 90
 _NEEDS_SUFFIX = re.compile(r"not supported on \.target|_SM_\d+a_")
 _UNDEFINED = re.compile(r'identifier "((?!__|typeof|asm)\w+)" is undefined')
@@ -82,6 +87,8 @@ def _options(program: Program, arch: str) -> list[str]:
         options.append("--minimal")
     if re.search(r"^#define NDEBUG\b", program.text, re.MULTILINE):
         options.append("-DNDEBUG=1")  # NVRTC defines `assert` before it reads the program.
+    used = ((name, action) for name, action in _DEPENDENT_LAUNCH.items() if name in program.text)
+    options += [f'-D{name}()=asm volatile("griddepcontrol.{action};" ::: "memory")' for name, action in used]
     # The driver's cache would answer a repeated compile without the log that holds the register count.
     options += ["--no-cache", "-D__extension__="]
     options.append("--diag-suppress=2361")  # As nvcc, it then allows a narrowing conversion in braces.
@@ -160,7 +167,7 @@ def _text(output: bytes) -> str:
 _PCH_LOCK = threading.Lock()
 
 _INCLUDE = re.compile(r"^[ \t]*#include [<\"](.+)[>\"]$", re.MULTILINE)
-_SLOW = re.compile(r"cooperative_groups.*|(cub|cuda|thrust)/.*|cuda_(pipeline|awbarrier)\.h|limits|utility|array|tuple")
+_SLOW = re.compile(r"cooperative_groups.*|(cub|cuda|thrust)/.*|cuda_(pipeline|awbarrier)\.h|utility|array|tuple")
 _MAY_AFFECT_HEADERS = re.compile(r"^[ \t]*#\s*(if|define\s+(_|CUDA_|CUB_|CCCL_|LIBCU|NDEBUG))", re.MULTILINE)
 
 

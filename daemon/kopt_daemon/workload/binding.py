@@ -29,10 +29,11 @@ from kopt_daemon.core.launch import (
     Value,
 )
 from kopt_daemon.core.occupancy import occupancy
-from kopt_daemon.core.plan import OPT_IN, UNKNOWN_OPT_IN, Buffer, Launcher, LaunchPlan, Slot, StructSlots
+from kopt_daemon.core.plan import OPT_IN, TRACED, UNKNOWN_OPT_IN, Buffer, Launcher, LaunchPlan, Slot, StructSlots
 from kopt_daemon.core.shape import Shape, format_shape
 from kopt_daemon.ptx import evaluate_entry
 from kopt_daemon.ptx.entry import EntryTrace
+from kopt_daemon.ptx.footprint import Footprint, covering_footprint
 from kopt_daemon.workload.steps import read_steps, run_host_code
 
 GEOMETRY_NAMES = tuple(f"{part}.{axis}" for part in ("gridDim", "blockDim") for axis in "xyz")
@@ -97,7 +98,10 @@ def bind_plan(
     arguments = tuple(_argument(argument, values) for argument in plan.arguments)
     geometry = _checked(geometry, shape)
     sized = (_grown(buffer, plan, shape, geometry) if plan.sized_at else buffer for buffer in plan.buffers)
-    buffers = {buffer.name: _allocation(buffer, values, shape, may_be_empty) for buffer in sized}
+    buffers = {buffer.name: _allocation(buffer, {TRACED: 1} | values, shape, may_be_empty) for buffer in sized}
+    if plan.is_traced:
+        unsized = Launch(shape=shape, buffers=tuple(buffers.values()), arguments=arguments, geometry=geometry)
+        buffers |= _traced_buffers(plan, unsized, may_be_empty)
     memsets = tuple(
         Memset(
             buffer=fill.buffer,
@@ -110,6 +114,39 @@ def bind_plan(
     return Launch(
         shape=shape, buffers=allocations, arguments=arguments, geometry=geometry, memsets=memsets, setup=plan.setup
     )
+
+
+def _traced_buffers(plan: LaunchPlan, launch: Launch, may_be_empty: bool) -> dict[str, Allocation]:
+    assert plan.tracing
+    symbols = tuple(plan.tracing.symbols.items())
+    found = _touched(_launcher(plan).ptx, symbols, launch.buffers, launch.arguments, launch.geometry)
+    if (
+        why := found.fault.text
+        if found.fault
+        else found.reason or (not (found.buffers or may_be_empty) and "it is idle")
+    ):
+        cause = f"kopt sizes the buffers by tracing the kernel, and at {format_shape(launch.shape)} {why}."
+        raise InputError(cause, "Use another shape, or give the extents with `// kopt: arg`.")
+    buffers = {}
+    for buffer, allocation in zip(plan.buffers, launch.buffers, strict=True):
+        high = found.buffers[buffer.name].high if buffer.name in found.buffers else 0
+        items = max(-(-high // (buffer.lanes * buffer.element.size)), not may_be_empty)
+        if buffer.extent == TRACED:
+            buffers[buffer.name] = allocation.model_copy(update={"count": items * buffer.lanes})
+    return buffers
+
+
+@lru_cache(maxsize=8192)
+def _touched(
+    ptx: str,
+    symbols: tuple[tuple[str, str], ...],
+    buffers: tuple[Allocation, ...],
+    arguments: tuple[Argument, ...],
+    geometry: LaunchConfig,
+) -> Footprint:
+    binary = Binary(arch="", image=b"", symbols=dict(symbols), ptx=ptx)
+    launch = Launch(shape={}, buffers=buffers, arguments=arguments, geometry=geometry)
+    return covering_footprint(binary, launch)
 
 
 def run_launcher(launcher: Launcher, shape: Shape) -> tuple[LaunchConfig, dict[str, Number]]:

@@ -1,13 +1,17 @@
-"""The buffers of a plan. An extent comes from an annotation, else from tracing the kernel, else from an allocation."""
+"""The buffers of a plan. An extent comes from an annotation, a formula fitted to traces, or an allocation.
+
+Where none of those gives it, the kernel is traced again at each shape.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 
 from kopt_daemon.core.build import Binary
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.expression import evaluate, names_in, substitute
-from kopt_daemon.core.launch import Setup
-from kopt_daemon.core.plan import Buffer, LaunchPlan, OtherLaunch, PlanNote, Range, Slot
+from kopt_daemon.core.launch import Launch, Setup
+from kopt_daemon.core.plan import TRACED, Buffer, LaunchPlan, OtherLaunch, PlanNote, Range, Slot
 from kopt_daemon.core.shape import Shape, WeightedShape, format_shape
 from kopt_daemon.ptx.footprint import overrun_of
 from kopt_daemon.source.annotations.checks import AnnotationError
@@ -19,8 +23,15 @@ from kopt_daemon.source.launches.routes import UnplannedError
 from kopt_daemon.source.slices.special_values import quotients
 from kopt_daemon.source.text.brackets import wrapped
 from kopt_daemon.workload.binding import bind_plan, run_launcher, with_counts
-from kopt_daemon.workload.dimensions import Constraints
-from kopt_daemon.workload.extents.inference import Extents, infer_extents, infer_in_groups, substituted_range
+from kopt_daemon.workload.dimensions import Constraints, Strides
+from kopt_daemon.workload.extents.inference import (
+    Extents,
+    index_ranges,
+    infer_extents,
+    infer_in_groups,
+    substituted_range,
+)
+from kopt_daemon.workload.extents.layouts import find_tracing
 from kopt_daemon.workload.extents.prober import UNBOUNDED, NoFitKind
 
 
@@ -51,6 +62,9 @@ _PROBE_SIZES = (256, 1024, 64, 32, 4096, 16, 8, 4, 2, 1, 768, 1000, 3)
 _SETUP_SIZES = {1: 65536, 2: 4096, 3: 256}
 """By the number of dimensions."""
 _BORDER = 1.125
+MANY_DIMENSIONS = 7
+_MOST_FITTED = 11
+"""With more dimensions, the search for formulas takes long and seldom finds any."""
 _BEYOND_EXTENTS: dict[NoFitKind | None, str] = {
     "outside shared": "Check its indices and, for `extern __shared__`, the launch's third argument.",
     "before start": "Check its indices. If the pointer is not its buffer's start, add the offset in the launch itself.",
@@ -129,12 +143,19 @@ def _symbol(field: Field, draft: PlanDraft, annotations: Annotations) -> Buffer:
     return buffer.model_copy(update=mixed) if field.integer_lanes else buffer
 
 
-def with_extents(plan: LaunchPlan, binary: Binary, draft: PlanDraft, annotations: Annotations) -> LaunchPlan:
+def with_extents(
+    plan: LaunchPlan, binary: Binary, draft: PlanDraft, annotations: Annotations, may_fit: bool = True
+) -> LaunchPlan:
+    is_hopeless = not may_fit or len(plan.dimensions) > _MOST_FITTED
+    if is_hopeless and (traced := _with_tracing(plan, binary)):
+        return traced
     offset = plan.with_buffers(each.model_copy(update={"lead": draft.lead(each.name) or "0"}) for each in plan.buffers)
     if offset != plan and _trace(plan, binary).kind == "before start":
         plan = offset
     note = overrun(plan, binary, draft)
     plan = _with_extents(plan, binary, draft, annotations, overruns=bool(note))
+    if len(plan.dimensions) >= MANY_DIMENSIONS and not plan.tracing and plan.origin == "inferred":
+        plan = _with_layouts(plan, binary)
     if note:
         return plan.noting(note)
     return plan if plan.dimensions else _with_borders(plan, draft)
@@ -170,6 +191,8 @@ def _with_extents(
         return _completed(tabled, again)
     if traced.kind == "no formula" and not _missing(stated := _with_formulas(plan, missing, draft), traced):
         return _completed(stated, _trace(stated, binary))
+    if sized_by_tracing := _with_tracing(plan, binary):
+        return sized_by_tracing
     missing = [each for each in missing if each.name in traced.unknown] or missing
     if advice := _BEYOND_EXTENTS.get(traced.kind):
         raise UnplannedError(f"kopt found no size at which the kernel runs: {traced.reason}.", fix=advice)
@@ -179,6 +202,33 @@ def _with_extents(
         *(f"arg {each.name}[{guess}]" for each in missing if each.name not in annotations.arguments),
         fix="Give it with `// kopt: arg`, or run `kopt capture`.",
     )
+
+
+def _with_layouts(plan: LaunchPlan, binary: Binary) -> LaunchPlan:
+    """In `rows * stride`, a formula cannot tell which is the size. A trace can, since only a size adds work."""
+    laid_out = plan.model_copy(update={"tracing": find_tracing(plan, binary)})
+    return laid_out if Strides(laid_out).names not in ((), Strides(plan).names) else plan
+
+
+def _with_tracing(plan: LaunchPlan, binary: Binary) -> LaunchPlan | None:
+    """None for a kernel that cannot be traced, as where its data decides how far it goes."""
+    unsized = [each.name for each in plan.buffers if not (each.axes or each.symbol)]
+    constraints = Constraints(plan.assumptions)
+
+    def launch_near(shape: Shape) -> Launch:
+        return bind_plan(plan, constraints.satisfy(shape))
+
+    ranges = index_ranges(binary, launch_near, plan.dimensions) if any(map(_may_index, plan.buffers)) else {}
+    if ranges is None or not unsized or any(each.symbol and each.name in ranges for each in plan.buffers):
+        return None
+    ranges = {each.name: ranges[each.name] for each in plan.buffers if each.name in ranges and not each.values}
+    dimensions = dict.fromkeys((*plan.dimensions, *(name for each in ranges.values() for name in names_in(each.high))))
+    indexed = (each.model_copy(update={"values": ranges.get(each.name, each.values)}) for each in plan.buffers)
+    plan = plan.with_buffers(indexed).model_copy(update={"dimensions": tuple(dimensions)})
+    if (tracing := find_tracing(plan, binary)) is None:
+        return None
+    buffers = (each.model_copy(update={"extent": TRACED}) if each.name in unsized else each for each in plan.buffers)
+    return plan.with_buffers(buffers).model_copy(update={"tracing": tracing})
 
 
 def with_setup(plan: LaunchPlan, binary: Binary, location: str) -> LaunchPlan:
@@ -213,8 +263,8 @@ def _trace(plan: LaunchPlan, binary: Binary, divisors: dict[str, str] | None = N
     free = plan.model_copy(update={"assumptions": Constraints(plan.assumptions).without_bounds()})
     sized = [buffer.name for buffer in plan.buffers if buffer.axes]
     if divisors:
-        return infer_in_groups(binary, lambda shape: bind_plan(free, shape), plan.dimensions, divisors, sized)
-    return infer_extents(binary, lambda shape: bind_plan(free, shape), plan.dimensions, plan.seen, sized)
+        return infer_in_groups(binary, partial(bind_plan, free), plan.dimensions, divisors, sized)
+    return infer_extents(binary, partial(bind_plan, free), plan.dimensions, plan.seen, sized)
 
 
 def _missing(plan: LaunchPlan, traced: Extents) -> list[Buffer]:

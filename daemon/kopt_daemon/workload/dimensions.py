@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.expression import Number, evaluate, names_in, try_evaluate
-from kopt_daemon.core.plan import LaunchPlan
+from kopt_daemon.core.plan import Buffer, LaunchPlan, Layout
 from kopt_daemon.core.shape import Shape, WeightedShape
 from kopt_daemon.source.annotations.shapes import parse_shapes
 from kopt_daemon.source.text.brackets import conjuncts
@@ -98,10 +98,23 @@ def least_where(low: int, high: int, holds: Callable[[int], bool]) -> int:
 
 _WINDOW_NAME = re.compile(r"(pad(ding)?|dil(ation)?|radius|k(ernel)?_?size|window)_?[hwxyd]?|k_?[hw]", re.IGNORECASE)
 _USUALLY_ONE = re.compile(r"pad|dil|^d_?[hwxy]?$", re.IGNORECASE)
+_STEP_NAME = re.compile(r"[spd][0-3hwxy]|[lr]p\d|(stride|padding|dilation|pad)_?[0-3hwxyz]", re.IGNORECASE)
+_OFFSET_NAME = re.compile(r"\w*off(set|s)?", re.IGNORECASE)
+
+
+def named_windows(names: Collection[str]) -> Shape:
+    """Where no extent shows them: the windows, steps and offsets that their names alone give away."""
+    usual = {name: 1 if _USUALLY_ONE.search(name) else 3 for name in names if _WINDOW_NAME.fullmatch(name)}
+    usual |= dict.fromkeys(filter(_STEP_NAME.fullmatch, names), 1)
+    return usual | dict.fromkeys(filter(_OFFSET_NAME.fullmatch, names), 0)
 
 
 def usual_windows(plan: LaunchPlan) -> Shape:
     """Each window, stride, padding and dilation, with the value at which it is timed."""
+    if plan.tracing:
+        strides = {axis.stride for layout in plan.tracing.layouts.values() for axis in layout.axes}
+        usual = named_windows([name for name in plan.dimensions if name not in strides])
+        return usual if len(usual) + len(strides) < len(plan.dimensions) else {}
     extents = [each.extent for each in plan.buffers if set(names_in(each.extent)) <= set(plan.dimensions)]
     extents = [factor for extent in extents for factor in _factors(extent)]
     shrinking = {text: [name for name in names_in(text) if _shrinks(text, name)] for text in extents}
@@ -147,7 +160,7 @@ _STEP = 1680
 """Any unit that a stride is counted in divides it."""
 _STRIDE_NAME = re.compile(r"stride|pitch|^ld\w?$|^inc_?\w$", re.IGNORECASE)
 _OUTERMOST = re.compile(r"batch", re.IGNORECASE)
-_INNERMOST_FIRST = re.compile(r"nb\d+")
+INNERMOST_FIRST = re.compile(r"nb\d+")
 
 
 def stride_bounds(shape: Shape) -> Iterator[str]:
@@ -162,6 +175,8 @@ class StridedAxis(NamedTuple):
     stride: str
     unit: Fraction
     """The items that one unit of the stride covers: a quarter, for a pitch in bytes between floats."""
+    step: int = 1
+    """The least change that keeps rows aligned."""
 
 
 class Array(NamedTuple):
@@ -171,6 +186,8 @@ class Array(NamedTuple):
     extent: str
     axes: tuple[StridedAxis, ...]
     """From the innermost, as in a contiguous layout."""
+    item: int = 1
+    """What `extent` counts for one item."""
 
     def run(self, shape: Shape) -> int:
         return int(evaluate(self.extent, shape | {axis.stride: 0 for axis in self.axes}))
@@ -203,9 +220,14 @@ class Strides:
         self._dimensions, self._constraints = plan.dimensions, Constraints(plan.assumptions)
         extents = {each.name: each.extent for each in plan.buffers if set(names_in(each.extent)) <= {*plan.dimensions}}
         windows = usual_windows(plan)
-        self._shown = [name for name in plan.dimensions if name not in windows and _is_stride(plan, name, extents)]
-        strided = {name: extent for name, extent in extents.items() if set(names_in(extent)) & set(self._shown)}
-        self.arrays = tuple(_array(name, extent, self._shown, plan.dimensions) for name, extent in strided.items())
+        if plan.tracing:
+            layouts = plan.tracing.layouts
+            self.arrays = tuple(_laid_out(each, layouts[each.name]) for each in plan.buffers if each.name in layouts)
+            self._shown = list(dict.fromkeys(axis.stride for array in self.arrays for axis in array.axes))
+        else:
+            self._shown = [name for name in plan.dimensions if name not in windows and _is_stride(plan, name, extents)]
+            strided = {name: extent for name, extent in extents.items() if set(names_in(extent)) & set(self._shown)}
+            self.arrays = tuple(_array(name, extent, self._shown, plan.dimensions) for name, extent in strided.items())
         # Under `A[M * lda]` and `lda >= K`, a stride is what must cover other dimensions, and bounds none itself.
         bounds = [(name, set(below)) for name, below in self._constraints.lower_bounds()]
         others = {*windows, *self._shown, *(width for _, below in bounds for width in below)}
@@ -227,7 +249,9 @@ class Strides:
         orders = [each.axes[:: -1 if {axis.stride for axis in each.axes} <= turned else 1] for each in self.arrays]
         tight = self._tight(shape)
         # A gap between single items multiplies a buffer's size, so it stays small. Aligned rows get none.
-        inner = {order[0].stride for each, order in zip(self.arrays, orders, strict=True) if each.run(tight) == 1}
+        inner = {
+            order[0].stride for each, order in zip(self.arrays, orders, strict=True) if each.run(tight) == each.item
+        }
         for _ in range(4 * len(gaps) + 1):
             used = gaps | {name: gap % 2 * (1 + gaps[name] % 7) for name in inner & gaps.keys()}
             laid = self._packed(tight, orders, used) | {name: tight[name] + gaps.get(name, 0) for name in self._assumed}
@@ -242,7 +266,7 @@ class Strides:
             return self.constrained(shape | changes)
         gaps: dict[str, int] = {}
         for axis, gap in (each for array in self.arrays for each in array.gaps(shape)):
-            items = max(gap, 0) // axis.unit.denominator
+            items = max(gap, 0) // axis.step
             gaps[axis.stride] = min(items, gaps.get(axis.stride, items))
         before, after = self._tight(shape), self._tight(shape | changes)
         laid = self._packed(after, [array.in_memory_order(shape) for array in self.arrays], gaps, changes)
@@ -261,7 +285,7 @@ class Strides:
             inside: Fraction | int = max(array.run(shape), 1)
             for axis in order:
                 if axis.stride not in kept:
-                    needed = math.ceil(inside / axis.unit) + gaps.get(axis.stride, 0) * axis.unit.denominator
+                    needed = (math.ceil(inside / axis.unit / axis.step) + gaps.get(axis.stride, 0)) * axis.step
                     shape[axis.stride] = max(shape[axis.stride], needed)
                 inside = shape[axis.stride] * axis.unit * max(array.length(axis, shape), 1)
         return shape
@@ -312,13 +336,20 @@ def _counts_a_product(extent: str, name: str, base: Shape) -> bool:
     return all(count(a, b) * count() == count(a) * count(b) for a, b in combinations(others, 2))
 
 
+def _laid_out(buffer: Buffer, layout: Layout) -> Array:
+    terms = (f"({each.count} - 1) * {each.stride} * {each.unit}" for each in layout.axes)
+    axes = tuple(StridedAxis(each.stride, Fraction(each.unit), each.step) for each in layout.axes)
+    return Array(buffer.name, " + ".join((layout.run, *terms)), axes, buffer.element.size * buffer.lanes)
+
+
 def _array(name: str, extent: str, strides: Sequence[str], dimensions: Sequence[str]) -> Array:
     sizes = [each for each in dimensions if each in names_in(extent) and each not in strides]
     ones, large = dict.fromkeys(dimensions, 1), dict.fromkeys(dimensions, 256)
 
     def axis(stride: str) -> StridedAxis:
         steps = (_slope(extent, stride, ones | {size: 2}) - _slope(extent, stride, ones) for size in sizes)
-        return StridedAxis(stride, min((step for step in steps if step > 0), default=Fraction(1)))
+        unit = min((step for step in steps if step > 0), default=Fraction(1))
+        return StridedAxis(stride, unit, unit.denominator)
 
     def counted_by(stride: str) -> list[str]:
         return [size for size in sizes if _slope(extent, stride, large | {size: 512}) != _slope(extent, stride, large)]
@@ -327,7 +358,7 @@ def _array(name: str, extent: str, strides: Sequence[str], dimensions: Sequence[
     counts = {each.stride: counted_by(each.stride) for each in array.axes}
     # PyTorch lists sizes and strides from the outermost. Where the contiguous size leads, the rest follow outwards.
     leads = bool(sizes) and array.run(large | {sizes[0]: 512}) != array.run(large)
-    outwards = leads or all(_INNERMOST_FIRST.fullmatch(each) for each in counts)
+    outwards = leads or all(INNERMOST_FIRST.fullmatch(each) for each in counts)
 
     def depth(each: StridedAxis) -> tuple[bool, int]:
         names = [each.stride, *counts[each.stride]]

@@ -1,5 +1,6 @@
 """Compiles an instance of a kernel with one route to its launch and plans it, or says why kopt cannot."""
 
+import dataclasses
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -38,10 +39,18 @@ from kopt_daemon.source.slices.slicing import code_fingerprint, slice_program
 from kopt_daemon.source.text.tokens import identifiers
 from kopt_daemon.toolchain.nvrtc import compile_program
 from kopt_daemon.workload.binding import GEOMETRY_NAMES, BlockSizeError, bind_plan
-from kopt_daemon.workload.buffers import declare_buffers, probe_shapes, with_extents, with_setup, with_setup_shape
+from kopt_daemon.workload.buffers import (
+    MANY_DIMENSIONS,
+    declare_buffers,
+    probe_shapes,
+    with_extents,
+    with_setup,
+    with_setup_shape,
+)
 from kopt_daemon.workload.capture.demangle import demangle
 from kopt_daemon.workload.dimensions import given_shapes
 from kopt_daemon.workload.launch_attributes import site_attributes, unseen_attributes
+from kopt_daemon.workload.untyped import with_elements
 
 
 class KernelError(Exception):
@@ -66,6 +75,8 @@ class KernelCompiler:
     kernel: Kernel
     project: Project
     card: DeviceFacts
+    slow_fits: set[tuple[str, ...]] = dataclasses.field(default_factory=set, compare=False)
+    """The dimensions of the launches planned so far whose extents took long to find."""
 
     @property
     def unit(self) -> Unit:
@@ -207,6 +218,7 @@ class Planner:
     def plan(self, compiled: Compiled, fixed_geometry: str | None) -> LaunchPlan:
         draft, (binary, launcher) = self.draft, compiled
         signature = self._signature.resolved(stored_types(binary.ptx))
+        signature = with_elements(signature, binary, self._annotations.arguments)
         arguments = tuple(self._argument(parameter) for parameter in signature.parameters)
         aliases = dimension_aliases(draft.inputs.dimensions, launcher, arguments)
         named = (name for name in self._annotations.dimensions if name not in aliases)
@@ -237,7 +249,13 @@ class Planner:
         self._check_runs(plan)
         if location := annotations.functions.get("setup"):
             return with_setup_shape(self._with_shapes(with_setup(plan, binary, location)))
-        return self._with_shapes(with_extents(plan, binary, draft, annotations))
+        # A search for formulas is slow where it fails, and with many dimensions. One instance's is then enough.
+        is_slow = len(dimensions) >= MANY_DIMENSIONS
+        may_fit = dimensions not in self._target.slow_fits and not (is_slow and self._target.slow_fits)
+        plan = with_extents(plan, binary, draft, annotations, may_fit)
+        if is_slow or plan.is_traced:
+            self._target.slow_fits.add(dimensions)
+        return self._with_shapes(plan)
 
     def _computed_integers(self, signature: Signature, dimensions: Sequence[str]) -> dict[str, str]:
         """What the launch passes for each integer that is no dimension, as a formula where there is one."""
@@ -283,7 +301,7 @@ class Planner:
         )
 
     def _with_shapes(self, plan: LaunchPlan) -> LaunchPlan:
-        if not plan.setup:  # It may take any dimension.
+        if not plan.setup and not plan.is_traced:  # Either may take any dimension.
             self._check_used(plan)
         shapes: list[WeightedShape] = []
         for text, place in self._annotations.shapes:
@@ -332,6 +350,6 @@ def refuse_handles(signature: Signature) -> None:
 def _unsupported_type(field: Field) -> UnsupportedError:
     return UnsupportedError(
         f"kopt cannot make a value for `{field.name}` ({field.written}).",
-        fix="It builds numbers, structs of them, and pointers to items of one number type, or of `float` and `int`. "
-        "Wrap the kernel in one that takes those.",
+        fix="It builds numbers, structs of them, and pointers to numbers or to records that hold no pointer. A record "
+        "that the kernel updates may mix only `float` and `int`. Wrap the kernel in one that takes those.",
     )

@@ -1,7 +1,7 @@
 """The shapes at which a kernel is verified and timed, kept to those that the original can run."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from kopt_daemon.core.build import Build
@@ -31,9 +31,10 @@ _WINDOWS = (3, 2, 1, 2, 5, 1, 3, 1, 4, 2, 7)
 _WIDE_WINDOWS = (9, 17, 33)
 _POWERS = tuple(2**exponent for exponent in range(11))
 
-_PER_SEGMENT = 32
+_PER_SEGMENT, _PER_TOTAL = 32, 64
 _FULL_BYTES = 600 << 20
 _FULL_ELEMENTS = 2**26
+_WIDEST = 8192
 _FULL_VOLUME = 2**33
 _FULL_THREADS, _FEW_BYTES = 2**22, 4096
 _REALISTIC_BYTES = 16 << 20
@@ -45,23 +46,28 @@ class ShapeSpace:
         self._dimensions = build.plan.dimensions
         self._launches: dict[tuple[int, ...], Launch | None] = {}
         self._constraints = Constraints(build.plan.assumptions)
-        self._windows = usual_windows(build.plan)
+        self._windows, self._tracing = usual_windows(build.plan), build.plan.tracing
         self.strides = Strides(build.plan)
         self.unstrided = tuple(name for name in self._dimensions if name not in self.strides.names)
 
     def _from_pattern(self, pattern: tuple[int, ...], rotation: int = 0) -> Shape:
         count = len(self._free)
         values = [*pattern, *[2] * count][:count]
-        return self._shaped({name: values[(index - rotation) % count] for index, name in enumerate(self._free)})
+        sizes = {name: values[(index - rotation) % count] for index, name in enumerate(self._free)}
+        # A flat index reaches its outer axes only past the product of the inner ones.
+        totals = (name for name in self._tracing.totals if name in sizes) if self._tracing else ()
+        return self._shaped(sizes | {name: sizes[name] * (_PER_TOTAL - sizes[name] % 2) for name in totals})
 
     def work(self, shape: Shape) -> int:
-        """The product of all but the strides."""
-        return math.prod(max(value, 1) for name, value in shape.items() if name not in self.strides.names)
+        """The product of all but the strides, and what tracing has shown to add no work."""
+        idle = self._tracing.idle if self._tracing else self.strides.names
+        return math.prod(max(value, 1) for name, value in shape.items() if name not in idle)
 
     @cached_property
     def _free(self) -> tuple[str, ...]:
         """The dimensions that are neither strides nor windows."""
-        return tuple(name for name in self.unstrided if name not in self._windows)
+        free = [name for name in self.unstrided if name not in self._windows]
+        return tuple(sorted(free, key=lambda name: bool(self._tracing and name in self._tracing.idle)))
 
     @cached_property
     def _totals(self) -> set[str]:
@@ -130,6 +136,8 @@ class ShapeSpace:
     @cached_property
     def _checks_bounds(self) -> bool:
         """If not, every shape is traced before it runs, since a fault costs a process."""
+        if self._build.plan.is_traced:
+            return True  # Binding has traced it.
         if self._windows:
             return False
         launches = [self.bound(self._from_pattern(pattern)) for pattern in _PATTERNS[:2]]
@@ -272,10 +280,12 @@ class ShapeSpace:
             return None
         # Verifying holds a second copy of the outputs, and a truth up to four times as wide.
         limit = min(_FULL_BYTES, free_bytes // 8)
-        while launch.size > free_bytes // 8 and (smaller := self.shrink(shape)):
+        while launch.size > (limit if self._tracing else free_bytes // 8) and (smaller := self.shrink(shape)):
             shape, launch = smaller, self.bound(smaller) or launch
         if shape == seen and launch.size >= _REALISTIC_BYTES:
             return shape
+        if self._tracing:
+            return self._traced_full(launch, limit)
         # A small constant in the program is more likely a radius or a count of channels than a size.
         growing = [name for name in self._free if name not in seen or seen[name] >= min(64, max(seen.values()))]
         while growing:
@@ -290,6 +300,32 @@ class ShapeSpace:
             else:
                 growing.remove(name)
         return shape if launch.size > _FEW_BYTES else self._with_enough_threads(shape)
+
+    def _traced_full(self, launch: Launch, limit: int) -> Shape:
+        """Nothing relates an input's sizes to the output's, so all grow alike at first. One that adds no work would
+        only add gaps if it grew alone."""
+        assert self._tracing
+
+        def grown(names: Iterable[str]) -> Launch | None:
+            larger = self.launch(self.strides.resized(launch.shape, {name: 2 * launch.shape[name] for name in names}))
+            is_fuller = larger and (
+                launch.size < larger.size or self._threads(launch.shape) < self._threads(larger.shape) <= _FULL_THREADS
+            )
+            return larger if larger and is_fuller and larger.size <= limit and self._is_moderate(larger) else None
+
+        totals = [name for name in self._free if name in self._tracing.totals]
+        while (totals or all(launch.shape[name] < _WIDEST for name in self._free)) and (
+            larger := grown(totals or self._free)
+        ):
+            launch = larger
+        growing = [name for name in self._free if name not in self._tracing.idle]
+        while growing and launch.size < limit // 4:
+            name = min(growing, key=launch.shape.__getitem__)
+            if larger := grown([name]):
+                launch = larger
+            else:
+                growing.remove(name)
+        return launch.shape
 
     def _with_enough_threads(self, shape: Shape) -> Shape:
         """For a kernel that only computes, as one that counts primes does: its sizes show in its grid alone."""
@@ -307,7 +343,7 @@ class ShapeSpace:
         return math.prod((*launch.geometry.grid, *launch.geometry.block)) if launch else 0
 
     def _is_moderate(self, launch: Launch) -> bool:
-        work = self.work({name: value for name, value in launch.shape.items() if name not in self._idle})
+        work = self.work({name: launch.shape[name] for name in self.sizes if name not in self._idle})
         return work <= _FULL_VOLUME and all(buffer.count <= _FULL_ELEMENTS for buffer in launch.buffers)
 
 

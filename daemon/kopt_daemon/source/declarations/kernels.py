@@ -92,6 +92,13 @@ def _name_span(code: str, declaration: Declaration) -> Span:
     return Span(start=declaration.start + word.start(1), end=declaration.start + word.end(1))
 
 
+@lru_cache(maxsize=1024)
+def template_parameters_of(function: Declaration) -> list[tuple[Parameter, str]]:
+    """Each with its default, which may be empty."""
+    parts = filter(None, split_commas(function.declarator.template or ()))
+    return [(_parameter(part), spell(part[part.index("=") + 1 :]) if "=" in part else "") for part in parts]
+
+
 @lru_cache(maxsize=4096)
 def _parameters(words: tuple[str, ...]) -> tuple[Parameter, ...]:
     return tuple(_parameter(part) for part in split_commas(words) if part and part != ["void"])

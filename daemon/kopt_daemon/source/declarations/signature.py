@@ -36,11 +36,15 @@ class Field:
     """C++ that names the type from outside the kernel."""
     sort: Sort | None
     offset_of: str = "0"
+    member: str = ""
+    """What follows the struct and a dot in C++, such as `size.x` or `steps[1]`."""
     fields: tuple["Field", ...] = ()
     """Of the struct that this is, or points to."""
     element: Element | None = None
     """Of the value or of what it points to; None unless that consists of one kind of number."""
     lanes: int = 1
+    depth: int = 0
+    """The number of stars in its type."""
     size: int = 0
     alignment: int = 1
     offset: int = 0
@@ -146,12 +150,14 @@ def _leaves(unit: Unit, parameter: str, struct: str, written: str, by_value: boo
             continue
         sort = None if "*" in member.type else _sort(member.type)
         type = f"decltype((({struct}*)0)->{name})" if path else f"decltype({struct}::{name})"
-        yield Field(f"{parameter}.{name}", member.type, type, sort, f"(size_t)&(({struct}*)0)->{name}")
+        yield Field(f"{parameter}.{name}", member.type, type, sort, f"(size_t)&(({struct}*)0)->{name}", name)
 
 
 def _resolved(field: Field, rows: Iterator[Sequence[int]], is_symbol: bool = False) -> Field:
     depth, kind, lanes, size, alignment, offset = next(rows)
     fields = tuple(_resolved(each, rows) for each in field.fields)
+    if not depth and not is_symbol:
+        fields = tuple(item for each in fields for item in _items(each))
     element = _element(chr(kind), size // lanes) if depth < 2 and lanes else None
     if fields:
         elements = {None if each.sort == "pointer" else each.element for each in fields}
@@ -165,9 +171,21 @@ def _resolved(field: Field, rows: Iterator[Sequence[int]], is_symbol: bool = Fal
             )
         lanes = size // element.size if element else 1
     sort = "pointer" if depth else "struct" if fields or lanes > 1 else _SORTS.get(chr(kind), "struct")
-    return replace(
-        field, sort=sort, fields=fields, element=element, lanes=lanes, size=size, alignment=alignment, offset=offset
-    )
+    field = replace(field, sort=sort, fields=fields, element=element, lanes=lanes, depth=depth)
+    return replace(field, size=size, alignment=alignment, offset=offset)
+
+
+def _items(field: Field) -> Iterator[Field]:
+    """An array of numbers in a struct argument counts as a field for each."""
+    if field.sort != "struct" or field.element is None or "*" not in field.written or field.lanes > _MAX_MIXED_LANES:
+        yield field
+        return
+    size, type = field.element.size, f"kopt::PointeeType<decltype(+kopt::made<{field.type}>())>"
+    sort: Sort = "real" if field.element.is_float else "bool" if field.element is Element.BOOL else "integer"
+    for index in range(field.lanes):
+        name, written, offset = f"{field.name}_{index}", field.written.removesuffix("*"), index * size
+        item = Field(name, written, type, sort, f"{field.offset_of} + {offset}", f"{field.member}[{index}]")
+        yield replace(item, element=field.element, size=size, alignment=size, offset=field.offset + offset)
 
 
 def _element(kind: str, size: int) -> Element | None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from kopt_daemon.source.declarations.declarators import QUALIFIERS, declared_name
@@ -49,6 +50,7 @@ class Declared(NamedTuple):
     """An array's initializer."""
 
 
+@lru_cache(maxsize=1024)
 def parse_statements(code: str, start: int, end: int, depth: int = 0) -> tuple[Statement, ...]:
     statements = []
     while found := _NEXT.search(code, start, end):
@@ -104,6 +106,7 @@ def _simple(code: str, start: int, end: int) -> Statement:
     return Statement("simple", start, last + 1, code[start:last].strip())
 
 
+@lru_cache(maxsize=8192)
 def read_declaration(text: str) -> list[Declared]:
     """The variables that a simple statement or a parameter declares; none if it is something else."""
     parts = split_list(text)

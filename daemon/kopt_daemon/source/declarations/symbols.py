@@ -24,11 +24,13 @@ from kopt_daemon.source.preprocessing.headers import is_library_namespace, is_li
 from kopt_daemon.source.preprocessing.macros import Lookup, Macro, expand, parse_macro
 from kopt_daemon.source.preprocessing.preprocessor import File, blank_ranges
 from kopt_daemon.source.preprocessing.unit import Unit
-from kopt_daemon.source.text.brackets import closing
+from kopt_daemon.source.text.brackets import closing, split_list
 from kopt_daemon.source.text.tokens import identifiers, is_identifier, spell, split_commas, tokens
 
 VECTOR = re.compile(r"(?:u?(?:char|short|int|long|longlong)|float|double|dim)([1-4])")
 _MAX_ALIASES = 4
+_CONSTRUCTION = re.compile(r"([\w:<> ]*?) ?([({])(.*)[)}]")
+_COPY = re.compile(r"(\w+)\s*\(\s*(?:\([\w\s]*\)\s*)?(\w+)\s*\)")
 
 
 class NameUsage(NamedTuple):
@@ -215,6 +217,28 @@ def _looked_up(_unit: Unit) -> dict[str, list[tuple[File, Declaration]]]:
     return {}
 
 
+def initializers(unit: Unit, type: str, value: str) -> dict[str, str]:
+    """What each member is given by `{a, b}`, `make_int2(a, b)`, or a constructor that only copies its arguments."""
+    made = _CONSTRUCTION.fullmatch(value)
+    if not made or " = " in value or closing(value, made.start(2)) != len(value) - 1:
+        return {}
+    if any(declarations_of(unit, made[1], DeclarationKind.FUNCTION)):
+        return {}
+    type, items = made[1].removeprefix("make_") or type, split_list(made[3])
+    bodies = (file.code[each.body : each.end] for file, each in declarations_of(unit, type, DeclarationKind.TYPE))
+    constructors = re.findall(rf"\b{re.escape(type)}\s*\(([^()]*)\)\s*(?::([^;{{}}]*))?(\{{\s*\}})?", " ".join(bodies))
+    if not constructors:
+        names = [each.name for each in members_of(unit, type)]
+        return dict(zip(names, items, strict=False)) if len(items) <= len(names) and type != "dim3" else {}
+    for parameters, copies, is_empty in constructors:
+        names = [each.name for parameter in split_list(parameters) for each in read_declaration(parameter)]
+        if len(names) == len(items) and is_empty:
+            given = dict(zip(names, items, strict=True))
+            pairs = (_COPY.fullmatch(each) for each in split_list(copies))
+            return {each[1]: given[each[2]] for each in pairs if each and each[2] in given}
+    return {}
+
+
 def members_of(unit: Unit, written: str, aliases: int = 0) -> list[Declared]:
     name = next((word for word in reversed(tokens(written.partition("<")[0])) if is_identifier(word)), "")
     if not name or aliases > _MAX_ALIASES:
@@ -233,6 +257,7 @@ def members_of(unit: Unit, written: str, aliases: int = 0) -> list[Declared]:
     return []
 
 
+@lru_cache(maxsize=1024)
 def parameters_of(function: Declaration) -> list[Declared | None]:
     parts = [part for part in split_commas(function.declarator.parameters) if part != ["void"]]
     return [next(iter(read_declaration(spell(part))), None) for part in parts]

@@ -12,20 +12,21 @@ from kopt_daemon.core.hardware import DEFAULT_ARCH, DEFAULT_SHARED_BYTES, MAX_BL
 from kopt_daemon.source.declarations.declarators import DeclarationKind
 from kopt_daemon.source.declarations.outline import Declaration
 from kopt_daemon.source.declarations.statements import read_declaration
-from kopt_daemon.source.declarations.symbols import declarations_of, members_of
+from kopt_daemon.source.declarations.symbols import declarations_of, initializers
 from kopt_daemon.source.host.elsewhere import defined_elsewhere
 from kopt_daemon.source.host.values import NUMBER_TYPE, HostVariable, Role, Values, is_placeholder
-from kopt_daemon.source.preprocessing.macros import Lookup, Macro, expand
+from kopt_daemon.source.preprocessing.macros import Macro, expand
 from kopt_daemon.source.preprocessing.unit import Unit
-from kopt_daemon.source.text.brackets import split_list, strip_casts, template_arguments
+from kopt_daemon.source.text.brackets import strip_casts, template_arguments
 from kopt_daemon.source.text.tokens import closing, identifiers, is_identifier, joined, tokens
 
+MULTIPROCESSORS = re.compile(r"(?:num|n)_?sms?\b|\bsm_?count|multi_?proc", re.IGNORECASE)
 _OCCUPANCY_BLOCK = 256
 _OCCUPANCY_BLOCKS_PER_MULTIPROCESSOR = 4
 
 
 def device_property(name: str, card: DeviceFacts) -> int | None:
-    """For a member of `cudaDeviceProp` or a `cudaDevAttr` constant."""
+    """For a `cudaDevAttr` constant, or a member of `cudaDeviceProp` or of a project's own copy of it."""
     major, minor = divmod(arch_number(card.arch) or arch_number(DEFAULT_ARCH), 10)
     shared = card.max_shared_bytes if card.is_gpu else card.limits.max_shared_bytes
     return {
@@ -44,7 +45,7 @@ def device_property(name: str, card: DeviceFacts) -> int | None:
         "maxgriddimx": MAX_GRID[0],
         "major": major,
         "minor": minor,
-    }.get(name.removeprefix("cudaDevAttr").lower())
+    }.get("multiprocessorcount" if MULTIPROCESSORS.match(name) else re.sub("^cudaDevAttr|_", "", name).lower())
 
 
 def query_results(function: str, arguments: list[str], card: DeviceFacts) -> list[int | None]:
@@ -59,7 +60,8 @@ def query_results(function: str, arguments: list[str], card: DeviceFacts) -> lis
     return []
 
 
-_AGGREGATE = re.compile(r"[\w:<> ]*\{(.*)\}|make_\w+\((.*)\)")
+_IF_NOT_NULL = re.compile(r"(?:\((\w+)\)|\b(\w+))\s*\?\s*\(?(?:\1|\2)\)?\s*(->[\w\[\]\s]+):\s*0\b")
+"""`p ? p->size : 0`, which may be any size, as `p->size` may."""
 _ARITHMETIC = {name: name for name in ("min", "max", "ceil_div", "log2", "log10", "pow")}
 _ARITHMETIC |= {"MIN": "min", "MAX": "max", "ATenCeilDiv": "ceil_div"}
 _KEYWORDS = frozenset({"if", "else", "for", "while"})
@@ -68,12 +70,6 @@ _MATH = frozenset({"ceil", "floor", "sqrt", "round", "abs", "ceilf", "floorf", "
 _HOST_LIBRARIES = frozenset({"at", "torch", "c10", "thrust", "this", "atoi", "atol", "atof", "rand", "time", "new"})
 _HOST_CALL = re.compile(r"cuda[A-Z]\w*|[mc]alloc|sto[a-z]+|strto[a-z]+|getenv")
 _TYPED_POINTER = re.compile(r"\b(?:\w*data_ptr|data|device_vector) ?< ?(.+?) ?>")
-
-
-def listed_values(text: str) -> list[str]:
-    """The items of `{a, b}` or `make_int2(a, b)`; none if they are given by name."""
-    listed = _AGGREGATE.fullmatch(text)
-    return split_list(listed[1] or listed[2] or "") if listed and " = " not in listed[0] else []
 
 
 class Names:
@@ -113,10 +109,11 @@ class Names:
         return joined(self.types.get(word, word) for word in words)
 
     def translate(self, text: str) -> str:
-        words = [_SPELLED_OUT.get(word, word) for word in expand(tokens(text), self._expanded_macro)]
+        text = _IF_NOT_NULL.sub(r"\1\2\3", text)
+        words = [_SPELLED_OUT.get(word, word) for word in expand(tokens(text), self.expanded_macro)]
         return joined(self._translate([part for word in words for part in tokens(self.types.get(word, word))]))
 
-    def _expanded_macro(self, name: str) -> Macro | None:
+    def expanded_macro(self, name: str) -> Macro | None:
         macro = self._macros(name)
         is_size = macro and name in self.sizes and macro.parameters is None and _is_number(macro.body)
         return None if is_size else macro
@@ -140,8 +137,8 @@ class Names:
             return [known.symbol]
         if suffix == ["(", ")"] and (member := self.locals.get(self.getters.get(joined(name), ""))):
             return [member.symbol]
-        if variable and len(suffix) == 2 and self.values.type_of(variable.symbol) in ("dim3", "uint3"):
-            return [variable.symbol, *suffix]
+        if variable and suffix[:1] == ["."] and (member_value := self._member(variable, suffix[1:])):
+            return [member_value]
         if suffix[-2:-1] in (["."], ["->"]) and (queried := device_property(suffix[-1], self.card)) is not None:
             return [str(queried)]
         if name == ["sizeof"] and (pointee := self._pointee(suffix[1:-1])):
@@ -194,18 +191,20 @@ class Names:
             pointee = _TYPED_POINTER.search(text) or _TYPED_POINTER.search(container)
             self._opaque[identity] = self.add(text, f"{pointee[1]}*" if pointee else "auto", "opaque", None)
             self._opaque[identity].owner = owner
-            if owner and owner.name in self.sizes:
-                self._opaque[identity].value = self._listed_member(owner, text)
         return self._opaque[identity]
 
-    def _listed_member(self, struct: HostVariable, text: str) -> str | None:
-        """The kernel gets the value in the initializer, so a grid that reads the member must get it too."""
-        root = self.values.root(struct.symbol) or struct
-        listed = zip(members_of(self.unit, struct.type), listed_values(root.value or ""), strict=False)
-        return next((value for member, value in listed if text == f"{struct.name}.{member.name}"), None)
-
-    def has_read(self, member: str) -> bool:
-        return any(each.name == member and each.value for each in self._opaque.values())
+    def _member(self, struct: HostVariable, path: list[str]) -> str | None:
+        """The item that initializes it, so that each member reads only its own inputs; else the compiler's answer."""
+        root, type = self.values.root(struct.symbol) or struct, self.values.type_of(struct.symbol) or ""
+        item = initializers(self.unit, type, root.value or "").get(path[0])
+        if item and (len(path) == 1 or path[2:] in (["x"], ["y"], ["z"])):
+            member = self._opaque_value(f"{root.name}.{path[0]}", root, [])
+            member.value = item
+            return member.symbol if len(path) == 1 else f"dim3({member.symbol}).{path[2]}"
+        is_computed = root.value and re.match(r"\w+\(", root.value) and not item and "(" not in path
+        if is_computed or type in ("dim3", "uint3"):
+            return joined([struct.symbol, *self._translate([".", *path])])
+        return None
 
     def lookup(self, name: str) -> HostVariable | None:
         if name in self.locals or not is_identifier(name):
@@ -303,16 +302,6 @@ def read_opt_in(arguments: list[str], names: Names) -> OptIn | None:
 
 def assigns(code: str, name: str) -> bool:
     return bool(re.search(rf"(?<![\w.>]){re.escape(name)}\s*(?:\.\s*[xyz]\s*)?(?:[-+*/%|]|<<|>>)?=(?!=)", code))
-
-
-def set_by_macro(statement: str, macros: Lookup, names: Names) -> list[str]:
-    """The local numbers that a statement assigns only once its leading macro is expanded."""
-    words = tokens(statement)
-    if not words or not macros(words[0]):
-        return []
-    code = joined(expand(words, macros))
-    numbers = (name for name, each in names.locals.items() if NUMBER_TYPE.fullmatch(each.type))
-    return [name for name in numbers if assigns(code, name) and not re.search(rf"\w\s+{re.escape(name)}\s*=", code)]
 
 
 def computes_from_numbers(call: str, outputs: list[str], names: Names) -> bool:

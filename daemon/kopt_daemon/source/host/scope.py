@@ -9,7 +9,7 @@ from typing import NamedTuple
 from kopt_daemon.core.device import CPU, DeviceFacts
 from kopt_daemon.core.source import Project
 from kopt_daemon.source.declarations.declarators import DeclarationKind
-from kopt_daemon.source.declarations.kernels import deduce, instantiations
+from kopt_daemon.source.declarations.kernels import deduce, instantiations, template_parameters_of
 from kopt_daemon.source.declarations.outline import Declaration, outline
 from kopt_daemon.source.declarations.statements import data_members, read_declaration
 from kopt_daemon.source.declarations.symbols import declarations_of, parameters_of
@@ -20,7 +20,7 @@ from kopt_daemon.source.launches.sites import LaunchSite, units_using
 from kopt_daemon.source.preprocessing.preprocessor import File
 from kopt_daemon.source.preprocessing.unit import Unit
 from kopt_daemon.source.text.brackets import closing, read_call
-from kopt_daemon.source.text.tokens import identifiers, spell, split_commas
+from kopt_daemon.source.text.tokens import identifiers
 
 MAX_CALLERS = 256
 _MAX_CALL_DEPTH = 3
@@ -118,14 +118,8 @@ def _chains(unit: Unit, chain: list[Call], project: Project) -> Iterator[list[Ca
         yield from _chains(unit, [*chain, caller], project)
 
 
-def _template_parameters(function: Declaration) -> Iterator[tuple[list[str], list[str]]]:
-    """The tokens that declare each, and those of its default."""
-    for part in split_commas(function.declarator.template or ()):
-        yield (part[: part.index("=")], part[part.index("=") + 1 :]) if "=" in part else (part, [])
-
-
 def _template_names(function: Declaration) -> list[str]:
-    return [declared[-1] for declared, _ in _template_parameters(function) if declared]
+    return [each.name for each, _ in template_parameters_of(function)]
 
 
 def _instantiations(unit: Unit, function: Declaration) -> Iterator[Call]:
@@ -158,10 +152,13 @@ def _callers(unit: Unit, function: Declaration) -> Iterator[Call]:
         if function.start <= found.start() < function.end:
             continue
         template, arguments = read_call(code, found.end())
-        if arguments is not None and (caller := function_at(unit, found.start())):
+        if arguments is None:  # An instance's address, as in a table of launchers.
+            is_use = bool(template and function.declarator.template)
+        else:
             missing = parameters[len(arguments) :]
-            if len(arguments) <= len(parameters) and all(each and each.value for each in missing):
-                yield Call(caller, found.start(), template, arguments)
+            is_use = len(arguments) <= len(parameters) and all(each and each.value for each in missing)
+        if is_use and (caller := function_at(unit, found.start())):
+            yield Call(caller, found.start(), template, arguments or [])
 
 
 def _classes(function: Declaration, unit: Unit) -> list[tuple[File, Declaration]]:
@@ -200,15 +197,14 @@ def _bind_template(
     call, outer = caller or (Call(None, 0, [], []), names)
     parameter_types = [each.type if each else "" for each in parameters_of(function)]
     argument_types = [outer.values.type_of(outer.translate(argument)) for argument in call.arguments]
-    for index, (declared, default) in enumerate(_template_parameters(function)):
-        if len(declared) < 2:
+    for index, (parameter, default) in enumerate(template_parameters_of(function)):
+        if not (name := parameter.name):
             continue
-        name = declared[-1]
         written = presets.get(name) or "".join(call.template_arguments[index : index + 1])
         value = outer.translate(written) or deduce(name, parameter_types, argument_types)
-        value = value or names.translate(spell(default))
-        if declared[0] not in ("typename", "class"):
-            names.bind(name, names.type(spell(declared[:-1])), "counter", value or None)
+        value = value or names.translate(default)
+        if not parameter.type.startswith(("typename", "class")):
+            names.bind(name, "auto" if "(" in parameter.type else names.type(parameter.type), "counter", value or None)
             continue
         if not value:
             guesses = scope.guess.split(", ")

@@ -15,11 +15,10 @@ from kopt_daemon.source.host.names import (
     computes_from_numbers,
     query_results,
     read_opt_in,
-    set_by_macro,
 )
 from kopt_daemon.source.host.values import NUMBER_TYPE, HostVariable, Role, is_placeholder
 from kopt_daemon.source.preprocessing.macros import expand
-from kopt_daemon.source.text.brackets import call_arguments, closing, split_list, strip_casts
+from kopt_daemon.source.text.brackets import call_arguments, closing, is_wrapped, split_list, strip_casts
 from kopt_daemon.source.text.tokens import identifiers, joined, split_commas, tokens
 
 _TARGET = r"[A-Za-z_]\w*(?:(?:\.|->)\w+)*(?:\[[0-2]\])?"
@@ -30,7 +29,7 @@ _ALIAS = re.compile(r"using\s+(?P<name>\w+)\s*=(?P<type>.*)|typedef\s(?P<old>.*?
 _ENUMERATION = re.compile(r"enum\s*\w*\s*\{(.*)\}", re.DOTALL)
 _ASSERTION = re.compile(r"(?:assert|(?:TORCH|AT)_(?:INTERNAL_)?(?:CHECK|ASSERTM?)|CHECK|ASSERT)\s*\(")
 _RUNTIME_CALL = re.compile(r"\b(cuda[A-Z]\w*)\s*\(")
-_EXIT = re.compile(r"(?:std::)?(?:return|exit|abort|throw)\b")
+_EXIT = re.compile(r"(?:std::)?(?:return|exit|throw|\w*abort)\b", re.IGNORECASE)
 _ADDRESS = re.compile(rf"[(,)]\s*&\s*({_TARGET})\s*(?=[,)])")
 _CALL = re.compile(r"(\w+)\s*\(")
 _EXTRACTION = re.compile(r"[\w:]+((?:\s*>>\s*\w+)+)")
@@ -125,12 +124,8 @@ class Walk:
 
     def _run(self, statement: Statement) -> None:
         if statement.kind == "simple":
-            if check := self._hidden_check(statement):
-                self._branch(check)
-            else:
+            if not self._run_macro(statement.text):
                 self._simple(statement.text, "local")
-                for name in set_by_macro(statement.text, self.names.unit.main.macros_at(statement.start), self.names):
-                    self.names.bind(name, self.names.locals[name].type, "result", None)
         elif statement.kind == "block":
             self.names.locals.update(self._changes(statement.body, certain=True))
         elif statement.kind == "if":
@@ -138,13 +133,18 @@ class Walk:
         elif statement.kind != "case":
             self._loop(statement)
 
-    def _hidden_check(self, statement: Statement) -> Statement | None:
-        """The `if` that a macro's call stands for, as when it throws unless a size fits."""
-        words, macros = tokens(statement.text), self.names.unit.main.macros_at(statement.start)
-        if not words or not (macro := macros(words[0])) or macro.body[:1] != ("if",):
-            return None
-        code = joined(expand(words, macros)) + ";"
-        return parse_statements(code, 0, len(code))[0]._replace(start=statement.start, end=statement.end)
+    def _run_macro(self, text: str) -> bool:
+        """Runs the statements that a leading macro stands for, such as a check or a list of declarations."""
+        words, macro = tokens(text), self.names.expanded_macro
+        if self._code is not self.names.unit.main.code or not words or not macro(words[0]):
+            return False
+        if _ASSERTION.match(text) or _RUNTIME_CALL.search(text):
+            return False
+        self._code = joined(expand(words, macro)) + ";"
+        for statement in parse_statements(self._code, 0, len(self._code)):
+            self._run(statement)
+        self._code = self.names.unit.main.code
+        return True
 
     def _changes(self, statements: tuple[Statement, ...], certain: bool = False) -> dict[str, HostVariable]:
         """The outer variables that a block assigns. What only may run leaves no guard and adds no memset."""
@@ -168,7 +168,8 @@ class Walk:
         names, condition = self.names, self.names.translate(statement.text)
         last = statement.body[0].body[-1:] if statement.body[0].kind == "block" else statement.body
         if last and last[0].kind == "simple" and _EXIT.match(last[0].text):
-            self.guards.append(f"!({condition})")
+            is_negation = condition.startswith("!") and is_wrapped(condition[1:])
+            self.guards.append(condition[1:] if is_negation else f"!({condition})")
             names.locals.update(self._changes(statement.otherwise, certain=True))
             return
         taken, other = self._under(condition, statement.body), self._under(f"!({condition})", statement.otherwise)
@@ -256,7 +257,7 @@ class Walk:
         holder, _, member = name.partition(".")
         old = self.names.lookup(holder)
         value = self.names.translate(f"{name} {operator} ({value})" if operator else value)
-        if name.endswith("]"):
+        if name.endswith("]") and not member:
             array = self.names.locals.get(name.partition("[")[0])
             if array and NUMBER_TYPE.fullmatch(type := array.type.removesuffix("*")):
                 self.names.bind(name, type, role, value)
@@ -312,12 +313,12 @@ class Walk:
         is_computed = computes_from_numbers(call, outputs, self.names)
         for name in outputs:
             if (old := self.names.locals.get(name)) and old.role != "constant":
-                is_default = "*" not in old.type and not is_placeholder(old, self._code)
+                is_default = "*" not in old.type and not is_placeholder(old, self.names.unit.main.code)
                 role: Role = "result" if is_computed and NUMBER_TYPE.fullmatch(old.type) else "local"
                 self.names.bind(name, old.type, role, None).hint = old.symbol if is_default else None
 
     def _drop_placeholder(self, name: str) -> None:
-        if (old := self.names.locals.get(name)) and is_placeholder(old, self._code):
+        if (old := self.names.locals.get(name)) and is_placeholder(old, self.names.unit.main.code):
             self.names.bind(name, old.type, "local", None)
 
     def _follow_references(self, text: str) -> None:
@@ -348,7 +349,7 @@ class Walk:
         names, parameters = self.names, parameters_of(function)
         if function.body is None or function.declarator.template or not all(parameters):
             return False
-        statements = parse_statements(self._code, function.body + 1, function.end - 1)
+        statements = parse_statements(names.unit.main.code, function.body + 1, function.end - 1)
         if any(re.match(r"return\b", leaf.text) for each in statements[:-1] for leaf in each.leaves()):
             return False
         callee = Walk(Names(names.values, names.unit, function, function.body, names.card), self._dispatched)

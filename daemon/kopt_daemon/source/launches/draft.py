@@ -8,8 +8,8 @@ from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.expression import evaluate, names_in
 from kopt_daemon.core.plan import OPT_IN, Condition, Fill, PlanNote, Range
 from kopt_daemon.source.annotations.parser import NULL, Annotations
+from kopt_daemon.source.declarations.declarators import QUALIFIERS
 from kopt_daemon.source.declarations.signature import Field, Signature, device_variable
-from kopt_daemon.source.host.names import listed_values
 from kopt_daemon.source.host.scope import HostScope
 from kopt_daemon.source.host.values import SYMBOL, HostVariable
 from kopt_daemon.source.launches.inputs import CaptureHints, LaunchInputs
@@ -22,6 +22,7 @@ WHOLE_BUFFER = str(2**62)
 """A fill is cut to its buffer's size."""
 _SCALAR_DEFAULTS = (0.3, 0.7, 0.45, 0.6)  # Valid as a probability or a decay too.
 _EPSILON = 1e-5
+_PATH = re.compile(r"[\w.\[\]>-]+")
 _BYTE = re.compile(r"\b(char|u?int8_t)\b")
 
 
@@ -29,17 +30,13 @@ def _passed_values(launch: HostLaunch, signature: Signature) -> dict[str, str]:
     """The expression that the launch passes for each parameter and struct field."""
     passed, names = {}, launch.scope.names
     for parameter, written in zip(signature.parameters, launch.arguments, strict=False):
-        text = names.translate(written)
         if parameter.sort != "struct":
-            passed[parameter.name] = text
+            passed[parameter.name] = names.translate(written)
             continue
-        root = names.values.root(text)
-        items = listed_values(root.value or "" if root else text)
-        is_flat = all(field.name.count(".") == 1 for field in parameter.fields)
-        for index, field in enumerate(parameter.fields):
-            member = f"{written}.{field.name.partition('.')[2]}"
-            is_listed = is_flat and index < len(items) and member not in names.locals and not names.has_read(member)
-            passed[field.name] = items[index] if is_listed else names.translate(member)
+        if not _PATH.fullmatch(written):
+            type = names.type(" ".join(each for each in tokens(parameter.written) if each not in QUALIFIERS))
+            written = names.bind(f"{parameter.name}_passed", type, "local", names.translate(written)).name
+        passed |= {field.name: names.translate(f"{written}.{field.member}") for field in parameter.fields}
     return passed
 
 

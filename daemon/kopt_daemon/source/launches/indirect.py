@@ -1,4 +1,4 @@
-"""Finds launches that go through a variable, a forwarding helper or a call of the runtime.
+"""Finds launches that go through a variable, a forwarding helper, a generic lambda or a call of the runtime.
 
 Each stands in a copy of the file in which it is written out, so it can be followed like any other, but not rewritten.
 """
@@ -9,15 +9,12 @@ from itertools import islice
 
 from kopt_daemon.core.source import Kernel, Source
 from kopt_daemon.source.declarations.declarators import DeclarationKind
-from kopt_daemon.source.declarations.outline import Declaration
 from kopt_daemon.source.declarations.statements import parse_statements, read_declaration
 from kopt_daemon.source.declarations.symbols import declarations_of, members_of
-from kopt_daemon.source.host.names import listed_values
 from kopt_daemon.source.host.scope import function_at
 from kopt_daemon.source.host.values import NUMBER_TYPE
 from kopt_daemon.source.launches.runtime_calls import launches_by_calls
 from kopt_daemon.source.launches.sites import LaunchSite, find_launch_sites, launch_sites_of, launches_by_macros
-from kopt_daemon.source.preprocessing.preprocessor import File
 from kopt_daemon.source.preprocessing.unit import Unit, recent_unit
 from kopt_daemon.source.text.brackets import call_arguments, closing, wrapped
 from kopt_daemon.source.text.lines import Replacement
@@ -25,7 +22,12 @@ from kopt_daemon.source.text.tokens import identifiers, is_identifier, spell, sp
 
 _MOST_LAUNCHES = 64
 _INSTANCE = r"&?\s*((?:\w+\s*::\s*)*{name}\s*(?:<[^;{{}}]*>)?)"
-_STATEMENT_CALL = re.compile(r"(?:(?<=[;{})])|(?<=\belse))\s*((?:\w+\s*::\s*)*(\w+)\s*\()")
+_STATEMENT_CALL = re.compile(r"(?:(?<=[;{})])|(?<=[^:]:)|(?<=\belse))\s*((?:\w+\s*::\s*)*(\w+)\s*\()")
+_SEMICOLON = re.compile(r"\s*;")
+_GENERIC_LAMBDA = re.compile(r"auto\s+(\w+)\s*=\s*\[[^\]]*\]\s*\(([^()]*\bauto\b[^()]*)\)\s*\{")
+_CONSTANT = re.compile(
+    r"(?:std::)?(?:(?:integral_constant ?<[^,]*,|bool_constant ?<) ?(.*?) ?>|(true|false)_type) ?[{(][})]"
+)
 _FORWARDED = re.compile(r"(?:std\s*::\s*)?(?:forward\s*<[^;]*?>|move)\s*\(\s*(\w+)\s*\)")
 
 
@@ -36,10 +38,50 @@ def indirect_launches(source: Source, kernel: Kernel) -> Iterator[LaunchSite]:
         return
     unit, instance = recent_unit(source, kernel.project), _INSTANCE.format(name=re.escape(kernel.name))
     yield from launches_by_calls(source, kernel, instance)
+    calls = islice(_through_lambdas(unit, kernel.name), _MOST_LAUNCHES)
+    for start, end, text in calls:
+        copy = source.edited(source.text[:start] + text + source.text[end:])
+        yield from _written_out(copy, kernel, instance, range(start, start + len(text)))
+        yield from (each for each in find_launch_sites(copy, kernel) if 0 <= each.span.start - start < len(text))
+    yield from _written_out(source, kernel, instance, range(len(source.text)))
+
+
+def _written_out(source: Source, kernel: Kernel, instance: str, within: range) -> Iterator[LaunchSite]:
+    unit = recent_unit(source, kernel.project)
     for found in (_through_variables(unit, instance), _through_helpers(unit, kernel.name, instance)):
-        for start, end, text in islice(found, _MOST_LAUNCHES):
+        for start, end, text in islice((each for each in found if each[0] in within), _MOST_LAUNCHES):
             copy = source.edited(source.text[:start] + text + source.text[end:])
             yield from (each for each in find_launch_sites(copy, kernel) if 0 <= each.span.start - start < len(text))
+
+
+def is_written_out(site: LaunchSite, kernel: Kernel) -> bool:
+    """Whether it stands in a generic lambda, whose calls stand for it."""
+    unit = recent_unit(site.source, kernel.project)
+    return any(site.span.start in body for body, _ in _lambda_calls(unit, kernel.name))
+
+
+def _through_lambdas(unit: Unit, name: str) -> Iterator[Replacement]:
+    return (call for _, call in _lambda_calls(unit, name))
+
+
+def _lambda_calls(unit: Unit, name: str) -> Iterator[tuple[range, Replacement]]:
+    """`launch(std::integral_constant<int, 4>{});`, where the lambda `launch` takes `auto` and names the kernel."""
+    code = unit.main.code
+    for found in _GENERIC_LAMBDA.finditer(code):
+        body, function = range(found.end(), closing(code, found.end() - 1)), function_at(unit, found.start())
+        if function and name in identifiers(text := code[body.start : body.stop]):
+            calls = (each for each in _calls(code, body.stop, function.end) if each[0] == found[1])
+            for _, arguments, start, end in calls:
+                if inlined := _inlined(unit, text, tokens(found[2]), arguments, "(?!)"):
+                    yield body, (start, end, inlined + "\n" * code.count("\n", start, end))
+
+
+def _calls(code: str, start: int, stop: int) -> Iterator[tuple[str, list[str], int, int]]:
+    """The function, arguments, start and end of each statement that is a call."""
+    for call in _STATEMENT_CALL.finditer(code, start, stop):
+        if semicolon := _SEMICOLON.match(code, closing(code, call.end() - 1) + 1):
+            arguments = [" ".join(each.split()) for each in call_arguments(code, call.end() - 1)]
+            yield call[2], arguments, call.start(1), semicolon.end()
 
 
 def _through_variables(unit: Unit, instance: str) -> Iterator[Replacement]:
@@ -69,27 +111,25 @@ def _is_in_scope(code: str, declared: int, used: int) -> bool:
 def _through_helpers(unit: Unit, name: str, instance: str) -> Iterator[Replacement]:
     """`launch(kernel, grid, args...);`, where `launch` has one definition."""
     code = unit.main.code
-    for call in _STATEMENT_CALL.finditer(code):
-        end = closing(code, call.end() - 1) + 1
-        if name not in code[call.end() : end] or not (semicolon := re.compile(r"\s*;").match(code, end)):
-            continue
-        arguments = call_arguments(code, call.end() - 1)
-        defined = [each for each in declarations_of(unit, call[2], DeclarationKind.FUNCTION) if each[1].body]
+    around = (each for each in unit.declarations if each.body and name in code[each.body : each.end])
+    for function, arguments, start, end in (call for each in around for call in _calls(code, each.start, each.end)):
+        defined = [each for each in declarations_of(unit, function, DeclarationKind.FUNCTION) if each[1].body]
         if len(defined) != 1 or not any(re.fullmatch(instance, each) for each in arguments):
             continue
-        if text := _inlined(unit, *defined[0], [" ".join(each.split()) for each in arguments], instance):
-            yield call.start(1), semicolon.end(), text + "\n" * code.count("\n", call.start(1), semicolon.end())
+        file, helper = defined[0]
+        body = _FORWARDED.sub(r"\1", file.code[(helper.body or 0) + 1 : helper.end - 1])
+        unknown = {words[-1] for words in split_commas(helper.declarator.template or ()) if words}
+        text = _inlined(unit, body, helper.declarator.parameters, arguments, instance)
+        if text and unknown.isdisjoint(identifiers(body)):
+            yield start, end, text + "\n" * code.count("\n", start, end)
 
 
-def _inlined(unit: Unit, file: File, helper: Declaration, arguments: Sequence[str], instance: str) -> str | None:
-    """The helper's body on one line. Its own names get a suffix, so that they cannot hide the caller's."""
-    assert helper.body
-    body = _FORWARDED.sub(r"\1", file.code[helper.body + 1 : helper.end - 1])
+def _inlined(unit: Unit, body: str, parameters: Sequence[str], arguments: Sequence[str], instance: str) -> str | None:
+    """The body on one line. Its own names get a suffix, so that they cannot hide the caller's."""
     statements = parse_statements(body, 0, len(body))
     declared = {each.name for one in statements for leaf in one.leaves() for each in read_declaration(leaf.text)}
     values, lines = {name: f"{name}_in_helper" for name in declared}, []
-    parameters = split_commas(helper.declarator.parameters)
-    for index, words in enumerate(parameters):
+    for index, words in enumerate(split_commas(parameters)):
         words, default = (words[: words.index("=")], words[words.index("=") + 1 :]) if "=" in words else (words, [])
         name, given = words[-1], arguments[index] if index < len(arguments) else spell(default)
         type = spell([each for each in words[:-1] if each not in ("const", "&", "&&")])
@@ -100,21 +140,15 @@ def _inlined(unit: Unit, file: File, helper: Declaration, arguments: Sequence[st
             return None
         elif launched := re.fullmatch(instance, given):
             values[name] = launched[1]
-        elif NUMBER_TYPE.fullmatch(type):
+        elif constant := _CONSTANT.fullmatch(given):
+            body = re.sub(rf"decltype\s*\(\s*{name}\s*\)\s*::\s*value\b|\b{name}\s*\.\s*value\b", name, body)
+            values[name] = wrapped(constant[1] or constant[2])
+        elif NUMBER_TYPE.fullmatch(type) or (not is_identifier(given) and "*" not in type and members_of(unit, type)):
             values[name] = f"{name}_in_helper"
             lines.append(f"{type} {values[name]} = {given};")
-        elif listed := listed_values(given):
-            for member, value in zip(members_of(unit, type), listed, strict=False):
-                body = re.sub(rf"\b{name}\s*\.\s*{member.name}\b", f"{name}_{member.name}_in_helper", body)
-                lines.append(f"{member.type} {name}_{member.name}_in_helper = {value};")
-            if name in identifiers(body):
-                return None
         elif re.search(rf"(?<![\w.>]){name}\s*(?:[-+*/]?=(?!=)|\+\+|--)", body):
             return None
         else:
             values[name] = wrapped(given)
-    unknown = {words[-1] for words in split_commas(helper.declarator.template or ()) if words}
-    if not unknown.isdisjoint(identifiers(body)) or "#" in tokens(file.text[helper.body : helper.end]):
-        return None
     body = re.sub(r"(?<![\w.])(?<!->)(?<!::)[A-Za-z_]\w*", lambda word: values.get(word[0], word[0]), body)
     return " ".join(("{", *lines, *body.split(), "}"))

@@ -9,14 +9,13 @@ from kopt_daemon.core.expression import names_in
 from kopt_daemon.core.plan import PlanNote
 from kopt_daemon.core.shape import Shape
 from kopt_daemon.source.declarations.symbols import declarations_of, members_of
-from kopt_daemon.source.host.names import device_property
+from kopt_daemon.source.host.names import MULTIPROCESSORS, device_property
 from kopt_daemon.source.host.values import NUMBER_TYPE, SYMBOL, HostVariable
 from kopt_daemon.source.launches.routes import HostLaunch, UnplannedError
 from kopt_daemon.source.text.brackets import strip_casts, wrapped
 
 _BLOCK_SIZE = re.compile(r"block_?(size|dim)|threads|tpb|warps", re.IGNORECASE)
 _GEOMETRY = re.compile(r"blocks|grid|shared|sh?mem", re.IGNORECASE)
-_MULTIPROCESSORS = re.compile(r"(?:num|n)_?sms?\b|\bsm_?count|multi_?proc", re.IGNORECASE)
 _EQUALITY = re.compile(rf"\(?({SYMBOL.pattern})\)? == (.+)")
 _OPERAND = rf"(?:{SYMBOL.pattern}|\({SYMBOL.pattern}(?: \* {SYMBOL.pattern})*\))"
 _QUOTIENT = re.compile(rf"({SYMBOL.pattern})\)?((?: / {_OPERAND})+)")
@@ -212,7 +211,7 @@ class LaunchInputs:
         is_size = is_integer and not is_geometry and (seen is None or seen >= 1)
         if variable.hint and variable.role == "parameter" and not is_size:
             return ""
-        if is_integer and _MULTIPROCESSORS.search(variable.name):
+        if is_integer and MULTIPROCESSORS.search(variable.name):
             return self._open(variable, device_property("multiProcessorCount", self._launch.scope.names.card) or 1)
         if variable.type == "bool":
             is_off = any(re.fullmatch(rf"!\(?{variable.symbol}\)?", each) for each in self._launch.guards)

@@ -18,7 +18,7 @@ from kopt_daemon.source.host.dispatch import dispatch_in
 from kopt_daemon.source.host.names import read_opt_in
 from kopt_daemon.source.host.scope import Call, HostScope, call_chains, follow, function_at
 from kopt_daemon.source.host.values import HostVariable
-from kopt_daemon.source.launches.indirect import indirect_launches
+from kopt_daemon.source.launches.indirect import indirect_launches, is_written_out
 from kopt_daemon.source.launches.sites import LaunchSite, find_launch_sites, using_views
 from kopt_daemon.source.preprocessing.unit import Unit, recent_unit
 from kopt_daemon.source.text.brackets import call_arguments, conjuncts, split_list, strip_casts, template_arguments
@@ -160,6 +160,8 @@ def find_routes(source: Source, kernel: Kernel, sites: Sequence[LaunchSite], ann
     indirect = (site for view in using_views(source, kernel) for site in indirect_launches(view, kernel))
     routes = []
     for site in [*(each for each in sites if not each.in_macro), *indirect]:
+        if is_written_out(site, kernel):
+            continue
         unit = recent_unit(site.source, kernel.project)
         chains = call_chains(site, unit, kernel.project)
         routes += [Route(kernel, unit, site, chain, each) for chain in chains for each in instances]

@@ -271,6 +271,8 @@ class _Renderer:
             if 0 < start < len(text) and include.file:
                 inlined = _located(include.file, 0, include.file.live_text) + _located(file, include.directive.end, "")
                 text = f"{text[:start]}\n{inlined[:-1]}{text[end:]}"
+        if _is_undefined_procedure(piece, self._symbols):
+            text = text.rstrip("; \r\n") + " { __trap(); }"
         return _located(file, piece.start, text if piece.declarator.on_device else _marked_for_device(text, piece.kind))
 
     def _include(self, file: File, include: Include) -> str:
@@ -310,6 +312,15 @@ def _located(file: File, offset: int, text: str) -> str:
     path = compiled_path(file.path).replace("\\", "\\\\").replace("\n", "\\n")
     indent = " " * min(offset - line_start(file.text, offset), 200)
     return f'#line {line_of(file.text, offset)} "{path}"\n{indent}{text}\n'
+
+
+def _is_undefined_procedure(piece: Piece, symbols: Symbols) -> bool:
+    """Such as what a host helper calls when an assertion fails. A launch that gets there has no value."""
+    declarator = piece.declarator
+    if declarator.kind is not DeclarationKind.FUNCTION or declarator.on_device or declarator.has_body:
+        return False
+    returns_nothing = re.search(rf"\bvoid\s+{re.escape(piece.names[0])}\b", piece.text)
+    return bool(returns_nothing) and symbols.named(piece.names[0]) == [piece]
 
 
 def _marked_for_device(text: str, kind: DeclarationKind) -> str:

@@ -16,6 +16,7 @@ _TYPE = r"(?:const\s+|unsigned\s+|signed\s+|struct\s+|long\s+)*[\w:]+(?:<[^()]*>
 _C_CAST = re.compile(rf"\(\s*({_TYPE})\)\s*(?=[\w(])")
 _NAMED_CAST = re.compile(r"(?:static|reinterpret|const)_cast\s*<([^()]*)>\s*(?=\()")
 _FUNCTION_CAST = re.compile(r"(int|unsigned|long|float|double|size_t|u?int\d+_t|uint)\s*(?=\()")
+_CALL_OPENING = re.compile(r"\s*\(")
 _OPERAND_START = re.compile(r"\s*(\w)")
 _SIMPLE_OPERAND = re.compile(r"[\w.:]+")
 
@@ -91,11 +92,11 @@ def call_arguments(code: str, opening: int) -> list[str]:
 
 
 def read_call(code: str, name_end: int) -> tuple[list[str], list[str] | None]:
-    """The template arguments after a name, and the items of the next parentheses if there are any."""
+    """The template arguments after a name, and the items in parentheses if those follow."""
     angle = _closing_angle(code, name_end) if code[name_end] == "<" else None
-    opening = code.find("(", angle or name_end)
+    opening = _CALL_OPENING.match(code, angle + 1 if angle else name_end)
     template = split_list(code[name_end + 1 : angle]) if angle else []
-    return template, call_arguments(code, opening) if opening >= 0 else None
+    return template, call_arguments(code, opening.end() - 1) if opening else None
 
 
 def template_arguments(instance: str) -> list[str]:

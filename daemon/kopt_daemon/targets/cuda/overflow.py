@@ -1,5 +1,6 @@
 """Finds index overflow at shapes too large to run in every trial."""
 
+import bisect
 import math
 import re
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from kopt_daemon.workload.shapes import ShapeSpace
 
 # Sizes are these factors times a power of two, so that the last index wraps to a negative `int`.
 _PAST_INT, _PAST_UNSIGNED = (3, 2**31 + 2**28), (7, 2**32 + 2**28)
+_EXPONENTS = range(12, 31)
 _ODD, _LARGEST_BASE = 1023, 4096
 _NEAR_END = 0.99
 _WIDE = re.compile(r"\b(?:size_t|ptrdiff_t|long|u?int64_t|\d+[uU]?[lL]+)\b")
@@ -46,11 +48,15 @@ def _vast(space: ShapeSpace, base: Shape, factor: int, elements: int) -> Iterato
     a bound that overflows shows only where the last block has threads to spare."""
     spare = int(_ODD in base.values())
     for name in (*space.sizes, *space.strides.names) if base else ():
-        launches = (
-            space.bound(space.strides.resized(base, {name: (factor << exponent) + spare})) for exponent in range(12, 31)
-        )
-        large = (launch for launch in launches if launch and max(b.count for b in launch.buffers) >= elements)
-        if launch := next(large, None):
+
+        def at(exponent: int, name: str = name) -> Launch | None:
+            return space.bound(space.strides.resized(base, {name: (factor << exponent) + spare}))
+
+        def is_past(exponent: int) -> bool:
+            return (launch := at(exponent)) is None or max(each.count for each in launch.buffers) >= elements
+
+        first = bisect.bisect_left(_EXPONENTS, True, key=is_past)
+        if first < len(_EXPONENTS) and (launch := at(_EXPONENTS[first])):
             yield launch
 
 

@@ -96,6 +96,20 @@ def infer_in_groups(
     return replace(found, buffers=buffers, assumptions=assumptions)
 
 
+def index_ranges(binary: Binary, launch_at: LaunchAt, dimensions: Sequence[str]) -> dict[str, Range] | None:
+    """The values of the buffers that hold indices or lengths. None where contents need more structure than a range."""
+    prober = Prober(binary, launch_at, tuple(dimensions), frozenset())
+    try:
+        limits = index_limits(prober, {})
+    except NoFitError:
+        return None
+    return (
+        None
+        if prober.offsets
+        else {name: Range(low="0", high=high) for name, high in (prober.lengths | limits).items()}
+    )
+
+
 def substituted_range(values: Range, known: Mapping[str, str]) -> Range:
     return values.with_bounds(lambda bound: substitute(bound, known))
 

@@ -8,6 +8,10 @@ KOPT_INLINE int __syncthreads_count(int vote, KOPT_LINE) { return kopt::counting
 KOPT_INLINE int __syncthreads_or(int vote, KOPT_LINE) { return __syncthreads_count(vote, line) != 0; }
 KOPT_INLINE int __syncthreads_and(int vote, KOPT_LINE) { return __syncthreads_count(!vote, line) == 0; }
 
+// Programmatic dependent launch: kernels never overlap here.
+KOPT_INLINE void cudaGridDependencySynchronize() {}
+KOPT_INLINE void cudaTriggerProgrammaticLaunchCompletion() {}
+
 KOPT_INLINE void __syncwarp(unsigned mask = ~0u) { kopt::exchange(kopt::WarpOp::sync, mask, 0, 0); }
 KOPT_INLINE unsigned __activemask(KOPT_LINE) { return kopt::exchange(kopt::WarpOp::active, line, 0, 0); }
 KOPT_INLINE unsigned __ballot_sync(unsigned mask, int vote) { return kopt::exchange(kopt::WarpOp::ballot, mask, vote != 0, 0); }
