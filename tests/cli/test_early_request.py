@@ -16,8 +16,7 @@ from kopt_daemon.cli.main import main
 from kopt_daemon.service import transport
 
 def report(*_):
-    # A .env has to be decoded here, since the request holds its settings.
-    heavy = {"asyncio", "pydantic", "rich", "tree_sitter"} | (set() if os.path.exists(".env") else {"chardet"})
+    heavy = {"asyncio", "chardet", "pydantic", "rich", "tree_sitter"}
     sys.exit(" ".join(sorted(heavy & sys.modules.keys())) or 77)
 
 transport.send_ahead = report

@@ -12,6 +12,7 @@ MAX_SOURCE_BYTES = 16_000_000
 _ENCODINGS = (
     "ascii", "utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "gb18030", "cp1252", "latin-1",
 )  # fmt: skip
+_PLAIN_ASCII = bytes(range(0x20, 0x7F)) + b"\t\n\f\r"
 
 
 def source_path(path: str | Path) -> Path:
@@ -56,7 +57,9 @@ def read_decoded(path: Path, limit: int = MAX_SOURCE_BYTES) -> tuple[str, bytes,
 
 def decode(path: Path, data: bytes) -> tuple[str, bytes, str]:
     """The text, the byte order mark and an encoding that gives the same bytes back. `path` is only for the error."""
-    import chardet  # It takes 0.1 s to start, which a command that leaves the decoding to the daemon is spared.
+    if not data.translate(None, _PLAIN_ASCII):
+        return data.decode(), b"", "utf-8"
+    import chardet  # It takes 0.1 s to start, in each process.
 
     # Editors put UTF-8's mark on files that hold other bytes too.
     body = data.removeprefix(codecs.BOM_UTF8)
