@@ -21,8 +21,9 @@ install: .venv/.installed
 demo: install
 	@PATH="$(CURDIR)/$(BIN):$$PATH" sh examples/demo.sh
 
+# By default the files with the fewest tests run last, and those are the longest.
 test: .venv/.installed-dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 
 test-gpu: .venv/.installed-dev
 	$(BIN)/pytest -m 'gpu and counters' --numprocesses 3 --dist loadfile

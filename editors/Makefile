@@ -2,7 +2,7 @@
 ROOT := $(abspath ..)
 MODULES := vscode/node_modules/.package-lock.json
 
-.PHONY: package lint test test-neovim test-vscode tools
+.PHONY: package lint test test-neovim test-vscode tools modules
 
 package: $(MODULES)
 	cd vscode && npm run package
@@ -21,6 +21,8 @@ test-vscode: tools package
 
 tools:
 	./install-test-tools.sh
+
+modules: $(MODULES)
 
 $(MODULES): vscode/package-lock.json
 	cd vscode && npm ci --no-audit --no-fund

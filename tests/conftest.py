@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -8,7 +9,9 @@ from benchmarks.harness import judge, open_device, prepare
 from kopt_daemon.core.outcome import GateOptions
 from kopt_daemon.service.setting_layers import SETTING_NAMES
 from kopt_daemon.store.store import Store
+from kopt_daemon.targets.cuda.cases import generators
 from kopt_daemon.workload.dimensions import given_shapes
+from tests.startup import sitecustomize
 from tests.support import Kopt, private_kopt
 
 # A commit passes or fails the same way each time. `--hypothesis-profile default` explores new examples.
@@ -25,6 +28,23 @@ def _private_state(tmp_path_factory):
             if SETTING_NAMES.fullmatch(name) or name.startswith(("OPENAI_", "ANTHROPIC_")):
                 patch.delenv(name)
         patch.setenv("KOPT_HOME", str(tmp_path_factory.mktemp("home")))
+        startup = tmp_path_factory.mktemp("startup")
+        (startup / "sitecustomize.py").write_text(sitecustomize.source(os.environ["KOPT_HOME"]))
+        patch.setenv("PYTHONPATH", str(startup), prepend=os.pathsep)
+        yield
+
+
+def pytest_collection_finish():
+    """The collector would walk every test and all that it imports, again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+@pytest.fixture(scope="module")
+def short_gate():
+    """For a module whose subject is not long inputs. On a GPU it changes nothing."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(generators, "GENERATORS", sitecustomize.without_long_sizes(generators))
         yield
 
 

@@ -6,23 +6,11 @@ import shutil
 import sys
 from pathlib import Path
 
+from tests.startup import sitecustomize
+
 RUN = (sys.executable, "app.py")
-_SITE = """
-from importlib.abc import MetaPathFinder
-from importlib.machinery import PathFinder
-import sys
-
-
-class WithDriver(MetaPathFinder):
-    def find_spec(self, name, path, target=None):
-        if name == "kopt_daemon.workload.capture.recording":
-            spec = PathFinder.find_spec(name, path)
-            load = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: (load(module), setattr(module, "has_driver", lambda: True))
-            return spec
-
-
-sys.meta_path.insert(0, WithDriver())
+_WITH_DRIVER = """
+after_import("kopt_daemon.workload.capture.recording", lambda module: setattr(module, "has_driver", lambda: True))
 """
 
 
@@ -31,7 +19,7 @@ def make_project(folder):
     shutil.copytree(Path(__file__).with_name("project"), folder, dirs_exist_ok=True)
     shutil.copy(shutil.which("true"), folder / "nvcc")
     (site := folder.parent / f"{folder.name}-site").mkdir()
-    (site / "sitecustomize.py").write_text(_SITE)
+    (site / "sitecustomize.py").write_text(sitecustomize.source(os.environ.get("KOPT_HOME", site)) + _WITH_DRIVER)
     replies = site / "replies"
     replies.mkdir()
     one_reply = {"MAX_ITERATIONS": "1", "HP_CANDIDATE_COUNT": "1", "LLM_PROVIDER": f"replay:{replies}"}

@@ -22,7 +22,7 @@ from kopt_daemon.targets.cuda.search.target import optimize
 from kopt_daemon.targets.cuda.search.trials import KernelTrials
 from kopt_daemon.targets.local import LocalExecutors
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.usefixtures("short_gate")]
 KERNELS = Path(__file__).with_name("drafts.cu")
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.usefixtures("short_gate")]
 
 STORE = "if (i < n) y[i] = x[i] * 2.0f;"
 TWICE = f"""

@@ -5,7 +5,7 @@ import pytest
 from kopt_daemon.ptx.variables import written_variables
 from tests.targets.cuda.test_gate import elementwise
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.usefixtures("short_gate")]
 STRUCT = "struct S { float sum; int count; float bins[2]; __device__ void add(float v) { sum += v; } };\n"
 BY_POINTER = "__device__ void add(S* s, float v) { s->sum += v; }"
 

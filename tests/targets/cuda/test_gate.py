@@ -129,11 +129,6 @@ async def test_index_overflow_is_traced_where_the_original_has_none(compare):
     assert_right(await compare(NORMALIZE.replace(*narrow), ("r * cols", "cols * r"), shapes=SMALL))
 
 
-@pytest.mark.parametrize("edit", [("size_t head", "int head"), ("int query", "short query")])
-async def test_index_overflow_is_traced_past_long_loops(compare, edit):
-    assert_wrong(await compare((EXAMPLES / "attention.cu").read_text(), edit), "traced, not run")
-
-
 @pytest.mark.gpu
 async def test_index_that_stops_short_is_found_by_running(compare, executor):
     if not executor.facts.is_gpu:

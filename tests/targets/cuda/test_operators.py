@@ -15,7 +15,7 @@ from kopt_daemon.source.text.files import read_source
 from kopt_daemon.targets.cuda.search.code_view import code_view
 from kopt_daemon.toolchain.process import find_tool
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.usefixtures("short_gate")]
 
 OPTIONS = GateOptions(sanitizer=False)
 HEAD = """\

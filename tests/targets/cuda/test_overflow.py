@@ -1,19 +1,21 @@
 """Index overflow that no trial can afford to find by running every vast shape."""
 
+import pytest
+
 from benchmarks.harness import EXAMPLES
 from kopt_daemon.core.device import DeviceFacts
 from kopt_daemon.core.source import Project, Source
 from kopt_daemon.source.declarations.kernels import find_kernels
 from kopt_daemon.targets.cuda.candidate import prepare_candidate
-from kopt_daemon.targets.cuda.overflow import likeliest_first, overflow, vast_launches
+from kopt_daemon.targets.cuda.overflow import likeliest_first, narrows_integers, overflow, vast_launches
 from kopt_daemon.workload.prepare import prepare
 from kopt_daemon.workload.shapes import ShapeSpace
 
 CARD = DeviceFacts(id="0", name="card", arch="sm_90")
 
 
-def edited(before, after):
-    source = Source(path="/gone/embedding.cu", text=(EXAMPLES / "embedding.cu").read_text())
+def edited(before, after, example="embedding.cu"):
+    source = Source(path=f"/gone/{example}", text=(EXAMPLES / example).read_text())
     original = prepare(source, find_kernels(source)[0], Project(), CARD.arch)
     candidate = prepare_candidate(original, source.text.replace(before, after))
     build = original.builds[0]
@@ -37,3 +39,10 @@ def test_an_index_that_wraps_inside_its_buffer_is_traced():
     assert "wrap round to the start of `out`" in overflow(*edited("(size_t)blockIdx.x", "blockIdx.x"), thorough=True)
     reversed_blocks = edited("(size_t)blockIdx.x", "1ull * (gridDim.x - 1 - blockIdx.x)")
     assert overflow(*reversed_blocks, thorough=True) is None
+
+
+@pytest.mark.parametrize("edit", [("size_t head", "int head"), ("int query", "short query")])
+def test_an_overflow_is_traced_past_long_loops(edit):
+    original, candidate, launches = edited(*edit, "attention.cu")
+    assert narrows_integers(original, candidate)
+    assert "traced, not run" in overflow(original, candidate, launches, thorough=True)

@@ -17,7 +17,7 @@ from kopt_daemon.toolchain.process import ToolResult
 from tests.targets.cuda.test_gate import elementwise
 from tests.targets.cuda.test_sanitized_kernels import named
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.usefixtures("short_gate")]
 on_cpu = pytest.mark.parametrize("executor", ["cpu"], indirect=True)
 SWAP = named("", "swap")
 RIGHT = ("threadIdx.x ^ 1", "1 ^ threadIdx.x")

@@ -11,7 +11,7 @@ from kopt_daemon.workload.binding import bind
 from kopt_daemon.workload.capture.store import forget_captures
 from tests.workload.capture.made import capture, compare, prepare
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.usefixtures("short_gate")]
 
 GATHER = """
 __global__ void gather(const float* table, const int* ids, float* out, float gain, int n) {

@@ -6,6 +6,8 @@ from kopt_daemon.core.launch import Allocation, Launch, LaunchConfig
 from kopt_daemon.devices.buffer_contents import Contents
 from kopt_daemon.targets.cuda.cases.sanitized import looping_cases
 from kopt_daemon.targets.cuda.runner.messages import Case
+from tests.targets.cuda.cases.test_unusual_inputs import each_row
+from tests.targets.cuda.test_gate import assert_wrong
 
 on_gpu = pytest.mark.parametrize("executor", [pytest.param("0", marks=pytest.mark.gpu)], indirect=True)
 in_module_loop = pytest.mark.asyncio(loop_scope="module")
@@ -120,3 +122,10 @@ def test_the_sanitizer_gets_a_long_case_for_each_length_and_a_second_turn_of_a_c
     passed = [case(*shape) for shape in ((67, 33), (512, 256), (1031, 1), (4100, 4), (4, 4100), (70001, 3), (3, 70001))]
     chosen = looping_cases(passed, ["rows", "cols"], lambda each: each.launch.geometry)
     assert [tuple(each.launch.shape.values()) for each in chosen] == [(67, 33), (4100, 4), (4, 4100)]
+
+
+@in_module_loop
+async def test_last_term_of_a_long_sum(compare):
+    body = "float s = 0.0f; for (int c = 0; c < cols; ++c) s += 4.0f + fabsf(row[c]); y[r] = s;"
+    original = each_row(body).replace("cols <= 5000", "cols <= 100000")
+    assert_wrong(await compare(original, ("c < cols", "c < cols - (cols > 20000)")), "ends of its rows")

@@ -6,7 +6,7 @@ from benchmarks.harness import judge, prepare
 from kopt_daemon.core.outcome import GateOptions
 from kopt_daemon.core.plan import PlanNote
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.usefixtures("short_gate")]
 LOOP = "for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < n; i += gridDim.x * blockDim.x)"
 NO_LOOP = (LOOP, "if (int i = blockIdx.x * blockDim.x + threadIdx.x; i < n)")
 RIGHT = ("2.f * x[i]", "(x[i] + x[i])")
