@@ -44,6 +44,8 @@ def _measured_parts(view: KernelView, timed: Timed) -> list[str]:
     diagnosis = view.diagnosis
     timing = lead_timing(timed, diagnosis)
     parts = [format_latency(timing.median_us)]
+    if timing.part_of:
+        parts[0] += " for this kernel alone"
     if view.review:
         short = {"wrong": "output changed", "unverified": "change not verified"}
         parts[0] += f" ({short.get(view.review.verdict) or format_verdict(view.review)})"

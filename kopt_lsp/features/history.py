@@ -1,6 +1,6 @@
 """A kernel's earlier versions: loading them, listing them, and bringing one back."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from lsprotocol import types
 
@@ -27,12 +27,16 @@ def register(server: KoptServer) -> None:
 
 async def load_history(server: KoptServer, document: Document, name: str | None = None) -> None:
     history = await server.daemon.call(HistoryRequest(file=document.snapshot.source.path, kernel=name))
-    by_signature = defaultdict(list)
+    by_signature, by_name = defaultdict(list), defaultdict(list)
     for measurement in history.measurements:
         by_signature[measurement.signature].append(measurement)
+        by_name[measurement.kernel].append(measurement)
+    namesakes = Counter(view.site.kernel.name for view in views(document))
     for view in views(document):
-        if name in (None, view.site.kernel.name):
-            view.state.history = tuple(by_signature[signature(view.site.kernel)])
+        if name in (None, (kernel := view.site.kernel).name):
+            # A kernel with no overload keeps its history when its parameters change.
+            own = by_signature[signature(kernel)] if namesakes[kernel.name] > 1 else by_name[kernel.name]
+            view.state.history = tuple(own)
     server.changed(document)
 
 

@@ -5,13 +5,15 @@ import pytest_asyncio
 
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.finding import Diagnosis, Finding
+from kopt_daemon.core.outcome import Outcome
 from kopt_daemon.core.settings import Settings
 from kopt_daemon.core.shape import WeightedShape
 from kopt_daemon.core.source import Source
+from kopt_daemon.report.words import series_of
 from kopt_daemon.service import protocol
 from kopt_daemon.service.handlers import HANDLERS
 from kopt_daemon.service.job import Job, Shared
-from tests.store.records import GPU, timing
+from tests.store.records import GPU, run_record, timing
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -30,6 +32,7 @@ class ScriptedCard:
 
     def __init__(self, shared, cpu):
         self._shared, self._cpu, self.work = shared, cpu, []
+        self.store = shared.store
 
     def __getattr__(self, name):
         return getattr(self._cpu, name)
@@ -139,3 +142,27 @@ async def test_an_edit_is_reviewed_against_the_last_version_and_can_be_undone(ca
     assert change.after == text + neighbour
     with pytest.raises(InputError, match="holds no version"):
         await card.ask(protocol.RestoreRequest, file, text, fingerprint="unknown")
+
+
+async def test_a_kernel_of_an_applied_operator_claims_no_gain_by_itself(card, file):
+    async def measured(text):
+        return (await card.ask(protocol.BenchRequest, file, text)).kernels[0]
+
+    text = KERNEL.replace("NAME", "part")
+    split = text.replace("x[i] * 2.0f", "x[i] + x[i]") + "__global__ void rest() {}\n"
+    await measured(text)
+    applied = (await card.ask(protocol.CheckRequest, file, split)).kernels[0].fingerprint
+    record = run_record("operator", ("user", "before"), ("model", applied))
+    version = record.versions[1].model_copy(
+        update={"outcome": Outcome(verdict="faster", reason="", steps=("part", "rest"))}
+    )
+    await card.store.save_record(record.model_copy(update={"versions": (record.versions[0], version)}))
+    assert "replaced by part, rest" in (await measured(split)).results[0].notes[0]
+    assert (await measured(split.replace("x[i] + x[i]", "2 * x[i]"))).results[0].part_of == ("part", "rest")
+    await measured(text)
+    (series,) = series_of([each.measurement for each in await card.store.history(str(file), "part", 9)])
+    assert [each.change for each in series.points[1:]] == [
+        "now part of an operator",
+        "within noise",
+        "was part of an operator",
+    ]

@@ -81,14 +81,38 @@ class CompileFailure(Frozen):
     """The end of `message`, where kopt adds to the compiler's words."""
 
 
-class Operator(Frozen):
-    """A candidate's host code in place of the launch. `Build.launcher` has it as a PTX entry that records its calls."""
+class HostCode(Frozen):
+    """A candidate's host code, as text that each machine builds for itself."""
 
-    instances: dict[str, str]
-    """Each kernel that it can launch, as one of `Program.names`, by its symbol in that entry."""
+    program: Program
+    arch: str = ""
+    """Set where it takes nvcc, as device-wide CUB does. Otherwise its kernels have no bodies, and g++ builds it."""
+
+
+class HostBranch(Frozen):
+    probe: int
+    file: str
+    line: int
+    is_on_device: bool = False
+    """It is in a functor for a library's kernel, where no probe can report."""
+
+
+class Operator(Frozen):
+    """A candidate's host code in place of the launch. `Build.launcher` has the inputs that it takes."""
+
+    host: HostCode
+    key: str
+    """Covers what it does, and all that it is told of the card and its kernels. Names and lines leave it alone."""
+    branches: tuple[HostBranch, ...]
+    """Those that must run."""
     binaries: dict[str, Binary]
-    """The build's binary for each of those, with that one as its entry. They hold no image."""
+    """For each of `Program.names` that it can launch, the build's binary with that entry. They hold no image."""
+    library: dict[str, Binary]
+    """The same for the kernels of `Binary.library`."""
     has_stream: bool
+    card: DeviceFacts
+    claimed_arch: str = ""
+    """The architecture that it is told of, in a build variant that runs another one's code."""
 
 
 class Build(Frozen):

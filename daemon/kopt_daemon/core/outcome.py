@@ -18,6 +18,8 @@ class MissedLine(Frozen):
     why: str
     of_original: bool = False
     """It is a line that the candidate removed or changed."""
+    by_dispatch: bool = False
+    """Host code never led there. It is enough that it does so in one build variant."""
 
 
 class Coverage(Frozen):
@@ -55,6 +57,8 @@ class Timing(Frozen):
     samples: int
     notes: tuple[str, ...] = ()
     """Such as the launch floor, throttling, or another process on the card."""
+    part_of: tuple[str, ...] = ()
+    """The steps of the operator that has replaced this kernel's launch. The time is still that of the kernel alone."""
     clock: Literal["gpu", "wall"] = "gpu"
     """`wall` is for Python code on the CPU device. The fields below are filled for Python targets only."""
     mean_us: float | None = None
@@ -104,6 +108,8 @@ class Outcome(Frozen):
     shapes: tuple[ShapeComparison, ...] = ()
     checks: tuple[Check, ...] = ()
     coverage: Coverage | None = None
+    steps: tuple[str, ...] = ()
+    """The kernels and runtime calls that a candidate's host code makes at the first shape, if not just the kernel."""
     verified_shapes: tuple[Shape, ...] = ()
     """Those at which the whole gate compared outputs, the smallest first."""
     device: DeviceFacts | None = None

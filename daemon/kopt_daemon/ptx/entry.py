@@ -1,9 +1,9 @@
 """Runs one thread of a small kernel exactly, to learn the values of C++ expressions that the compiler translated."""
 
 import re
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import NamedTuple, NoReturn, cast
+from typing import NoReturn
 
 import numpy as np
 
@@ -19,11 +19,10 @@ from kopt_daemon.ptx.machine import (
     Storage,
     base_of,
     lay_out,
-    region_of,
 )
 from kopt_daemon.ptx.sites import AccessSite
 from kopt_daemon.ptx.steps import assemble, reader, value_step
-from kopt_daemon.ptx.syntax import Position, Variable, flatten, parse_module
+from kopt_daemon.ptx.syntax import flatten, parse_module
 from kopt_daemon.ptx.values import I64, TYPES, Lanes, Type
 
 _BUDGET = 200_000
@@ -53,82 +52,20 @@ def _alone(ptx: str, entry: str) -> str:
 @lru_cache(maxsize=1024)
 def _evaluate(ptx: str, entry: str, arguments: tuple[int, ...]) -> tuple[int, ...]:
     layout, blocks = _compile(ptx, entry)
-    return _words(_Thread(layout, arguments), layout, blocks)
-
-
-def _words(thread: "_Thread", layout: AddressSpace, blocks: list[Code]) -> tuple[int, ...]:
+    thread = _Thread(layout, arguments)
     if not thread.run(blocks, _BUDGET):
         raise EvaluationError(f"a loop was still running after {_BUDGET:,} steps")
     return tuple(thread.storage[layout.first_buffer].data[: thread.stored].view(I64).tolist())
 
 
-class EntryTrace(NamedTuple):
-    words: tuple[int, ...]
-    symbols: dict[int, str]
-    """The functions and variables that it names, by address."""
-    blocks: frozenset[int]
-    """The basic blocks that ran."""
-    decisions: frozenset[tuple[int, bool]]
-    """How each comparison came out. A `?:` often compiles to no branch."""
-
-
-@lru_cache(maxsize=4096)
-def trace_entry(ptx: str, entry: str, arguments: tuple[int, ...]) -> EntryTrace:
-    """As `evaluate_entry`, for code that may store nowhere but in `out`, its stack and variables named `kopt_*`."""
-    layout, blocks = _compile(ptx, entry, is_traced=True)
-    thread = _ConfinedThread(layout, arguments)
-    symbols = {base_of(region): variable.name for region, variable in layout.variables.items()}
-    return EntryTrace(_words(thread, layout, blocks), symbols, frozenset(thread.blocks), frozenset(thread.decisions))
-
-
-def named_functions(ptx: str, entry: str) -> list[str]:
-    """Those whose address the entry takes."""
-    return [name for name in _graph(ptx, entry).kernel.variables if name in parse_module(ptx).functions]
-
-
-def missed_lines(ptx: str, entry: str, ran: Set[int]) -> list[tuple[str, int]]:
-    """The source lines of which some part is in no block that ran, innermost calls included. Traps are left out."""
-    graph, files = _graph(ptx, entry), parse_module(ptx).files
-    positions: dict[bool, set[Position]] = {True: set(), False: set()}
-    for number, block in enumerate(graph.blocks):
-        instructions = [graph.kernel.instructions[index] for index in block.instructions]
-        if number in ran or all(each.opcode != "trap" for each in instructions):
-            positions[number in ran].update(at for each in instructions for at in each.origin if at.line)
-    return sorted({(files[each.file], each.line) for each in positions[False] - positions[True]})
-
-
 @lru_cache(maxsize=64)
-def _graph(ptx: str, entry: str) -> Dependence:
+def _compile(ptx: str, entry: str) -> tuple[AddressSpace, list[Code]]:
     module = parse_module(ptx)
     if entry not in module.functions:
         raise EvaluationError(f"the compiler's output has no function {entry}")
-    kernel = flatten(module, entry)
-    operands = (name for each in kernel.instructions for operand in each.operands for name in operand.names)
-    kernel.variables |= {name: Variable(name, "const", 1, 1) for name in operands if name in module.functions}
-    return Dependence(kernel)
-
-
-@lru_cache(maxsize=64)
-def _compile(ptx: str, entry: str, is_traced: bool = False) -> tuple[AddressSpace, list[Code]]:
-    graph = _graph(ptx, entry)
+    graph = Dependence(flatten(module, entry))
     layout = lay_out(graph.kernel)
-
-    def start(number: int) -> list[Step]:
-        return [lambda machine: cast("_ConfinedThread", machine).blocks.add(number)] * is_traced
-
-    step_for = partial(_noting if is_traced else _strict, graph, layout)
-    return layout, assemble(graph, layout, range(len(graph.block_of)), step_for, start)
-
-
-def _noting(graph: Dependence, layout: AddressSpace, index: int) -> Step:
-    instruction, step = graph.kernel.instructions[index], _strict(graph, layout, index)
-
-    def compare(machine: Machine) -> None:
-        step(machine)
-        outcome = machine.registers[instruction.operands[0].names[0]]
-        cast("_ConfinedThread", machine).decisions.add((index, bool(outcome)))
-
-    return compare if instruction.opcode == "setp" else step
+    return layout, assemble(graph, layout, range(len(graph.block_of)), partial(_strict, graph, layout))
 
 
 def _strict(graph: Dependence, layout: AddressSpace, index: int) -> Step:
@@ -175,17 +112,3 @@ class _Thread(Machine):
 
     def stop(self, index: int) -> None:
         raise EvaluationError("it fails an assertion, recurses too deeply or calls a function that has no definition")
-
-
-class _ConfinedThread(_Thread):
-    def __init__(self, layout: AddressSpace, arguments: tuple[int, ...]) -> None:
-        super().__init__(layout, arguments)
-        self.blocks: set[int] = set()
-        self.decisions: set[tuple[int, bool]] = set()
-        own = (region for region, variable in layout.variables.items() if variable.name.startswith("kopt_"))
-        self._writable = {LOCAL, layout.first_buffer, *own}
-
-    def observe(self, site: AccessSite, base: Lanes) -> None:
-        if site.kind != "load" and site.space != "local" and int(region_of(base)) not in self._writable:
-            raise EvaluationError("it writes to device memory or to a variable that outlives the call")
-        super().observe(site, base)

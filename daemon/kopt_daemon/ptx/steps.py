@@ -190,15 +190,13 @@ def assemble(
     layout: AddressSpace,
     needed: Container[int],
     step_for: Callable[[int], Step],
-    start: Callable[[int], list[Step]] = lambda _block: [],
 ) -> list[Code]:
-    """A branch that is not needed goes straight to where its paths rejoin. `start` gives a block its first steps."""
+    """A branch that is not needed goes straight to where its paths rejoin."""
     places = {position: place for place, position in enumerate(running_order(graph.blocks))}
     blocks, observed = [Code() for _ in places], set(graph.observed)
     written: list[set[str]] = [set() for _ in blocks]
     for position, code, defined in zip(places, blocks, written, strict=True):
         block = graph.blocks[position]
-        code.steps += start(position)
         for index in block.instructions:
             instruction = graph.kernel.instructions[index]
             for site in graph.sites.get(index, ()):

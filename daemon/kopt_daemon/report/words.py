@@ -155,5 +155,7 @@ def _change(previous: Measurement | None, current: Measurement) -> str:
     if previous is None:
         return ""
     before, after = previous.timing, current.timing
+    if before.part_of != after.part_of:
+        return "now part of an operator" if after.part_of else "was part of an operator"
     overlap = before.interval_us[0] <= after.interval_us[1] and after.interval_us[0] <= before.interval_us[1]
     return "within noise" if overlap else format_change(before.median_us / after.median_us)

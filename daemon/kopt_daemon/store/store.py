@@ -10,6 +10,7 @@ from kopt_daemon.core.device import DeviceFacts
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.finding import Diagnosis
 from kopt_daemon.core.home import state_folder
+from kopt_daemon.core.outcome import Outcome
 from kopt_daemon.core.records import MeasurementRecord, Measurements, RunRecord, TrialRecords
 from kopt_daemon.core.run import Exchange, Measurement, Run, Version
 from kopt_daemon.core.settings import Settings
@@ -36,6 +37,11 @@ class Store:
                 measurement = measurement.model_copy(update={"author": authors[0][0]})
             await _add_measurement(session, measurement, shape_basis, await _add_text(session, text))
         return measurement
+
+    async def find_operator(self, fingerprint: str) -> Outcome | None:
+        """The verdict on the version that left a kernel like this, if that put other steps in place of its launch."""
+        rows = await self.database.read("find_operator", fingerprint=fingerprint)
+        return Outcome.model_validate_json(rows[0][0]) if rows else None
 
     async def follow(self, file: str, kernel: str, fingerprint: str) -> None:
         """Gives a kernel that was moved or copied to `file` the history that it had before."""

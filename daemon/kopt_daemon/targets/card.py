@@ -33,6 +33,7 @@ from kopt_daemon.targets.cuda.runner.client import RunnerClient
 from kopt_daemon.targets.cuda.runner.server import RunnerServer
 from kopt_daemon.targets.cuda.sanitizing import replay_command
 from kopt_daemon.targets.cuda.shape_search import ORIGINAL_SECONDS, ShapeSearch
+from kopt_daemon.targets.cuda.step_profile import ProfiledStep, StepTimes, resident_case
 from kopt_daemon.targets.cuda.timing import Timer
 from kopt_daemon.targets.cuda.trial import CudaTrial, ReferenceAudit
 from kopt_daemon.targets.python.profile import PythonProfiler
@@ -41,6 +42,7 @@ from kopt_daemon.targets.python.runner.processes import ForkServer
 from kopt_daemon.targets.python.trial import PythonTrial
 from kopt_daemon.targets.python.workers import DeviceSession
 from kopt_daemon.workload.binding import bind
+from kopt_daemon.workload.recording.host_process import process_of
 from kopt_daemon.workload.shapes import typical_launch
 
 R = TypeVar("R")
@@ -133,8 +135,6 @@ class LocalCard:
     @retry_if_killed
     async def bench(self, prepared: CompiledKernel, shapes: Sequence[Shape]) -> tuple[Timing, ...]:
         build = first_build(prepared)
-        if build.operator:
-            raise UnavailableError("A version with host code of its own is timed only against the original.")
         launches = [bind(build, shape) for shape in shapes]
         if not self.facts.is_gpu:
             raise UnavailableError.of(self._untimed_reason)
@@ -142,8 +142,7 @@ class LocalCard:
         async with self._device(Priority.INTERACTIVE):
             shape_search, timer = ShapeSearch(self._runner, build), await self._timer()
             for launch in launches:
-                await shape_search.working_case(launch, timed=True)
-                timings.append(await timer.original(launch))
+                timings.append(await timer.original((await resident_case(shape_search, launch)).launch))
         return tuple(timings)
 
     @retry_if_killed
@@ -160,10 +159,20 @@ class LocalCard:
             raise UnavailableError.of(self._untimed_reason)
         async with self._device(Priority.VERDICT):
             ceilings = await self._ceilings()
-            case, _ = await ShapeSearch(self._runner, build).working_case(launch, timed=True)
-            await self._runner.call(ORIGINAL_SECONDS, RunnerServer.free_bytes)
-            with replay_command(self.facts, [(build.binary, [case])]) as command:
-                return await profile(command, prepared, case.launch, timing, self.facts, ceilings, predicted, publish)
+            case = await resident_case(ShapeSearch(self._runner, build), launch)
+
+            async def run(step: ProfiledStep, publish: Callable[[Diagnosis], None]) -> Diagnosis:
+                await self._runner.call(ORIGINAL_SECONDS, RunnerServer.free_bytes)
+                with replay_command(self.facts, [(build.binary, [step.replayed])]) as command:
+                    return await profile(command, *step[1:], self.facts, ceilings, predicted, publish)
+
+            if not build.operator:
+                return await run(ProfiledStep(case, prepared, case.launch, timing), publish)
+            times = await StepTimes.measured(prepared, case, await self._timer())
+            if (step := times.slowest()) is None:
+                return times.described(None)
+            described = functools.partial(times.described, kernel=step.prepared.kernel.name)
+            return described(await run(step, lambda early: publish(described(early))))
 
     async def _compile(self, program: Program) -> Binary | None:
         arch = self.facts.arch if self.facts.is_gpu else "cpu"
@@ -176,8 +185,12 @@ class LocalCard:
         return (await self._probed.get((program, arch), make))[0]
 
     async def _runnable(self, build: Build) -> Build:
+        if build.operator:  # Another machine may have prepared it, and then its host code is built here.
+            await asyncio.to_thread(process_of, build.operator)
         if self.facts.is_gpu:
             return build
+        if build.binary.library:
+            raise UnavailableError("The CPU device cannot run CUB's kernels.").advise(Remedy.DEVICE, "Use a GPU.")
         return build.model_copy(update={"emulated": await self._compile(build.program)})
 
     async def _baseline(self, build: Build, kernel: Kernel) -> BaselineCache:

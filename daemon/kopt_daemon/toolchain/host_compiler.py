@@ -1,4 +1,4 @@
-"""The host's C++ compiler, and the parts of the CPU device that it builds only once."""
+"""The host's C++ compiler, and what it builds only once."""
 
 import fcntl
 import functools
@@ -43,15 +43,20 @@ class HostCompiler:
 
     def runtime(self) -> Path:
         flags = f"{COMMON_FLAGS} -std=c++17 -O2 -fno-strict-aliasing".split()
-        return self._build_once("runtime.o", [*flags, "-c", str(EMULATION / "runtime" / "runtime.cpp")])
+        return self.build_once("runtime.o", [*flags, "-c", str(EMULATION / "runtime" / "runtime.cpp")])
 
     def prelude(self, flags: list[str]) -> Path:
         """The device header, precompiled for programs that use `flags`."""
         arguments = [*flags, "-x", "c++-header", str(EMULATION / "device" / "device.h")]
-        return self._build_once("device.h.gch", arguments).with_suffix("")
+        return self.build_once("device.h.gch", arguments).with_suffix("")
 
-    def _build_once(self, name: str, arguments: list[str]) -> Path:
-        target = state_folder("cache", "cpu", self.key(*arguments)) / name
+    @property
+    def major(self) -> int:
+        return int(found[1]) if (found := re.search(r"\) (\d+)\.", self.version)) else 0
+
+    def build_once(self, name: str, arguments: list[str], *key: str) -> Path:
+        """`key` stands for sources other than the CPU device's."""
+        target = state_folder("cache", "cpu", self.key(*arguments, *key)) / name
         if mark_used(target):
             return target
         with target.with_suffix(".lock").open("w") as lock:
@@ -61,7 +66,7 @@ class HostCompiler:
                     with drafted(target) as draft:
                         self.run(*arguments, "-o", draft)
                 except BuildError as error:
-                    cause = f"{self.command[0]} cannot build the CPU device's runtime: {first_error(str(error))}"
+                    cause = f"{self.command[0]} cannot build kopt's {name}: {first_error(str(error))}"
                     raise UnavailableError(f"{cause}. {_INSTALL}") from None
         return target
 

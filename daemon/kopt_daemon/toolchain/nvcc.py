@@ -109,6 +109,20 @@ def compile_object(unit: TranslationUnit, arch: str) -> ObjectFile | CompileFail
         return ObjectFile((folder / "edited.o").read_bytes(), ptx, log)
 
 
+def compile_slice_object(program: Program, arch: str, options: Sequence[str], target: Path) -> Binary | CompileFailure:
+    """Writes a slice's host code to `target`, and returns all of its kernels, each under the linker's name."""
+    if (nvcc := find_tool("nvcc")) is None:
+        raise UnavailableError("This host code needs nvcc, which was not found. Install nvidia-cuda-nvcc.")
+    folder = target.parent
+    options = [arch_option(arch), "-c", "-lineinfo", "-Xptxas=-v", "--keep", *_options(program.flags), *options]
+    succeeded, log = _run_slice(nvcc, program.text, program.libraries, [*options, "-o", target.name], folder)
+    if not succeeded:
+        return read_failure(log, program)
+    ptx = next(folder.glob("slice*.ptx")).read_text(encoding="utf-8", errors="replace")
+    symbols = {name: name for name in re.findall(r"Compiling entry function '([^']+)'", log)}
+    return Binary(arch=arch, image=next(folder.glob("slice*.cubin")).read_bytes(), symbols=symbols, ptx=ptx, log=log)
+
+
 def _cached_words(find: Callable[[str], list[str] | None], *key: str) -> list[str]:
     """None are found where there is no nvcc, or it fails."""
     if (nvcc := find_tool("nvcc")) is None:

@@ -32,9 +32,8 @@ from kopt_daemon.core.occupancy import occupancy
 from kopt_daemon.core.plan import OPT_IN, TRACED, UNKNOWN_OPT_IN, Buffer, Launcher, LaunchPlan, Slot, StructSlots
 from kopt_daemon.core.shape import Shape, format_shape
 from kopt_daemon.ptx import evaluate_entry
-from kopt_daemon.ptx.entry import EntryTrace
 from kopt_daemon.ptx.footprint import Footprint, covering_footprint
-from kopt_daemon.workload.steps import read_steps, run_host_code
+from kopt_daemon.workload.steps import HostRun, run_host_code
 
 GEOMETRY_NAMES = tuple(f"{part}.{axis}" for part in ("gridDim", "blockDim") for axis in "xyz")
 _GEOMETRY_WORDS = len(GEOMETRY_NAMES) + 1
@@ -62,17 +61,17 @@ def geometry_of(build: Build, shape: Shape) -> LaunchConfig:
     return _checked(request_of(build, shape).geometry, shape)
 
 
-def host_trace(build: Build, launch: Launch, offsets: Mapping[str, int] = {}) -> EntryTrace:
+def host_run(build: Build, launch: Launch, offsets: Mapping[str, int] = {}) -> HostRun:
     """What an operator's host code does in place of one of the original's launches."""
     return run_host_code(build, launch, _inputs(launcher_of(build), launch.shape), offsets)
 
 
 def steps_of(build: Build, launch: Launch, offsets: Mapping[str, int] = {}) -> Steps:
-    return read_steps(build, launch, host_trace(build, launch, offsets), offsets)
+    return host_run(build, launch, offsets).steps
 
 
 def kernel_launches(build: Build, launch: Launch, geometry: LaunchConfig) -> list[tuple[Binary, Launch]]:
-    """The original's launch under a candidate's geometry, or the first launch of each kernel among its steps."""
+    """The original's launch under a candidate's geometry, or the first launch of each of its own kernels."""
     if not (build.operator and isinstance(geometry, Steps)):
         return [(build.binary, launch.model_copy(update={"geometry": geometry}))]
     firsts, buffers = {each.instance: each for each in reversed(geometry.launches)}, launch.buffers + geometry.workspace
@@ -82,6 +81,7 @@ def kernel_launches(build: Build, launch: Launch, geometry: LaunchConfig) -> lis
             launch.model_copy(update={"geometry": step.geometry, "arguments": step.arguments, "buffers": buffers}),
         )
         for instance, step in firsts.items()
+        if instance in build.operator.binaries
     ]
 
 
@@ -346,7 +346,8 @@ def steps_refusal(build: Build, launch: Launch, offsets: Mapping[str, int], fact
     except InputError as error:
         return Refusal(Limit.OTHER, f"its host code fails: {error}")
     for step in steps:
-        if why := _launch_refusal(build.operator.binaries[step.instance], step.geometry, step.opt_in, facts):
+        binary = build.operator.binaries.get(step.instance) or build.operator.library[step.instance]
+        if why := _launch_refusal(binary, step.geometry, step.opt_in, facts):
             return why._replace(reason=f"for {step.instance}, {why.reason}")
     return None
 

@@ -14,7 +14,7 @@ from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.shape import Shape, format_shape
 from kopt_daemon.ptx.footprint import misbehaviour
 from kopt_daemon.ptx.syntax import parse_module
-from kopt_daemon.workload.binding import Limit, Refusal, launcher_of, refusal, request_of
+from kopt_daemon.workload.binding import Limit, Refusal, bind_plan, host_run, launcher_of, refusal, request_of
 from kopt_daemon.workload.dimensions import least_where
 from kopt_daemon.workload.shapes import ShapeSpace
 
@@ -24,7 +24,7 @@ _MOST_BESIDE_OTHERS = 2**24
 _MOST_WORK = 2**48
 _TILED_ROWS, _COMPARABLE_ROWS, _TURNED_ROWS = 2**18, 10**6, 2 * 10**6
 """Tiles of 16 rows reach the second, and tiles of 32 the third."""
-_MOST_CONSTANTS = 12
+_MOST_CONSTANTS, _MOST_EDGES = 12, 3
 _LARGEST_FOLD, _PAST_FOLD = 2**27, 1000
 _IMMEDIATE = re.compile(r"(?m)^\s*(?:(?:setp|min|max)\.[^;]*, |add\.[^;]*, -)(\d+);")
 """A test for a band of sizes compiles to a subtraction of its lower end."""
@@ -73,7 +73,7 @@ class LaunchRange:
     def refused_shapes(self, candidate: Build) -> list[RefusedShape]:
         """The first along each dimension."""
         if candidate.fingerprint not in self._found:
-            constants = _constants(candidate)
+            constants = self._constants(candidate)
             found = (self._first_refused(sweep, candidate, constants) for sweep in self._sweeps)
             self._found[candidate.fingerprint] = list(filter(None, found))
         return self._found[candidate.fingerprint]
@@ -119,17 +119,33 @@ class LaunchRange:
     def edges(self, candidate: Build, behaviour: Callable[[Shape], object]) -> list[Shape]:
         """For each way in which the behaviour changes as a size grows, the shapes just before and after it does."""
         found: dict[tuple[object, object], list[Shape]] = {}
+        constants = self._constants(candidate)
         for sweep in self._sweeps:
-            for low, high in pairwise(sweep.values(_constants(candidate))):
-                if (before := behaviour(sweep.at(low))) == behaviour(sweep.at(high)):
-                    continue
+            for low, high in pairwise(sweep.values(constants)):
+                for _ in range(_MOST_EDGES):
+                    if (before := behaviour(sweep.at(low))) == behaviour(sweep.at(high)):
+                        break
 
-                def has_changed(value: int, sweep: _DimensionSweep = sweep, before: object = before) -> bool:
-                    return behaviour(sweep.at(value)) != before
+                    def has_changed(value: int, sweep: _DimensionSweep = sweep, before: object = before) -> bool:
+                        return behaviour(sweep.at(value)) != before
 
-                edge = least_where(low, high, has_changed)
-                found.setdefault((before, behaviour(sweep.at(edge))), [sweep.at(edge - 1), sweep.at(edge)])
-        return [shape for shapes in found.values() for shape in shapes if self._is_in_range(shape)]
+                    low = least_where(low, high, has_changed)
+                    found.setdefault((before, behaviour(sweep.at(low))), [sweep.at(low - 1), sweep.at(low)])
+        shapes = {format_shape(shape): shape for pair in found.values() for shape in pair}
+        return list(filter(self._is_in_range, shapes.values()))
+
+    def _constants(self, candidate: Build) -> list[int]:
+        """Either side of what its launch compares with. The compiler has resolved macros and folded most arithmetic."""
+        found: set[int] = set()
+        if not candidate.operator:
+            launcher = launcher_of(candidate)
+            found.update(map(int, _IMMEDIATE.findall(parse_module(launcher.ptx).functions[launcher.entry].text)))
+        for sweep in self._sweeps if candidate.operator else ():
+            for value in sweep.values():
+                with suppress(InputError):
+                    constants = host_run(candidate, bind_plan(candidate.plan, sweep.at(value))).trace.constants
+                    found.update(int(each) for each in constants if 0 <= each < sweep.top and each.is_integer())
+        return [each + step for each in sorted(found, reverse=True)[:_MOST_CONSTANTS] for step in (-1, 0, 1)]
 
     @cached_property
     def _sweeps(self) -> list[_DimensionSweep]:
@@ -200,11 +216,3 @@ def _peaks(sweep: _DimensionSweep, candidate: Build, values: Sequence[int]) -> I
 
             if has_dropped(high):
                 yield least_where(low, high, has_dropped) - 1
-
-
-def _constants(candidate: Build) -> list[int]:
-    """Either side of what its launch compares with. The compiler has resolved macros and folded most arithmetic."""
-    launcher = launcher_of(candidate)
-    arithmetic = parse_module(launcher.ptx).functions[launcher.entry].text
-    found = sorted({int(each) for each in _IMMEDIATE.findall(arithmetic)}, reverse=True)
-    return [each + step for each in found[:_MOST_CONSTANTS] for step in (-1, 0, 1)]

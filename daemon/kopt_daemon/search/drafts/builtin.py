@@ -38,7 +38,7 @@ _STORAGE = {
 
 
 @dataclass(frozen=True)
-class Operator:
+class BuiltInOperator:
     name: str
     meaning: str
     dimensions: list[str]
@@ -100,6 +100,6 @@ class Operator:
         )
 
 
-def built_in_operators() -> dict[str, Operator]:
+def built_in_operators() -> dict[str, BuiltInOperator]:
     table = tomllib.loads((_FOLDER / "operators.toml").read_text("utf-8"))
-    return {name: Operator(name=name, **fields) for name, fields in table.items()}
+    return {name: BuiltInOperator(name=name, **fields) for name, fields in table.items()}

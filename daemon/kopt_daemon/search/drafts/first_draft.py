@@ -18,7 +18,7 @@ from kopt_daemon.core.task import FirstDraft, Reference, Task, Writers
 from kopt_daemon.devices.executor import Executor
 from kopt_daemon.llm.errors import ReplyPendingError
 from kopt_daemon.llm.providers import Provider
-from kopt_daemon.search.drafts.builtin import Operator, built_in_operators
+from kopt_daemon.search.drafts.builtin import BuiltInOperator, built_in_operators
 from kopt_daemon.search.drafts.checking import Checker, Drafted, UnconfinedError, task_shapes
 from kopt_daemon.search.drafts.writing import DraftWriter, NoDraftError
 from kopt_daemon.source.annotations.lines import without_annotations
@@ -57,12 +57,12 @@ async def first_draft(
         return await (drafter.from_model(provider) if provider else drafter.from_operator())
 
 
-def _operator(task: Task) -> Operator | None:
+def _operator(task: Task) -> BuiltInOperator | None:
     """The user's own reference or kernel decides what an operator means, whatever its name."""
     return None if task.reference or task.seed else _described_operator(task)
 
 
-def _described_operator(task: Task) -> Operator | None:
+def _described_operator(task: Task) -> BuiltInOperator | None:
     """The built-in one of that name, unless the task says more than that it is wanted."""
     operator = built_in_operators().get(task.operator.lower())
     return operator if operator and not operator.unmet(task) else None
@@ -160,11 +160,11 @@ class _Drafter:
         writer.delete_replies()
         return result.model_copy(update={"exchanges": tuple(writer.exchanges)})
 
-    def _built_in_reference(self, operator: Operator) -> Reference:
+    def _built_in_reference(self, operator: BuiltInOperator) -> Reference:
         path = self._task.reference_path
         return Reference(path=path, text=operator.reference, function=operator.name, author="kopt")
 
-    def _optional_reference(self, operator: Operator) -> Reference | None:
+    def _optional_reference(self, operator: BuiltInOperator) -> Reference | None:
         if _has_torch():
             return self._built_in_reference(operator)
         self._notes.append(f"The kernel was not checked against a reference, and is itself the truth. {_NEEDS_TORCH}")

@@ -3,6 +3,7 @@
 A region replaces the launch's statement, its opt-in to shared memory, and the variables that only those read.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from re import Match
 from typing import NamedTuple
@@ -14,11 +15,13 @@ from kopt_daemon.source.edits.geometry_locals import Local, declared_locals, ran
 from kopt_daemon.source.edits.launch_rules import opt_in_calls
 from kopt_daemon.source.launches.recording import RETURN_ON_ERROR
 from kopt_daemon.source.launches.sites import LaunchSite
-from kopt_daemon.source.preprocessing.preprocessor import Range
+from kopt_daemon.source.preprocessing.preprocessor import Range, blank_ranges
+from kopt_daemon.source.text.brackets import closing
 from kopt_daemon.source.text.lines import differences
 from kopt_daemon.source.text.tokens import identifiers, line_of, located_tokens, spell, tokens
 
 HOLE = "<launch>"
+_LAMBDA = re.compile(r"[=(,]\s*\[[^][;]*\]\s*(?:\([^;{}]*?\)\s*)?(?:mutable\s*)?(?:->[^;{}]*)?\{")
 _DEPTHS = dict.fromkeys("([{", 1) | dict.fromkeys(")]}", -1)
 
 
@@ -141,8 +144,12 @@ def _check_fit(piece: Piece, region: Range) -> None:
     is_last = set(rest) <= {"}", ";"} and not _is_in_loop(
         parse_statements(code, code.index("{", piece.start), piece.end), start
     )
-    if "return" in identifiers(RETURN_ON_ERROR.sub("", code[start:end])) and not is_last:
+    if "return" in identifiers(RETURN_ON_ERROR.sub("", _without_lambdas(code[start:end]))) and not is_last:
         raise InputError(f"{place} returns, which would skip the code after it. Use `if` instead.")
+
+
+def _without_lambdas(code: str) -> str:
+    return blank_ranges(code, [(each.end(), closing(code, each.end() - 1)) for each in _LAMBDA.finditer(code)])
 
 
 def _rest_of_block(words: Sequence[str]) -> Iterator[str]:

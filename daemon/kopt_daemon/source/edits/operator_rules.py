@@ -8,7 +8,9 @@ from kopt_daemon.core.base import closure
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.source import Kernel, Source
 from kopt_daemon.source.declarations.declarators import DeclarationKind
+from kopt_daemon.source.declarations.kernels import counterpart
 from kopt_daemon.source.declarations.symbols import Piece, usage_of
+from kopt_daemon.source.edits.file_access import file_violation
 from kopt_daemon.source.edits.geometry_locals import MUTATIONS
 from kopt_daemon.source.edits.launch_regions import match_regions
 from kopt_daemon.source.edits.launch_rules import LauncherParts, frozen_names, side_effect
@@ -17,7 +19,7 @@ from kopt_daemon.source.launches.sites import LaunchSite
 from kopt_daemon.source.preprocessing.preprocessor import Range
 from kopt_daemon.source.text.tokens import identifiers, tokens
 
-_CALLABLE = (DeclarationKind.KERNEL, DeclarationKind.FUNCTION)
+_CALLABLE = (DeclarationKind.KERNEL, DeclarationKind.FUNCTION, DeclarationKind.TYPE)
 
 
 class Region(NamedTuple):
@@ -38,17 +40,29 @@ def operator_regions(original: Source, kernel: Kernel, candidate: Source, edited
     added = _take_additions(old, new)
     regions, used = {}, set()
     for site, (source, (start, end)) in spans.items():
-        called = _called(new, text := source.text[start:end])
+        called = _called(new, source.text[start:end])
         kernels = (each.names[0] for each in called if each.kind is DeclarationKind.KERNEL)
         regions[site] = Region(source, (start, end), tuple(sorted(set(kernels))))
         used |= called
-        _refuse(_state(new, text, [each for each in called if each.kind is DeclarationKind.FUNCTION]))
-    unused = (each.names[0] for each in (*new.own[:1], *added) if each not in used)
+        _refuse(_shared_variables(new, [each for each in called if each.is_function or each in added]))
+    unused = (each.names[0] for each in added if each not in used)
     _refuse(
         f"No launch reaches {name}. Keep {kernel.name} as the main kernel, and add no unused code." for name in unused
     )
     _refuse(chain(*(check(old, new) for check in COMMON_CHECKS), frozen_names(original, kernel, candidate, edited)))
     return regions
+
+
+def operator_violation(original: Source, kernel: Kernel, candidate: Source) -> str | None:
+    try:
+        if violation := file_violation(original, candidate, kernel.project):
+            return violation
+        if (edited := counterpart(kernel, candidate)) is None:
+            return f"The candidate does not define the kernel {kernel.name}. Keep its name."
+        operator_regions(original, kernel, candidate, edited)
+    except InputError as error:
+        return str(error)
+    return None
 
 
 def _refuse(violations: Iterator[str]) -> None:
@@ -92,19 +106,20 @@ def _impure(new: FileParts, piece: Piece, expressions: Sequence[str]) -> Iterato
 
 
 def _take_additions(old: FileParts, new: FileParts) -> list[Piece]:
-    """New kernels and host functions count as the kernel's helpers, if no other code can mean them."""
+    """New kernels, host functions and classes count as the kernel's helpers, if no other code can mean them."""
     known = identifiers(" ".join(file.text for parts in old.files for file in parts.unit.files))
     added = [each for each in new.foreign if each.kind in _CALLABLE and known.isdisjoint(each.names)]
+    added = [each for each in added if each.kind is not DeclarationKind.TYPE or tokens(each.text)[-2] == "}"]
     for piece in added:
-        if piece.kind is DeclarationKind.FUNCTION and not {"#", "__attribute__"}.isdisjoint(tokens(piece.text)):
-            raise InputError(f"The host function {piece.names[0]} holds a directive or an attribute. Remove that.")
+        if piece.kind is not DeclarationKind.KERNEL and not {"#", "__attribute__"}.isdisjoint(tokens(piece.text)):
+            raise InputError(f"The host code of {piece.names[0]} holds a directive or an attribute. Remove that.")
         del new.foreign[piece]
     new.helpers += added
     return added
 
 
 def _called(new: FileParts, code: str) -> set[Piece]:
-    """The kernels and functions that host code names, through macros too, but not those that kernels call."""
+    """The kernels, functions and types that host code names, through macros too, but not those that kernels call."""
 
     def named(text: str) -> Iterator[Piece]:
         pieces = (piece for name in usage_of(text).names for piece in new.symbols.named(name))
@@ -113,16 +128,9 @@ def _called(new: FileParts, code: str) -> set[Piece]:
     return closure(named(code), lambda piece: () if piece.kind is DeclarationKind.KERNEL else named(piece.text))
 
 
-def _state(new: FileParts, region: str, functions: Sequence[Piece]) -> Iterator[str]:
-    """kopt makes one call at a time, so it could not see what an earlier one leaves behind."""
-    bodies = {each.names[0]: each.text.partition("{")[2] for each in functions}
-    for name, body in {"The new host code": region, **bodies}.items():
-        words = [*tokens(body), ""]
-        if any(
-            word in ("static", "thread_local") and words[at + 1] not in ("const", "constexpr")
-            for at, word in enumerate(words)
-        ):
-            yield f"{name} keeps state between calls in a static variable. Remove it."
+def _shared_variables(new: FileParts, pieces: Sequence[Piece]) -> Iterator[str]:
+    """The rest of the program could change them. The recorder itself watches a function's static variables."""
+    bodies = {each.names[0]: each.text.partition("{")[2] for each in pieces if each.kind is not DeclarationKind.KERNEL}
     for name, body in bodies.items():
         variables = (
             each for word in usage_of(body).names for each in new.symbols.named(word, DeclarationKind.VARIABLE)

@@ -80,18 +80,18 @@ def slice_program(
     launched = [piece for name in others for piece in symbols.named(name, DeclarationKind.KERNEL)]
     kept = symbols.needs([*symbols.definition(kernel), *launched], conditions)
     kept |= symbols.needs((), extra_code, host=True)
-    while pasted := symbols.needs((), _tested_around(unit, kept)) - kept:
+    while pasted := symbols.needs((), tested_around(unit, kept)) - kept:
         kept |= pasted
     _check_size(frozenset(piece for piece in kept if piece.declaration))
-    text = _Renderer(unit, symbols, kept, extra_code).text()
+    text = Renderer(unit, symbols, kept, extra_code).text()
     if appendix:
         text += f'#line 1 "launch of {kernel.name}"\n{appendix}\n'
-    context = {"libraries": _libraries(unit), "architectures": unit.flags.architectures}
+    context = {"libraries": libraries_of(unit), "architectures": unit.flags.architectures}
     return Program.model_validate({"text": text, "names": names, "flags": unit.flags.options, **context})
 
 
 @lru_cache(maxsize=8)
-def _libraries(unit: Unit) -> Libraries:
+def libraries_of(unit: Unit) -> Libraries:
     """Left out are a name that could leave the include folders, and a value that a library could take for a path."""
     names = dict.fromkeys(each.name for file in unit.files for each in file.includes if not each.found)
     written = (each.argument for file in unit.files for each in file.definitions if each.keyword == "define")
@@ -103,7 +103,7 @@ def _libraries(unit: Unit) -> Libraries:
     )
 
 
-def _tested_around(unit: Unit, pieces: Collection[Piece]) -> str:
+def tested_around(unit: Unit, pieces: Collection[Piece]) -> str:
     """The macros behind the open conditions that these pieces stand in, of which some have pasted names."""
     starts = defaultdict(list)
     for piece in pieces:
@@ -211,7 +211,7 @@ _USING = re.compile(r"using\s[^=]*$")
 """As in `using std::size_t;`, which needs the header that declares the name."""
 
 
-class _Renderer:
+class Renderer:
     """Writes the chosen pieces of a unit as one text, in their order."""
 
     def __init__(self, unit: Unit, symbols: Symbols, kept: Collection[Piece], extra_code: str) -> None:
@@ -269,18 +269,18 @@ class _Renderer:
         for include in reversed(file.includes if "include" in text else ()):
             start, end = include.directive.start - piece.start, include.directive.end - piece.start
             if 0 < start < len(text) and include.file:
-                inlined = _located(include.file, 0, include.file.live_text) + _located(file, include.directive.end, "")
+                inlined = located(include.file, 0, include.file.live_text) + located(file, include.directive.end, "")
                 text = f"{text[:start]}\n{inlined[:-1]}{text[end:]}"
         if _is_undefined_procedure(piece, self._symbols):
             text = text.rstrip("; \r\n") + " { __trap(); }"
-        return _located(file, piece.start, text if piece.declarator.on_device else _marked_for_device(text, piece.kind))
+        return located(file, piece.start, text if piece.declarator.on_device else _marked_for_device(text, piece.kind))
 
     def _include(self, file: File, include: Include) -> str:
         if include.file:
             return self._file(include.file)
         providers = self._wanted.intersection(() if include.found else providers_of_header(include.name))
         self._included |= providers
-        return _located(file, include.directive.start, f"#include {include.spelling}") if providers else ""
+        return located(file, include.directive.start, f"#include {include.spelling}") if providers else ""
 
 
 def _used_defines(defines: tuple[str, ...], used: set[str]) -> list[str]:
@@ -305,10 +305,10 @@ def _outermost(parts: list[_Part]) -> Iterator[str]:
 
 
 def _verbatim(file: File, start: int, end: int) -> _Part:
-    return start, end, _located(file, start, file.live_text[start:end] or "#endif")
+    return start, end, located(file, start, file.live_text[start:end] or "#endif")
 
 
-def _located(file: File, offset: int, text: str) -> str:
+def located(file: File, offset: int, text: str) -> str:
     path = compiled_path(file.path).replace("\\", "\\\\").replace("\n", "\\n")
     indent = " " * min(offset - line_start(file.text, offset), 200)
     return f'#line {line_of(file.text, offset)} "{path}"\n{indent}{text}\n'

@@ -32,6 +32,10 @@ SELECT author FROM versions WHERE fingerprint = :fingerprint AND number > 0 AND 
 )
 ORDER BY rowid LIMIT 1;
 
+-- name: find_operator
+SELECT json_extract(data, '$.outcome') FROM versions
+WHERE fingerprint = :fingerprint AND json_array_length(data, '$.outcome.steps') > 0 ORDER BY rowid DESC LIMIT 1
+
 -- name: add_measurement
 INSERT OR IGNORE INTO measurements (kernel_id, fingerprint, device, shape, shape_basis, measured_at, text_digest, data)
 VALUES (:kernel_id, :fingerprint, :device, :shape, :shape_basis, :measured_at, :text_digest, :data);

@@ -13,8 +13,10 @@ from kopt_daemon.core.finding import Diagnosis
 from kopt_daemon.core.home import child_environment
 from kopt_daemon.core.outcome import Timing
 from kopt_daemon.core.run import Measurement
-from kopt_daemon.core.shape import Shape
+from kopt_daemon.core.shape import Shape, format_shape
+from kopt_daemon.core.wording import format_latency
 from kopt_daemon.source.declarations.kernels import signature
+from kopt_daemon.source.text.tokens import identifiers
 from kopt_daemon.store.store import Store
 from kopt_daemon.targets.cuda.session import CudaSession, shape_basis
 
@@ -41,7 +43,7 @@ async def _stored(session: CudaSession, prepared: CompiledKernel, shapes: list[S
 async def _measure(session: CudaSession, prepared: CompiledKernel, shapes: list[Shape]) -> list[Measurement]:
     source, kernel, build = prepared.source, prepared.kernel, prepared.builds[0]
     session.report(Progress(message=f"Timing {kernel.name}"))
-    timings = await session.executor.bench(prepared, shapes)
+    timings = await _as_parts(session, prepared, await session.executor.bench(prepared, shapes))
     commit, now = await _git_commit(Path(source.path).parent), datetime.now(UTC)
     measurements = (
         Measurement(
@@ -57,6 +59,27 @@ async def _measure(session: CudaSession, prepared: CompiledKernel, shapes: list[
         for timing in timings
     )
     return [await session.store.add_measurement(each, source.text, shape_basis(build)) for each in measurements]
+
+
+async def _as_parts(session: CudaSession, prepared: CompiledKernel, timings: Timings) -> Timings:
+    """Marks the times of a kernel whose work an applied operator has shared out, since they omit the other steps."""
+    fingerprint = prepared.builds[0].fingerprint
+    if outcome := await session.store.find_operator(fingerprint):
+        steps = outcome.steps
+    else:
+        measured = [each.measurement for each in await session.recent_records(prepared)]
+        alike = [each for each in measured if each.fingerprint == fingerprint] or measured
+        steps = alike[-1].timing.part_of if alike else ()
+    names = identifiers(" ".join(each.text for each in prepared.source.views()))
+    if not steps or not all(each.rpartition("::")[2] in names for each in steps):
+        return timings
+    note = f"this is the kernel alone, and its launch was replaced by {', '.join(dict.fromkeys(steps))}"
+    for whole in outcome.shapes[:1] if outcome else ():
+        note += (
+            f", which together took {format_latency(whole.candidate.median_us)} at {format_shape(whole.shape)}, "
+            f"against {format_latency(whole.original.median_us)} before"
+        )
+    return tuple(each.model_copy(update={"part_of": steps, "notes": (*each.notes, note)}) for each in timings)
 
 
 async def diagnose(session: CudaSession, prepared: CompiledKernel, timings: Timings, reuse: bool) -> Diagnosis:

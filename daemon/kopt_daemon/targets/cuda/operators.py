@@ -4,32 +4,39 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
+from typing import NamedTuple
 
 from kopt_daemon.core.base import digest
-from kopt_daemon.core.build import Binary, Build, CompiledKernel, CompileFailure, Operator
+from kopt_daemon.core.build import Binary, Build, CompiledKernel, Operator
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.plan import Launcher, Slot
 from kopt_daemon.core.source import Kernel, Source, Span
-from kopt_daemon.ptx.entry import named_functions
 from kopt_daemon.source.annotations.parser import read_annotations
 from kopt_daemon.source.edits.operator_rules import Region, operator_regions
 from kopt_daemon.source.host.scope import call_chains
 from kopt_daemon.source.launches.launcher import given_variables
-from kopt_daemon.source.launches.recording import RECORDING_ENTRY, recording_entry, recording_program
+from kopt_daemon.source.launches.recording import recording_entry
 from kopt_daemon.source.launches.routes import Route, find_routes
 from kopt_daemon.source.launches.sites import every_launch_site
 from kopt_daemon.source.preprocessing.unit import recent_unit
-from kopt_daemon.source.slices.slicing import code_fingerprint, slice_program
+from kopt_daemon.source.slices.slicing import code_fingerprint
 from kopt_daemon.source.text.brackets import split_list
+from kopt_daemon.targets.cuda.host_code import CompiledHostCode, compile_host_code
 from kopt_daemon.toolchain.compiler_log import read_resources
 from kopt_daemon.toolchain.nvrtc import compile_program
 from kopt_daemon.workload.binding import launcher_of
-from kopt_daemon.workload.built_instances import spelled_instance
 from kopt_daemon.workload.capture.demangle import demangle
 from kopt_daemon.workload.planning import KernelCompiler, KernelError
+from kopt_daemon.workload.recording.host_build import ENCODE_TENSOR_MAP, instance_of
 
 _LINE_INFORMATION = re.compile(r"(?m)^\s*(\.loc|\.file|//).*\n|\.section\s+\.debug[\s\S]*")
-_NO_VALUE = re.compile(r"kopt::Unknown|incomplete type")
+_DRIVER_CALL = re.compile(r"\bcu(?!Float|Double|Complex|C(?:real|imag|add|sub|mul|div|abs|fma|onj))[A-Z]\w*\s*\(")
+
+
+class _Recorded(NamedTuple):
+    launcher: Launcher
+    host: CompiledHostCode
+    kernels: tuple[str, ...]
 
 
 def without_lines(ptx: str) -> str:
@@ -56,21 +63,28 @@ def operator_builds(original: CompiledKernel, compiler: KernelCompiler) -> tuple
     routes = original_routes(original)
     regions = operator_regions(original.source, original.kernel, compiler.source, compiler.kernel)
 
-    def recorded(build: Build, stated: Launcher) -> Launcher:
+    def recorded(build: Build, stated: Launcher) -> _Recorded:
         route = routes[stated.route or 0]
         if route.site not in regions:
             raise InputError(f"The function that launches {original.kernel.name} at {route.place} is gone. Keep it.")
-        return _recorded(compiler, build, stated, route, regions[route.site])
+        result = _recorded(compiler, build, stated, route, regions[route.site])
+        links_driver = any(_DRIVER_CALL.search(each.text) for each in original.source.views())
+        if ENCODE_TENSOR_MAP in result.host.library.imports and not links_driver:
+            raise InputError(
+                f"It calls {ENCODE_TENSOR_MAP} directly, so the program would need -lcuda. "
+                "Get that function from cudaGetDriverEntryPointByVersion."
+            )
+        return result
 
     builds = []
     for build in original.builds:
         stated = launcher_of(build)
-        launcher = recorded(build, stated)
+        first = recorded(build, stated)
         for twin in stated.twins:
-            if without_lines(recorded(build, twin).ptx) != without_lines(launcher.ptx):
+            if _behaviour(recorded(build, twin)) != _behaviour(first):
                 places = (routes[each.route or 0].place for each in (stated, twin))
                 raise InputError(f"The launches at {' and '.join(places)} were alike. Change them alike.")
-        builds.append(_build(compiler, build, launcher, bool(_stream(routes[stated.route or 0]))))
+        builds.append(_build(compiler, build, first, bool(_stream(routes[stated.route or 0]))))
     return tuple(builds)
 
 
@@ -79,7 +93,7 @@ def _stream(route: Route) -> str:
     return "" if text in ("0", "NULL", "nullptr", "cudaStreamDefault") else text
 
 
-def _recorded(compiler: KernelCompiler, original: Build, stated: Launcher, route: Route, region: Region) -> Launcher:
+def _recorded(compiler: KernelCompiler, original: Build, stated: Launcher, route: Route, region: Region) -> _Recorded:
     assert route.site
     site, project, (start, end) = route.site, compiler.project, region.span
     unit, moved = recent_unit(region.source, project), replace(site, span=Span(start=start, end=end))
@@ -93,38 +107,61 @@ def _recorded(compiler: KernelCompiler, original: Build, stated: Launcher, route
     passed, is_foreign = list(zip(texts, types, sizes, strict=False)), site.source.path != compiler.kernel.file
     given = given_variables(stated, names.values)
     inputs, entry = recording_entry(names, given, (region.source, start, end), passed, _stream(route), is_foreign)
-    sliced = slice_program(compiler.source, compiler.kernel, project, (compiler.kernel.name, *region.kernels), entry)
-    recording = recording_program(sliced, compiler.kernel.file, compiler.card)
-    result = compile_program(recording, compiler.card.arch, may_use_nvcc=False)  # Only NVRTC takes host code so.
-    if isinstance(result, CompileFailure):
-        why = "It may read only the launch's own arguments and stream, and sizes that those follow from."
-        why = why if _NO_VALUE.search(result.text) else "kopt compiles it, and what it calls, as device code."
-        raise InputError(f"Its host code does not compile: {result.message}. {why}")
+    host = compile_host_code(compiler, region.kernels, entry, original.binary.arch)
     values = tuple((each.key, dict(stated.inputs)[each.key]) for each in inputs)
-    own = {"ptx": result.ptx, "entry": RECORDING_ENTRY, "code": sliced.text, "inputs": values}
-    return stated.model_copy(update={**own, "outputs": (), "twins": ()})
+    own = {"ptx": "", "entry": "", "code": entry, "inputs": values, "outputs": (), "twins": ()}
+    return _Recorded(stated.model_copy(update=own), host, region.kernels)
 
 
-def _build(compiler: KernelCompiler, original: Build, launcher: Launcher, has_stream: bool) -> Build:
-    symbols = named_functions(launcher.ptx, launcher.entry)
-    instances = {symbol: spelled_instance(demangle(symbol).instance) for symbol in symbols}
-    main, *others = sorted(set(instances.values()), key=lambda each: (not _is_of(each, compiler), each)) or [""]
-    if not _is_of(main, compiler):
-        raise InputError(f"Its host code never launches {compiler.kernel.name}. Keep that name for the main kernel.")
-    if len(others) + 1 < len(instances):
+def _own_instances(recorded: _Recorded) -> list[str]:
+    library = recorded.host.library
+    symbols = (each for each in (library.kernels.symbols if library.kernels else library.functions))
+    found = (instance_of(each) for each in symbols if any(name in each for name in recorded.kernels))
+    return sorted(
+        each
+        for each in found
+        if each.partition("<")[0].rpartition("::")[2] in recorded.kernels and "(" not in each.rpartition(">")[2]
+    )
+
+
+def _behaviour(recorded: _Recorded) -> tuple[str, ...]:
+    return recorded.host.library.code, *_own_instances(recorded)
+
+
+def _build(compiler: KernelCompiler, original: Build, recorded: _Recorded, has_stream: bool) -> Build:
+    own, host = sorted(_own_instances(recorded), key=lambda each: not _is_of(each, compiler)), recorded.host
+    if len(set(own)) < len(own):
         raise InputError("Its host code launches overloads of one name. Give each kernel a name of its own.")
+    library, built = None, host.library.kernels
+    if built and (symbols := {instance_of(each): each for each in built.symbols if instance_of(each) not in own}):
+        library = built.model_copy(update={"symbols": symbols})
+    is_launched = any(_is_of(each, compiler) for each in own)
+    if not is_launched and not library:
+        raise InputError(f"Its host code never launches {compiler.kernel.name}. Keep that name for the main kernel.")
+    main, *others = own if is_launched else (original.instance, *own)
     program = compiler.slice((main, *original.program.names[1:], *others))
     if not isinstance(binary := compile_program(program, compiler.card.arch), Binary):
         raise KernelError(binary)
-    binaries = {name: _with_entry(binary, name) for name in (main, *others)}
-    fingerprint = digest(code_fingerprint(launcher.code), code_fingerprint(program.text), original.fingerprint)
-    operator = Operator(instances=instances, binaries=binaries, has_stream=has_stream)
+    binaries = {name: _with_entry(binary, name) for name in own}
+    claimed = re.search(r"-D__CUDA_ARCH__=(\d+)0\b", " ".join(compiler.project.overrides))
+    claimed_arch = f"sm_{claimed[1]}" if claimed else ""
+    code = (*_behaviour(recorded), without_lines(library.ptx) if library else "")
+    operator = Operator(
+        host=host.code,
+        key=digest(*code, without_lines(binary.ptx), *program.flags, compiler.card.model_dump_json(), claimed_arch),
+        branches=host.branches,
+        binaries=binaries,
+        library={name: _with_entry(library, name) for name in library.symbols} if library else {},
+        has_stream=has_stream,
+        card=compiler.card,
+        claimed_arch=claimed_arch,
+    )
     return Build(
         program=program,
-        binary=binary,
+        binary=binary.model_copy(update={"library": library}),
         plan=original.plan,
-        fingerprint=fingerprint,
-        launcher=launcher,
+        fingerprint=digest(*map(code_fingerprint, (host.code.program.text, program.text)), original.fingerprint),
+        launcher=recorded.launcher,
         operator=operator,
     )
 
@@ -136,4 +173,4 @@ def _is_of(instance: str, compiler: KernelCompiler) -> bool:
 def _with_entry(binary: Binary, name: str) -> Binary:
     resources = read_resources(binary.log, binary.symbols[name])
     symbols = {name: binary.symbols[name], **binary.symbols}
-    return binary.model_copy(update={"symbols": symbols, "resources": resources, "image": b"", "log": ""})
+    return binary.model_copy(update={"symbols": symbols, "resources": resources, "image": b""})

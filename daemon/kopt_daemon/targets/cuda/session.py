@@ -6,10 +6,11 @@ Bad input is reported before a missing device, so a session without its device s
 import asyncio
 import json
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePath
+from typing import Any, cast
 
 from kopt_daemon.core.base import digest
 from kopt_daemon.core.build import Build, CompiledKernel
@@ -21,6 +22,7 @@ from kopt_daemon.core.records import MeasurementRecord, RunRecord, latest_batch
 from kopt_daemon.core.settings import Settings
 from kopt_daemon.core.shape import WeightedShape
 from kopt_daemon.core.source import FileChange, Kernel, Source
+from kopt_daemon.devices.concurrency import gather_or_cancel
 from kopt_daemon.devices.executor import Executor
 from kopt_daemon.source.declarations.kernels import counterpart, select_kernels, signature
 from kopt_daemon.source.edits.diff import restore_kernel
@@ -116,13 +118,16 @@ class CudaSession:
         candidate, settings = await self.executor.prepare_candidate(original, text), self.settings
         if isinstance(candidate, Outcome):
             return candidate
-        # Its host code was compiled as device code, which allows a little more.
-        if candidate.builds[0].operator and (broken := await self.executor.breaks_build(original, candidate.source)):
-            return Outcome(verdict="invalid", reason=broken)
         options = GateOptions(
             shapes=shapes, epsilon=settings.epsilon, aggregator=settings.aggregator, sanitizer=settings.sanitizer
         )
-        return await self.executor.judge(original, candidate, options)
+        judging = self.executor.judge(original, candidate, options)
+        if not candidate.builds[0].operator:
+            return await judging
+        # Its host code was compiled with headers that the file itself may lack.
+        steps: list[Coroutine[Any, Any, Any]] = [judging, self.executor.breaks_build(original, candidate.source)]
+        outcome, broken = await gather_or_cancel(steps)
+        return Outcome(verdict="invalid", reason=broken) if broken else cast("Outcome", outcome)
 
     async def _last_shapes(self, prepared: CompiledKernel) -> Shapes:
         build, records = prepared.builds[0], await self.recent_records(prepared)

@@ -1,10 +1,10 @@
 """A CUDA kernel as a target of the gate: its cases, its timed shapes, coverage and compute-sanitizer."""
 
-import asyncio
 from collections.abc import Iterator, Sequence
 
-from kopt_daemon.core.build import CompiledKernel, compiled_path
+from kopt_daemon.core.build import CompiledKernel
 from kopt_daemon.core.errors import InputError, Remedy, UnavailableError
+from kopt_daemon.core.launch import Steps
 from kopt_daemon.core.outcome import Check, Coverage, GateOptions, Outcome
 from kopt_daemon.core.shape import Shape, format_shape
 from kopt_daemon.core.wording import counted
@@ -15,13 +15,20 @@ from kopt_daemon.gate.trial import Speedups, describe_not_run, run_trial
 from kopt_daemon.targets.cuda.baseline_cache import BaselineCache
 from kopt_daemon.targets.cuda.cases.generators import When
 from kopt_daemon.targets.cuda.cases.sanitized import SMALL_BYTES, looping_cases, usual_cases
-from kopt_daemon.targets.cuda.coverage.measuring import CoverageMeter, ProbedBuilds, summarize, with_host_code
+from kopt_daemon.targets.cuda.coverage.measuring import (
+    CoverageMeter,
+    ProbedBuilds,
+    idle_kernels,
+    missed_by_host,
+    summarize,
+)
 from kopt_daemon.targets.cuda.emulated_races import RaceEmulator
 from kopt_daemon.targets.cuda.runner.messages import Case
 from kopt_daemon.targets.cuda.sanitizing import run_sanitizers
 from kopt_daemon.targets.cuda.shape_search import ANNOTATE, given_shapes_of
+from kopt_daemon.targets.cuda.step_profile import step_name
 from kopt_daemon.targets.cuda.timing import Timer
-from kopt_daemon.targets.cuda.verification import Verified, Verifier, reseeded
+from kopt_daemon.targets.cuda.verification import Verified, Verifier, geometry_in, reseeded
 from kopt_daemon.workload.binding import bind
 from kopt_daemon.workload.launch_range import RefusedShape
 
@@ -44,7 +51,7 @@ class CudaTrial:
         self.epsilon, self.screening = options.epsilon, options.screening
         self._runner = baselines[0].runner
         self._facts = self._runner.info.facts
-        self._probed, self._files = probed, [compiled_path(each.path) for each in candidate.source.views()]
+        self._probed, self._kernel = probed, candidate.kernel
         self._coverage: Coverage | None = None
         self._witnesses: dict[Verifier, list[Case]] = {}
         self._indices = [index for index, baseline in enumerate(baselines) if not baseline.left_out]
@@ -134,15 +141,26 @@ class CudaTrial:
 
     def complete(self, outcome: Outcome, rejection: RejectedError | None) -> Outcome:
         not_run = describe_not_run(self._checks) if outcome.shapes else []
+        steps = () if rejection or self.screening else self._steps()
+        listed = [Check(name="steps", status="passed", detail=", ".join(steps))] if steps else []
         own = {
+            "steps": steps,
             "reason": outcome.reason + "".join(f" {each}." for each in not_run),
-            "checks": (*self._checks, *outcome.checks),
+            "checks": (*self._checks, *listed, *outcome.checks),
             "coverage": None if rejection else self._coverage,
             "verified_shapes": () if rejection or self.screening else self._verified_shapes(),
             "device": self._facts,
             "flags": self._first.candidate.program.flags,
         }
         return outcome.model_copy(update=own)
+
+    def _steps(self) -> tuple[str, ...]:
+        verifier = self._first
+        case = next((each for each in verifier.passed if each.timed and each.with_truth), verifier.passed[0])
+        if not isinstance(geometry := geometry_in(verifier.candidate, case), Steps):
+            return ()
+        names = tuple(step_name(verifier.candidate, each) for each in geometry.steps)
+        return () if names == (self._kernel.qualified_name,) else names
 
     def _timed_cases(self, contents: Contents | None = None) -> Iterator[Case]:
         baseline = self._first.baseline
@@ -190,16 +208,18 @@ class CudaTrial:
     async def _measure_coverage(self) -> None:
         if self.screening:
             return
-        meters = []
+        meters, missed = [], []
         for index, verifier in zip(self._indices, self._verifiers, strict=True):
             before, after = (CoverageMeter(verifier, code) for code in await self._probed.of_build(index))
-            await after.measure()
+            idle = idle_kernels(verifier)
+            await after.measure(idle.values())
             await before.measure()
+            missed += missed_by_host(verifier, idle, self._kernel)
             meters.append((before, after))
             self._witnesses[verifier] = after.witnesses
         self._runner.use_candidate(self._first.candidate.runnable)
         coverage = summarize(meters, [verifier.candidate.instance for verifier in self._verifiers])
-        self._coverage = await asyncio.to_thread(with_host_code, coverage, self._verifiers, self._files)
+        self._coverage = coverage.model_copy(update={"missed": (*coverage.missed, *missed)})
 
     async def _sanitize(self) -> None:
         if not self._options.sanitizer:

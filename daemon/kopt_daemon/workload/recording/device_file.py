@@ -20,11 +20,15 @@ _MOST_THREADS = re.compile(r"\.maxntid ([\d, ]+)")
 _TYPICAL_L2_BYTES, _TYPICAL_MEMORY_BYTES = 40 << 20, 16 << 30
 
 
-def device_file(card: DeviceFacts, modules: Iterable[tuple[str, str]]) -> str:
-    """`modules` holds each one's PTX, with the output of `ptxas -v` for it. With no card, the figures are typical."""
-    limits = card.limits
+def device_file(card: DeviceFacts, modules: Iterable[tuple[str, str]], claimed_arch: str = "") -> str:
+    """`modules` holds each one's PTX, with the output of `ptxas -v` for it. With no card, the figures are typical.
+
+    `claimed_arch` is the compute capability to report, where the card runs the code for that one.
+    """
+    limits, own = card.limits, arch_number(card.arch) or arch_number(DEFAULT_ARCH)
     figures = (
-        *divmod(arch_number(card.arch) or arch_number(DEFAULT_ARCH), 10),
+        *divmod(arch_number(claimed_arch) or own, 10),
+        *divmod(own, 10),
         card.multiprocessors or limits.typical_multiprocessors,
         *(limits.max_warps * WARP, limits.max_blocks, limits.shared_kib * 1024),
         card.max_shared_bytes if card.is_gpu else limits.max_shared_bytes,

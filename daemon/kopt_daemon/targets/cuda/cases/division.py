@@ -2,17 +2,20 @@
 
 import asyncio
 import re
+from contextlib import suppress
 
 from kopt_daemon.core.build import Build
+from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.launch import Allocation
 from kopt_daemon.core.plan import Slot
+from kopt_daemon.core.shape import Shape
 from kopt_daemon.devices.buffer_contents import Contents
 from kopt_daemon.ptx.footprint import misbehaviour
 from kopt_daemon.ptx.traits import indexes_through_floats, integer_factors, is_only_a_divisor, launches_through_floats
 from kopt_daemon.source.preprocessing.expansion import expanded
 from kopt_daemon.targets.cuda.cases.context import CaseContext, Cases
 from kopt_daemon.targets.cuda.shape_search import LaunchBudget, thread_count
-from kopt_daemon.workload.binding import launcher_of
+from kopt_daemon.workload.binding import bind_plan, host_run, launcher_of
 
 _LITERAL = re.compile(r"([1-9]\d*)[uUlL]*")
 _LEAST_DIVISOR, _MOST_DIVISORS = 64, 4
@@ -72,16 +75,23 @@ async def large_divisors(context: CaseContext) -> Cases:
 async def past_float(context: CaseContext) -> Cases:
     """One size past 2^24, if only the candidate computes its grid or an index in fp32."""
     search, space = context.shape_search, context.space
-    for name in space.lengths if await asyncio.to_thread(_adds_floats, context.build, context.candidate) else ():
+    for name in space.lengths:
         shape = space.strides.resized(space.round(), dict.fromkeys(space.lengths, 1) | {name: _PAST_FLOAT})
-        if launch := await search.approach(shape, _PAST_FLOAT_BUDGET):
+        adds_floats = await asyncio.to_thread(_adds_floats, context.build, context.candidate, shape)
+        if adds_floats and (launch := await search.approach(shape, _PAST_FLOAT_BUDGET)):
             yield context.case(launch, timed=True, with_truth=False)
 
 
-def _adds_floats(original: Build, candidate: Build) -> bool:
-    own, operator = launcher_of(candidate), candidate.operator
-    has_floats = _FLOAT_TO_INTEGER.search(own.ptx) if operator else launches_through_floats(own)
+def _adds_floats(original: Build, candidate: Build, shape: Shape) -> bool:
+    operator = candidate.operator
+    has_floats = _rounds_on_host(candidate, shape) if operator else launches_through_floats(launcher_of(candidate))
     if has_floats and not launches_through_floats(launcher_of(original)):
         return True
     binaries = operator.binaries.values() if operator else [candidate.binary]
     return any(map(indexes_through_floats, binaries)) and not indexes_through_floats(original.binary)
+
+
+def _rounds_on_host(candidate: Build, shape: Shape) -> bool:
+    with suppress(InputError):
+        return host_run(candidate, bind_plan(candidate.plan, shape)).trace.rounds_floats
+    return False

@@ -31,7 +31,9 @@ async def with_every_build(
             return result.model_copy(update={"reason": f"With {variant.name}: {result.reason}"})
         else:
             own = result.coverage
-            missed += [each.model_copy(update={"why": f"{each.why} with {variant.name}"}) for each in own.missed]
+            missed = [each for each in missed if not each.by_dispatch or each in own.missed]
+            others = (each for each in own.missed if not each.by_dispatch)
+            missed += [each.model_copy(update={"why": f"{each.why} with {variant.name}"}) for each in others]
             counts = {"lines": coverage.lines + own.lines, "reached": coverage.reached + own.reached}
             coverage = coverage.model_copy(update={**counts, "variants": (*coverage.variants, variant.name)})
     first_of_each = {(each.file, each.line): each for each in reversed(missed)}

@@ -131,7 +131,7 @@ class Instrumented:
 
 
 @dataclass(frozen=True)
-class _Branch:
+class Branch:
     """Statements that run together."""
 
     probe: int
@@ -144,7 +144,7 @@ class _Branch:
 @lru_cache(maxsize=32)
 def instrument(program: Program, arch: str, facts: tuple[str, ...] = ()) -> Instrumented:
     """`facts` are conditions that hold whenever the kernel starts. They let the compiler remove more dead code."""
-    walker = _Walker(expanded(program.text, arch), facts)
+    walker = Walker(expanded(program.text, arch), facts)
     walker.find_bodies(0, len(walker.words), None)
     prelude = (files("kopt_daemon.targets.cuda.coverage") / "probes.cuh").read_text()
     text = f"#define KOPT_PROBES {walker.probes + 1}\n{prelude}{written_out(walker.with_probes())}"
@@ -159,7 +159,7 @@ def live_probes(ptx: str) -> frozenset[int]:
     return frozenset(map(int, _PROBE_IN_PTX.findall(ptx)))
 
 
-class _Walker:
+class Walker:
     """Reads C++ by its brackets and keywords alone, which is enough once macros are expanded."""
 
     def __init__(self, words: Sequence[Token], facts: Sequence[str]) -> None:
@@ -189,24 +189,24 @@ class _Walker:
         self.probes += 1
         return self.probes - 1
 
-    def _under(self, outer: _Branch, probe: int, start: int, end: int, side: str = "") -> _Branch:
+    def _under(self, outer: Branch, probe: int, start: int, end: int, side: str = "") -> Branch:
         header = self.words[start:end]
         guards = (*outer.guards, frozenset(word.place for word in header))
         checks_bounds = self._definitions.is_bounds_check(header[1:] if header[:1] == ["if"] else header)
-        return _Branch(probe, side + self._key(header), guards, checks_bounds)
+        return Branch(probe, side + self._key(header), guards, checks_bounds)
 
     def _key(self, words: Sequence[Token]) -> str:
         """A constant's definition counts as part of each statement that names it."""
         return " ".join(self._constants.get(word, word) for word in words if not word.is_directive)
 
-    def _record(self, words: Sequence[Token], branch: _Branch) -> None:
+    def _record(self, words: Sequence[Token], branch: Branch) -> None:
         places = frozenset(word.place for word in words if not word.is_directive)
         key = f"{branch.condition} => {self._key(words)}"
         self._statements.append(ProbedStatement(key, branch.probe, places, branch.guards))
         if _TRAP.search(" ".join(words)):
             self._trapping.add(branch.probe)
 
-    def find_bodies(self, start: int, end: int, branch: _Branch | None) -> list[Token]:
+    def find_bodies(self, start: int, end: int, branch: Branch | None) -> list[Token]:
         """Instruments each function and lambda in the range, and each `?:` if it is inside one. Returns the rest."""
         rest: list[Token] = []
         index = opening = start
@@ -215,7 +215,7 @@ class _Walker:
             if word == "{" and self._is_body(opening, index):
                 is_kernel = "__global__" in self.words[opening:index]
                 self._inserted[index + 1] += [f"__builtin_assume({fact});" for fact in self._facts if is_kernel]
-                entry = _Branch(self._new_probe(index + 1), guards=branch.guards if branch else ())
+                entry = Branch(self._new_probe(index + 1), guards=branch.guards if branch else ())
                 index = opening = self._block(index, entry)[0]
                 continue
             if word in _UNEVALUATED and self._word(index + 1) == "(":
@@ -261,7 +261,7 @@ class _Walker:
             return before not in _ATTRIBUTES if header[-1] == ")" else before == "return" or not is_identifier(before)
         return header[-1] in _BEFORE_BODY or ") ->" in " ".join(header)
 
-    def _conditional(self, start: int, question: int, end: int, branch: _Branch) -> None:
+    def _conditional(self, start: int, question: int, end: int, branch: Branch) -> None:
         colon = self._arm_end(question + 1, end, (":",))
         last = self._arm_end(colon + 1, end, (":", ",", ";"))
         arms = self.words[question + 1 : colon], self.words[colon + 1 : last]
@@ -291,7 +291,7 @@ class _Walker:
     def _end_of_statement(self, index: int) -> int:
         return self._arm_end(index, len(self.words), (";",))
 
-    def _block(self, brace: int, branch: _Branch) -> tuple[int, set[str]]:
+    def _block(self, brace: int, branch: Branch) -> tuple[int, set[str]]:
         """Like `_statement`, returns the index after it and the kinds of jump that may leave it."""
         index, end = brace + 1, closing(self.words, brace)
         outer, jumps = branch, set[str]()
@@ -305,7 +305,7 @@ class _Walker:
             jumps |= leaving
             if leaving and self._after_directives(index) < end:
                 lines = frozenset(word.place for word in self.words[start:index])
-                branch = _Branch(self._new_probe(index), branch.condition, (*branch.guards, lines))
+                branch = Branch(self._new_probe(index), branch.condition, (*branch.guards, lines))
         return end + 1, jumps
 
     def _after_directives(self, index: int) -> int:
@@ -319,7 +319,7 @@ class _Walker:
             else:
                 return index
 
-    def _statement(self, start: int, branch: _Branch) -> tuple[int, set[str]]:
+    def _statement(self, start: int, branch: Branch) -> tuple[int, set[str]]:
         word = self._word(start)
         if word == "{":
             return self._block(start, branch)
@@ -337,7 +337,7 @@ class _Walker:
             return end + 1, {word} if is_jump else set()
         return end + 1, set()
 
-    def _control(self, start: int, branch: _Branch) -> tuple[int, set[str]]:
+    def _control(self, start: int, branch: Branch) -> tuple[int, set[str]]:
         keyword = self.words[start]
         body = closing(self.words, start + 1 + (self._word(start + 1) == "constexpr")) + 1
         self._record(self.find_bodies(start, body, branch), branch)
@@ -356,7 +356,7 @@ class _Walker:
             self._record(self.words[start:body], otherwise)
         return index, jumps
 
-    def _nested(self, start: int, branch: _Branch) -> tuple[int, set[str]]:
+    def _nested(self, start: int, branch: Branch) -> tuple[int, set[str]]:
         """The body of a control statement, whose probe has opened a brace."""
         index, jumps = self._statement(self._after_directives(start), branch)
         self._inserted[index].append("}")

@@ -14,7 +14,6 @@ from kopt_daemon.core.plan import Launcher, Slot
 from kopt_daemon.core.source import Kernel
 from kopt_daemon.devices.backend import KernelFaultError
 from kopt_daemon.ptx.comparisons import comparisons_of
-from kopt_daemon.ptx.entry import missed_lines
 from kopt_daemon.source.preprocessing.expansion import SourceLine
 from kopt_daemon.targets.cuda.cases.steering import Steering
 from kopt_daemon.targets.cuda.coverage.instrumentation import (
@@ -29,7 +28,8 @@ from kopt_daemon.targets.cuda.runner.messages import Case
 from kopt_daemon.targets.cuda.runner.server import RunnerServer
 from kopt_daemon.targets.cuda.shape_search import ORIGINAL_SECONDS
 from kopt_daemon.targets.cuda.verification import Verifier, geometry_in, reseeded
-from kopt_daemon.workload.binding import host_trace, launcher_of, steps_of
+from kopt_daemon.workload.binding import host_run
+from kopt_daemon.workload.steps import HostRun
 
 _GEOMETRY = tuple(
     (f"{size}.{axis}", f"{index}.{axis}")
@@ -88,6 +88,7 @@ _FIRST_CASES = 4
 _ATTEMPTS, _MOST_TARGETS = 24, 6
 _NEVER_RAN = "no case reached this new code"
 _NEVER_RAN_BEFORE = "no case reached this line of the original, which the candidate changes or drops"
+_IN_LIBRARY = "kopt cannot see whether a library's kernel takes this branch"
 _NO_PROBES = "kopt could not build this code with coverage probes"
 _unfinished: set[asyncio.Task[Any]] = set()
 
@@ -102,11 +103,16 @@ class ChangedCode:
     binary: Binary | None
     compiler: Compiler
 
-    async def live(self) -> frozenset[int]:
-        """The CPU device's compiler proves nothing, so NVRTC is asked there too."""
+    async def live(self, idle: Iterable[Binary]) -> frozenset[int]:
+        """Outside the `idle` kernels. The CPU device's compiler proves nothing, so NVRTC is asked there too."""
         has_ptx = self.binary and self.binary.ptx
         binary = self.binary if has_ptx else await self.compiler(self.probed.program, self.build.binary.arch)
-        return live_probes(binary.ptx) if binary else frozenset(range(self.probed.probes))
+        if binary is None:
+            return frozenset(range(self.probed.probes))
+        ptx = binary.ptx
+        for each in idle:
+            ptx = re.sub(rf"(?s)\.entry\s+{re.escape(each.entry)}\s*\(.*?(?=\.entry\s|\.func\s|\Z)", "", ptx)
+        return live_probes(ptx)
 
 
 class ProbedBuilds:
@@ -147,13 +153,16 @@ class ProbedBuilds:
         may_trap = any(statement.traps for statement in before.statements)
 
         async def side(build: Build, own: Instrumented, other: Instrumented, is_new: bool) -> ChangedCode:
-            kept = {statement.key for statement in other.statements}
+            # Where only a library's kernels run, the kernel's text is left and does nothing.
+            is_replaced = not is_new and candidate.operator and candidate.instance not in candidate.operator.binaries
+            kept = {statement.key for statement in other.statements if not is_replaced}
             changed = [each for each in own.statements if each.key not in kept]
             changed = [each for each in changed if not (may_trap and each.traps and each.guards)]
             # What the original does unconditionally has run in every case.
             changed = [each for each in changed if each.guards or is_new]
             arch = build.binary.arch if self._on_gpu else "cpu"
             binary = await self._compiler(own.program, arch) if changed else None
+            binary = binary and binary.model_copy(update={"library": build.binary.library})
             return ChangedCode(build, own, changed, binary, self._compiler)
 
         return await asyncio.gather(side(original, before, after, False), side(candidate, after, before, True))
@@ -176,8 +185,11 @@ class CoverageMeter:
         self.witnesses: list[Case] = []
         """The cases that were the first to reach something."""
 
-    async def measure(self) -> None:
-        """Replays the cases that passed, and then verifies new ones that aim at what is left."""
+    async def measure(self, idle: Collection[Binary] = ()) -> None:
+        """Replays the cases that passed, and then verifies new ones that aim at what is left.
+
+        `idle` kernels are reported as a whole.
+        """
         if self._code.binary is None:
             return
         # The probed build assumes the planned launch's facts, which a stand-in may break.
@@ -185,7 +197,7 @@ class CoverageMeter:
         await self._replay(passed[:_FIRST_CASES])
         if not self.waiting:
             return
-        live = await self._code.live()
+        live = await self._code.live(idle)
         self.waiting = [each for each in self.waiting if each.probe in live]
         await self._replay(passed[_FIRST_CASES:])
         for target in list({each.probe: each for each in self.waiting}.values())[:_MOST_TARGETS]:
@@ -249,19 +261,29 @@ def summarize(meters: Sequence[tuple[CoverageMeter, CoverageMeter]], instances: 
     )
 
 
-def with_host_code(coverage: Coverage, verifiers: Sequence[Verifier], files: Collection[str]) -> Coverage:
+def _host_runs(verifier: Verifier) -> list[HostRun]:
+    return [host_run(verifier.candidate, case.launch, page_offsets(case)) for case in verifier.passed]
+
+
+def idle_kernels(verifier: Verifier) -> dict[str, Binary]:
+    """Those of an operator's own that no case has launched."""
+    if not (operator := verifier.candidate.operator):
+        return {}
+    launched = {step.instance for run in _host_runs(verifier) for step in run.steps.launches}
+    return {name: binary for name, binary in operator.binaries.items() if name not in launched}
+
+
+def missed_by_host(verifier: Verifier, idle: Collection[str], kernel: Kernel) -> list[MissedLine]:
     """Each branch of an operator's host code must have run at each of its launches, and so must each of its kernels."""
-    missed = []
-    for verifier in (each for each in verifiers if each.candidate.operator):
-        build, launcher = verifier.candidate, launcher_of(verifier.candidate)
-        calls = [(build, case.launch, page_offsets(case)) for case in verifier.passed]
-        ran = {block for call in calls for block in host_trace(*call).blocks}
-        lines = [each for each in missed_lines(launcher.ptx, launcher.entry, ran) if each[0] in files]
-        missed += [MissedLine(file=file, line=line, why=_NEVER_RAN) for file, line in lines]
-        assert build.operator
-        idle = build.operator.binaries.keys() - {step.instance for call in calls for step in steps_of(*call).launches}
-        home = next(iter(files))
-        missed += [
-            MissedLine(file=home, line=1, why=f"no case launched `{name}`") for name in sorted(idle) if not lines
-        ]
-    return coverage.model_copy(update={"missed": (*coverage.missed, *missed)})
+    if not (operator := verifier.candidate.operator):
+        return []
+    ran = {probe for run in _host_runs(verifier) for probe in run.trace.probes}
+    missed = [
+        MissedLine(
+            file=each.file, line=each.line, why=_IN_LIBRARY if each.is_on_device else _NEVER_RAN, by_dispatch=True
+        )
+        for each in operator.branches
+        if each.probe not in ran
+    ]
+    whys = (f"no case launched `{name}`" for name in sorted(idle))
+    return [*missed, *(MissedLine(file=kernel.file, line=kernel.line, why=why, by_dispatch=True) for why in whys)]

@@ -10,8 +10,9 @@ from kopt_daemon.core.build import Binary, CompiledKernel, VariantTrial, compile
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.hardware import VERIFIED_BY_DEFAULT, arch_number
 from kopt_daemon.core.outcome import MissedLine, Outcome
-from kopt_daemon.core.source import Project
+from kopt_daemon.core.source import Kernel, Project
 from kopt_daemon.source.declarations.kernels import counterpart
+from kopt_daemon.source.edits.operator_rules import operator_violation
 from kopt_daemon.source.edits.rules import rule_violation
 from kopt_daemon.source.preprocessing.expansion import SourceLine, expanded
 from kopt_daemon.source.preprocessing.flags import architectures_for, flags_for
@@ -232,9 +233,7 @@ def prepare_variants(original: CompiledKernel, candidate: CompiledKernel) -> tup
     variants = build_variants(original, candidate)
     for variant in variants:  # Before anything compiles, since the rules keep a proposal from reading files.
         kernel = original.kernel.model_copy(update={"project": variant.project})
-        if (twin := counterpart(kernel, original.source)) and (
-            violation := rule_violation(original.source, twin, candidate.source, None)
-        ):
+        if (twin := counterpart(kernel, original.source)) and (violation := _violation(original, twin, candidate)):
             return Outcome(verdict="invalid", reason=f"With {variant.name}: {violation}")
     usual = [BuildVariant((), arch, original.project, ()) for arch in _oldest(original)]
     for variant in (*usual, *(each for each in variants[:MAX_VARIANTS] if each.arch != original.arch)):
@@ -249,6 +248,13 @@ def prepare_variants(original: CompiledKernel, candidate: CompiledKernel) -> tup
         changed = tuple(MissedLine(file=place.path, line=place.line, why=why) for place in variant.changed)
         trials.append(VariantTrial(name=variant.name, pair=trial, changed=changed))
     return tuple(trials)
+
+
+def _violation(original: CompiledKernel, kernel: Kernel, candidate: CompiledKernel) -> str | None:
+    """`kernel` is the original's, in a variant."""
+    if not candidate.builds[0].operator:
+        return rule_violation(original.source, kernel, candidate.source, None)
+    return operator_violation(original.source, kernel, candidate.source)
 
 
 def _oldest(original: CompiledKernel) -> Sequence[str]:

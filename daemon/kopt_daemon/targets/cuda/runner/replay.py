@@ -7,6 +7,7 @@ from pathlib import Path
 
 from cuda.bindings import driver
 
+from kopt_daemon.core.launch import Steps
 from kopt_daemon.devices.backend import KernelFaultError
 from kopt_daemon.devices.buffer_contents import read_piece
 from kopt_daemon.devices.cuda.backend import CudaBackend
@@ -26,10 +27,13 @@ def replay(job: Path) -> None:
             pool = RegionPool(gpu)
             buffers = CaseBuffers(gpu, probes, pool, case.model_copy(update={"guard": "start"}))
             buffers.fill()
-            buffers.prepare(kernel, case.launch.geometry)
+            buffers.prepare(kernel, geometry := case.launch.geometry)
+            if isinstance(geometry, Steps):  # The profiler sees only the last.
+                buffers.launch(kernel, geometry.model_copy(update={"steps": geometry.steps[:-1]}))
+                geometry = geometry.model_copy(update={"steps": geometry.steps[-1:]})
             gpu.synchronize()
             driver.cuProfilerStart()
-            buffers.launch(kernel, case.launch.geometry)
+            buffers.launch(kernel, geometry)
             gpu.synchronize()
             driver.cuProfilerStop()
             pool.release()

@@ -23,7 +23,7 @@ from kopt_daemon.search.trials import Origin, Trials
 from kopt_daemon.search.tuner.constants import set_at, value_places
 from kopt_daemon.source.edits.rewrite import add_shared_opt_in
 from kopt_daemon.targets.cuda.operators import without_lines
-from kopt_daemon.workload.binding import Limit, geometry_of, launcher_of, refusal
+from kopt_daemon.workload.binding import Limit, geometry_of, refusal
 from kopt_daemon.workload.launch_range import LaunchRange, RefusedShape
 from kopt_daemon.workload.shapes import ShapeSpace
 
@@ -180,7 +180,7 @@ class KernelTrials(Trials[CompiledKernel]):
     def _identity(self, built: CompiledKernel) -> str:
         """The same for two texts that compile to the same instructions and launch them alike."""
         code = (without_lines(build.binary.ptx) or build.binary.image for build in built.builds)
-        host = (without_lines(launcher_of(build).ptx) for build in built.builds if build.operator)
+        host = (build.operator.key for build in built.builds if build.operator)
         return digest(*code, *host, *map(str, self._geometries(built)))
 
     def _geometries(self, built: CompiledKernel) -> list[LaunchConfig | None]:

@@ -12,13 +12,14 @@ namespace {
 
 struct Device {
     cudaDeviceProp card = {};
+    int true_major, true_minor;  // They differ from the card's where it runs the code of another architecture.
     std::map<std::string, RegisteredKernel> built;
     std::map<const void*, RegisteredKernel> kernels;
 
     Device() {
         std::ifstream file(getenv("KOPT_DEVICE"));
         cudaDeviceProp& p = card;
-        file >> p.major >> p.minor >> p.multiProcessorCount >> p.maxThreadsPerMultiProcessor >>
+        file >> p.major >> p.minor >> true_major >> true_minor >> p.multiProcessorCount >> p.maxThreadsPerMultiProcessor >>
             p.maxBlocksPerMultiProcessor >> p.sharedMemPerMultiprocessor >> p.sharedMemPerBlockOptin >>
             p.reservedSharedMemPerBlock >> p.l2CacheSize >> p.totalGlobalMem;
         strcpy(p.name, "kopt");
@@ -59,6 +60,8 @@ cudaError_t launch(const void* function, const cudaLaunchConfig_t& config, void*
 }  // namespace
 
 const cudaDeviceProp& card() { return device().card; }
+
+std::map<const void*, RegisteredKernel>& kernels() { return device().kernels; }
 
 RegisteredKernel* kernel_at(const void* function) {
     auto found = device().kernels.find(function);
@@ -154,6 +157,7 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, 
     const RegisteredKernel* kernel = kernel_at(function);
     if (!kernel) return cudaErrorInvalidDeviceFunction;
     cudaOccDeviceProp properties = card();
+    properties.computeMajor = device().true_major, properties.computeMinor = device().true_minor;
     cudaOccFuncAttributes attributes = kernel->attributes;
     cudaOccDeviceState state;
     cudaOccResult result;

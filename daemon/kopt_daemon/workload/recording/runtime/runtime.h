@@ -33,6 +33,8 @@ struct KernelLaunch {
 cudaError_t on_launch(const KernelLaunch& launch);
 
 const cudaDeviceProp& card();
+// By the address of the host's function.
+std::map<const void*, RegisteredKernel>& kernels();
 // Null for an address that is no kernel's.
 RegisteredKernel* kernel_at(const void* function);
 // By the address of the host's copy.

@@ -1,0 +1,386 @@
+// The recorder of a candidate's host code: `steps LIBRARY [OFFSET SYMBOL]...`, where each pair names a kernel.
+// It reads calls from stdin, and writes what each one did to stdout. host_process.py and steps.py read those words.
+#include <cuda.h>
+#include <dlfcn.h>
+#include <link.h>
+#include <linux/audit.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <malloc.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cfenv>
+#include <csignal>
+#include <cstddef>
+#include <cstdio>
+#include <cstring>
+#include <set>
+
+#include "runtime.h"
+
+using namespace kopt;
+
+extern "C" {
+void __cudaRegisterFunction(void**, const char*, char*, const char*, ...);
+cudaError_t __cudaPopCallConfiguration(dim3*, dim3*, size_t*, void*);
+}
+
+namespace {
+
+using Words = std::vector<uint64_t>;
+
+enum Reply { RECORDED, FAILED, UNCONFINED };
+enum Call { LAUNCH = 1, ALLOCATE, FREE, SET, COPY };
+constexpr int REPLIES = 100;
+constexpr uint64_t MOST_BLOCKS = 300'000, MOST_CALLS = 256, MOST_CONSTANTS = 256;
+constexpr uint64_t SPACING = 1ull << 44, STREAM = 0x6B5CF * SPACING, FIRST_WORKSPACE = 0x6B7D0 * SPACING;
+constexpr uint64_t TENSOR_MAP_MARK = 0x70616D5474706F6B;
+
+struct Trace {
+    Words calls;
+    std::set<uint64_t> probes, decisions;
+    std::set<double> constants;
+    uint64_t blocks = 0, call_count = 0, allocations = 0;
+};
+
+// Never destroyed, and set before any of the candidate's code runs.
+Trace& trace = *new Trace;
+
+void send(Reply kind, const void* data, size_t size) {
+    uint64_t header[] = {kind, size};
+    if (write(REPLIES, header, sizeof header) < 0 || write(REPLIES, data, size) < 0) _exit(1);
+}
+
+[[noreturn]] void stop(Reply kind, const char* why) {
+    send(kind, why, strlen(why));
+    _exit(0);
+}
+
+[[noreturn]] void fail(const std::string& why) { stop(FAILED, why.c_str()); }
+
+template <class... Values> cudaError_t record(Values... values) {
+    if (++trace.call_count > MOST_CALLS) fail("it makes too many calls of the runtime: over a hundred launches");
+    (trace.calls.push_back((uint64_t)values), ...);
+    return cudaSuccess;
+}
+
+void record_bytes(const void* data, size_t size) {
+    trace.calls.push_back(size);
+    size_t start = trace.calls.size();
+    trace.calls.resize(start + (size + 7) / 8);
+    memcpy(trace.calls.data() + start, data, size);
+}
+
+// Both orders count: the compiler turns `a <= n && n < b` into one unsigned comparison, which hides `a`.
+template <class T> void compared(void* site, T a, T b) {
+    unsigned outcome = (a < b) + 2 * (a == b);
+    if constexpr (std::is_integral_v<T>) outcome += 4 * (std::make_signed_t<T>(a) < std::make_signed_t<T>(b));
+    trace.decisions.insert((uint64_t)site << 3 | outcome);
+}
+
+void note_constant(double value) {
+    if (value == value && trace.constants.size() < MOST_CONSTANTS) trace.constants.insert(value);
+}
+
+// The candidate's variables, and the attributes that it has set on its kernels.
+struct State {
+    Words variables;
+    std::vector<cudaFuncAttributes> attributes;
+
+    static inline uint64_t *start, *end;
+
+    static State saved() {
+        State state = {Words(start, end)};
+        for (auto& [_, kernel] : kernels()) state.attributes.push_back(kernel.attributes);
+        return state;
+    }
+
+    void restore() const {
+        std::copy(variables.begin(), variables.end(), start);
+        auto next = attributes.begin();
+        for (auto& [_, kernel] : kernels()) kernel.attributes = *next++;
+    }
+
+    bool is_current() const { return std::equal(start, end, variables.begin()); }
+};
+
+int find_variables(dl_phdr_info* library, size_t, void* base) {
+    for (auto each = library->dlpi_phdr; each < library->dlpi_phdr + library->dlpi_phnum; ++each) {
+        if ((void*)library->dlpi_addr != base || each->p_type != PT_LOAD || !(each->p_flags & PF_W)) continue;
+        State::start = (uint64_t*)((library->dlpi_addr + each->p_vaddr) & ~7ull);
+        State::end = (uint64_t*)((library->dlpi_addr + each->p_vaddr + each->p_memsz + 7) & ~7ull);
+    }
+    return 0;
+}
+
+void on_signal(int number) {
+    if (number == SIGFPE) stop(FAILED, "division by zero");
+    if (number == SIGSEGV || number == SIGBUS) stop(FAILED, "it reads or writes device memory, or crashes");
+    stop(FAILED, "it prints, aborts or calls the system");
+}
+
+void prepare_process() {
+    dup2(STDOUT_FILENO, REPLIES);
+    setvbuf(stdout, nullptr, _IONBF, 0);
+    mallopt(M_MMAP_MAX, 0);  // The heap is then one range.
+    for (auto [kind, most] : {std::pair<int, rlim_t>{RLIMIT_DATA, 1 << 30}, {RLIMIT_CORE, 0}, {RLIMIT_CPU, 300}}) {
+        rlimit limit = {most, most};
+        setrlimit(kind, &limit);
+    }
+    static char stack[1 << 16];
+    stack_t own = {stack, 0, sizeof stack};
+    sigaltstack(&own, nullptr);
+    struct sigaction action = {};
+    action.sa_handler = on_signal, action.sa_flags = SA_ONSTACK;
+    for (int number : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGABRT, SIGSYS}) sigaction(number, &action, nullptr);
+}
+
+// What an earlier call left on the stack would show in a struct's padding.
+__attribute__((noinline)) void clear_stack() {
+    char below[1 << 15];
+    explicit_bzero(below, sizeof below);
+}
+
+using Entry = void (*)(const uint64_t* words, cudaStream_t stream);
+
+// Returns whether it rounded a float.
+bool run(Entry entry, const Words& request) {
+    trace = {};
+    clear_stack();
+    std::feclearexcept(FE_INEXACT);
+    try {
+        entry(request.data() + 2, (cudaStream_t)request[1]);
+    } catch (const std::exception& error) {
+        fail(std::string("it throws: ") + error.what());
+    } catch (...) {
+        fail("it throws");
+    }
+    return std::fetestexcept(FE_INEXACT);
+}
+
+bool receive(void* data, size_t size) {
+    for (ssize_t got; size; size -= got, data = (char*)data + got) {
+        if ((got = read(STDIN_FILENO, data, size)) <= 0) return false;
+    }
+    return true;
+}
+
+// A variable may be set once, and not to an address: other threads of the program share it.
+void check_variables(const State& initial, const State& before, uint64_t heap) {
+    for (size_t index = 0; index < initial.variables.size(); ++index) {
+        uint64_t first = initial.variables[index], last = before.variables[index], word = State::start[index];
+        bool is_address = (heap <= word && word < (uint64_t)sbrk(0)) || word - STREAM < 2 * (FIRST_WORKSPACE - STREAM);
+        if (word != last && is_address) fail("it keeps state between calls: a pointer, in a static variable");
+        for (uint64_t byte = 0xFF; byte; byte <<= 8) {
+            if ((word ^ last) & byte && (last ^ first) & byte) fail("it keeps state between calls that changes with them");
+        }
+    }
+}
+
+// A request holds whether the call follows the others that say so or is the program's first, the stream, and the
+// entry's words.
+void serve(Entry entry, uint64_t heap) {
+    const State initial = State::saved();
+    State used = initial;
+    for (uint64_t count; receive(&count, sizeof count);) {
+        Words request(count);
+        receive(request.data(), count * sizeof count);
+        const State& before = request[0] ? used : initial;
+        before.restore();
+        uint64_t rounds = run(entry, request), decisions = 0, writes = !before.is_current();
+        if (writes) check_variables(initial, before, heap);
+        if (request[0]) used = State::saved();
+        for (uint64_t each : trace.decisions) {
+            each = (each - ((uint64_t)entry << 3)) * 0x9E3779B97F4A7C15;
+            decisions += (each ^ each >> 29) * 0xD1B54A32D192ED03;
+        }
+        Words reply = {writes, rounds, decisions, trace.probes.size(), trace.constants.size()};
+        reply.insert(reply.end(), trace.probes.begin(), trace.probes.end());
+        for (double constant : trace.constants) memcpy(&reply.emplace_back(), &constant, sizeof constant);
+        reply.insert(reply.end(), trace.calls.begin(), trace.calls.end());
+        send(RECORDED, reply.data(), reply.size() * sizeof count);
+    }
+}
+
+// What stands in a CUtensorMap. It holds all of its arguments, since host code may copy it or keep it.
+struct TensorMap {
+    uint64_t mark, address, sizes[5], strides[4];
+    uint16_t box[5];
+    uint8_t element_strides[5], type, rank, options[4];
+};
+
+}  // namespace
+
+cudaError_t kopt::on_launch(const KernelLaunch& launch) {
+    const cudaLaunchConfig_t& config = launch.config;
+    const cudaFuncAttributes& set = launch.kernel.attributes;
+    dim3 grid = config.gridDim, block = config.blockDim, cluster(0, 0, 0);
+    bool is_cooperative = false, overlaps = false;
+    for (auto each = config.attrs; each < config.attrs + config.numAttrs; ++each) {
+        auto& value = each->val;
+        switch (each->id) {
+            case cudaLaunchAttributeIgnore: break;
+            case cudaLaunchAttributeCooperative: is_cooperative = value.cooperative; break;
+            case cudaLaunchAttributeProgrammaticStreamSerialization:
+                overlaps = value.programmaticStreamSerializationAllowed;
+                break;
+            case cudaLaunchAttributeClusterDimension:
+                if (card().major < 9) fail("it launches clusters on a GPU that has none");
+                cluster = dim3(value.clusterDim.x, value.clusterDim.y, value.clusterDim.z);
+                if (!cluster.x) fail("it launches empty clusters");
+                break;
+            case cudaLaunchAttributeAccessPolicyWindow: fail("it pins memory in L2, which slows the code around it");
+            default: fail("it sets a launch attribute other than the cluster's size and `cooperative`");
+        }
+    }
+    if (cluster.x * cluster.y * cluster.z > 8 && !set.nonPortableClusterSizeAllowed) {
+        fail("its clusters have over 8 blocks, without cudaFuncAttributeNonPortableClusterSizeAllowed");
+    }
+    record(LAUNCH, config.stream, grid.x, grid.y, grid.z, block.x, block.y, block.z, cluster.x, cluster.y, cluster.z,
+           config.dynamicSmemBytes, is_cooperative, overlaps, set.maxDynamicSharedSizeBytes,
+           launch.kernel.parameters.size());
+    record_bytes(launch.kernel.symbol.data(), launch.kernel.symbol.size());
+    void** argument = launch.arguments;
+    for (size_t size : launch.kernel.parameters) record_bytes(*argument++, size);
+    return cudaSuccess;
+}
+
+extern "C" {
+
+void kopt_fail(const char* why) { fail(why); }
+int atexit(void (*)()) { return 0; }  // It is in no shared library, and this process runs no handlers.
+void kopt_reach(int probe) { trace.probes.insert(probe); }
+
+// From here on the process can only compute, read its requests and write its replies.
+void kopt_confine() {
+#ifdef __x86_64__
+    constexpr unsigned architecture = AUDIT_ARCH_X86_64;
+#else
+    constexpr unsigned architecture = AUDIT_ARCH_AARCH64;
+#endif
+    const sock_filter allow = BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW), trap = BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_TRAP);
+    auto load = [](unsigned offset) { return sock_filter BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offset); };
+    auto test = [](unsigned value, uint8_t skip_if, uint8_t skip_unless) {
+        return sock_filter BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, value, skip_if, skip_unless);
+    };
+    std::vector<sock_filter> steps = {load(offsetof(seccomp_data, arch)), test(architecture, 1, 0), trap, load(0)};
+    for (int call : {SYS_read, SYS_brk, SYS_munmap, SYS_mprotect, SYS_futex, SYS_exit_group}) {
+        steps.insert(steps.end(), {test(call, 0, 1), allow});
+    }
+    steps.insert(steps.end(), {test(SYS_write, 0, 3), load(offsetof(seccomp_data, args)), test(REPLIES, 0, 1), allow, trap});
+    sock_fprog filter = {(unsigned short)steps.size(), steps.data()};
+    if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) || prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter)) {
+        stop(UNCONFINED, strerror(errno));
+    }
+}
+
+void kopt_launch_caller(void** arguments) {
+    auto after = kernels().upper_bound(__builtin_return_address(0));
+    cudaLaunchConfig_t config = {};
+    __cudaPopCallConfiguration(&config.gridDim, &config.blockDim, &config.dynamicSmemBytes, &config.stream);
+    on_launch({std::prev(after)->second, config, arguments});
+}
+
+cudaError_t cudaMallocAsync(void** pointer, size_t size, cudaStream_t stream) {
+    *pointer = (void*)(FIRST_WORKSPACE + trace.allocations++ * SPACING);
+    return record(ALLOCATE, stream, *pointer, size);
+}
+
+cudaError_t cudaFreeAsync(void* pointer, cudaStream_t stream) { return record(FREE, stream, pointer); }
+
+cudaError_t cudaMemsetAsync(void* pointer, int value, size_t size, cudaStream_t stream) {
+    return record(SET, stream, pointer, value & 255, size);
+}
+
+cudaError_t cudaMemset(void* pointer, int value, size_t size) { return cudaMemsetAsync(pointer, value, size, 0); }
+
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind kind, cudaStream_t stream) {
+    if (kind != cudaMemcpyDeviceToDevice && kind != cudaMemcpyDefault) fail("it copies to or from the host");
+    return record(COPY, stream, to, from, size);
+}
+
+cudaError_t cudaGetLastError() { return cudaSuccess; }
+cudaError_t cudaPeekAtLastError() { return cudaSuccess; }
+cudaError_t cudaSetDevice(int index) { return index ? cudaErrorInvalidDevice : cudaSuccess; }
+const char* cudaGetErrorString(cudaError_t) { return "an error"; }
+const char* cudaGetErrorName(cudaError_t) { return "an error"; }
+
+// It refuses what cuda.h says that the driver refuses. The runner has the driver itself encode the rest.
+CUresult cuTensorMapEncodeTiled(CUtensorMap* target, CUtensorMapDataType type, cuuint32_t rank, void* address,
+                                const cuuint64_t* sizes, const cuuint64_t* strides, const cuuint32_t* box,
+                                const cuuint32_t* element_strides, CUtensorMapInterleave interleave,
+                                CUtensorMapSwizzle swizzle, CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+    static const unsigned element_bytes[] = {1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4};
+    if (card().major < 9) return CUDA_ERROR_NOT_SUPPORTED;
+    if (type >= std::size(element_bytes)) fail("its tensor map has a packed type, which kopt does not check");
+    unsigned alignment = interleave == CU_TENSOR_MAP_INTERLEAVE_32B ? 32 : 16;
+    if (rank < (interleave ? 3 : 1) || rank > 5 || (uint64_t)address % alignment || (uint64_t)target % 64) {
+        return CUDA_ERROR_INVALID_VALUE;
+    }
+    unsigned row_bytes = box[0] * element_bytes[type], span = swizzle ? 16 << std::min<int>(swizzle, 3) : row_bytes;
+    if (!interleave && (row_bytes % 16 || row_bytes > span)) return CUDA_ERROR_INVALID_VALUE;
+    *target = {};
+    TensorMap& map = *(TensorMap*)target;
+    for (unsigned axis = 0; axis < rank; ++axis) {
+        bool is_valid = sizes[axis] - 1 < 1ull << 32 && box[axis] - 1 < 256 && element_strides[axis] - 1 < 8;
+        if (!is_valid || (axis && (strides[axis - 1] % alignment || strides[axis - 1] >> 40))) return CUDA_ERROR_INVALID_VALUE;
+        map.sizes[axis] = sizes[axis], map.box[axis] = box[axis], map.element_strides[axis] = element_strides[axis];
+        if (axis) map.strides[axis - 1] = strides[axis - 1];
+    }
+    map.mark = TENSOR_MAP_MARK, map.address = (uint64_t)address, map.type = type, map.rank = rank;
+    map.options[0] = interleave, map.options[1] = swizzle, map.options[2] = promotion, map.options[3] = fill;
+    return CUDA_SUCCESS;
+}
+
+void* kopt_driver_function(const char* name) {
+    if (strcmp(name, "cuTensorMapEncodeTiled")) fail(std::string("it looks up ") + name + ", and not cuTensorMapEncodeTiled");
+    return (void*)cuTensorMapEncodeTiled;
+}
+
+// What g++ calls under -fsanitize-coverage=trace-pc,trace-cmp.
+void __sanitizer_cov_trace_pc() {
+    if (++trace.blocks > MOST_BLOCKS) fail("a loop was still running after 300,000 steps");
+}
+
+#define KOPT_INTEGER_COMPARISON(bytes, T) \
+    void __sanitizer_cov_trace_cmp##bytes(T a, T b) { compared(__builtin_return_address(0), a, b); } \
+    void __sanitizer_cov_trace_const_cmp##bytes(T constant, T b) { \
+        compared(__builtin_return_address(0), constant, b); \
+        if (std::abs((int64_t)(std::make_signed_t<T>)constant >> 40) <= 1) note_constant((std::make_signed_t<T>)constant); \
+    }
+KOPT_INTEGER_COMPARISON(1, uint8_t)
+KOPT_INTEGER_COMPARISON(2, uint16_t)
+KOPT_INTEGER_COMPARISON(4, uint32_t)
+KOPT_INTEGER_COMPARISON(8, uint64_t)
+
+// It does not say which side is constant.
+void __sanitizer_cov_trace_cmpf(float a, float b) { compared(__builtin_return_address(0), a, b), note_constant(a), note_constant(b); }
+void __sanitizer_cov_trace_cmpd(double a, double b) { compared(__builtin_return_address(0), a, b), note_constant(a), note_constant(b); }
+
+// `cases` holds their number, their bits and then their values.
+void __sanitizer_cov_trace_switch(uint64_t value, uint64_t* cases) {
+    for (uint64_t index = 0; index < cases[0]; ++index) {
+        compared((char*)__builtin_return_address(0) + (index << 48), cases[2 + index], value);
+        note_constant((int32_t)cases[2 + index]);
+    }
+}
+
+}  // extern "C"
+
+int main(int count, char** arguments) {
+    prepare_process();
+    uint64_t heap = (uint64_t)sbrk(0) - mallinfo().arena;
+    card();
+    void* library = dlopen(arguments[1], RTLD_NOW);
+    link_map* loaded;
+    if (!library || dlinfo(library, RTLD_DI_LINKMAP, &loaded)) fail(std::string("it cannot be loaded: ") + dlerror());
+    dl_iterate_phdr(find_variables, (void*)loaded->l_addr);
+    for (int index = 2; index < count; index += 2) {
+        __cudaRegisterFunction(nullptr, (char*)loaded->l_addr + atoll(arguments[index]), nullptr, arguments[index + 1]);
+    }
+    serve((Entry)dlsym(library, "kopt_call"), heap);
+    _exit(0);
+}

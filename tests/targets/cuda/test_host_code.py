@@ -1,0 +1,181 @@
+"""Host code as experts write it: tensor maps, launch attributes, device-wide CUB, classes and std::."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from benchmarks.harness import judge, prepare
+from kopt_daemon.core.errors import InputError
+from kopt_daemon.core.launch import LaunchAttributes, Pointer
+from kopt_daemon.core.outcome import GateOptions, Outcome
+from kopt_daemon.targets.cuda.candidate import prepare_candidate
+from kopt_daemon.workload.binding import bind_plan, steps_of
+from tests.targets.cuda.test_operators import ATOMIC, HEAD, LAUNCH, PUBLISH, STEPS, TOTAL, changed, launcher
+from tests.workload.planned import prepared
+
+TMA = (Path(__file__).parent / "host_code" / "tma_scale.cu").read_text()
+SCALE = TMA[: TMA.index("__global__ void scale_tiles")] + (
+    "void run(const float* x, float* y, int n, cudaStream_t stream) {\n"
+    "    scale<<<(n + 255) / 256, 256, 0, stream>>>(x, y, n);\n}\n"
+)
+SUM = HEAD + TOTAL + launcher(LAUNCH)
+CUB = "#include <cub/device/device_reduce.cuh>\n" + changed(
+    SUM,
+    LAUNCH,
+    """size_t bytes = 0;
+    void* scratch;
+    cub::DeviceReduce::Sum(nullptr, bytes, x, result, n, stream);
+    cudaMallocAsync(&scratch, bytes, stream);
+    cub::DeviceReduce::Sum(scratch, bytes, x, result, n, stream);
+    cudaFreeAsync(scratch, stream);""",
+)
+GRID = (
+    "#include <cooperative_groups.h>\n"
+    + HEAD
+    + """__global__ void total(const int* x, int* result, int n) {
+    if (blockIdx.x + threadIdx.x == 0) *result = 0;
+    cooperative_groups::this_grid().sync();
+    int sum = 0;
+    for (size_t i = blockIdx.x * 64 + threadIdx.x; i < n; i += gridDim.x * 64) sum += x[i];
+    atomicAdd(result, sum);
+}
+"""
+    + launcher("""int blocks, processors;
+    cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, total, 64, 0);
+    cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, 0);
+    void* arguments[] = {(void*)&x, (void*)&result, (void*)&n};
+    cudaLaunchCooperativeKernel((void*)total, blocks * processors, 64, arguments, 0, stream);""")
+)
+CONFIGURED = """cudaLaunchAttribute attribute = {cudaLaunchAttributeClusterDimension};
+    attribute.val.clusterDim = {2, 1, 1};
+    cudaLaunchConfig_t config = {2, 1, 0, stream, &attribute, 1};
+    cudaLaunchKernelEx(&config, publish, sum, result);"""
+CLUSTER = HEAD + ATOMIC.replace("{ *result", "{ if (blockIdx.x) *result") + launcher(STEPS.replace(PUBLISH, CONFIGURED))
+
+
+def candidate_of(original, text):
+    candidate = prepare_candidate(prepared(original), text)
+    assert not isinstance(candidate, Outcome), candidate.reason
+    return candidate.builds[0]
+
+
+def steps_at(build, n, **offsets):
+    return steps_of(build, bind_plan(build.plan, {"n": n}), offsets).launches
+
+
+def test_a_tensor_map_is_recorded_where_the_driver_would_make_it():
+    build = candidate_of(SCALE, TMA)
+    for n in (1000, 7):
+        ((_, tensor),) = steps_at(build, n)[0].arguments[0].fields
+        assert (tensor.base, tensor.sizes, tensor.box) == (Pointer(buffer="x"), (n,), (256,))
+    assert [each.instance for each in steps_at(build, 1000, x=4)] == ["scale"]
+
+
+def test_a_direct_call_of_the_driver_needs_a_program_that_links_it():
+    direct = changed(TMA, "return encode(", "return cuTensorMapEncodeTiled(")
+    assert "-lcuda" in prepare_candidate(prepared(SCALE), direct).reason
+    start = "void start() { cuInit(0); }\n"
+    assert steps_at(candidate_of(SCALE + start, direct + start), 9)[0].instance == "scale_tiles"
+
+
+def test_launch_attributes_and_occupancy_are_recorded():
+    assert steps_at(candidate_of(SUM, CLUSTER), 9)[1].geometry.attributes == LaunchAttributes(cluster=(2, 1, 1))
+    geometry = steps_at(candidate_of(SUM, GRID), 9)[0].geometry
+    assert (geometry.grid[0], geometry.attributes.cooperative) == (32 * 132, True)
+
+
+@pytest.mark.parametrize(
+    ("attribute", "words"), [("AccessPolicyWindow", "L2"), ("ProgrammaticStreamSerialization", "before the last")]
+)
+def test_other_launch_attributes_are_refused(attribute, words):
+    build = candidate_of(SUM, changed(CLUSTER, "ClusterDimension", attribute))
+    with pytest.raises(InputError, match=words):
+        steps_at(build, 9)
+
+
+@pytest.mark.parametrize(
+    ("code", "words"),
+    [
+        ("static const int first = [&] { return n; }(); CALL(first)", "does something else"),
+        ("static int count; CALL(n + ++count / 9999)", "changes with them"),
+        ("static auto* count = new int; CALL(n + ++*count / 9999)", "a pointer"),
+        ("CALL(n + !clock())", "calls clock"),
+        ('CALL(n + !fopen("k.cu", "r"))', "calls fopen"),
+        ('asm("nop"); CALL(n)', "`asm`"),
+        ("std::cout << n << std::endl; CALL(n)", "prints"),
+        ('if (n > 9) throw std::runtime_error("large"); CALL(n)', "throws: large"),
+        ("if (n > 9) exit(0); CALL(n)", "ends the program"),
+    ],
+)
+def test_what_host_code_may_not_do_is_named(code, words):
+    code = re.sub(r"CALL\((.*)\)", r"total<<<1, 1, 0, stream>>>(x, result, \1);", code)
+    candidate = prepare_candidate(prepared(SUM), changed(SUM, LAUNCH, code))
+    if isinstance(candidate, Outcome):
+        assert words in candidate.reason
+        return
+    with pytest.raises(InputError, match=words):
+        [steps_at(candidate.builds[0], n) for n in (5, 50)]
+
+
+def test_cub_launches_its_own_kernels():
+    build = candidate_of(SUM, CUB)
+    small, large = ([each.instance for each in steps_at(build, n)] for n in (9, 1 << 20))
+    assert (len(small), len(large)) == (1, 2)
+    assert {*small, *large} <= build.binary.library.symbols.keys()
+
+
+def test_host_code_may_have_classes_and_use_the_standard_library():
+    helper = """struct Scratch {
+    Scratch(size_t count, cudaStream_t stream) : stream(stream) { check(cudaMallocAsync(&data, 4 * count, stream)); }
+    ~Scratch() { cudaFreeAsync(data, stream); }
+    int* data;
+    cudaStream_t stream;
+};
+"""
+    code = """Scratch sum(1, stream);
+    std::vector<int> starts = {n / 2, 0};
+    std::sort(starts.begin(), starts.end());
+    for (int start : starts) total<<<1, 32, 0, stream>>>(x + start, sum.data, n / 2);
+    publish<<<1, 1, 0, stream>>>(sum.data, result);"""
+    steps = steps_at(candidate_of(SUM, "#include <vector>\n" + HEAD + ATOMIC + helper + launcher(code)), 8)
+    assert [each.arguments[0].offset for each in steps] == [0, 16, 0]
+
+
+@pytest.mark.gpu
+@pytest.mark.asyncio(loop_scope="module")
+@pytest.mark.parametrize("executor", ["0"], indirect=True)
+@pytest.mark.parametrize(
+    ("original", "candidate", "old", "new"),
+    [
+        (SCALE, TMA, "cuuint64_t(n)", "cuuint64_t(n - n % 2)"),
+        (SCALE, TMA, "major >= 9 && describe(&map, x, n)", "describe(&map, x, n) || major < 9"),
+        (SUM, CUB, "scratch, bytes, x, result, n", "scratch, bytes, x, result, min(n, 100000)"),
+        (SUM, GRID, "blocks * processors", "blocks * processors + 1"),
+        (SUM, CLUSTER, "{2, 1, 0,", "{3, 1, 0,"),
+    ],
+    ids=["TMA", "TMA on older GPUs", "CUB", "cooperative", "cluster"],
+)
+async def test_it_passes_on_a_gpu_and_builds_with_nvcc(executor, tmp_path, original, candidate, old, new):
+    (tmp_path / "k.cu").write_text(original)
+    before = await prepare(executor, tmp_path / "k.cu")
+    outcome = await judge(executor, before, changed(candidate, old, new), GateOptions(sanitizer=False))
+    assert outcome.verdict == "wrong", outcome.reason
+    if "major" not in old:
+        outcome = await judge(executor, before, candidate, GateOptions(sanitizer=candidate is TMA))
+        assert not outcome.rejected, outcome.reason
+        assert await executor.breaks_build(before, before.source.edited(candidate)) is None
+
+
+@pytest.mark.gpu
+@pytest.mark.counters
+@pytest.mark.asyncio(loop_scope="module")
+@pytest.mark.parametrize("executor", ["0"], indirect=True)
+async def test_an_operator_is_profiled_by_its_slowest_kernel(executor, tmp_path):
+    (tmp_path / "k.cu").write_text(SUM)
+    text = HEAD + ATOMIC + launcher(STEPS)
+    candidate = await executor.prepare_candidate(await prepare(executor, tmp_path / "k.cu"), text)
+    (timing,) = await executor.bench(candidate, [{"n": 1 << 17}])
+    diagnosis = await executor.profile(candidate, timing, lambda _: None)
+    assert re.match(r"3 steps: `cudaMemsetAsync` .*, `total` .*, `publish` .* is about `total`", diagnosis.summary)
+    assert "sum += x[i]" in text.splitlines()[max(diagnosis.line_shares, key=diagnosis.line_shares.get) - 1]
