@@ -10,6 +10,7 @@ from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.launch import LaunchAttributes, Pointer
 from kopt_daemon.core.outcome import GateOptions, Outcome
 from kopt_daemon.targets.cuda.candidate import prepare_candidate
+from kopt_daemon.targets.cuda.coverage.variants import prepare_variants
 from kopt_daemon.workload.binding import bind_plan, steps_of
 from tests.targets.cuda.test_operators import ATOMIC, HEAD, LAUNCH, PUBLISH, STEPS, TOTAL, changed, launcher
 from tests.workload.planned import prepared
@@ -70,6 +71,18 @@ def test_a_tensor_map_is_recorded_where_the_driver_would_make_it():
         ((_, tensor),) = steps_at(build, n)[0].arguments[0].fields
         assert (tensor.base, tensor.sizes, tensor.box) == (Pointer(buffer="x"), (n,), (256,))
     assert [each.instance for each in steps_at(build, 1000, x=4)] == ["scale"]
+
+
+def test_host_code_is_told_of_each_architecture_that_is_verified():
+    original = prepared(SCALE)
+    variants = prepare_variants(
+        original,
+        prepare_candidate(
+            original, changed(TMA, "major >= 9 && describe(&map, x, n)", "describe(&map, x, n) || major >= 8")
+        ),
+    )
+    launched = {each.name: steps_at(each.pair[1].builds[0], 9)[0].instance for each in variants}
+    assert (launched["sm_75"], launched["sm_80"]) == ("scale", "scale_tiles")
 
 
 def test_a_direct_call_of_the_driver_needs_a_program_that_links_it():

@@ -90,7 +90,8 @@ def build_variants(original: CompiledKernel, candidate: CompiledKernel) -> list[
     if not assignments:
         return []
     usual = [_code(side, original.project, original.arch) for side in (original, candidate)]
-    variants, seen = [], {(*map(_text, usual), *_launches(original, candidate, original.project), False)}
+    variants, asks = [], _asks_architecture(candidate) or None
+    seen: set[object] = {(*map(_text, usual), *_launches(original, candidate, original.project), False, None)}
     for assignment in dict.fromkeys(assignments):
         flags = tuple(f"-U{name}" if value is None else f"-D{name}={value}" for name, value in assignment)
         project = original.project.model_copy(update={"overrides": (*original.project.overrides, *flags)})
@@ -99,12 +100,18 @@ def build_variants(original: CompiledKernel, candidate: CompiledKernel) -> list[
         arch = arch if number else original.arch
         before, after = (_code(side, project, arch) for side in (original, candidate))
         launches = _launches(original, candidate, original.project if number else project)
-        key = (_text(before), _text(after), *launches, "NDEBUG" in dict(assignment))
+        key = (_text(before), _text(after), *launches, "NDEBUG" in dict(assignment), asks and number)
         if key not in seen:
             seen.add(key)
             changed = _only_in(after, before, usual[1]) or _only_in(before, after, usual[0])
             variants.append(BuildVariant(flags, arch, project, changed))
     return variants
+
+
+def _asks_architecture(side: CompiledKernel) -> bool:
+    """Host code that does may decide otherwise on two architectures whose kernels are the same."""
+    operator = side.builds[0].operator
+    return bool(operator and re.search(r"ComputeCapability|(ptx|binary)Version", operator.host.program.text))
 
 
 def _code(side: CompiledKernel, project: Project, arch: str) -> dict[SourceLine, str]:
@@ -140,7 +147,8 @@ def _asserts(side: CompiledKernel) -> list[list[str]]:
 def _assignments(side: CompiledKernel, original: CompiledKernel, architectures: Sequence[int]) -> Iterator[Assignment]:
     own = 10 * arch_number(side.arch)
     groups = _relevant_groups(side, original)
-    if any(_ARCH in text for text in (side.builds[0].program.text, *(group.text for group in groups))):
+    texts = (side.builds[0].program.text, *(group.text for group in groups))
+    if _asks_architecture(side) or any(_ARCH in text for text in texts):
         yield from (((_ARCH, number),) for number in architectures if number != own)
     for group in groups:
         lookup = group.file.macros_at(group.directives[0].start)

@@ -1,25 +1,17 @@
 // The recorder of a candidate's host code: `steps LIBRARY [OFFSET SYMBOL]...`, where each pair names a kernel.
 // It reads calls from stdin, and writes what each one did to stdout. host_process.py and steps.py read those words.
-#include <cuda.h>
 #include <dlfcn.h>
 #include <link.h>
-#include <linux/audit.h>
-#include <linux/filter.h>
-#include <linux/seccomp.h>
 #include <malloc.h>
-#include <sys/prctl.h>
-#include <sys/resource.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cfenv>
-#include <csignal>
-#include <cstddef>
-#include <cstdio>
 #include <cstring>
 #include <set>
 
 #include "runtime.h"
+#include "steps_sandbox.h"
+#include "steps_tensor_maps.h"
 
 using namespace kopt;
 
@@ -32,12 +24,9 @@ namespace {
 
 using Words = std::vector<uint64_t>;
 
-enum Reply { RECORDED, FAILED, UNCONFINED };
 enum Call { LAUNCH = 1, ALLOCATE, FREE, SET, COPY };
-constexpr int REPLIES = 100;
 constexpr uint64_t MOST_BLOCKS = 300'000, MOST_CALLS = 256, MOST_CONSTANTS = 256;
 constexpr uint64_t SPACING = 1ull << 44, STREAM = 0x6B5CF * SPACING, FIRST_WORKSPACE = 0x6B7D0 * SPACING;
-constexpr uint64_t TENSOR_MAP_MARK = 0x70616D5474706F6B;
 
 struct Trace {
     Words calls;
@@ -48,18 +37,6 @@ struct Trace {
 
 // Never destroyed, and set before any of the candidate's code runs.
 Trace& trace = *new Trace;
-
-void send(Reply kind, const void* data, size_t size) {
-    uint64_t header[] = {kind, size};
-    if (write(REPLIES, header, sizeof header) < 0 || write(REPLIES, data, size) < 0) _exit(1);
-}
-
-[[noreturn]] void stop(Reply kind, const char* why) {
-    send(kind, why, strlen(why));
-    _exit(0);
-}
-
-[[noreturn]] void fail(const std::string& why) { stop(FAILED, why.c_str()); }
 
 template <class... Values> cudaError_t record(Values... values) {
     if (++trace.call_count > MOST_CALLS) fail("it makes too many calls of the runtime: over a hundred launches");
@@ -114,28 +91,6 @@ int find_variables(dl_phdr_info* library, size_t, void* base) {
         State::end = (uint64_t*)((library->dlpi_addr + each->p_vaddr + each->p_memsz + 7) & ~7ull);
     }
     return 0;
-}
-
-void on_signal(int number) {
-    if (number == SIGFPE) stop(FAILED, "division by zero");
-    if (number == SIGSEGV || number == SIGBUS) stop(FAILED, "it reads or writes device memory, or crashes");
-    stop(FAILED, "it prints, aborts or calls the system");
-}
-
-void prepare_process() {
-    dup2(STDOUT_FILENO, REPLIES);
-    setvbuf(stdout, nullptr, _IONBF, 0);
-    mallopt(M_MMAP_MAX, 0);  // The heap is then one range.
-    for (auto [kind, most] : {std::pair<int, rlim_t>{RLIMIT_DATA, 1 << 30}, {RLIMIT_CORE, 0}, {RLIMIT_CPU, 300}}) {
-        rlimit limit = {most, most};
-        setrlimit(kind, &limit);
-    }
-    static char stack[1 << 16];
-    stack_t own = {stack, 0, sizeof stack};
-    sigaltstack(&own, nullptr);
-    struct sigaction action = {};
-    action.sa_handler = on_signal, action.sa_flags = SA_ONSTACK;
-    for (int number : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGABRT, SIGSYS}) sigaction(number, &action, nullptr);
 }
 
 // What an earlier call left on the stack would show in a struct's padding.
@@ -205,13 +160,6 @@ void serve(Entry entry, uint64_t heap) {
     }
 }
 
-// What stands in a CUtensorMap. It holds all of its arguments, since host code may copy it or keep it.
-struct TensorMap {
-    uint64_t mark, address, sizes[5], strides[4];
-    uint16_t box[5];
-    uint8_t element_strides[5], type, rank, options[4];
-};
-
 }  // namespace
 
 cudaError_t kopt::on_launch(const KernelLaunch& launch) {
@@ -254,29 +202,6 @@ void kopt_fail(const char* why) { fail(why); }
 int atexit(void (*)()) { return 0; }  // It is in no shared library, and this process runs no handlers.
 void kopt_reach(int probe) { trace.probes.insert(probe); }
 
-// From here on the process can only compute, read its requests and write its replies.
-void kopt_confine() {
-#ifdef __x86_64__
-    constexpr unsigned architecture = AUDIT_ARCH_X86_64;
-#else
-    constexpr unsigned architecture = AUDIT_ARCH_AARCH64;
-#endif
-    const sock_filter allow = BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW), trap = BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_TRAP);
-    auto load = [](unsigned offset) { return sock_filter BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offset); };
-    auto test = [](unsigned value, uint8_t skip_if, uint8_t skip_unless) {
-        return sock_filter BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, value, skip_if, skip_unless);
-    };
-    std::vector<sock_filter> steps = {load(offsetof(seccomp_data, arch)), test(architecture, 1, 0), trap, load(0)};
-    for (int call : {SYS_read, SYS_brk, SYS_munmap, SYS_mprotect, SYS_futex, SYS_exit_group}) {
-        steps.insert(steps.end(), {test(call, 0, 1), allow});
-    }
-    steps.insert(steps.end(), {test(SYS_write, 0, 3), load(offsetof(seccomp_data, args)), test(REPLIES, 0, 1), allow, trap});
-    sock_fprog filter = {(unsigned short)steps.size(), steps.data()};
-    if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) || prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter)) {
-        stop(UNCONFINED, strerror(errno));
-    }
-}
-
 void kopt_launch_caller(void** arguments) {
     auto after = kernels().upper_bound(__builtin_return_address(0));
     cudaLaunchConfig_t config = {};
@@ -307,38 +232,6 @@ cudaError_t cudaPeekAtLastError() { return cudaSuccess; }
 cudaError_t cudaSetDevice(int index) { return index ? cudaErrorInvalidDevice : cudaSuccess; }
 const char* cudaGetErrorString(cudaError_t) { return "an error"; }
 const char* cudaGetErrorName(cudaError_t) { return "an error"; }
-
-// It refuses what cuda.h says that the driver refuses. The runner has the driver itself encode the rest.
-CUresult cuTensorMapEncodeTiled(CUtensorMap* target, CUtensorMapDataType type, cuuint32_t rank, void* address,
-                                const cuuint64_t* sizes, const cuuint64_t* strides, const cuuint32_t* box,
-                                const cuuint32_t* element_strides, CUtensorMapInterleave interleave,
-                                CUtensorMapSwizzle swizzle, CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
-    static const unsigned element_bytes[] = {1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4};
-    if (card().major < 9) return CUDA_ERROR_NOT_SUPPORTED;
-    if (type >= std::size(element_bytes)) fail("its tensor map has a packed type, which kopt does not check");
-    unsigned alignment = interleave == CU_TENSOR_MAP_INTERLEAVE_32B ? 32 : 16;
-    if (rank < (interleave ? 3 : 1) || rank > 5 || (uint64_t)address % alignment || (uint64_t)target % 64) {
-        return CUDA_ERROR_INVALID_VALUE;
-    }
-    unsigned row_bytes = box[0] * element_bytes[type], span = swizzle ? 16 << std::min<int>(swizzle, 3) : row_bytes;
-    if (!interleave && (row_bytes % 16 || row_bytes > span)) return CUDA_ERROR_INVALID_VALUE;
-    *target = {};
-    TensorMap& map = *(TensorMap*)target;
-    for (unsigned axis = 0; axis < rank; ++axis) {
-        bool is_valid = sizes[axis] - 1 < 1ull << 32 && box[axis] - 1 < 256 && element_strides[axis] - 1 < 8;
-        if (!is_valid || (axis && (strides[axis - 1] % alignment || strides[axis - 1] >> 40))) return CUDA_ERROR_INVALID_VALUE;
-        map.sizes[axis] = sizes[axis], map.box[axis] = box[axis], map.element_strides[axis] = element_strides[axis];
-        if (axis) map.strides[axis - 1] = strides[axis - 1];
-    }
-    map.mark = TENSOR_MAP_MARK, map.address = (uint64_t)address, map.type = type, map.rank = rank;
-    map.options[0] = interleave, map.options[1] = swizzle, map.options[2] = promotion, map.options[3] = fill;
-    return CUDA_SUCCESS;
-}
-
-void* kopt_driver_function(const char* name) {
-    if (strcmp(name, "cuTensorMapEncodeTiled")) fail(std::string("it looks up ") + name + ", and not cuTensorMapEncodeTiled");
-    return (void*)cuTensorMapEncodeTiled;
-}
 
 // What g++ calls under -fsanitize-coverage=trace-pc,trace-cmp.
 void __sanitizer_cov_trace_pc() {
