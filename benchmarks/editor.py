@@ -117,7 +117,7 @@ def p95(times: list[float]) -> float:
 
 
 async def opening_and_typing(client: Client, folder: Path) -> Json:
-    opening, typing, erring = [], [], []
+    opening, typing, erring, mistyping = [], [], [], []
     for example in EXAMPLES:
         path, text = folder / example.name, example.read_text()
         client.open(path, text)
@@ -128,11 +128,14 @@ async def opening_and_typing(client: Client, folder: Path) -> Json:
         erring.append(await milliseconds(client.diagnostics(path, _has_error)))
         client.change(path, f"{text[:end]}int typed = 1;{text[end:]}")
         typing.append(await milliseconds(client.diagnostics(path, lambda found: not _has_error(found))))
+        client.change(path, f"{text[:end]}int* typed = 1.5f;{text[end:]}")
+        mistyping.append(await milliseconds(client.diagnostics(path, _has_error)))
         client.send(method="textDocument/didClose", params={"textDocument": {"uri": path.as_uri()}})
     return {
         "first diagnostics, median": statistics.median(opening[1:]),
         "predicted findings after a keystroke, median": statistics.median(typing),
         "the error of a half-typed statement, median": statistics.median(erring),
+        "a type error, median": statistics.median(mistyping),
     }
 
 

@@ -83,6 +83,33 @@ def test_a_half_typed_statement_is_not_compiled_again_with_nvcc(monkeypatch, typ
     assert "expected" in failure.message and bool(asked) == asks_nvcc
 
 
+TYPED = """#include <algorithm>
+struct Pair { float a, b; };
+__device__ float twice(float v) { return 2 * v; }
+__global__ void k(const float* x, float* y, Pair p, float4 q, void* raw, int n) {
+    %s
+}"""
+
+
+@pytest.mark.parametrize(
+    ("typed", "asks_nvcc"),
+    [
+        *(
+            (each, False)
+            for each in ("int* i = 1.5f;", "*y = x;", "x[0] = 1;", "*y = n[0];", "*y = x[*y];", "*y = *n;")
+        ),
+        *((each, False) for each in ("*y = p.c;", "*y = q.v;", "*y = n.x;", "*y = q;", "int i, i;")),
+        *((each, False) for each in ("*y = twice(x);", "*y = twice();", "*y = x * 2;", "*y = n ? x : 1.0f;")),
+        *((each, True) for each in ("raw = raw + n;", "y = std::min(1, 2);", "*y = sqrtf(x);", "y = 'a';")),
+    ],
+)
+def test_nor_is_a_type_error_in_which_no_library_or_extension_has_a_part(monkeypatch, typed, asks_nvcc):
+    asked = []
+    monkeypatch.setattr("kopt_daemon.toolchain.nvrtc.compile_with_nvcc", lambda *given: asked.append(given))
+    failure = compile_program(Program(text=TYPED % typed, names=("k",)), "sm_90")
+    assert (failure.line, bool(asked)) == (5, asks_nvcc), failure.message
+
+
 def test_a_plain_mistake_is_not_compiled_again_with_nvcc_whatever_its_file_is_called(monkeypatch):
     monkeypatch.setattr("kopt_daemon.toolchain.nvrtc.compile_with_nvcc", lambda *_: pytest.fail("nvcc was run"))
     text = '#line 1 "precompiled.cu"\n__global__ void k() { missing(); }'

@@ -18,6 +18,7 @@ def main() -> None:
     from kopt_daemon.service.server import serve
 
     gc.freeze()
+    gc.set_threshold(20_000)
     gc.enable()
     serve(path, int(listener), float(idle_seconds), to_compile == "True")
 

@@ -13,12 +13,13 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
-from kopt_daemon.core.build import INSTANCE_NAMES, Binary, CompileFailure, Program
+from kopt_daemon.core.build import Binary, CompileFailure, Program
 from kopt_daemon.core.errors import InputError, UnavailableError
 from kopt_daemon.core.hardware import arch_number
 from kopt_daemon.core.home import node_id, state_folder
-from kopt_daemon.toolchain.compiler_log import first_cause, read_failure, read_resources
-from kopt_daemon.toolchain.nvcc import compile_with_nvcc, library_names, with_suffix
+from kopt_daemon.toolchain.compiler_log import read_failure, read_resources
+from kopt_daemon.toolchain.nvcc import compile_with_nvcc, with_suffix
+from kopt_daemon.toolchain.plain_mistakes import is_plain_mistake
 from kopt_daemon.toolchain.toolkit import choose_nvrtc, include_folders
 
 _SHIMS = Path(__file__).with_name("shims")
@@ -31,9 +32,6 @@ _DEPENDENT_LAUNCH = {
 }
 _FIRST_WITH_SUFFIX = 90
 _NEEDS_SUFFIX = re.compile(r"not supported on \.target|_SM_\d+a_")
-_UNDEFINED = re.compile(r'identifier "((?!__|typeof|asm)\w+)" is undefined')
-_UNFINISHED = re.compile(r'expected a "[;)}\]]"|missing closing quote|comment unclosed')
-_LEFT_OUT = re.compile(r"expected (an expression|an identifier|a member name|a statement)")
 
 
 def compile_program(program: Program, arch: str, may_use_nvcc: bool = True) -> Binary | CompileFailure:
@@ -106,27 +104,9 @@ def _compile_with_fallback(program: Program, arch: str, may_use_nvcc: bool) -> B
             result = _compile(program.model_copy(update={"text": text}), arch, options)
     else:
         result = _compile(program, arch, options)
-    if isinstance(result, CompileFailure) and may_use_nvcc and not _is_plain_mistake(result, program):
+    if isinstance(result, CompileFailure) and may_use_nvcc and not is_plain_mistake(result, program, _SHIMS):
         return compile_with_nvcc(program, arch) or result
     return result
-
-
-def _is_plain_mistake(failure: CompileFailure, program: Program) -> bool:
-    """What typing leaves behind is not worth a second and far slower compile, nor is what ptxas refuses."""
-    error = first_cause(failure.log)
-    if error is None or any(Path(failure.file or "").is_relative_to(each) for each in (_SHIMS, *include_folders())):
-        return False
-    if name := _UNDEFINED.match(error["text"]):
-        return name[1] not in library_names(program.libraries)
-    if failure.file == INSTANCE_NAMES:
-        return True
-    quoted, _, below = failure.log[error.end() :].lstrip("\n").partition("\n")
-    is_extension = re.search(r"\b__(?!global|device|host|shared|restrict|syncthreads)", quoted)
-    # GNU's extensions give these messages too, but at the token that opens them.
-    column = below.partition("\n")[0].find("^")
-    is_left_out = _LEFT_OUT.match(error["text"]) and column >= 0 and quoted.startswith(tuple(";,=)]}"), column)
-    is_unfinished = is_left_out or _UNFINISHED.match(error["text"])
-    return error[0].startswith("ptxas") or bool(is_unfinished and not is_extension)
 
 
 def _compile(program: Program, arch: str, options: list[str]) -> Binary | CompileFailure:

@@ -37,7 +37,12 @@ class ProjectFile(NamedTuple):
 
 def is_common_folder(folder: Path) -> bool:
     """Whether unrelated projects lie side by side in it."""
-    return any(each.resolve().is_relative_to(folder) for each in (Path.home(), Path(tempfile.gettempdir())))
+    return folder in _common_folders(os.environ.get("HOME"), tempfile.gettempdir())
+
+
+@lru_cache(maxsize=1)
+def _common_folders(_home: str | None, temporary: str) -> frozenset[Path]:
+    return frozenset(up for each in (Path.home(), Path(temporary)) for up in (each.resolve(), *each.resolve().parents))
 
 
 def private_folders(folder: Path) -> Iterator[Path]:

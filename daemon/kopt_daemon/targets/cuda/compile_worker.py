@@ -16,6 +16,7 @@ def main() -> None:
         warm_up()
     importlib.import_module("kopt_daemon.diagnosis.diagnose")
     gc.freeze()
+    gc.set_threshold(20_000)
     gc.enable()
     serve(lambda function, *arguments: function(*arguments))
 
