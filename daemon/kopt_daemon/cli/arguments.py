@@ -140,9 +140,9 @@ def _add_inspection(add: _AddCommand) -> None:
     capture.add_argument(
         "--max-buffer",
         type=whole_number,
-        default=64,
+        default=1024,
         metavar="MIB",
-        help="the most to keep of one buffer (default: 64)",
+        help="the most to keep of one buffer (default: 1024)",
     )
     capture.add_argument("--forget", action="store_true", help="remove this project's captures instead")
     capture.add_argument("program", nargs=argparse.REMAINDER, metavar="-- COMMAND")

@@ -65,8 +65,8 @@ def _entries(capture: Capture, session: Session) -> list[dict[str, Any]]:
 
 def _remark(kernel: CapturedKernel) -> str:
     if kernel.launch is None:
-        return "not recorded: runs only in a CUDA graph" if kernel.in_graphs else "not recorded: --kernel records it"
-    return "in a CUDA graph: recorded without contents" if kernel.launch.in_graph else ""
+        return "not recorded: --kernel records it"
+    return "recorded without contents" if kernel.launch.in_graph else ""
 
 
 def _draw(screen: Screen, recording: Recording, entries: Sequence[dict[str, Any]]) -> None:

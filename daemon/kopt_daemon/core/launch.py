@@ -1,6 +1,6 @@
 """A launch plan bound to one shape: plain numbers that a device can run."""
 
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from kopt_daemon.core.base import Frozen
 from kopt_daemon.core.element import Element
@@ -43,9 +43,34 @@ class Given(Frozen):
     shape: Shape | None = {}
     """The one shape at which they hold; None for any."""
     known: int | None = None
-    """The bytes that the file gives. A larger buffer repeats the last element, which keeps offsets in order."""
-    timed_only: bool = False
-    """Verification draws its own."""
+    """The bytes that the file gives. A larger buffer repeats them if floats, or else the last, as for offsets."""
+    steers: bool = True
+    """They decide addresses or loops, or may."""
+
+
+class Relocation(Frozen):
+    """Where a stretch of the program's memory lies in a buffer, for the stored pointers that lead into it."""
+
+    address: int
+    size: int
+    buffer: str
+    offset: int
+
+
+class Texture(Frozen):
+    """How a texture or surface object shows a buffer. The numbers are the driver's own."""
+
+    kind: Literal["linear", "pitched", "array"]
+    format: int
+    channels: int
+    extent: Dim3
+    """In texels, with 0 for an axis that it lacks."""
+    pitch: int
+    """The bytes from one row to the next."""
+    flags: int = 0
+    """An array's."""
+    sampling: str | None = None
+    """The start of a `CUDA_TEXTURE_DESC`, in hex. None for a surface."""
 
 
 class Setup(Frozen):
@@ -67,6 +92,11 @@ class Allocation(Frozen):
     symbol: str | None = None
     axes: tuple[int, ...] = ()
     given: Given | None = None
+    captured: Given | None = None
+    """The program's own contents, for the cases that ask for them. The other cases take `given`, or draw their own."""
+    holds_pointers: bool = False
+    texture: Texture | None = None
+    """The kernel gets this object's handle in place of a pointer."""
     offsets: bool = False
     """The contents are sorted, from the first of `values` to the second."""
     integer_lanes: tuple[bool, ...] = ()
@@ -91,7 +121,7 @@ class Pointer(Frozen):
     buffer: str | None
     """None passes a null pointer."""
     offset: int = 0
-    """The bytes that a candidate's host code adds to it."""
+    """The bytes that the program, or a candidate's host code, adds to it."""
 
 
 class Value(Frozen):
@@ -158,6 +188,21 @@ class Launch(Frozen):
     memsets: tuple[Memset, ...] = ()
     setup: Setup | None = None
     """Still to be run for this launch."""
+    relocations: tuple[Relocation, ...] = ()
+    """In the order of their addresses."""
+    captured_us: float = 0.0
+    """What it took in the program, if that is known."""
+
+    @property
+    def has_captured(self) -> bool:
+        return any(buffer.captured for buffer in self.buffers)
+
+    @property
+    def has_plain_pointers(self) -> bool:
+        """Whether the kernel reaches memory only through arguments that point where their buffers do."""
+        passed = (each for top in self.arguments for _, each in (top.fields if isinstance(top, Struct) else [(0, top)]))
+        is_shifted = any(isinstance(each, Pointer) and each.offset for each in passed)
+        return not (is_shifted or self.relocations or any(buffer.texture for buffer in self.buffers))
 
     @property
     def size(self) -> int:

@@ -9,7 +9,7 @@ from typing import Literal, Self
 
 from kopt_daemon.core.base import Frozen
 from kopt_daemon.core.element import Element
-from kopt_daemon.core.launch import Dim3, Given, LaunchAttributes, Setup
+from kopt_daemon.core.launch import Dim3, Given, LaunchAttributes, Relocation, Setup, Texture
 from kopt_daemon.core.shape import Shape, WeightedShape
 
 OPT_IN = "launch.opt_in"
@@ -81,6 +81,10 @@ class Buffer(Frozen):
     axes: tuple[str, ...] = ()
     """The factors of `extent`, where an annotation gives them."""
     given: Given | None = None
+    captured: tuple[Given, ...] = ()
+    """As `Allocation.captured`: the first of these that holds at the shape."""
+    holds_pointers: bool = False
+    texture: Texture | None = None
     integer_lanes: tuple[int, ...] = ()
     """Where an item is a struct of floats and integers: the lanes that hold the integers."""
     lead: str = "0"
@@ -114,6 +118,8 @@ class Slot(Frozen):
     value: str | None
     """A number's expression; a pointer's buffer, or None for a null pointer."""
     offset: int = 0
+    shift: int = 0
+    """The bytes from where its buffer's own pointer points."""
 
 
 class StructSlots(Frozen):
@@ -215,6 +221,9 @@ class LaunchPlan(Frozen):
     """The shapes to time; empty leaves the choice to kopt."""
     sized_at: Shape = {}
     """Set where extents are known only at this shape. Smaller shapes keep them, and larger ones get generous ones."""
+    captured_us: tuple[tuple[Shape, float], ...] = ()
+    """What a launch took in the program, at each shape where that is known."""
+    relocations: tuple[Relocation, ...] = ()
     seen: Shape = {}
     """The values that the user's own program gives to dimensions, where the source shows them."""
     assumptions: tuple[str, ...] = ()

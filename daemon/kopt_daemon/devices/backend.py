@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from kopt_daemon.core.build import Binary
-from kopt_daemon.core.launch import LaunchConfig, TensorMap
+from kopt_daemon.core.launch import LaunchConfig, TensorMap, Texture
 
 
 class KernelFaultError(Exception):
@@ -35,6 +35,18 @@ class Region(Protocol):
     def close(self) -> None: ...
 
 
+class TextureObject(Protocol):
+    """A texture or surface over a buffer. One over a CUDA array works on a copy."""
+
+    handle: int
+
+    def upload(self) -> None: ...
+
+    def download(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class Backend(Protocol):
     def load(self, binary: Binary) -> LoadedModule: ...
 
@@ -52,6 +64,8 @@ class Backend(Protocol):
     def read(self, address: int, size: int) -> bytes: ...
 
     def encode_tensor_map(self, tensor: TensorMap, address: int) -> bytes: ...
+
+    def texture(self, layout: Texture, address: int, size: int) -> TextureObject: ...
 
     def watch(self, buffers: Sequence[tuple[str, int, int]], schedule: int) -> None:
         """Names the buffers (name, address, size) that the next launches may touch.

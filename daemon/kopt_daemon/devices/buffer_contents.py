@@ -101,22 +101,18 @@ class Required(StrEnum):
     """Only NaN, and no integers."""
 
 
-Piece: TypeAlias = tuple[str, int, int, int]
-"""A file, how many of its first bytes, the size of an element, and how often the last element is then repeated."""
+Piece: TypeAlias = tuple[str, int]
+"""A file, and how many of its first bytes."""
 
 
-def piece_of(buffer: Allocation) -> Piece:
-    assert buffer.given
-    size, item = min(buffer.size, buffer.given.known or buffer.size), buffer.element.size
-    return buffer.given.path, size, item, (buffer.size - size) // item
-
-
-def is_given(buffer: Allocation, timed: bool) -> bool:
-    return buffer.given is not None and (timed or not buffer.given.timed_only)
+def piece_of(buffer: Allocation, as_captured: bool) -> Piece | None:
+    """None if its contents are generated."""
+    given = (as_captured and buffer.captured) or buffer.given
+    return (given.path, min(buffer.size, given.known or buffer.size)) if given and buffer.size else None
 
 
 def read_piece(piece: Piece) -> bytes:
-    path, size, item, repeats = piece
+    path, size = piece
     try:
         with Path(path).open("rb") as file:
             data = file.read(size)
@@ -124,4 +120,4 @@ def read_piece(piece: Piece) -> bytes:
         data = b""
     if len(data) < size:
         raise InputError(f"The captured contents in {path} are missing or cut short. Capture again, on this machine.")
-    return data + data[-item:] * repeats
+    return data

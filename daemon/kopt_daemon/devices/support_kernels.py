@@ -16,7 +16,7 @@ ELEMENT_CODES = {element: code for code, element in enumerate(Element)}
 CONTENTS_CODES = {contents: code for code, contents in enumerate(Contents)}
 PATTERN_CODES = {pattern: code for code, pattern in enumerate(OverlayPattern)}
 REQUIRED_CODES = {required: code for code, required in enumerate(Required)}
-_SOURCES = ("elements.cuh", "offsets.cuh", "verify.cu", "rounding.cu", "required.cu")
+_SOURCES = ("elements.cuh", "offsets.cuh", "verify.cu", "rounding.cu", "required.cu", "relocate.cu")
 
 
 def _program(*sources: str) -> Program:

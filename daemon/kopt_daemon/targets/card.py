@@ -142,7 +142,7 @@ class LocalCard:
         async with self._device(Priority.INTERACTIVE):
             shape_search, timer = ShapeSearch(self._runner, build), await self._timer()
             for launch in launches:
-                timings.append(await timer.original((await resident_case(shape_search, launch)).launch))
+                timings.append(await timer.original(await resident_case(shape_search, launch)))
         return tuple(timings)
 
     @retry_if_killed

@@ -110,16 +110,24 @@ def bind_plan(
         )
         for fill in plan.fills
     )
-    allocations = tuple(buffers.values())
     return Launch(
-        shape=shape, buffers=allocations, arguments=arguments, geometry=geometry, memsets=memsets, setup=plan.setup
+        shape=shape,
+        buffers=tuple(buffers.values()),
+        arguments=arguments,
+        geometry=geometry,
+        memsets=memsets,
+        setup=plan.setup,
+        relocations=plan.relocations,
+        captured_us=next((time for at, time in plan.captured_us if at == shape), 0.0),
     )
 
 
 def _traced_buffers(plan: LaunchPlan, launch: Launch, may_be_empty: bool) -> dict[str, Allocation]:
     assert plan.tracing
     symbols = tuple(plan.tracing.symbols.items())
-    found = _touched(_launcher(plan).ptx, symbols, launch.buffers, launch.arguments, launch.geometry)
+    # A trace reads no contents, and those cannot be hashed.
+    empty = tuple(each.model_copy(update={"given": None, "captured": None}) for each in launch.buffers)
+    found = _touched(_launcher(plan).ptx, symbols, empty, launch.arguments, launch.geometry)
     if (
         why := found.fault.text
         if found.fault
@@ -234,8 +242,12 @@ def _grown(buffer: Buffer, plan: LaunchPlan, shape: Shape, geometry: LaunchConfi
     if int(buffer.extent) * buffer.element.size > _SMALL_BYTES:
         growth *= min(max((ratios[name] for name in ratios if sized_at[name] > _LARGEST_SETTING), default=1), 1)
     growth = max(growth, math.prod(geometry.grid) / math.prod(run_launcher(_launcher(plan), sized_at)[0].grid))
-    items = math.ceil(int(buffer.extent) * growth)
-    return buffer.model_copy(update={"extent": str(items)}) if growth > 1 and not buffer.symbol else buffer
+    if growth <= 1 or buffer.symbol or (buffer.texture and buffer.texture.kind != "linear"):
+        return buffer
+    # Given contents must stay where they are relative to the pointer.
+    added = 0 if buffer.given else int(buffer.lead) * (math.ceil(growth) - 1)
+    items = math.ceil(int(buffer.extent) * growth) + added
+    return buffer.model_copy(update={"extent": str(items), "lead": str(int(buffer.lead) + added)})
 
 
 def _allocation(buffer: Buffer, values: Mapping[str, Number], shape: Shape, may_be_empty: bool) -> Allocation:
@@ -266,6 +278,9 @@ def _allocation(buffer: Buffer, values: Mapping[str, Number], shape: Shape, may_
         axes=axes,
         lead=int(evaluate(buffer.lead, values)) * buffer.lanes,
         given=buffer.given if buffer.given and buffer.given.shape in (None, shape) else None,
+        captured=next((each for each in buffer.captured if each.shape in (None, shape)), None),
+        holds_pointers=buffer.holds_pointers,
+        texture=buffer.texture,
     )
 
 
@@ -277,7 +292,7 @@ def _argument(argument: Slot | StructSlots, values: Mapping[str, Number]) -> Arg
 
 def _slot(slot: Slot, values: Mapping[str, Number]) -> Pointer | Value:
     if slot.element is None or slot.value is None:
-        return Pointer(buffer=slot.value)
+        return Pointer(buffer=slot.value, offset=slot.shift)
     value = evaluate(slot.value, values)
     if slot.element.is_float:
         return Value(element=slot.element, value=float(value))

@@ -219,6 +219,10 @@ class Planner:
         draft, (binary, launcher) = self.draft, compiled
         signature = self._signature.resolved(stored_types(binary.ptx))
         signature = with_elements(signature, binary, self._annotations.arguments)
+        if field := next((each for each in signature.passed if each.handle), None):
+            raise UnsupportedError(
+                f"`{field.name}` is a {field.handle} object, which only a run shows.", fix="Run `kopt capture`."
+            )
         arguments = tuple(self._argument(parameter) for parameter in signature.parameters)
         aliases = dimension_aliases(draft.inputs.dimensions, launcher, arguments)
         named = (name for name in self._annotations.dimensions if name not in aliases)
@@ -339,17 +343,15 @@ def stated_fields(annotations: Annotations, *keep: str) -> dict[str, Any]:
 
 
 def refuse_handles(signature: Signature) -> None:
-    """To the compiler these are integers, but only the host can make a valid one."""
+    """Only the host can make a valid one."""
     for field in signature.passed:
-        if re.search(r"cuda(Texture|Surface)Object_t|CU(tex|surf)Object|CUtensorMap", field.written):
-            raise UnsupportedError(
-                f"`{field.name}` is a texture, surface or tensor map, which kopt cannot build. Pass a pointer instead."
-            )
+        if "CUtensorMap" in field.written:
+            raise UnsupportedError(f"`{field.name}` is a tensor map, which kopt cannot build. Pass a pointer instead.")
 
 
 def _unsupported_type(field: Field) -> UnsupportedError:
     return UnsupportedError(
         f"kopt cannot make a value for `{field.name}` ({field.written}).",
         fix="It builds numbers, structs of them, and pointers to numbers or to records that hold no pointer. A record "
-        "that the kernel updates may mix only `float` and `int`. Wrap the kernel in one that takes those.",
+        "that the kernel updates may mix only `float` and `int`. For any other, run `kopt capture`.",
     )

@@ -21,7 +21,7 @@ class TwiceAsFast:
     async def call(self, seconds, method, *arguments):
         if method is not RunnerServer.sample:
             return await self._runner.call(seconds, method, *arguments)
-        kernels, rounds = arguments
+        kernels, rounds, _warm = arguments
         return Samples(microseconds=tuple((2000.0 if name == "original" else 1000.0,) * rounds for name in kernels))
 
 

@@ -29,6 +29,7 @@ _drafts = count()
 def capture(folder, symbol, grid, block, arguments, pool=0, variables=None, saved=None, command=("./app",), **fields):
     """An array becomes a buffer. With `pool`, all lie in one allocation of that size, 512 bytes apart or more.
 
+    A pair of an earlier array and a number of bytes is a pointer into that array, and a list is a struct.
     `others` holds more launches, each as its grid, block, arguments and fields.
     """
     draft = state_folder("drafts", str(next(_drafts)))
@@ -44,6 +45,14 @@ def _launch(draft, number, grid, block, arguments, fields, pool, variables, save
 
     def encoded(value):
         nonlocal end
+        if isinstance(value, list):
+            return b"".join(map(encoded, value))
+        if isinstance(value, tuple):
+            array, offset = value
+            start = addresses[id(array)]
+            if offset < array.nbytes:
+                buffers.append(CapturedBuffer(address=start + offset, base=start, reach=array.nbytes - offset))
+            return (start + offset).to_bytes(8, "little")
         if not isinstance(value, np.ndarray):
             return bytes(8) if value is None else np.asarray(value, {int: "i4", float: "f4"}.get(type(value))).tobytes()
         if id(value) not in addresses:

@@ -48,7 +48,7 @@ def test_it_ranks_kernels_and_keeps_the_launch_that_takes_the_most_time(kopt, pr
     assert "the program's own output" in err
     ranked = [(each["name"], each["share"], each["launches"], each["line"]) for each in json.loads(out)["kernels"]]
     assert ranked == [("fill<at::native::Zero>", 2208 / 2976, 1, None), ("scale", 768 / 2976, 7, 3)]
-    [(path, capture)] = captures_for(str(tmp_path / "scale.cu"), None)
+    [(path, capture, _)] = captures_for(str(tmp_path / "scale.cu"), None)
     library, launch = (kernel.launch for kernel in capture.kernels)
     assert library is None
     assert (launch.geometry.grid, launch.arguments[2].data) == ((3, 1, 1), (96).to_bytes(4, "little"))
@@ -59,7 +59,10 @@ def test_it_ranks_kernels_and_keeps_the_launch_that_takes_the_most_time(kopt, pr
     ]
     times = [each.nanoseconds for each in capture.kernels[1].recorded]
     assert len(times) > 1 and times == sorted(times, reverse=True)
-    assert len(list(path.iterdir())) == 1 + 3 * len(times)
+    assert (launch.count, launch.mean_us) == (5, 0.096)
+    assert [each.before.saved for each in launch.buffers] == [64, 2048]
+    # Equal contents share a file.
+    assert {each.name for each in path.iterdir()} == {"capture.json", *launch.files}
 
 
 def test_with_no_command_it_runs_the_projects_own_in_its_folder(kopt, program, tmp_path, monkeypatch):

@@ -41,10 +41,10 @@ async def replayed(executor, path, name):
 
 async def test_a_program_of_many_kinds_of_launch(project):
     kernels = captured("app.cu -o app", ["./app", "1000", "96"])
-    assert (kernels["smooth"].launches, kernels["negate"].in_graphs, kernels["negate"].launch) == (4, 1, None)
+    assert (kernels["smooth"].launches, kernels["negate"].in_graphs, kernels["negate"].launch.count) == (4, 1, 1)
     assert all(kernel.nanoseconds for kernel in kernels.values())
     async with open_device("0") as executor:
-        for name in ("amplify", "invert", "smooth", "sample", "gather", "shift", "halve"):
+        for name in ("amplify", "invert", "smooth", "sample", "gather", "shift", "halve", "negate"):
             await replayed(executor, project / "app.cu", name)
         spmv = await replayed(executor, project / "app.cu", "spmv")
         assert (await compare(executor, spmv, ("x[columns[k]]", "x[row]"))).verdict == "wrong"

@@ -16,6 +16,7 @@ from kopt_daemon.core.device import DeviceFacts
 from kopt_daemon.core.errors import InputError, KilledError, ReferenceFunctionError, UnavailableError
 from kopt_daemon.core.finding import Diagnosis
 from kopt_daemon.core.home import state_folder
+from kopt_daemon.core.launch import Given
 from kopt_daemon.core.plan import LaunchPlan
 
 Method = Literal["choose_shapes", "bench", "profile", "run_trial"]
@@ -76,10 +77,13 @@ def _moved(plan: LaunchPlan, move: Move) -> LaunchPlan:
         path, _, name = location.rpartition(":")
         return f"{move(path)}:{name}"
 
+    def moved(given: Given) -> Given:
+        return given.model_copy(update={"path": move(given.path)})
+
     buffers = (
-        each.model_copy(update={"given": each.given.model_copy(update={"path": move(each.given.path)})})
-        if each.given
-        else each
+        each.model_copy(
+            update={"given": each.given and moved(each.given), "captured": tuple(map(moved, each.captured))}
+        )
         for each in plan.buffers
     )
     setup = plan.setup and plan.setup.model_copy(update={"location": function(plan.setup.location)})

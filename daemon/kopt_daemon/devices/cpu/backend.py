@@ -11,9 +11,9 @@ from kopt_daemon.core.build import Binary
 from kopt_daemon.core.device import CPU
 from kopt_daemon.core.errors import Remedy, UnavailableError
 from kopt_daemon.core.hardware import MAX_BLOCK, MAX_BLOCK_THREADS, MAX_GRID, WARP
-from kopt_daemon.core.launch import Dim3, LaunchConfig, TensorMap
+from kopt_daemon.core.launch import Dim3, LaunchConfig, TensorMap, Texture
 from kopt_daemon.core.wording import counted
-from kopt_daemon.devices.backend import KernelFaultError
+from kopt_daemon.devices.backend import KernelFaultError, TextureObject
 from kopt_daemon.devices.cpu import abi
 from kopt_daemon.devices.cpu.abi import Fault, FaultKind, HostRegion, NamedRange, allocate_stacks, available_bytes
 from kopt_daemon.devices.cpu.image import DYNAMIC_SHARED, Image
@@ -142,6 +142,9 @@ class CpuBackend:
 
     def encode_tensor_map(self, tensor: TensorMap, address: int) -> bytes:
         raise _needs_gpu("a tensor map")
+
+    def texture(self, layout: Texture, address: int, size: int) -> TextureObject:
+        raise _needs_gpu("a texture or a surface")
 
     def watch(self, buffers: Sequence[tuple[str, int, int]], schedule: int) -> None:
         self.buffers = [NamedRange(f"`{name}`", address, size) for name, address, size in buffers]

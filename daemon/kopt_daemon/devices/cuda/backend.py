@@ -12,10 +12,11 @@ from cuda.bindings import driver
 from kopt_daemon.core.build import Binary
 from kopt_daemon.core.device import DeviceFacts
 from kopt_daemon.core.errors import InputError, Remedy, UnavailableError
-from kopt_daemon.core.launch import LaunchConfig, TensorMap
+from kopt_daemon.core.launch import LaunchConfig, TensorMap, Texture
 from kopt_daemon.devices.backend import KernelFaultError, Region
 from kopt_daemon.devices.cuda.calls import checked
 from kopt_daemon.devices.cuda.launching import CudaModule, encode_tensor_map
+from kopt_daemon.devices.cuda.textures import CudaTexture
 from kopt_daemon.devices.support_kernels import gpu_support
 from kopt_daemon.toolchain.toolkit import check_driver
 
@@ -173,6 +174,9 @@ class CudaBackend:
 
     def encode_tensor_map(self, tensor: TensorMap, address: int) -> bytes:
         return encode_tensor_map(tensor, address)
+
+    def texture(self, layout: Texture, address: int, size: int) -> CudaTexture:
+        return CudaTexture(layout, address, size)
 
     def watch(self, buffers: Sequence[tuple[str, int, int]], schedule: int) -> None:
         """Guards watch the buffers, and the hardware orders the threads. `schedule` picks shared memory's poison."""

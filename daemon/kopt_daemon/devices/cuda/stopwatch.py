@@ -1,4 +1,4 @@
-"""Times launches with a cold L2 and no host gaps."""
+"""Times launches with no host gaps, and with a cold or a warm L2."""
 
 import ctypes
 import statistics
@@ -43,11 +43,19 @@ class Stopwatch:
         self._elapsed = event_timer()
         self._last_busy = 0.0
 
+    def _read(self, address: int, size: int) -> None:
+        start = address // 16 * 16
+        arguments = _words(start, (address + size - start) // 16, self._evictor.address)
+        self._backend.support.launch("kopt_flush", self._sweep, arguments)
+
     def _flush(self) -> None:
-        evictor = self._evictor
-        self._backend.support.launch(
-            "kopt_flush", self._sweep, _words(evictor.address, evictor.size // 16, evictor.address)
-        )
+        self._read(self._evictor.address, self._evictor.size)
+
+    def _warm(self, spans: Sequence[tuple[int, int]]) -> None:
+        """More than L2 holds is left as the launch before left it."""
+        if sum(size for _, size in spans) <= self._backend.facts.l2_bytes:
+            for span in spans:
+                self._read(*span)
 
     def _wake(self) -> None:
         """An idle card needs a moment of work to reach its running clocks."""
@@ -57,8 +65,11 @@ class Stopwatch:
                 self._flush()
                 self._backend.synchronize()
 
-    def time(self, launches: Sequence[tuple[Step, Step]]) -> list[float]:
-        """Microseconds for each (reset, launch). Each kernel must have run once, or its loading would be timed."""
+    def time(self, launches: Sequence[tuple[Step, Step]], warm: Sequence[tuple[int, int]] = ()) -> list[float]:
+        """Microseconds for each (reset, launch). Each kernel must have run once, or its loading would be timed.
+
+        L2 is emptied before each launch, or else holds the `warm` addresses and sizes.
+        """
         self._wake()
         driver.cuCtxResetPersistingL2Cache()  # Older cards have no such cache, and say so.
         microseconds: list[float] = []
@@ -69,7 +80,7 @@ class Stopwatch:
             try:
                 for (reset, launch), (start, end) in batch:
                     reset()
-                    self._flush()
+                    self._warm(warm) if warm else self._flush()
                     checked(driver.cuEventRecord(start, 0))
                     launch()
                     checked(driver.cuEventRecord(end, 0))

@@ -23,6 +23,7 @@ struct FillSpec {
     double low, high;  // The valid values, if low < high.
     int element, contents;
     char* given;  // The contents themselves, where a capture or a function gave them.
+    u64 given_count;  // Past these, floats start again and the last integer is repeated.
     u64 segments;  // One less than the count, for sorted offsets; else 0.
     u64 lanes, integer_lanes;  // For structs of floats and integers: their elements, and a bit for each integer.
     const u64* planted;  // Bit patterns that replace about half of the contents.
@@ -219,7 +220,10 @@ __device__ inline u64 generate(const FillSpec& spec, u64 i) {
     if (spec.contents == KOPT_POISON) return (is_float(element) ? ~0ull : 0xa5a5a5a5a5a5a5a5ull) & mask;
     if (is_overlaid(spec, i)) return spec.overlay.bits ^ (random & spec.overlay.either_sign) << (8 * size_of(element) - 1);
     if (long long choice = planted_choice(spec, i); choice >= 0) return spec.planted[choice] & mask;
-    if (spec.given) return load(View{spec.given, element}, i);
+    if (spec.given) {
+        u64 count = spec.given_count;
+        return load(View{spec.given, element}, i < count ? i : is_float(element) ? i % count : count - 1);
+    }
     // Small, so that no jitter of the floats around them changes them, and often 0, as flags are.
     if (is_integer_lane(spec, i)) return random % 4 ? (u64)(draw_position(spec, random) * 1000) : random >> 2 & 1;
     if (spec.segments) return (u64)draw_offset(spec, i) & mask;

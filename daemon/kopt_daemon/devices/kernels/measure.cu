@@ -7,7 +7,7 @@ __global__ void kopt_flush(const uint4* data, u64 count, unsigned* sink) {
         uint4 v = data[i];
         folded |= v.x | v.y | v.z | v.w;
     }
-    if (folded) *sink = folded;
+    if (folded == 0x9e3779b9) *sink = folded;  // Only so that the loads are not removed.
 }
 
 // Holds the stream until the host has queued a whole batch. The limit ends it if the host is itself waiting.

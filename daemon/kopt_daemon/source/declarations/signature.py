@@ -20,7 +20,9 @@ Sort: TypeAlias = Literal["pointer", "integer", "real", "bool", "enum", "struct"
 _SORTS: dict[str, Sort] = {"i": "integer", "u": "integer", "f": "real", "b": "real", "t": "bool", "e": "enum"}
 _INTEGER = re.compile(r"(?:(?:unsigned|signed|int|long|short|char|size_t|uint|u?int\d+_t) ?)+")
 _WRITABLE = re.compile(r"\b__(?:device|managed)__\b")
-_WORDS = 6
+_HANDLE = re.compile(r"\b(?:cuda(Texture|Surface)Object_t|CU(tex|surf)Object)\s*&?$")
+POINTER_BYTES = 8
+_WORDS = 7
 _MAX_NESTING = 4
 _ONE_WORD = frozenset({Element.F32, Element.I32, Element.U32})
 _MAX_MIXED_LANES = 64
@@ -50,6 +52,21 @@ class Field:
     offset: int = 0
     integer_lanes: tuple[int, ...] = ()
     """In a struct of `float` and `int` that is pointed to, and held as floats: the lanes that are integers."""
+    levels: int = 0
+    """The pointers that lead from it, or from each of its items if it is an array, to `item`."""
+    item: Element | None = None
+    """The type of number at the end of those, unless a struct is there."""
+
+    @property
+    def handle(self) -> Literal["texture", "surface", ""]:
+        """To the compiler such an object is an integer. To kopt it is a pointer, since it stands for memory."""
+        found = _HANDLE.search(self.written)
+        return "" if not found else "texture" if "tex" in found[0].lower() else "surface"
+
+    @property
+    def own_size(self) -> int:
+        """`size` is that of what it points to."""
+        return POINTER_BYTES if self.sort == "pointer" else self.size
 
     def flattened(self) -> Iterator["Field"]:
         yield self
@@ -97,11 +114,19 @@ def read_signature(unit: Unit, kernel: Kernel, instance: str, symbols: Sequence[
 
 
 def _symbol(unit: Unit, name: str) -> Field:
-    declared = device_variable(unit, name.rpartition("::")[2])
+    short = name.rpartition("::")[2]
+    declared = device_variable(unit, short) or _constant_with_pointers(unit, short)
     written = declared.type.removesuffix("*") if declared else ""
     item = f"kopt::PointeeType<decltype(&{name}[0])>" if declared and "*" in declared.type else f"decltype({name})"
     members = () if VECTOR.fullmatch(written) else tuple(_leaves(unit, name, item, written, by_value=False))
     return Field(name, name, f"decltype({name})", None, fields=members)
+
+
+def _constant_with_pointers(unit: Unit, name: str) -> Declared | None:
+    texts = (file.code[each.start : each.end] for file, each in declarations_of(unit, name))
+    plain = (re.sub(r"\b__(?:constant|device)__\b", "", text).strip("; \r\n") for text in texts)
+    found = (each for text in plain for each in read_declaration(text) if each.name == name)
+    return next((each for each in found if any("*" in member.type for member in members_of(unit, each.type))), None)
 
 
 def filled_symbols(unit: Unit, sliced: str, annotated: Collection[str]) -> list[str]:
@@ -133,7 +158,7 @@ def _is_filled(unit: Unit, name: str, text: str) -> bool:
 
 
 def _sort(written: str) -> Sort | None:
-    if "*" in written:
+    if "*" in written or _HANDLE.search(written):
         return "pointer"
     plain: dict[str, Sort] = {"float": "real", "double": "real", "bool": "bool"}
     return "integer" if _INTEGER.fullmatch(written) else plain.get(written)
@@ -154,7 +179,13 @@ def _leaves(unit: Unit, parameter: str, struct: str, written: str, by_value: boo
 
 
 def _resolved(field: Field, rows: Iterator[Sequence[int]], is_symbol: bool = False) -> Field:
-    depth, kind, lanes, size, alignment, offset = next(rows)
+    depth, kind, lanes, size, alignment, offset, innermost = next(rows)
+    if field.handle:
+        return replace(field, sort="pointer", offset=offset)
+    levels, item_kind, item_size = innermost.to_bytes(3, "big")
+    is_vector = depth and lanes and any(map(VECTOR.fullmatch, tokens(field.written)))
+    item = _element(chr(kind), size // lanes) if is_vector else _element(chr(item_kind), item_size)
+    field = replace(field, levels=levels, item=item)
     fields = tuple(_resolved(each, rows) for each in field.fields)
     if not depth and not is_symbol:
         fields = tuple(item for each in fields for item in _items(each))

@@ -22,7 +22,7 @@ from kopt_daemon.source.text.tokens import identifiers, tokens
 _CALLABLE = (DeclarationKind.KERNEL, DeclarationKind.FUNCTION, DeclarationKind.TYPE)
 
 
-class Region(NamedTuple):
+class LaunchRegion(NamedTuple):
     """Where a launch of the original went: a part of one of the candidate's files."""
 
     source: Source
@@ -31,7 +31,9 @@ class Region(NamedTuple):
     """Those that it names, itself or through the functions that it calls."""
 
 
-def operator_regions(original: Source, kernel: Kernel, candidate: Source, edited: Kernel) -> dict[LaunchSite, Region]:
+def operator_regions(
+    original: Source, kernel: Kernel, candidate: Source, edited: Kernel
+) -> dict[LaunchSite, LaunchRegion]:
     """Raises `InputError` with why the candidate is not an acceptable new version of the files."""
     old, new = FileParts(original, kernel), FileParts(candidate, edited)
     spans = dict(pair for before, after in zip(old.files, new.files, strict=True) for pair in _carve(before, after))
@@ -42,7 +44,7 @@ def operator_regions(original: Source, kernel: Kernel, candidate: Source, edited
     for site, (source, (start, end)) in spans.items():
         called = _called(new, source.text[start:end])
         kernels = (each.names[0] for each in called if each.kind is DeclarationKind.KERNEL)
-        regions[site] = Region(source, (start, end), tuple(sorted(set(kernels))))
+        regions[site] = LaunchRegion(source, (start, end), tuple(sorted(set(kernels))))
         used |= called
         _refuse(_shared_variables(new, [each for each in called if each.is_function or each in added]))
     unused = (each.names[0] for each in added if each not in used)

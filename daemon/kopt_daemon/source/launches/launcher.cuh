@@ -49,6 +49,9 @@ template <class T> struct Pointee<T*> {
     static constexpr int depth = 1 + Inner::depth;
 };
 
+template <class T> struct Unarrayed : Bare<T> {};
+template <class T, size_t N> struct Unarrayed<T[N]> : Unarrayed<T> {};
+
 template <int I, class... P> struct Nth;
 template <class First, class... P> struct Nth<0, First, P...> { typedef First type; };
 template <int I, class First, class... P> struct Nth<I, First, P...> : Nth<I - 1, P...> {};
@@ -67,6 +70,9 @@ template <class T> __device__ __forceinline__ void store_type(long long*& out, s
     *out++ = Layout<Item>::size;
     *out++ = Layout<Item>::alignment;
     *out++ = offset;
+    typedef Pointee<typename Unarrayed<typename Bare<T>::type>::type> Inner;
+    typedef typename Unarrayed<typename Inner::type>::type Last;
+    *out++ = Inner::depth << 16 | Number<Last>::kind << 8 | (Number<Last>::kind ? Layout<Last>::size : 0);
 }
 
 __device__ __forceinline__ void store_geometry(long long*& out, dim3 grid, dim3 block, long long shared_bytes) {

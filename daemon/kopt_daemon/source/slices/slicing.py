@@ -30,6 +30,7 @@ from kopt_daemon.source.preprocessing.headers import (
 from kopt_daemon.source.preprocessing.macros import ExpansionBudget, Lookup, expand, parse_macro
 from kopt_daemon.source.preprocessing.preprocessor import File, Include, define_as_directive
 from kopt_daemon.source.preprocessing.unit import Unit, includers, load_unit, recent_unit, unit_in_context
+from kopt_daemon.source.slices.linking import LinkedUnit, linked_texts, linked_units
 from kopt_daemon.source.text.limits import MAX_NESTING, locating, too_deep
 from kopt_daemon.source.text.tokens import closing, identifiers, join, line_of, line_start, located_tokens, tokens
 
@@ -86,8 +87,19 @@ def slice_program(
     text = Renderer(unit, symbols, kept, extra_code).text()
     if appendix:
         text += f'#line 1 "launch of {kernel.name}"\n{appendix}\n'
+    for index, linked in enumerate(linked_units(unit, kept)):
+        text += _linked_text(linked, index, text)
     context = {"libraries": libraries_of(unit), "architectures": unit.flags.architectures}
     return Program.model_validate({"text": text, "names": names, "flags": unit.flags.options, **context})
+
+
+def _linked_text(linked: LinkedUnit, index: int, earlier: str) -> str:
+    """Another unit's part, free of the `earlier` macros and names."""
+    text = Renderer(linked.unit, symbols_of(linked.unit), linked.pieces, "").text()
+    for piece, written in linked.called.items():
+        text = text.replace(piece.device_text, written)
+    lines = [f"#undef {name}\n" for name in dict.fromkeys(re.findall(r"(?m)^[ \t]*#[ \t]*define[ \t]+(\w+)", earlier))]
+    return "".join([*lines, *(f"#define {name} {name}_of_unit{index}\n" for name in linked.clashes), text])
 
 
 @lru_cache(maxsize=8)
@@ -126,6 +138,7 @@ def dependency_stamp(source: Source, project: Project) -> str:
     """A key for all that a compile reads besides the source itself: its flags and the project's headers."""
     units = [unit_in_context(source, project), *(load_unit(view, project) for view in source.views()[1:])]
     headers = {file.path: file.text for unit in units for file in unit.files if file is not unit.main}
+    headers |= linked_texts(units[0])
     return digest(*(repr(unit.flags) for unit in units), *(part for header in headers.items() for part in header))
 
 

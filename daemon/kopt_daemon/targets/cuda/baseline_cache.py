@@ -17,6 +17,7 @@ from kopt_daemon.devices.values import laid_out
 from kopt_daemon.ptx.traits import compactions, has_sums
 from kopt_daemon.source.slices.precision import promotions
 from kopt_daemon.source.text.decoding import read_text
+from kopt_daemon.targets.cuda.cases.captured_contents import with_workable_floats
 from kopt_daemon.targets.cuda.cases.context import CaseContext
 from kopt_daemon.targets.cuda.cases.generators import When, generators
 from kopt_daemon.targets.cuda.cases.shapes import refuse_degenerate
@@ -66,6 +67,7 @@ class BaselineCache(CaseContext):
 
 async def learn_baseline(shape_search: ShapeSearch, kernel: Kernel, compiler: Compiler) -> BaselineCache:
     """A later iteration of a host loop may have nothing to do, and a guessed type may not work. Such get no cases."""
+    shape_search = await with_workable_floats(shape_search)
     try:
         return await _learn_baseline(shape_search, kernel, compiler)
     except (InputError, TooLargeError) as error:
@@ -184,7 +186,12 @@ async def _choose_truth(baseline: BaselineCache, kernel: Kernel, compiler: Compi
 
 
 def _can_be_promoted(launch: Launch) -> bool:
-    """A float field that widens moves those after it, which kopt can follow only in a plain struct argument."""
+    """A float field that widens moves those after it, which kopt can follow only in a plain struct argument.
+
+    A texture keeps its format, and where several pointers share a buffer, their distances would have to grow.
+    """
+    if not launch.model_copy(update={"relocations": ()}).has_plain_pointers:
+        return False
     structs = (each for each in launch.arguments if isinstance(each, Struct) and each != laid_out(each))
     has_floats = any(
         isinstance(field, Value) and field.element.is_float for each in structs for _, field in each.fields

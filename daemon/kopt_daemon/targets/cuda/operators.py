@@ -12,7 +12,7 @@ from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.plan import Launcher, Slot
 from kopt_daemon.core.source import Kernel, Source, Span
 from kopt_daemon.source.annotations.parser import read_annotations
-from kopt_daemon.source.edits.operator_rules import Region, operator_regions
+from kopt_daemon.source.edits.operator_rules import LaunchRegion, operator_regions
 from kopt_daemon.source.host.scope import call_chains
 from kopt_daemon.source.launches.launcher import given_variables
 from kopt_daemon.source.launches.recording import recording_entry
@@ -93,7 +93,9 @@ def _stream(route: Route) -> str:
     return "" if text in ("0", "NULL", "nullptr", "cudaStreamDefault") else text
 
 
-def _recorded(compiler: KernelCompiler, original: Build, stated: Launcher, route: Route, region: Region) -> _Recorded:
+def _recorded(
+    compiler: KernelCompiler, original: Build, stated: Launcher, route: Route, region: LaunchRegion
+) -> _Recorded:
     assert route.site
     site, project, (start, end) = route.site, compiler.project, region.span
     unit, moved = recent_unit(region.source, project), replace(site, span=Span(start=start, end=end))

@@ -90,7 +90,7 @@ class ShapeSearch:
         """Sends the runner whatever contents the case takes from files."""
         case = await self.supplied(case)
         self.runner.use_original(self.original)
-        if any(buffer.given for buffer in case.launch.buffers):
+        if case.reads_files:
             for piece in await self.runner.call(ORIGINAL_SECONDS, RunnerServer.lacks, case):
                 await self.runner.call(
                     ORIGINAL_SECONDS, RunnerServer.hold, piece, await asyncio.to_thread(read_piece, piece)
@@ -121,6 +121,15 @@ class ShapeSearch:
             raise InputError(f"{name} writes nothing at {where}, so there is nothing to time or compare.", ANNOTATE)
         await self.observe(found[0])
         return found
+
+    async def timed_case(self, launch: Launch) -> Case:
+        """The case to time, which is then resident: on the program's own contents, where the original runs on them."""
+        if launch.has_captured:
+            with suppress(KernelFaultError, MemoryError):
+                case = Case(launch=launch, contents=Contents.SIGNED, seed=1, timed=True, as_captured=True)
+                await self.observe(case)
+                return case
+        return (await self.working_case(launch, timed=True))[0]
 
     async def writes(self, launch: Launch) -> bool:
         """True too where it faults, which `working_case` reports."""

@@ -28,9 +28,9 @@ def step_name(build: Build, step: KernelStep | MemoryStep) -> str:
 async def resident_case(search: ShapeSearch, launch: Launch) -> Case:
     """Runs the build once. An operator's buffers start with their pages, as in a replay, so its steps are alike."""
     if not search.build.operator:
-        return (await search.working_case(launch, timed=True))[0]
+        return await search.timed_case(launch)
     case = await search.supplied(Case(launch=launch, contents=Contents.POSITIVE, seed=1, timed=True, guard="start"))
-    case = _with_steps(case, steps_of(search.build, case.launch))
+    case = _with_steps(case.changed(as_captured=launch.has_captured), steps_of(search.build, case.launch))
     await search.observe(case)
     return case
 
@@ -63,7 +63,7 @@ class StepTimes:
         steps = case.launch.geometry
         assert isinstance(steps, Steps)
         counts = range(1, min(len(steps.steps), _MOST_TIMED) + 1)
-        return cls(prepared, case, [await timer.original(_with_steps(case, steps, each).launch) for each in counts])
+        return cls(prepared, case, [await timer.original(_with_steps(case, steps, each)) for each in counts])
 
     def slowest(self) -> ProfiledStep | None:
         """Of the operator's own kernels. A library's are not the user's to change."""

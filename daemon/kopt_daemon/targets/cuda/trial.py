@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from kopt_daemon.core.build import CompiledKernel
 from kopt_daemon.core.errors import InputError, Remedy, UnavailableError
-from kopt_daemon.core.launch import Steps
+from kopt_daemon.core.launch import Launch, Steps
 from kopt_daemon.core.outcome import Check, Coverage, GateOptions, Outcome
 from kopt_daemon.core.shape import Shape, format_shape
 from kopt_daemon.core.wording import counted
@@ -107,11 +107,13 @@ class CudaTrial:
         if not self._timer:
             return None
         verifier, shapes = self._first, []
-        for case in self._timed_cases():
+        for launch in self._timed_launches():
+            cases = verifier.baseline.own_and_fresh(launch, timed=True)
             if self.screening:
-                shapes.append(await self._timer.screen(verifier, await self._require(case)))
+                shapes.append(await self._timer.screen(verifier, await self._require(*cases)))
             else:
-                shapes.append(await self._timer.compare(verifier, await self._require(reseeded(case)), self.epsilon))
+                verified = await self._require(*map(reseeded, cases))
+                shapes.append(await self._timer.compare(verifier, verified, self.epsilon))
         ratios, plan = [Estimate(each.speedup, *each.interval) for each in shapes], verifier.baseline.build.plan
         # A capture's weights are shares of the program's time.
         is_captured = plan.origin == "capture" and len(shapes) > 1 and self._options.shapes == plan.shapes
@@ -162,28 +164,31 @@ class CudaTrial:
         names = tuple(step_name(verifier.candidate, each) for each in geometry.steps)
         return () if names == (self._kernel.qualified_name,) else names
 
-    def _timed_cases(self, contents: Contents | None = None) -> Iterator[Case]:
-        baseline = self._first.baseline
-        return (baseline.case(bind(baseline.build, each.shape), contents, timed=True) for each in self._options.shapes)
+    def _timed_launches(self) -> Iterator[Launch]:
+        return (bind(self._first.baseline.build, each.shape) for each in self._options.shapes)
 
     async def _check_new_contents(self) -> None:
         """At the addresses that were just timed, so that a cached result shows."""
-        for case in self._timed_cases(Contents.POSITIVE):
-            await self._first.check(reseeded(case))
-            await self._first.check_generated(When.AT_TIMED_SHAPE, case.launch)
+        for launch in self._timed_launches():
+            for contents in (Contents.POSITIVE, *[None] * launch.has_captured):
+                await self._first.check(reseeded(self._first.baseline.case(launch, contents, timed=True)))
+            await self._first.check_generated(When.AT_TIMED_SHAPE, launch)
 
     async def _check_untimed_shapes(self) -> None:
-        shape_search = self._first.baseline.shape_search
+        baseline, shape_search = self._first.baseline, self._first.baseline.shape_search
         for timed in self._options.shapes:
             # A search ends at its first screening if the shape is too large, and not once it has found a winner.
             given = None if timed.may_shrink else await shape_search.as_given(timed.shape)
             if self.screening:
                 continue
             if given:
-                await self._require(reseeded(self._first.baseline.case(given, timed=True)))
+                *own, fresh = map(reseeded, baseline.own_and_fresh(given, timed=True))
+                await self._first.check_all(own)
+                await self._require(fresh)
                 await self._first.check_generated(When.AT_TIMED_SHAPE, given)
             elif launch := await shape_search.approach(timed.shape, shape_search.small_budget):
-                await self._first.check(reseeded(self._first.baseline.case(launch)))
+                for case in baseline.own_and_fresh(launch):
+                    await self._first.check(reseeded(case))
 
     async def _check_own_shapes(self, verifier: Verifier) -> None:
         """For a build that is not timed: the user's shapes, where it is launched at them, and those captured for it."""
@@ -194,11 +199,13 @@ class CudaTrial:
                 launch = await search.approach(each.shape, search.small_budget)
             else:
                 launch = await search.as_given(each.shape) if search.space.launch(each.shape) else None
-            await verifier.check_all([reseeded(baseline.case(launch, timed=True))] if launch else [])
+            await verifier.check_all(map(reseeded, baseline.own_and_fresh(launch, timed=True) if launch else []))
 
-    async def _require(self, case: Case) -> Verified:
-        if verified := await self._first.check(case):
-            return verified
+    async def _require(self, *cases: Case) -> Verified:
+        """The first of these, all at one launch, in which the original behaves."""
+        for case in cases:
+            if verified := await self._first.check(case):
+                return verified
         await self._first.baseline.shape_search.working_case(case.launch, timed=True)
         raise InputError(
             f"The original gives changing results at {format_shape(case.launch.shape)}, so nothing can be compared "

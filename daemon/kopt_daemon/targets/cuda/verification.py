@@ -269,7 +269,7 @@ class Verifier:
     def _calls_to_pass(self, cases: Sequence[Case]) -> Iterator[Call]:
         """Those that `check` makes while the cases pass, up to one that needs more than the runner has."""
         for position, case in enumerate(cases, len(self.passed)):
-            if _key(case) in self.baseline.excluded or case.launch.setup or any(b.given for b in case.launch.buffers):
+            if _key(case) in self.baseline.excluded or case.launch.setup or case.reads_files:
                 return
             if _is_vast(case):
                 return

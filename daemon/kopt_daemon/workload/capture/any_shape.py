@@ -3,22 +3,21 @@
 from collections.abc import Mapping
 from functools import partial
 
-import numpy as np
-
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.expression import names_in, substitute
-from kopt_daemon.core.launch import Allocation
+from kopt_daemon.core.launch import Allocation, Given
 from kopt_daemon.core.plan import Buffer, Launcher, LaunchPlan, Slot
 from kopt_daemon.core.shape import Shape, WeightedShape, format_shape
-from kopt_daemon.devices.buffer_contents import read_piece
 from kopt_daemon.devices.values import array_type
 from kopt_daemon.source.launches.routes import UnplannedError
 from kopt_daemon.workload.binding import bind_plan
+from kopt_daemon.workload.capture.image import MemoryImage, SavedFile, read_saved
 from kopt_daemon.workload.capture.matching import (
     DecodedArguments,
 )
 from kopt_daemon.workload.capture.one_shape import OneShape
 from kopt_daemon.workload.capture.sites import LaunchMatch
+from kopt_daemon.workload.capture.store import CapturedBuffer
 from kopt_daemon.workload.dimensions import stride_bounds
 from kopt_daemon.workload.planning import (
     Compiled,
@@ -34,6 +33,8 @@ def with_inferred_extents(site: LaunchMatch, single: OneShape, fixed_geometry: s
     Raises `InputError` where the two do not fit together.
     """
     arguments = single.arguments
+    if not bind_plan(single.plan, {}).has_plain_pointers:
+        raise UnplannedError("only the capture shows what memory it reaches.")
     site.planner.draft.inputs.seen.update(site.shape)
     plan = site.planner.plan(site.compiled, fixed_geometry)
     if not plan.dimensions:
@@ -69,11 +70,18 @@ def _captured_value(arguments: DecodedArguments, slot: Slot) -> Slot:
     return slot.model_copy(update={"value": str(arguments.numbers[slot.name])}) if is_guess else slot
 
 
-def _largest(allocation: Allocation, single: OneShape) -> int | None:
-    if allocation.element.is_float or not (given := single.given(allocation.name)):
-        return None
-    size = min(allocation.size, single.saved[allocation.name].saved)
-    return int(np.frombuffer(read_piece((given.path, size, 1, 0)), array_type(allocation.element)).max())
+def _largest(allocation: Allocation, saved: SavedFile | None) -> int:
+    """Zero for floats, and where nothing was saved."""
+    size = min(allocation.size, saved.size) // allocation.element.size * allocation.element.size if saved else 0
+    if allocation.element.is_float or not (saved and size):
+        return 0
+    return int(read_saved(saved.path, 0, size).view(array_type(allocation.element)).max())
+
+
+def _fits(allocation: Allocation, saved: SavedFile) -> bool:
+    return saved.size >= allocation.size and not (
+        allocation.values and _largest(allocation, saved) >= allocation.values[1]
+    )
 
 
 def _with_limits(plan: LaunchPlan, known: Shape, single: OneShape) -> Shape:
@@ -81,18 +89,45 @@ def _with_limits(plan: LaunchPlan, known: Shape, single: OneShape) -> Shape:
     shape = {name: known.get(name, 1) for name in plan.dimensions}
     for buffer, allocation in zip(plan.buffers, bind_plan(plan, shape).buffers, strict=True):
         if buffer.values and (limit := buffer.values.high) in shape.keys() - known:
-            shape[limit] = max(shape[limit], (_largest(allocation, single) or 0) + 1)
+            shape[limit] = max(shape[limit], _largest(allocation, single.saved(allocation)) + 1)
     return shape
 
 
 def _with_contents(buffer: Buffer, allocation: Allocation, shape: Shape, single: OneShape) -> Buffer:
-    given = single.given(buffer.name)
-    if given is None or (buffer.element.is_float and not buffer.symbol):
+    if (saved := single.saved(allocation)) is None or (own := single.buffer(buffer.name)) is None:
         return buffer
-    is_outside = allocation.values and (_largest(allocation, single) or 0) >= allocation.values[1]
-    if single.saved[buffer.name].saved < allocation.size or is_outside:
+    given = Given(path=saved.path, shape=shape, known=saved.size)
+    if own.captured:
+        return buffer.model_copy(update={"captured": (given,)})
+    if not _fits(allocation, saved):
         raise InputError(f"the captured `{buffer.name}` does not fit what kopt infers at {format_shape(shape)}.")
-    return buffer.model_copy(update={"given": given.model_copy(update={"shape": shape})})
+    return buffer.model_copy(update={"given": given})
+
+
+def with_contents_at(plan: LaunchPlan, shape: Shape, arguments: DecodedArguments, image: MemoryImage) -> LaunchPlan:
+    """With what another of the program's launches, at that shape, found in its buffers. Its integers must all fit."""
+    launch = bind_plan(plan, shape)
+    found: dict[str, Given] = {}
+    has_integers = True
+    for buffer, allocation in zip(plan.buffers, launch.buffers, strict=True):
+        if launch.has_plain_pointers and (buffer.given or buffer.captured) and not buffer.symbol:
+            pointed = arguments.buffers.get(buffer.name)
+            saved = image.behind(pointed.memory.address, allocation) if pointed else None
+            if saved and pointed and (buffer.element.is_float or _is_whole(plan, allocation, saved, pointed.memory)):
+                found[buffer.name] = Given(path=saved.path, shape=shape, known=saved.size)
+            else:
+                has_integers &= buffer.element.is_float
+    return plan.with_buffers(
+        each.model_copy(update={"captured": (found[each.name], *each.captured)})
+        if each.name in found and (has_integers or each.element.is_float)
+        else each
+        for each in plan.buffers
+    )
+
+
+def _is_whole(plan: LaunchPlan, allocation: Allocation, saved: SavedFile, memory: CapturedBuffer) -> bool:
+    """Extents from another launch are generous, so there the program's allocation may end sooner."""
+    return _fits(allocation, saved) or bool(plan.sized_at and saved.size >= memory.reach)
 
 
 def with_captured_extents(planner: Planner, compiled: Compiled, single: OneShape, shape: Shape) -> LaunchPlan:
@@ -113,10 +148,12 @@ def with_captured_extents(planner: Planner, compiled: Compiled, single: OneShape
         return slot.model_copy(update={"value": substitute(value, held)})
 
     def extended(buffer: Buffer) -> Buffer:
-        if buffer.given is None:
-            return buffer
-        known = None if buffer.symbol else buffer.given.known or int(buffer.extent) * buffer.element.size
-        return buffer.model_copy(update={"given": buffer.given.model_copy(update={"shape": None, "known": known})})
+        def anywhere(given: Given) -> Given:
+            known = None if buffer.symbol else given.known or int(buffer.extent) * buffer.element.size
+            return given.model_copy(update={"shape": None, "known": known})
+
+        given, captured = buffer.given and anywhere(buffer.given), tuple(map(anywhere, buffer.captured))
+        return buffer.model_copy(update={"given": given, "captured": captured})
 
     conditions = [each.model_copy(update={"holds": substitute(each.holds, held)}) for each in draft.conditions]
     assumptions = (substitute(each, held) for each in (*draft.assumptions, *stride_bounds(sizes)))

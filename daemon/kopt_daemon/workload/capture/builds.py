@@ -12,7 +12,13 @@ from kopt_daemon.source.annotations.parser import Annotations
 from kopt_daemon.source.declarations.signature import device_variable, filled_symbols
 from kopt_daemon.source.launches.routes import Route, UnplannedError
 from kopt_daemon.workload.binding import bind_plan
-from kopt_daemon.workload.capture.any_shape import with_captured_extents, with_inferred_extents, with_inputs
+from kopt_daemon.workload.capture.any_shape import (
+    with_captured_extents,
+    with_contents_at,
+    with_inferred_extents,
+    with_inputs,
+)
+from kopt_daemon.workload.capture.image import MemoryImage
 from kopt_daemon.workload.capture.matching import (
     DecodedArguments,
     KernelMatch,
@@ -80,6 +86,8 @@ class Captured:
         matcher, source = LaunchMatcher(target, match, single.arguments), f"Captured from {match.command}."
         if site := matcher.follow(routes, annotations):
             self.builds.append(self._at_site(target, match, site, single, source))
+            if single.aliased:
+                self.builds.append(_under_site(target, match, site, single.aliased, source))
             self._followed[match.binary.entry] = single, site.shape
             self.routes |= set() if site.is_open else site.routes
             return
@@ -93,13 +101,15 @@ class Captured:
         self.fixed_geometry = self.fixed_geometry or _UNFOLLOWED
         self.routes |= matcher.own_routes if target.kernel.template_parameters else set(range(len(routes)))
         runs = OtherLaunch(name="other runs of the program", open_arguments=tuple(single.arguments.integers))
-        plan = _noted(single.plan, source, _UNFOLLOWED).model_copy(update={"others": (runs,)})
+        plan = _noted(_as_timed(single.aliased or single.plan, match), source, _UNFOLLOWED).model_copy(
+            update={"others": (runs,)}
+        )
         self.builds.append(target.build(match.names, match.entry, match.binary, plan))
         for launch in match.others[:_MOST_OTHERS]:
             with suppress(InputError):  # The capture may have had no room left for its contents.
                 other = compiled_match(match.stored, [launch], match.names[0], target)
-                plan = _one_shape(target, annotations, other).plan
-                self.builds.append(target.build(other.names, other.entry, other.binary, plan))
+                single = _one_shape(target, annotations, other)
+                self.builds.append(target.build(other.names, other.entry, other.binary, single.aliased or single.plan))
 
     def _at_site(
         self, target: KernelCompiler, match: KernelMatch, site: LaunchMatch, single: OneShape, source: str
@@ -107,19 +117,31 @@ class Captured:
         """Under the source's own geometry, which stays right when the user edits the launch."""
         if not site.is_open:
             with suppress(InputError):
-                plan = _with_other_shapes(with_inferred_extents(site, single, self.fixed_geometry), match, site)
+                plan = _as_timed(with_inferred_extents(site, single, self.fixed_geometry), match, site)
                 return site.planner.build(site.compiled, _noted(plan, source))
             self._uninferred.add(match.binary.entry)
-        names, launcher = (site.planner.instance, *match.variables), site.compiled.launcher
-        binary = target.compile(names, target.signature(names).probe(), launcher.code)
-        launcher = launcher.model_copy(update={"ptx": binary.ptx})
-        held = with_inputs(launcher, {name: str(value) for name, value in site.shape.items()})
-        plan = single.plan.model_copy(update={"launcher": held})
-        with suppress(InputError):
-            if not site.is_open:
-                varied = with_captured_extents(site.planner, Compiled(binary, launcher), single, site.shape)
-                plan = _with_other_shapes(varied, match, site)
-        return target.build(names, launcher.code, binary, _noted(plan, source))
+        return _under_site(target, match, site, single.plan, source, None if site.is_open else single)
+
+
+def _under_site(
+    target: KernelCompiler,
+    match: KernelMatch,
+    site: LaunchMatch,
+    plan: LaunchPlan,
+    source: str,
+    varied: OneShape | None = None,
+) -> Build:
+    """A plan on the captured buffers, held at the captured shape unless it can be `varied`."""
+    names, launcher = (site.planner.instance, *match.variables), site.compiled.launcher
+    binary = target.compile(names, target.signature(names).probe(), launcher.code)
+    launcher = launcher.model_copy(update={"ptx": binary.ptx})
+    held = with_inputs(launcher, {name: str(value) for name, value in site.shape.items()})
+    plan = _as_timed(plan.model_copy(update={"launcher": held}), match)
+    with suppress(InputError):
+        if varied:
+            extended = with_captured_extents(site.planner, Compiled(binary, launcher), varied, site.shape)
+            plan = _as_timed(extended, match, site)
+    return target.build(names, launcher.code, binary, _noted(plan, source))
 
 
 def captured_builds(
@@ -150,17 +172,24 @@ def _one_shape(target: KernelCompiler, annotations: Annotations, match: KernelMa
     return OneShape(match, DecodedArguments(match.signature, match.launch), annotations)
 
 
-def _with_other_shapes(plan: LaunchPlan, match: KernelMatch, site: LaunchMatch) -> LaunchPlan:
-    """The program's other heavy launches from the site are timed too, each weighted by its time there."""
+def _as_timed(plan: LaunchPlan, match: KernelMatch, site: LaunchMatch | None = None) -> LaunchPlan:
+    """With the launch's duration. The program's other heavy launches from the site are timed too, on their own
+    contents, and each weighted by its time there."""
     first, heaviest = plan.shapes[0].shape, match.launch.nanoseconds
     weights = {format_shape(first): (first, heaviest)}
+    durations = [(first, match.launch.mean_us)]
     for launch in (each for each in match.others if each.nanoseconds > _TIMED_SHARE * heaviest):
         with suppress(InputError):
             arguments = DecodedArguments(match.signature, launch)
-            solved = ShapeSolver(site.planner, site.compiled, arguments, is_open=False).solve()
-            if solved is not None and len(weights) <= _MOST_OTHERS:
-                shape = bind_plan(plan, {name: solved.get(name, value) for name, value in first.items()}).shape
-                weights[format_shape(shape)] = shape, launch.nanoseconds + weights.get(format_shape(shape), (0, 0))[1]
+            solved = ShapeSolver(site.planner, site.compiled, arguments, is_open=False).solve() if site else None
+            if solved is None or len(weights) > _MOST_OTHERS:
+                continue
+            shape = bind_plan(plan, {name: solved.get(name, value) for name, value in first.items()}).shape
+            if format_shape(shape) not in weights:
+                plan = with_contents_at(plan, shape, arguments, MemoryImage(match.stored.path, launch))
+                durations.append((shape, launch.mean_us))
+            weights[format_shape(shape)] = shape, launch.nanoseconds + weights.get(format_shape(shape), (0, 0))[1]
+    plan = plan.model_copy(update={"captured_us": tuple(each for each in durations if each[1])})
     total = sum(time for _, time in weights.values())
     shapes = (WeightedShape(shape=shape, weight=time / total, may_shrink=True) for shape, time in weights.values())
     return plan.model_copy(update={"shapes": tuple(shapes)}) if len(weights) > 1 else plan
@@ -172,7 +201,7 @@ def _check_replayable(target: KernelCompiler, match: KernelMatch) -> None:
     filled = filled_symbols(unit, target.slice(match.names[:1]).text, ())
     unset = {name for name in filled if not device_variable(unit, name.rpartition("::")[2])} - match.variables.keys()
     if unset:
-        fix = "Capture a run without CUDA graphs" if match.launch.in_graph else "Capture a run that fills it"
+        fix = "Capture again" if match.launch.in_graph else "Capture a run that fills it"
         raise UnplannedError(f"It does not show what `{min(unset)}` holds. {fix}.")
 
 

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from kopt_daemon.devices.values import decode
 from kopt_daemon.source.annotations.parser import read_annotations
 from kopt_daemon.source.declarations.declarators import DeclarationKind
 from kopt_daemon.source.declarations.kernels import counterpart
-from kopt_daemon.source.declarations.signature import Field, Signature
+from kopt_daemon.source.declarations.signature import POINTER_BYTES, Field, Signature
 from kopt_daemon.source.declarations.symbols import declarations_of
 from kopt_daemon.source.launches.launcher import constant_entry
 from kopt_daemon.source.launches.routes import RedundantError, UnplannedError, find_routes
@@ -29,13 +29,16 @@ from kopt_daemon.workload.capture.demangle import DemangledName, demangle
 from kopt_daemon.workload.capture.store import (
     CapturedBuffer,
     CapturedLaunch,
+    CapturedTexture,
     CapturedVariable,
     Saved,
     Stored,
 )
+from kopt_daemon.workload.capture.stored_pointers import member_at
 from kopt_daemon.workload.planning import KernelCompiler, KernelError, LauncherError, stored_types
+from kopt_daemon.workload.untyped import with_elements
 
-POINTER_BYTES = 8
+_WIDE_LOAD = re.compile(r"\bld\.(?!param|local|shared)[\w.]*[bu]64\b")
 _STAND_INS = {"c10::Half": "__half", "c10::BFloat16": "__nv_bfloat16"}
 """What a slice has in place of PyTorch's types."""
 
@@ -125,8 +128,17 @@ def compiled_match(
     names, entry = (instance, *variables), constant_entry(launch.geometry)
     signature = target.signature(names)
     binary = target.compile(names, signature.probe(), entry)
-    signature = signature.resolved(stored_types(binary.ptx))
+    signature = _with_floats_behind_void(signature.resolved(stored_types(binary.ptx)), binary)
     return KernelMatch(stored, launch, tuple(others), variables, names, signature, entry, binary)
+
+
+def _with_floats_behind_void(signature: Signature, binary: Binary) -> Signature:
+    """A `void*` through which the kernel uses floats points to those, unless it may load pointers too."""
+    if _WIDE_LOAD.search(binary.ptx) or all(each.size for each in signature.parameters if each.depth):
+        return signature
+    pairs = zip(signature.parameters, with_elements(signature, binary, ()).parameters, strict=True)
+    chosen = (typed if not own.size and typed.element and typed.element.is_float else own for own, typed in pairs)
+    return replace(signature, parameters=tuple(chosen))
 
 
 def _used_variables(
@@ -157,7 +169,12 @@ class Pointed(NamedTuple):
 class DecodedArguments:
     def __init__(self, signature: Signature, launch: CapturedLaunch) -> None:
         self.geometry, self._memory = launch.geometry, {buffer.address: buffer for buffer in launch.buffers}
-        self._names: dict[int, str] = {}
+        for each in launch.buffers:  # As in `kernel(begin, end)`.
+            end = each.address + each.reach
+            self._memory.setdefault(end, CapturedBuffer(address=end, base=each.base, reach=0))
+        self._objects = {(each.handle, each.is_surface): each for each in launch.textures}
+        self._names: dict[object, str] = {}
+        self.textures: dict[str, CapturedTexture] = {}
         self.buffers: dict[str, Pointed] = {}
         self.scalars: list[Scalar] = []
         self.notes: list[str] = []
@@ -174,6 +191,8 @@ class DecodedArguments:
     def _argument(self, field: Field, data: bytes) -> Slot | StructSlots:
         if field.sort == "pointer":
             address = int.from_bytes(data, "little")
+            if field.handle:
+                return self._texture(field, address)
             if address and address not in self._memory:
                 self.notes.append(f"`{field.name}` pointed outside any CUDA allocation, so kopt passes null.")
             return self._pointer(field.name, field, address, 0)
@@ -190,11 +209,20 @@ class DecodedArguments:
 
     def _pointer(self, name: str, field: Field | None, address: int, offset: int) -> Slot:
         if memory := self._memory.get(address):
-            if field and field.written.count("*") > 1:
-                raise UnplannedError(f"`{name}` points to pointers, which a capture does not follow. Pass one array.")
             self.buffers.setdefault(self._names.setdefault(address, name), Pointed(field, memory))
         self.pointers[name] = self._names.get(address)
         return Slot(name=name, element=None, value=self.pointers[name], offset=offset)
+
+    def _texture(self, field: Field, handle: int) -> Slot:
+        if captured := self._objects.get(key := (handle, field.handle == "surface")):
+            self.textures.setdefault(self._names.setdefault(key, field.name), captured)
+        elif handle:
+            raise UnplannedError(
+                f"It does not show what `{field.name}` is. kopt replays no {field.handle} that has mipmaps, a resource "
+                "view or a compressed format. If it has none, run `kopt capture` again."
+            )
+        self.pointers[field.name] = self._names.get(key)
+        return Slot(name=field.name, element=None, value=self.pointers[field.name], offset=field.offset)
 
     def _members(self, struct: Field, data: bytes) -> Iterator[Slot]:
         """Device addresses and numbers get slots of their own. All else is copied, so any layout will do."""
@@ -207,9 +235,12 @@ class DecodedArguments:
         while offset < len(data):
             field, name = named.get(offset), f"{struct.name}.at{offset}"
             address, size = int.from_bytes(data[offset : offset + POINTER_BYTES], "little"), _WORD
-            if offset % POINTER_BYTES == 0 and address in self._memory:
-                typed = field if field and field.sort == "pointer" else None
-                yield self._pointer(typed.name if typed else name, typed, address, offset)
+            if field and field.handle:
+                yield self._texture(field, address)
+                size = POINTER_BYTES
+            elif offset % POINTER_BYTES == 0 and address in self._memory:
+                typed = member_at(struct, offset)
+                yield self._pointer(typed.name if typed and typed.sort == "pointer" else name, typed, address, offset)
                 size = POINTER_BYTES
             elif field and field.element in _FREE and math.isfinite(self.numbers.get(field.name, math.nan)):
                 yield self._scalar(field, field.element, self.numbers[field.name])

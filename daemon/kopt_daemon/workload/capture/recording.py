@@ -96,14 +96,13 @@ def _weighed(events: list[_Event]) -> Iterator[tuple[tuple[int, ...], _JournalLa
     repeats = {event.repeats.id: event.repeats.count for event in events if event.repeats}
     for launch in (event.launch for event in events if event.launch):
         count, threads = repeats.get(launch.id, 1), math.prod((*launch.geometry.grid, *launch.geometry.block))
-        weighed = launch.model_copy(update={"nanoseconds": took.get(launch.id, 0) * count})
+        weighed = launch.model_copy(update={"nanoseconds": took.get(launch.id, 0) * count, "count": count})
         yield (not launch.in_graph, weighed.nanoseconds, threads * count), weighed
 
 
-DEFAULT_BUFFER_BYTES = 64 << 20
+DEFAULT_BUFFER_BYTES = 1 << 30
 NO_KERNEL = ("?",)
 """As `only`, since no name holds it: launches are timed, and none is recorded."""
-_FLOAT_BYTES = 1 << 20
 _TOTAL_BYTES = 2 << 30
 _STDERR = 2
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
@@ -150,13 +149,12 @@ def require_capture() -> Path:
     return injection_library()
 
 
-def recorder_variables(folder: str, only: Sequence[str], buffer_bytes: int) -> dict[str, str]:
-    """The settings that injection/recorder.h reads."""
+def recorder_variables(folder: str, only: Sequence[str], buffer_bytes: int, total_bytes: int) -> dict[str, str]:
+    """The settings that injection/recorder.h reads. `total_bytes` is for floats, and again for all else."""
     return {
         "KOPT_CAPTURE_FOLDER": folder,
         "KOPT_CAPTURE_BUFFER_BYTES": str(buffer_bytes),
-        "KOPT_CAPTURE_FLOAT_BYTES": str(min(_FLOAT_BYTES, buffer_bytes)),
-        "KOPT_CAPTURE_TOTAL_BYTES": str(max(_TOTAL_BYTES, 4 * buffer_bytes)),
+        "KOPT_CAPTURE_TOTAL_BYTES": str(total_bytes),
         "KOPT_CAPTURE_ONLY": "\n".join(only),
         "KOPT_CAPTURE_SKIPPED": "\n".join(LIBRARY_PREFIXES),
     }
@@ -169,7 +167,7 @@ class Injection(AbstractContextManager["Injection"]):
         library, self._started = require_capture(), time.time()
         self._draft = tempfile.TemporaryDirectory(dir=state_folder("captures"), prefix="draft-")
         self.variables = {"CUDA_INJECTION64_PATH": str(library)}
-        self.variables |= recorder_variables(self._draft.name, only, buffer_bytes)
+        self.variables |= recorder_variables(self._draft.name, only, buffer_bytes, max(_TOTAL_BYTES, 2 * buffer_bytes))
 
     def __exit__(self, *_: object) -> None:
         self._draft.cleanup()

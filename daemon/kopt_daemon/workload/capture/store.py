@@ -8,7 +8,9 @@ import os
 import shlex
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -17,7 +19,7 @@ from pydantic import Field, TypeAdapter
 from kopt_daemon.core.base import Frozen
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.home import home_path, state_folder
-from kopt_daemon.core.launch import LaunchConfig
+from kopt_daemon.core.launch import LaunchConfig, Texture
 
 CAPTURE_FORMAT = 1
 
@@ -34,11 +36,23 @@ class CapturedBuffer(Saved):
     """Where the driver's allocation starts. A pool puts many buffers in one."""
     reach: int
     """The bytes from `address` to the end of that allocation."""
+    before: Saved = Saved()
+    """The bytes of that allocation that end at `address`."""
+
+
+class CapturedTexture(Saved):
+    """A texture or surface object, with its texels."""
+
+    handle: int
+    is_surface: bool = False
+    layout: Texture
+    size: int
 
 
 class CapturedVariable(Saved):
     symbol: str
     size: int
+    address: int = 0
     has_pointer: bool = False
 
 
@@ -56,11 +70,31 @@ class CapturedLaunch(Frozen):
     buffers: tuple[CapturedBuffer, ...] = ()
     """One for each distinct device address among the arguments, those inside structs included."""
     variables: tuple[CapturedVariable, ...] = ()
+    pointees: tuple[CapturedBuffer, ...] = ()
+    """What pointers in those buffers and variables lead to, from the lowest address in each allocation."""
+    is_unfollowed: bool = False
+    """There were more such pointers."""
+    textures: tuple[CapturedTexture, ...] = ()
     needs: Literal["", "cooperative", "cluster"] = ""
     in_graph: bool = False
     """It was being added to a graph, so no memory could be read."""
+    after_graph: bool = False
+    """It is a later node of a graph, and memory was read once that had run."""
     nanoseconds: int = 0
-    """Its own time, times the number of launches like it."""
+    """The time of all launches like it."""
+    count: int = 0
+    """How many those were."""
+
+    @property
+    def mean_us(self) -> float:
+        """Zero if it is not known."""
+        return self.nanoseconds / self.count / 1000 if self.count else 0.0
+
+    @property
+    def files(self) -> set[str]:
+        memory = (*self.buffers, *self.pointees)
+        saved = (*memory, *(each.before for each in memory), *self.variables, *self.textures)
+        return {each.file for each in saved if each.file}
 
 
 class CapturedKernel(Frozen):
@@ -93,6 +127,7 @@ class Capture(Frozen):
 
 
 MAX_CAPTURES = 16
+MAX_EARLIER_BYTES = 8 << 30
 _MANIFEST = "capture.json"
 _log = logging.getLogger(__name__)
 
@@ -163,14 +198,15 @@ def store_capture(capture: Capture, draft: Path) -> Path:
     launches = [launch for kernel in capture.kernels for launch in kernel.recorded]
     whole = draft / "capture"
     whole.mkdir()
-    for name in {each.file for launch in launches for each in (*launch.buffers, *launch.variables) if each.file}:
+    for name in {name for launch in launches for name in launch.files}:
         (draft / name).rename(whole / name)
     (whole / _MANIFEST).write_text(capture.model_dump_json(indent=1), encoding="utf-8")
     earlier = list(stored_captures())
     target = whole.rename(state_folder("captures") / f"{int(capture.started * 1e6):020}")
     run = capture.command, capture.folder
     others = [each for each in earlier if (each.capture.command, each.capture.folder) != run]
-    kept = {each.path for each in others[: MAX_CAPTURES - 1]}
+    sizes = accumulate(_size_of(each.path) for each in others[: MAX_CAPTURES - 1])
+    kept = {each.path for each, size in zip(others, sizes, strict=False) if size <= MAX_EARLIER_BYTES}
     for path in {each.path for each in earlier} - kept:
         shutil.rmtree(path, ignore_errors=True)
     return target
@@ -182,6 +218,12 @@ def forget_captures(folder: Path) -> int:
     for path in paths:
         shutil.rmtree(path)
     return len(paths)
+
+
+def _size_of(folder: Path) -> int:
+    with suppress(FileNotFoundError):  # It is being deleted.
+        return sum(file.stat().st_size for file in folder.iterdir())
+    return 0
 
 
 def _folders() -> list[Path]:

@@ -29,7 +29,6 @@ from kopt_daemon.source.preprocessing.makefile import readable_root
 from kopt_daemon.source.slices.slicing import translation_unit
 from kopt_daemon.toolchain.nvcc import ObjectFile
 from kopt_daemon.workload.capture.recording import (
-    DEFAULT_BUFFER_BYTES,
     describe_exit,
     read_journal,
     recorder_variables,
@@ -40,6 +39,8 @@ from kopt_daemon.workload.recording.program_build import PROGRAM, build_program,
 from kopt_daemon.workload.recording.program_sources import HostProgram, program_of
 
 SECONDS = 20.0
+_BUFFER_BYTES, _TOTAL_BYTES = 64 << 20, 512 << 20
+"""runtime/program.cpp keeps no more of a buffer, and the files must fit in the cache."""
 
 
 class DryRun(Frozen):
@@ -113,7 +114,7 @@ def _record(program: HostProgram, card: DeviceFacts, empty: Capture) -> DryRun:
             project=str(readable_root(program.folder)),
             scratch=temporary,
             seconds=SECONDS,
-            variables=variables | recorder_variables(temporary, (), DEFAULT_BUFFER_BYTES),
+            variables=variables | recorder_variables(temporary, (), _BUFFER_BYTES, _TOTAL_BYTES),
         )
         ending = _ending(run_confined(command), scratch, program)
         kernels = tuple(map(_best_known, read_journal(scratch).kernels))

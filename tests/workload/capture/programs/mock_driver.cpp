@@ -54,6 +54,7 @@ static void launch(const char* symbol, int n) {
     CUpti_CallbackData data{CUPTI_API_ENTER, "cuLaunchKernel", &call, nullptr, symbol};
     CUpti_ActivityKernel10& record = records.emplace_back();
     record.kind = CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, record.name = symbol, record.start = 1, record.end = 1 + n;
+    record.gridX = n / 32, record.gridY = record.gridZ = 1;
     record.correlationId = data.correlationId = records.size();
     callback(nullptr, CUPTI_CB_DOMAIN_DRIVER_API, CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel, &data);
 }

@@ -13,7 +13,7 @@ from kopt_daemon.core.element import Element
 from kopt_daemon.core.launch import Allocation, Launch, Pointer
 from kopt_daemon.core.shape import Shape, format_shape
 from kopt_daemon.core.source import Parameter
-from kopt_daemon.devices.buffer_contents import Contents, is_given
+from kopt_daemon.devices.buffer_contents import Contents
 from kopt_daemon.devices.values import array_type
 from kopt_daemon.source.slices import special_values
 from kopt_daemon.targets.cuda.runner.client import RunnerClient
@@ -103,13 +103,18 @@ class CaseContext:
         )
         return case.changed(**fields)
 
+    def own_and_fresh(self, launch: Launch, **fields: object) -> list[Case]:
+        """On the program's own contents, if the capture has any that other cases leave out, and on fresh ones."""
+        fresh = self.case(launch).changed(**fields)
+        return [fresh.changed(as_captured=True), fresh] if launch.has_captured else [fresh]
+
     async def start(self, awkward: Launch, even: Launch) -> None:
         """Makes the first two cases, and learns what the generators share."""
         self.cases = [self.case(awkward), self.case(even)]
         self.small = await self.launches(self.space.small(), self.shape_search.small_budget)
         self.deadline = 10 + 200 * (await self.shape_search.observe(self.awkward)).seconds
         buffers = (await self.shape_search.supplied(self.awkward)).launch.buffers
-        drawn = (each for each in buffers if not (is_given(each, False) or each.values or each.integer_lanes))
+        drawn = (each for each in buffers if not (each.given or each.values or each.integer_lanes))
         self.inputs = [each for each in drawn if self.awkward.contents_of(each.name) is not Contents.POISON]
 
     async def launches(self, shapes: Iterable[Shape], budget: LaunchBudget) -> list[Launch]:
@@ -125,7 +130,7 @@ class CaseContext:
     async def ready(self, case: Case) -> Case:
         """The case, with its given contents on the device."""
         case = await self.shape_search.supplied(case)
-        if any(buffer.given for buffer in case.launch.buffers):
+        if case.reads_files:
             await self.shape_search.observe(case, self.deadline)
         return case
 

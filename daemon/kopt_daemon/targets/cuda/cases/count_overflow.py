@@ -1,7 +1,7 @@
 """Large cases whose structure makes a count overflow, where random contents would spread it out or cancel it."""
 
 from kopt_daemon.core.launch import Allocation, Launch
-from kopt_daemon.devices.buffer_contents import Contents, OverlayPattern, is_given, overlay
+from kopt_daemon.devices.buffer_contents import Contents, OverlayPattern, overlay
 from kopt_daemon.ptx.traits import Opcodes, products_of_counts
 from kopt_daemon.targets.cuda.cases.context import CaseContext, Cases
 from kopt_daemon.targets.cuda.runner.messages import Case
@@ -15,7 +15,7 @@ _FLOAT, _ODD = 2.0, 101
 
 def _inputs(context: CaseContext, launch: Launch) -> list[Allocation]:
     """Those whose every element kopt may choose."""
-    drawn = (each for each in launch.buffers if not (is_given(each, True) or each.offsets or each.integer_lanes))
+    drawn = (each for each in launch.buffers if not (each.given or each.offsets or each.integer_lanes))
     return [each for each in drawn if each.name not in context.unread and each.name not in context.outputs]
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from kopt_daemon.targets.cuda.cases import (
     beyond_capture,
+    captured_contents,
     count_overflow,
     division,
     exact_values,
@@ -56,6 +57,7 @@ class CaseGenerator(NamedTuple):
 GENERATORS = (
     CaseGenerator(When.PER_ORIGINAL, shapes.small_sizes),
     CaseGenerator(When.PER_ORIGINAL, inputs.buffer_contents),
+    CaseGenerator(When.PER_ORIGINAL, captured_contents.fresh_integers, unusual=True),
     CaseGenerator(When.PER_ORIGINAL, inputs.scalars_and_flags),
     CaseGenerator(When.PER_ORIGINAL, in_place.in_place, unusual=True),
     CaseGenerator(When.PER_ORIGINAL, nonfinite.nonfinite_floats, unusual=True),

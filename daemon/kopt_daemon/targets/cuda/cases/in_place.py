@@ -25,7 +25,8 @@ _SAFE = Ordering(racing=0, unaccounted=False, reorderable=False)
 
 async def in_place(context: CaseContext) -> Cases:
     build, even, found = context.build, context.even, []
-    if even.launch.setup or any(flag.lstrip("-") == "restrict" for flag in build.program.flags):
+    is_restricted = any(flag.lstrip("-") == "restrict" for flag in build.program.flags)
+    if even.launch.setup or is_restricted or not even.launch.has_plain_pointers:
         return
     for source, target in itertools.islice(_pairs(build, even, context.parameters), 2 * _MOST_PAIRS):
         pairs = [(usual, case) for usual in (context.awkward, even) if (case := _aliased(usual, source, target))]

@@ -13,7 +13,7 @@ from kopt_daemon.core.element import Element
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.launch import Allocation, Launch
 from kopt_daemon.devices.backend import KernelFaultError
-from kopt_daemon.devices.buffer_contents import Contents, OverlayPattern, Required, is_given, overlay
+from kopt_daemon.devices.buffer_contents import Contents, OverlayPattern, Required, overlay
 from kopt_daemon.ptx.footprint import trace_footprint
 from kopt_daemon.source.slices import special_values
 from kopt_daemon.targets.cuda.cases.context import CaseContext, Cases, agree, with_buffer, with_pointer
@@ -56,7 +56,7 @@ def _distributions(context: CaseContext, launch: Launch) -> Iterator[Case]:
         required = Required.ALL if special_values.tests_for_nan(code) else Required.NUMBERS
         yield context.case(launch, Contents.NONFINITE, required=required)
     # One buffer at a time too: where all are extreme, one term can drown the others.
-    drawn, choice = [buffer.name for buffer in inputs if not is_given(buffer, False)], random.Random(launch.size)
+    drawn, choice = [buffer.name for buffer in inputs if not buffer.given], random.Random(launch.size)
     for name in drawn if len(drawn) > 1 else ():
         yield from (context.case(launch, but={name: kind}) for kind in choice.sample(_EXTREMES, 2))
 

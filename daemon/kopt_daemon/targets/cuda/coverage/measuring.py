@@ -64,13 +64,14 @@ def _about_arguments(build: Build, slots: dict[str, Slot]) -> Iterator[str]:
     assert plan.launcher
     words = _constants(plan.launcher)
     fixed = {name: words.get(_FIRST_OUTPUT + 2 * index) for index, name in enumerate(plan.launcher.outputs)}
-    alignments = {buffer.name: buffer.alignment for buffer in plan.buffers if buffer.lead == "0"}
+    alignments = {buffer.name: buffer.alignment for buffer in plan.buffers if buffer.lead == "0" and not buffer.texture}
     dimensions: dict[str, str] = {}
     for name, slot in slots.items():
         if slot.value is None:
             yield f"{name} == nullptr"
         elif slot.element is None:
-            yield from [f"(size_t){name} % {alignments[slot.value]} == 0"] if slot.value in alignments else []
+            if slot.value in alignments and not slot.shift:
+                yield f"(size_t){name} % {alignments[slot.value]} == 0"
         elif slot.value in plan.dimensions:
             dimensions[slot.value] = name
         elif not slot.element.is_float:

@@ -19,8 +19,9 @@ from kopt_daemon.gate.tolerance import (
     stated_allowance,
     with_margin,
 )
-from kopt_daemon.targets.cuda.runner.buffers import BufferView, CaseBuffers, Loaded, Probes, RegionPool, Tally
+from kopt_daemon.targets.cuda.runner.buffers import CaseBuffers, Loaded, RegionPool
 from kopt_daemon.targets.cuda.runner.messages import Case, Comparison, Observation, Oracle
+from kopt_daemon.targets.cuda.runner.probes import BufferView, Probes, Tally
 
 if TYPE_CHECKING:
     from kopt_daemon.targets.cuda.runner.unordered import RecordOrder

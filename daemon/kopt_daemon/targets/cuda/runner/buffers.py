@@ -1,180 +1,18 @@
-"""The device memory that a case runs in, and the calls to kopt's own kernels that fill and compare it."""
+"""The device memory that a case runs in."""
 
 import itertools
-import struct
 import zlib
 from collections.abc import Iterable, Set
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 from kopt_daemon.core.element import Element
-from kopt_daemon.core.launch import WORKSPACE_ALIGNMENT, Allocation, KernelStep, LaunchConfig, Pointer, Steps
-from kopt_daemon.devices.backend import Backend, KernelFaultError, LoadedModule, Region
-from kopt_daemon.devices.buffer_contents import Contents, Overlay, Piece, Required, is_given, piece_of
-from kopt_daemon.devices.support_kernels import CONTENTS_CODES, ELEMENT_CODES, PATTERN_CODES, REQUIRED_CODES
+from kopt_daemon.core.launch import WORKSPACE_ALIGNMENT, Allocation, KernelStep, LaunchConfig, Pointer, Steps, Texture
+from kopt_daemon.devices.backend import Backend, KernelFaultError, LoadedModule, Region, TextureObject
+from kopt_daemon.devices.buffer_contents import Contents
 from kopt_daemon.devices.values import pack_argument
-from kopt_daemon.gate.tolerance import FORMATS, JUMP, Allowance, Format, Spread
 from kopt_daemon.targets.cuda.runner.messages import Case
-
-
-def _pieces(case: Case) -> dict[str, Piece]:
-    buffers = case.launch.buffers
-    return {each.name: piece_of(each) for each in buffers if is_given(each, case.timed)}
-
-
-class GivenContents:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self._regions: dict[Piece, Region] = {}
-
-    def address(self, case: Case, buffer: Allocation) -> int:
-        """Zero for a buffer whose contents are generated."""
-        return self._regions[_pieces(case)[buffer.name]].address if is_given(buffer, case.timed) else 0
-
-    def lacking(self, case: Case) -> list[Piece]:
-        return sorted(set(_pieces(case).values()) - self._regions.keys())
-
-    def hold(self, piece: Piece, data: bytes) -> None:
-        self._regions[piece] = region = self._backend.allocate(len(data))
-        self._backend.write(region.address, data)
-
-    def keep_only(self, cases: Iterable[Case]) -> None:
-        for piece in self._regions.keys() - {piece for case in cases for piece in _pieces(case).values()}:
-            self._regions.pop(piece).close()
-
-
-_TALLY = struct.Struct("<6Q4d1024s")
-_OVERLAY = struct.Struct("<q6Q")
-_MAX_TALLIES = 512
-pack_word = struct.Struct("<Q").pack
-pack_real = struct.Struct("<d").pack
-
-
-@dataclass(frozen=True)
-class BufferView:
-    """A buffer on the device, with the bytes of guard band on each side."""
-
-    address: int
-    element: Element
-    count: int
-    before: int = 0
-    after: int = 0
-
-    @property
-    def size(self) -> int:
-        return self.count * self.element.size
-
-    def packed(self) -> bytes:
-        return struct.pack("<Qq", self.address, ELEMENT_CODES[self.element])
-
-    def with_bands(self) -> list[bytes]:
-        return [self.packed(), pack_word(self.count), pack_word(self.before), pack_word(self.after)]
-
-
-class FillSpec(NamedTuple):
-    element: Element
-    contents: Contents
-    seed: int
-    values: tuple[float, float] | None
-    given: int = 0
-    """The address of contents to copy, if they are not generated."""
-    segments: int = 0
-    integer_lanes: tuple[bool, ...] = ()
-    planted: tuple[int, int] = (0, 0)
-    """The address of a table of 64-bit patterns, and their number."""
-    overlay: Overlay | None = None
-    listed: tuple[int, int] = (0, 0)
-    """The address of the overlay's bitmap, and its words."""
-
-    def packed(self) -> bytes:
-        low, high = self.values or (0, 0)
-        codes = ELEMENT_CODES[self.element], CONTENTS_CODES[self.contents]
-        lanes = len(self.integer_lanes), sum(flag << lane for lane, flag in enumerate(self.integer_lanes))
-        drawn = struct.pack("<Qddii6Q", self.seed, low, high, *codes, self.given, self.segments, *lanes, *self.planted)
-        if (overlay := self.overlay) is None:
-            return drawn + _OVERLAY.pack(-1, *[0] * 6)
-        pattern = PATTERN_CODES[overlay.pattern]
-        return drawn + _OVERLAY.pack(
-            pattern, overlay.bits, overlay.either_sign, overlay.length, overlay.phase, *self.listed
-        )
-
-
-class Tally(NamedTuple):
-    changed: int
-    nonfinite: bool
-    band_broken: bool
-    jumps: int
-    mismatches: int
-    first: int
-    spread: Spread
-    histogram: bytes
-
-    @property
-    def exponents(self) -> tuple[int, ...]:
-        return struct.unpack("<256I", self.histogram)
-
-
-class Probes:
-    """`observe`, `distance` and `compare` queue work; `collect` waits and returns their tallies in order."""
-
-    def __init__(self, backend: Backend, support: LoadedModule, multiprocessors: int) -> None:
-        self._backend = backend
-        self._support = support
-        self._tallies = backend.allocate(_TALLY.size * _MAX_TALLIES)
-        self._queued = 0
-        self.given = GivenContents(backend)
-        serial = LaunchConfig(grid=(1, 1, 1), block=(1, 1, 1))
-        wide = LaunchConfig(grid=(max(multiprocessors, 1) * 8, 1, 1), block=(256, 1, 1))
-        self._geometries = (wide.model_copy(update={"grid": (16, 1, 1)}), wide) if multiprocessors else (serial, serial)
-        backend.memset(self._tallies.address, 0, _TALLY.size * _MAX_TALLIES)
-
-    def fill(self, view: BufferView, fill: FillSpec, jitter: float = 0.0, jitter_seed: int = 0) -> None:
-        self.launch("kopt_fill", view, [*view.with_bands(), fill.packed(), pack_real(jitter), pack_word(jitter_seed)])
-
-    def observe(self, view: BufferView, fill: FillSpec) -> None:
-        self.tally("kopt_observe", view, [*view.with_bands(), fill.packed()])
-
-    def distance(self, other: BufferView, truth: BufferView, ceiling: float, scale: float) -> None:
-        rounding = sum(FORMATS[view.element].epsilon / 2 for view in (other, truth) if view.element.is_float)
-        limits = map(pack_real, (rounding, ceiling, scale, JUMP))
-        self.tally("kopt_distance", other, [other.packed(), truth.packed(), pack_word(other.count), *limits])
-
-    def compare(
-        self, view: BufferView, fill: FillSpec, expected: tuple[BufferView, BufferView] | None, allowance: Allowance
-    ) -> None:
-        """`expected` is the original's output and the truth; without it, the buffer must be untouched."""
-        views = [side.packed() for side in expected] if expected else [bytes(16)] * 2
-        limits = [struct.pack("<5d", *allowance), struct.pack("<3d", *FORMATS.get(view.element, Format(0, 0, 0)))]
-        self.tally("kopt_compare", view, [*view.with_bands(), fill.packed(), *views, *limits])
-
-    def waive(self, view: BufferView, original: BufferView, required: Required) -> None:
-        code = struct.pack("<i", REQUIRED_CODES[required])
-        self.launch("kopt_waive", view, [view.packed(), original.packed(), pack_word(view.count), code])
-
-    def collect(self, names: Iterable[str]) -> dict[str, Tally]:
-        size, self._queued = self._queued * _TALLY.size, 0
-        if not size:
-            return {}
-        data = self._backend.read(self._tallies.address, size)
-        self._backend.memset(self._tallies.address, 0, size)
-        tallies = (
-            Tally(
-                row[0], bool(row[1]), bool(row[2]), row[3], row[4], ~row[5] % 2**64,
-                Spread(row[6:8], row[8:10]), row[10],
-            )
-            for row in _TALLY.iter_unpack(data)
-        )  # fmt: skip
-        return dict(zip(names, tallies, strict=True))
-
-    def tally(self, kernel: str, view: BufferView, arguments: list[bytes]) -> None:
-        assert self._queued < _MAX_TALLIES, "a kernel's parameters cannot name this many buffers"
-        self.launch(kernel, view, [*arguments, pack_word(self._tallies.address + self._queued * _TALLY.size)])
-        self._queued += 1
-
-    def launch(self, kernel: str, view: BufferView, arguments: list[bytes]) -> None:
-        self._support.launch(kernel, self._geometries[view.count > 16384], arguments)
-
+from kopt_daemon.targets.cuda.runner.probes import BufferView, FillSpec, Probes
 
 _WIDEST_ACCESS = 32
 _BAND = 4096
@@ -194,6 +32,7 @@ class RegionPool:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._regions: list[Region] = []
+        self._textures: dict[int, tuple[object, TextureObject]] = {}
 
     @cached_property
     def workspace(self) -> "RegionPool":
@@ -207,7 +46,17 @@ class RegionPool:
         self._regions.append(self._backend.allocate(max(size, 1)))
         return self._regions[index]
 
+    def texture(self, index: int, layout: Texture, view: BufferView) -> TextureObject:
+        """Over a view in the region of that index."""
+        if index in self._textures and self._textures[index][0] != (layout, view):
+            self._textures.pop(index)[1].close()
+        if index not in self._textures:
+            self._textures[index] = (layout, view), self._backend.texture(layout, view.address, view.size)
+        return self._textures[index][1]
+
     def release(self, first: int = 0) -> None:
+        for index in [each for each in self._textures if each >= first]:
+            self._textures.pop(index)[1].close()
         while len(self._regions) > first:
             self._regions.pop().close()
         if not first and "workspace" in vars(self):
@@ -242,14 +91,21 @@ class CaseBuffers:
         for index, buffer in enumerate(case.launch.buffers):
             self.views[buffer.name] = self._place(pool, index, buffer, buffer.element in widened)
             seed = (case.seed * 0x9E3779B97F4A7C15 + zlib.crc32(buffer.name.encode()) * 0xD1B54A32D192ED03) % 2**64
-            contents, given = case.contents_of(buffer.name), probes.given.address(case, buffer)
+            contents, given = case.contents_of(buffer.name), probes.given.place(case, buffer)
             segments = buffer.count - 1 if buffer.offsets else 0
             self.fills[buffer.name] = FillSpec(
                 buffer.element, contents, seed, buffer.values, given, segments, buffer.integer_lanes
             )
-        self._plant(pool)
+        self._place_tables(pool)
+        self.holders = [buffer.name for buffer in case.launch.buffers if buffer.holds_pointers]
+        """They hold the program's own addresses, except from `prepare` to `finish`, so they compare anywhere."""
         leads = {buffer.name: buffer.lead for buffer in case.launch.buffers}
         self._addresses = {name: view.address + leads[name] * view.element.size for name, view in self.views.items()}
+        self._textures = []
+        for index, buffer in enumerate(case.launch.buffers):
+            if buffer.texture:
+                self._textures.append(pool.texture(index, buffer.texture, self.views[buffer.name]))
+                self._addresses[buffer.name] = self._textures[-1].handle
         self._arguments = [pack_argument(argument, self._addresses, widened) for argument in case.launch.arguments]
         self._symbols = [(buffer.symbol, self.views[buffer.name]) for buffer in case.launch.buffers if buffer.symbol]
 
@@ -265,10 +121,24 @@ class CaseBuffers:
             region.address + offset, element, buffer.count, min(offset, _BAND), min(region.size - offset - size, _BAND)
         )
 
-    def _plant(self, pool: RegionPool) -> None:
-        """Gives the fills their planted values and overlays, whose tables follow the buffers in the pool."""
+    def _moves(self) -> list[list[int]]:
+        """The tables that take stored pointers to this placement, and back."""
+        moves, back, relocations = [], [], self.case.launch.relocations
+        lasts = {each.buffer: each for each in relocations}
+        for each in relocations:
+            view = self.views[each.buffer]
+            growth = view.element.size // self.fills[each.buffer].element.size
+            start = view.address + each.offset * growth
+            moves.append((each.address, each.size, start, each.size * growth))
+            # The kernel may store pointers into the part by which a buffer has grown.
+            size = max(view.size // growth - each.offset, 1) if each is lasts[each.buffer] else each.size
+            back.append((start, size * growth, each.address, size))
+        return [[*itertools.chain(*table)] for table in (moves, sorted(back))]
+
+    def _place_tables(self, pool: RegionPool) -> None:
+        """Planted values, overlays and relocations have tables, which follow the buffers in the pool."""
         overlays = self.case.overlays
-        tables = [*self.case.planted.values(), *(each.bitmap() for each in overlays.values())]
+        tables = [*self.case.planted.values(), *(each.bitmap() for each in overlays.values()), *self._moves()]
         address = 0
         if data := b"".join(word.to_bytes(8, "little") for table in tables for word in table):
             address = pool.region(len(self.views), len(data)).address
@@ -279,6 +149,7 @@ class CaseBuffers:
             self.fills[name] = self.fills[name]._replace(planted=next(places))
         for name, overlay in overlays.items():
             self.fills[name] = self.fills[name]._replace(overlay=overlay, listed=next(places))
+        self._there, self._back = (start for start, _ in places)
 
     def fill(self, names: Iterable[str] | None = None, jitter: float = 0.0, jitter_seed: int = 0) -> None:
         """Gives buffers their initial contents, then does the memsets that precede the launch."""
@@ -293,17 +164,25 @@ class CaseBuffers:
             size = memset.size * view.element.size // self.fills[memset.buffer].element.size
             self._backend.memset(view.address, memset.value, min(size, view.size))
 
-    def upload_symbols(self, kernel: Loaded) -> None:
-        for symbol, view in self._symbols:
-            self._backend.copy(kernel.module.address_of(symbol), view.address, view.size)
+    def _relocate(self, moves: int) -> None:
+        for name in self.holders if self.case.launch.relocations else ():
+            self._probes.relocate(self.views[name], moves, len(self.case.launch.relocations))
 
-    def download_symbols(self, kernel: Loaded) -> None:
+    def finish(self, kernel: Loaded) -> None:
+        """All that follows `launch`: it leaves the results in the buffers."""
         for symbol, view in self._symbols:
             self._backend.copy(view.address, kernel.module.address_of(symbol), view.size)
+        for texture in self._textures:
+            texture.download()
+        self._relocate(self._back)
 
     def prepare(self, kernel: Loaded, geometry: LaunchConfig) -> list[tuple[str, int, int]]:
         """All that precedes `launch`, and is not timed. Returns each workspace's name, address and size."""
-        self.upload_symbols(kernel)
+        self._relocate(self._there)
+        for symbol, view in self._symbols:
+            self._backend.copy(kernel.module.address_of(symbol), view.address, view.size)
+        for texture in self._textures:
+            texture.upload()
         spans = []
         for index, each in enumerate(geometry.workspace if isinstance(geometry, Steps) else ()):
             region = self._pool.workspace.region(index, each.size)
@@ -336,7 +215,7 @@ class CaseBuffers:
         spans = [(name, view.address, view.size) for name, view in self.views.items()]
         self._backend.watch([*spans, *workspace], schedule)
         self.launch(kernel, geometry)
-        self.download_symbols(kernel)
+        self.finish(kernel)
         self._backend.synchronize()
         # A workspace is aligned, so its guard page starts only after the padding.
         for name, address, size in workspace:

@@ -9,7 +9,7 @@ from kopt_daemon.core.element import Element
 from kopt_daemon.core.launch import Allocation, Launch
 from kopt_daemon.core.plan import Tolerance
 from kopt_daemon.core.shape import format_shape
-from kopt_daemon.devices.buffer_contents import Contents, Overlay, OverlayPattern, Required, overlay
+from kopt_daemon.devices.buffer_contents import Contents, Overlay, OverlayPattern, Required, overlay, piece_of
 from kopt_daemon.devices.values import decode
 
 _SHOWN = 4
@@ -21,6 +21,8 @@ class Case(Frozen):
     launch: Launch
     contents: Contents
     seed: int
+    as_captured: bool = False
+    """Buffers hold the program's own contents where those are known, unless they are poisoned."""
     overrides: dict[str, Contents] = {}
     """Buffers that hold another kind of contents than the rest."""
     planted: dict[str, tuple[int, ...]] = {}
@@ -61,11 +63,15 @@ class Case(Frozen):
     ) -> "Case":
         return self.changed(overlays={each.name: overlay(pattern, each.element, value, **fields) for each in buffers})
 
+    @property
+    def reads_files(self) -> bool:
+        return any(piece_of(each, self.as_captured) for each in self.launch.buffers)
+
     def contents_of(self, buffer: str) -> Contents:
         return self.overrides.get(buffer, self.contents)
 
     def __str__(self) -> str:
-        parts = [f"{self.contents} inputs"]
+        parts = [f"{'captured' if self.as_captured else self.contents} inputs"]
         parts += [f"{name} {kind}" for name, kind in self.overrides.items() if kind is not Contents.POISON]
         parts += [self._planted_in(each) for each in self.launch.buffers if self.planted.get(each.name)]
         covered = (each for each in self.launch.buffers if each.name in self.overlays)

@@ -12,8 +12,9 @@ from kopt_daemon.devices.backend import Backend
 from kopt_daemon.devices.values import decode, encode
 from kopt_daemon.gate.tolerance import FORMATS, arithmetic_epsilon, audit_allowance, stated_allowance
 from kopt_daemon.targets.cuda.runner.baseline import Baseline, LoadedOriginal, Workspace
-from kopt_daemon.targets.cuda.runner.buffers import BufferView, CaseBuffers
+from kopt_daemon.targets.cuda.runner.buffers import CaseBuffers
 from kopt_daemon.targets.cuda.runner.messages import ReferenceFunction
+from kopt_daemon.targets.cuda.runner.probes import BufferView
 
 try:
     import torch

@@ -11,7 +11,8 @@ from kopt_daemon.core.launch import Steps
 from kopt_daemon.devices.backend import KernelFaultError
 from kopt_daemon.devices.buffer_contents import read_piece
 from kopt_daemon.devices.cuda.backend import CudaBackend
-from kopt_daemon.targets.cuda.runner.buffers import CaseBuffers, Loaded, Probes, RegionPool
+from kopt_daemon.targets.cuda.runner.buffers import CaseBuffers, Loaded, RegionPool
+from kopt_daemon.targets.cuda.runner.probes import Probes
 
 
 def replay(job: Path) -> None:

@@ -9,8 +9,9 @@ from kopt_daemon.core.launch import Argument, Struct, Value
 from kopt_daemon.devices.buffer_contents import Contents
 from kopt_daemon.gate.tolerance import FORMATS, arithmetic_epsilon, is_short
 from kopt_daemon.targets.cuda.runner.baseline import Baseline, LoadedOriginal, Output, Workspace
-from kopt_daemon.targets.cuda.runner.buffers import CaseBuffers, Loaded, pack_real, pack_word
+from kopt_daemon.targets.cuda.runner.buffers import CaseBuffers, Loaded
 from kopt_daemon.targets.cuda.runner.messages import Comparison
+from kopt_daemon.targets.cuda.runner.probes import pack_real, pack_word
 
 _LEAST_ROUNDED = 500
 _BIASED = 0.2

@@ -11,12 +11,13 @@ from kopt_daemon.core.element import Element
 from kopt_daemon.core.finding import Ceilings
 from kopt_daemon.core.launch import LaunchConfig
 from kopt_daemon.devices.backend import Backend
-from kopt_daemon.devices.buffer_contents import Contents, Piece
+from kopt_daemon.devices.buffer_contents import Contents, Piece, read_piece
 from kopt_daemon.devices.support_kernels import cpu_support
 from kopt_daemon.devices.values import encode
 from kopt_daemon.targets.cuda.runner.baseline import Baseline, LoadedOriginal, Workspace
-from kopt_daemon.targets.cuda.runner.buffers import BufferView, CaseBuffers, Loaded, Probes
+from kopt_daemon.targets.cuda.runner.buffers import CaseBuffers, Loaded
 from kopt_daemon.targets.cuda.runner.messages import Case, Comparison, Observation, Oracle, RunnerInfo, Samples
+from kopt_daemon.targets.cuda.runner.probes import BufferView, Probes
 from kopt_daemon.targets.cuda.runner.rounding import Boundaries, bias, truncation
 
 if TYPE_CHECKING:
@@ -72,6 +73,7 @@ class RunnerServer:
         self._resident.clear()
         for workspace in (*self._workspaces.values(), self._scratch):
             workspace.release()
+        self._probes.given.release()
         return self._backend.free_bytes()
 
     def ceilings(self) -> Ceilings:
@@ -105,11 +107,14 @@ class RunnerServer:
         self._load("candidate", candidate)
 
     def lacks(self, case: Case) -> list[Piece]:
-        """The given contents that `hold` must bring before the case can run. The CPU device cannot read files."""
+        """The given contents that `hold` must bring before the case can run. Only the CPU device, which cannot read
+        files, has any."""
         kept = [baseline.case for timed, baseline in self._resident.items() if timed != case.timed]
-        self._probes.given.keep_only([case, *kept])
+        self._probes.given.trim([case, *kept])
         if (resident := self._resident.get(case.timed)) and resident.case != case:
             del self._resident[case.timed]
+        for piece in self._probes.given.lacking(case) if self._info.facts.is_gpu else ():
+            self.hold(piece, read_piece(piece))
         return self._probes.given.lacking(case)
 
     def hold(self, piece: Piece, data: bytes) -> None:
@@ -248,10 +253,10 @@ class RunnerServer:
         self._original.run(buffers)
         return self._baseline.difference() is None
 
-    def sample(self, geometries: dict[str, LaunchConfig], rounds: int) -> Samples:
+    def sample(self, geometries: dict[str, LaunchConfig], rounds: int, warm: bool = False) -> Samples:
         """Times each role's kernel on the current case, in alternating order, ending with the last role."""
         buffers = self._baseline.buffers
-        written = self._baseline.observation.written | buffers.case.outputs
+        written = self._baseline.observation.written | buffers.case.outputs | set(buffers.holders)
 
         def reset(kernel: Loaded, geometry: LaunchConfig) -> None:
             buffers.fill(written)
@@ -261,7 +266,7 @@ class RunnerServer:
         order = [role for left in reversed(range(rounds)) for role in (roles[::-1] if left % 2 else roles)]
         kernels = [(self._loaded[role], geometries[role]) for role in order]
         launches = [(partial(reset, *each), partial(buffers.launch, *each)) for each in kernels]
-        times = self._stopwatch.time(launches)
-        buffers.download_symbols(self._loaded[roles[-1]])
+        times = self._stopwatch.time(launches, [(view.address, view.size) for view in buffers.views.values() if warm])
+        buffers.finish(self._loaded[roles[-1]])
         series = tuple(tuple(t for t, timed in zip(times, order, strict=True) if timed == role) for role in roles)
         return Samples(microseconds=series, notes=self._monitor.disturbances())

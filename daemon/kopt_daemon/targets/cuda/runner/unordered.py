@@ -7,8 +7,9 @@ import numpy as np
 
 from kopt_daemon.devices.backend import Backend
 from kopt_daemon.devices.buffer_contents import Contents
-from kopt_daemon.targets.cuda.runner.buffers import BufferView, CaseBuffers
+from kopt_daemon.targets.cuda.runner.buffers import CaseBuffers
 from kopt_daemon.targets.cuda.runner.messages import Compaction
+from kopt_daemon.targets.cuda.runner.probes import BufferView
 
 _Array = np.ndarray[Any, Any]
 _MOST_LISTS = 4

@@ -90,7 +90,7 @@ async def _time_probe(trials: KernelTrials, probe: CompiledKernel, typed: str) -
         shapes = [each.shape for each in await trials.executor.choose_shapes(probe)]
     timings = await trials.executor.bench(probe, shapes)
     times = (f"{format_latency(each.median_us)} at {format_shape(each.shape)}" for each in timings)
-    return f"With a cold L2 cache, it takes {'; '.join(times)}."
+    return f"It takes {'; '.join(times)}."
 
 
 async def _shapes(prepared: CompiledKernel, typed: str) -> Sequence[Shape]:

@@ -127,7 +127,8 @@ _DEFINE = re.compile(r"(?m)^[ \t]*#[ \t]*define[ \t]+(\w+)")
 
 def standalone_runner(original: CompiledKernel, best: CompiledKernel, shapes: Sequence[WeightedShape]) -> str:
     plan = original.builds[0].plan
-    if plan.setup or any(buffer.given for buffer in plan.buffers) or not (plan.launcher and plan.launcher.code):
+    is_captured = any(each.given or each.texture for each in plan.buffers) or any(slot.shift for slot in plan.slots)
+    if plan.setup or is_captured or not (plan.launcher and plan.launcher.code):
         raise InputError(
             f"`{original.kernel.name}` gets its inputs from a capture or a `setup` function, which a runner cannot "
             "make. Describe them with `// kopt: arg` and `launch` instead."

@@ -72,6 +72,20 @@ inline std::vector<Parameter> parameters_of(CUfunction handle) {
     return found;
 }
 
+// A launch passes either a pointer to each argument, or all of them packed behind `extra`.
+inline std::vector<std::string> argument_bytes(void** pointers, void** extra, const std::vector<Parameter>& parameters) {
+    const char* packed = nullptr;
+    for (void** option = extra; option && option[0] != CU_LAUNCH_PARAM_END; option += 2) {
+        if (option[0] == CU_LAUNCH_PARAM_BUFFER_POINTER) packed = (const char*)option[1];
+    }
+    std::vector<std::string> arguments;
+    if (!pointers && !packed) return arguments;
+    for (auto [offset, size] : parameters) {
+        arguments.emplace_back(packed ? packed + offset : (const char*)pointers[arguments.size()], size);
+    }
+    return arguments;
+}
+
 // While it lives, this thread's calls do not break a graph that another stream is capturing.
 class RelaxedCapture {
     CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
@@ -81,9 +95,10 @@ public:
     ~RelaxedCapture() { DRIVER(cuThreadExchangeStreamCaptureMode, &mode_); }
 };
 
-inline bool is_building_graph(CUstream stream) {
+inline std::optional<bool> is_building_graph(CUstream stream) {
     CUstreamCaptureStatus status;
-    return !DRIVER(cuStreamIsCapturing, stream, &status) || status != CU_STREAM_CAPTURE_STATUS_NONE;
+    if (!DRIVER(cuStreamIsCapturing, stream, &status)) return {};
+    return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
 // In the launch's own stream, so that the bytes are those which the kernel will see.

@@ -1,12 +1,15 @@
-// Chooses which launches to record, and records their arguments, buffers and variables.
+// Chooses which launches to record, and records their arguments and the memory that they can reach.
 #pragma once
 #include <cstdint>
 #include <map>
 #include <unordered_map>
 
 #include "driver.h"
+#include "durations.h"
 #include "journal.h"
+#include "snapshot.h"
 #include "symbols.h"
+#include "textures.h"
 
 namespace kopt {
 
@@ -37,7 +40,7 @@ inline Launch configured_launch(const CUlaunchConfig& config, CUfunction handle,
 }
 
 struct Limits {
-    size_t buffer_bytes, float_bytes, total_bytes;
+    size_t buffer_bytes, total_bytes;
     std::vector<std::string> only, skipped;
 };
 
@@ -59,8 +62,8 @@ inline std::vector<std::string> list_setting(const char* name) {
 }
 
 inline Limits limits_from_environment() {
-    return {size_setting("KOPT_CAPTURE_BUFFER_BYTES"), size_setting("KOPT_CAPTURE_FLOAT_BYTES"),
-            size_setting("KOPT_CAPTURE_TOTAL_BYTES"), list_setting("KOPT_CAPTURE_ONLY"), list_setting("KOPT_CAPTURE_SKIPPED")};
+    return {size_setting("KOPT_CAPTURE_BUFFER_BYTES"), size_setting("KOPT_CAPTURE_TOTAL_BYTES"),
+            list_setting("KOPT_CAPTURE_ONLY"), list_setting("KOPT_CAPTURE_SKIPPED")};
 }
 
 class Recorder {
@@ -76,50 +79,63 @@ class Recorder {
         bool is_wanted = false;
         std::vector<Parameter> parameters;
         std::map<std::string, Recorded> launches;
+        std::map<std::string, Recorded*> latest;  // By geometry.
         double most_threads = 0;
     };
 
     Journal& journal_;
     Limits limits_;
-    size_t saved_bytes_ = 0;
+    ContentFiles files_;
+    uint32_t last_id_ = 0;
     std::unordered_map<std::string, Kernel> kernels_;
     std::vector<Cubin> cubins_;
-    std::set<uint32_t> recorded_ids_;
     // CUPTI may call back while a launch is being recorded, so what those calls touch has a lock of its own.
     std::mutex launch_lock_, side_lock_;
 
 public:
-    Recorder(Journal& journal, Limits limits) : journal_(journal), limits_(std::move(limits)) {}
+    Durations durations;
+    Textures textures;
+
+    Recorder(Journal& journal, const Limits& limits)
+        : journal_(journal), limits_(limits),
+          files_(journal, limits.buffer_bytes, limits.total_bytes, !limits.only.empty()) {}
 
     void loaded(Cubin cubin) {
         std::lock_guard guard(side_lock_);
         if (!cubin.variables.empty()) cubins_.push_back(std::move(cubin));
     }
 
-    void launching(const Launch& launch) {
+    // A launch that is only being added to a graph is passed over, since the graph's launch brings it again.
+    // `has_run` says that the graph has been launched already, so that memory is as that leaves it.
+    void launching(const Launch& launch, bool has_run = false) {
         std::lock_guard guard(launch_lock_);
         Kernel& kernel = kernel_of(launch);
         if (!kernel.is_wanted) return;
-        std::vector<std::string> arguments = argument_bytes(launch, kernel);
-        std::string key = likeness(launch, arguments);
-        if (auto known = kernel.launches.find(key); known != kernel.launches.end()) {
-            // At each doubling, so that a program which is killed still leaves a fair count.
-            if (size_t repeats = ++known->second.repeats; !(repeats & (repeats - 1))) write_repeats(known->second);
+        std::optional<bool> is_building = is_building_graph(launch.stream);
+        if (is_building.value_or(false)) return;
+        std::vector<std::string> arguments = argument_bytes(launch.arguments, launch.extra, kernel.parameters);
+        std::string key = likeness(launch, arguments), geometry = likeness(launch, {});
+        size_t blocks = (size_t)launch.grid[0] * launch.grid[1] * launch.grid[2];
+        double threads = (double)blocks * launch.block[0] * launch.block[1] * launch.block[2];
+        bool has_room = kernel.launches.size() < (threads >= 2 * kernel.most_threads ? MOST_LAUNCHES : FIRST_LAUNCHES);
+        Recorded* alike;
+        if (has_room || kernel.launches.count(key)) {
+            alike = &kernel.launches[key];
+        } else if (auto latest = kernel.latest.find(geometry); latest != kernel.latest.end()) {
+            alike = latest->second;  // As for the later steps of a loop that passes its counter.
+        } else {
             return;
         }
-        double threads = 1;
-        for (int axis = 0; axis < 3; ++axis) threads *= (double)launch.grid[axis] * launch.block[axis];
-        if (kernel.launches.size() >= (threads >= 2 * kernel.most_threads ? MOST_LAUNCHES : FIRST_LAUNCHES)) return;
-        kernel.most_threads = std::max(kernel.most_threads, threads);
-        kernel.launches[key] = {launch.id, 1};
-        record(launch, kernel, arguments);
-        std::lock_guard side_guard(side_lock_);
-        recorded_ids_.insert(launch.id);
-    }
-
-    bool has_recorded(uint32_t id) {
-        std::lock_guard guard(side_lock_);
-        return recorded_ids_.count(id);
+        size_t repeats = ++alike->repeats;
+        if (repeats == 1) alike->id = ++last_id_;
+        durations.expect(launch.id, launch.symbol, blocks, alike->id);
+        if (repeats == 1) {
+            kernel.most_threads = std::max(kernel.most_threads, threads);
+            kernel.latest[geometry] = alike;
+            record(launch, alike->id, kernel, arguments, is_building.has_value(), has_run);
+        } else if (!(repeats & (repeats - 1))) {
+            write_repeats(*alike);  // At each doubling, so that a program which is killed still leaves a fair count.
+        }
     }
 
     void finish() {
@@ -161,68 +177,42 @@ private:
         return kernel;
     }
 
-    static std::vector<std::string> argument_bytes(const Launch& launch, const Kernel& kernel) {
-        const char* packed = nullptr;
-        for (void** option = launch.extra; option && option[0] != CU_LAUNCH_PARAM_END; option += 2) {
-            if (option[0] == CU_LAUNCH_PARAM_BUFFER_POINTER) packed = (const char*)option[1];
-        }
-        std::vector<std::string> arguments;
-        if (!launch.arguments && !packed) return arguments;
-        for (auto [offset, size] : kernel.parameters) {
-            arguments.emplace_back(packed ? packed + offset : (const char*)launch.arguments[arguments.size()], size);
-        }
-        return arguments;
-    }
-
-    static uint64_t word_at(const std::string& bytes, size_t offset) {
-        uint64_t word = 0;
-        memcpy(&word, bytes.data() + offset, std::min(sizeof word, bytes.size() - offset));
-        return word;
-    }
-
-    void record(const Launch& launch, const Kernel& kernel, const std::vector<std::string>& arguments) {
+    void record(const Launch& launch, uint32_t id, const Kernel& kernel, const std::vector<std::string>& arguments,
+                bool can_read, bool has_run) {
         RelaxedCapture relaxed;
-        bool in_graph = is_building_graph(launch.stream);
-        std::vector<Json> values, buffers;
-        std::set<uint64_t> seen;
+        Snapshot snapshot(files_, launch.stream, can_read);
+        std::vector<Json> values;
+        std::set<uint64_t> words;
         for (size_t index = 0; index < arguments.size(); ++index) {
             values.push_back(Json().hex("hex", arguments[index]));
+            Items items = items_of_parameter(kernel.declaration, index, arguments.size());
             for (size_t offset = 0; offset + 8 <= arguments[index].size(); offset += 8) {
-                uint64_t address = word_at(arguments[index], offset);
-                auto home = seen.insert(address).second ? allocation_at(address) : std::nullopt;
-                if (!home) continue;
-                size_t reach = home->base + home->size - address;
-                bool are_floats = points_to_floats(kernel.declaration, index, arguments.size());
-                size_t wanted = std::min(reach, are_floats ? limits_.float_bytes : limits_.buffer_bytes);
-                Json buffer = Json().number("address", address).number("base", home->base).number("reach", reach);
-                buffers.push_back(in_graph ? buffer : with_contents(buffer, read(address, wanted, launch.stream)));
+                snapshot.add_argument(word_at(arguments[index], offset), items);
+                words.insert(word_at(arguments[index], offset));
             }
         }
+        if (can_read) add_variables(launch, snapshot);
         Json geometry;
         geometry.triple("grid", launch.grid).triple("block", launch.block).number("shared_bytes", launch.shared_bytes);
         Json attributes = Json().number("cooperative", std::string(launch.needs) == "cooperative");
         if (launch.cluster[0]) attributes.triple("cluster", launch.cluster);
         geometry.object("attributes", attributes);
-        Json event = Json().number("id", launch.id).text("symbol", launch.symbol).object("geometry", geometry);
-        event.text("needs", launch.needs).number("in_graph", in_graph).list("arguments", values);
-        event.list("buffers", buffers).list("variables", in_graph ? std::vector<Json>() : variables(launch));
+        Json event = Json().number("id", id).text("symbol", launch.symbol).object("geometry", geometry);
+        event.text("needs", launch.needs).number("in_graph", !can_read).number("after_graph", has_run);
+        event.list("arguments", values).list("textures", can_read ? textures.among(words, snapshot) : std::vector<Json>());
+        snapshot.finish(event);
         journal_.write("launch", event);
     }
 
-    std::vector<Json> variables(const Launch& launch) {
-        std::vector<Json> found;
+    void add_variables(const Launch& launch, Snapshot& snapshot) {
         std::set<std::string> names = variable_names(launch.symbol);
         CUmodule module;
-        if (names.empty() || !DRIVER(cuFuncGetModule, &module, function_of(launch.handle))) return found;
+        if (names.empty() || !DRIVER(cuFuncGetModule, &module, function_of(launch.handle))) return;
         for (const std::string& name : names) {
             CUdeviceptr address;
             size_t size;
-            if (!DRIVER(cuModuleGetGlobal, &address, &size, module, name.c_str())) continue;
-            std::string bytes = read(address, size <= limits_.float_bytes ? size : 0, launch.stream);
-            Json variable = Json().text("symbol", name).number("size", size).number("has_pointer", has_pointer(bytes));
-            found.push_back(with_contents(variable, bytes));
+            if (DRIVER(cuModuleGetGlobal, &address, &size, module, name.c_str())) snapshot.add_variable(name, address, size);
         }
-        return found;
     }
 
     // A module that is not loaded yet has none: the host cannot have written to its variables.
@@ -233,25 +223,6 @@ private:
             if (cubin.functions.count(symbol)) names.insert(cubin.variables.begin(), cubin.variables.end());
         }
         return names;
-    }
-
-    static bool has_pointer(const std::string& bytes) {
-        for (size_t offset = 0; offset + 8 <= bytes.size(); offset += 8) {
-            uint64_t word = word_at(bytes, offset);
-            if (word >> 32 && !(word >> 48) && allocation_at(word)) return true;
-        }
-        return false;
-    }
-
-    std::string read(CUdeviceptr address, size_t size, CUstream stream) {
-        if (!size || saved_bytes_ + size > limits_.total_bytes) return "";
-        saved_bytes_ += size;
-        return read_memory(address, size, stream).value_or("");
-    }
-
-    Json with_contents(Json memory, const std::string& bytes) {
-        std::string file = bytes.empty() ? "" : journal_.save(bytes);
-        return file.empty() ? memory : memory.text("file", file).number("saved", bytes.size());
     }
 };
 

@@ -19,24 +19,36 @@ inline std::string demangled(const std::string& symbol) {
     return result;
 }
 
-// Whether parameter `index` of a demangled declaration points to floating-point numbers.
-inline bool points_to_floats(const std::string& declaration, size_t index, size_t count) {
+// UNKNOWN items may be or hold pointers. Tables of addresses are often passed as 64-bit integers.
+enum class Items { FLOATS, INTEGERS, UNKNOWN };
+
+inline Items items_of(const std::string& type) {
+    if (type.find('*') != type.size() - 1) return Items::UNKNOWN;
+    std::string name = type.substr(0, std::min(type.find(" const"), type.size() - 1));
+    if (name.rfind("unsigned ", 0) == 0 || name.rfind("signed ", 0) == 0) name.erase(0, name.find(' ') + 1);
+    if (!name.empty() && name.back() >= '1' && name.back() <= '4') name.pop_back();
+    for (const char* each : {"float", "double", "__half", "__nv_bfloat16", "c10::Half", "c10::BFloat16"}) {
+        if (name == each) return Items::FLOATS;
+    }
+    for (const char* each : {"int", "uint", "short", "ushort", "char", "uchar", "bool"}) {
+        if (name == each) return Items::INTEGERS;
+    }
+    return Items::UNKNOWN;
+}
+
+// What parameter `index` of a demangled declaration points to.
+inline Items items_of_parameter(const std::string& declaration, size_t index, size_t count) {
     size_t end = declaration.size() - 1;
     int depth = 0;
-    for (size_t at = end; at-- > 0 && count > index;) {
+    for (size_t at = end; at-- > 0;) {
         char letter = declaration[at];
         depth += (letter == ')' || letter == '>') - (letter == '(' || letter == '<');
         if (depth > 0 || (depth == 0 && letter != ',')) continue;
-        if (--count == index) {
-            std::string type = declaration.substr(at + 1, end - at - 1);
-            type.erase(0, type.find_first_not_of(' '));
-            for (const char* name : {"float", "double", "__half", "__nv_bfloat16", "c10::Half", "c10::BFloat16"}) {
-                if (type.rfind(name, 0) == 0) return type.back() == '*';
-            }
-        }
+        size_t start = at + 1 + (letter == ',');
+        if (--count == index) return start < end ? items_of(declaration.substr(start, end - start)) : Items::UNKNOWN;
         end = at;
     }
-    return false;
+    return Items::UNKNOWN;
 }
 
 struct Cubin {
