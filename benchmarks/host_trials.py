@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import statistics
 import time
+from collections.abc import Callable
 
 from benchmarks.cases import CASES
 from benchmarks.harness import open_device, prepare
@@ -16,7 +17,7 @@ async def measure(device: str, count: int) -> None:
     old, new = ((CASE / name).read_text() for name in ("original.cu", "candidate.cu"))
     # No text comes twice, in this run or an earlier one, so no build is cached.
     marks = iter(range(time.time_ns() % 10**6, 2 * 10**6))
-    edits = {
+    edits: dict[str, Callable[[], str]] = {
         "kernel": lambda: old.replace("i < n;", f"i < n + 0 * {next(marks)};"),
         "host code": lambda: new.replace("256 * sizeof(float)", f"256 * sizeof(float) + {next(marks)}"),
     }
@@ -34,9 +35,7 @@ async def measure(device: str, count: int) -> None:
                     raise SystemExit(outcome.reason)
                 trials.append(time.monotonic() - started)
             build, trial = (statistics.median(each[1:]) for each in (builds, trials))
-            print(
-                f"{executor.facts.name}, {name}: {trial:.2f} s, of which {build:.2f} s to build; the first {trials[0]:.2f} s"
-            )
+            print(f"{executor.facts.name}, {name}: {trial:.2f} s ({build:.2f} to build); at first {trials[0]:.2f} s")
 
 
 if __name__ == "__main__":

@@ -107,7 +107,7 @@ FAULTS = {
     "synchronize": (FREE, f"cudaStreamSynchronize(stream); {FREE}", "invalid", "make the host wait"),
     "cudaMalloc": ("cudaMallocAsync(&sum, sizeof(int), stream)", "cudaMalloc(&sum, 4)", "invalid", "cudaMallocAsync"),
     "pinning in L2": (FREE, f"cudaDeviceSetLimit(cudaLimitPersistingL2CacheSize, 4); {FREE}", "invalid", "SetLimit"),
-    "static": ("int* sum;", "static int* sum;", "invalid", "keeps state"),
+    "static": ("int* sum;", "static int* sum;", None, "keeps state"),
     "a global": (FREE, f"calls = 0; {FREE}", "invalid", "host code"),
     "leak": (FREE, "", None, "does not free"),
     "use after free": (PUBLISH, f"{FREE} {PUBLISH}", None, "has freed"),

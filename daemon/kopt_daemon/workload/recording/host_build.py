@@ -46,6 +46,7 @@ _ALLOWED = re.compile(
     r"|_Z(?!.*(6chrono|random_device|thread|fstream|filebuf|filesystem|3cin))\w*(St|S[saio]|__cxxabi)\w*|_Z[nd][wal]\w+"
 )
 _WAITS = re.compile(r"Synchronize|^cuda(Malloc|Free|Memcpy)$")
+_INCIDENTAL = re.compile(r"\.note|\.nv|__nv")
 _PROBE = re.compile(r"_ZN4kopt5reachILi(\d+)E")
 
 
@@ -55,7 +56,7 @@ class HostLibrary(Frozen):
     """The offset of each one that may be called."""
     imports: frozenset[str]
     code: str
-    """A key for its instructions and constants, which names and lines leave alone."""
+    """A key for all that is loaded of it, which lines and the names of variables leave alone."""
     kernels: Binary | None = None
     """Where nvcc built it: every kernel that it can launch."""
 
@@ -83,8 +84,8 @@ def build_host_code(code: HostCode) -> HostLibrary | CompileFailure:
 def _build(compiler: HostCompiler, code: HostCode, folder: Path) -> HostLibrary | CompileFailure:
     program, library, kernels = code.program, folder / "host.so", None
     checked = "".join(f'#define {name}(...) kopt::succeeded({name}(__VA_ARGS__), "{name} fails")\n' for name in CALLS)
-    # Padding is part of an argument's bytes.
-    flags = [*_FLAGS, *["-ftrivial-auto-var-init=zero"] * (compiler.major >= 12)]
+    # A variable that is never set must not pass for zero.
+    flags = [*_FLAGS, *["-ftrivial-auto-var-init=pattern"] * (compiler.major >= 12)]
     prelude = _RUNTIME / "host_prelude.h"
     if code.arch:
         text = f"{prelude.read_text('utf-8')}{checked}{program.text}"
@@ -124,7 +125,8 @@ def _read(image: bytes, kernels: Binary | None) -> HostLibrary:
         waits = " It would make the host wait." * bool(_WAITS.search(name))
         fix = "Use cudaMallocAsync." if name == "cudaMalloc" else fix
         raise InputError(f"Its host code calls {demangle(name).instance}.{waits} {fix}")
-    code = digest(*(each.data() for each in map(elf.get_section_by_name, (".text", ".rodata", ".data")) if each))
+    loaded = (each for each in elf.iter_sections() if each["sh_addr"] and not _INCIDENTAL.match(each.name))
+    code = digest(*(each.data() for each in loaded))
     return HostLibrary(image=image, functions=functions, imports=frozenset(imports), code=code, kernels=kernels)
 
 

@@ -93,10 +93,11 @@ int find_variables(dl_phdr_info* library, size_t, void* base) {
     return 0;
 }
 
-// What an earlier call left on the stack would show in a struct's padding.
-__attribute__((noinline)) void clear_stack() {
+// What an earlier call left on the stack would show in a struct's padding, and in a variable that is never set.
+__attribute__((noinline)) void poison_stack() {
     char below[1 << 15];
-    explicit_bzero(below, sizeof below);
+    memset(below, 0xFE, sizeof below);
+    asm volatile("" ::"r"(below) : "memory");
 }
 
 using Entry = void (*)(const uint64_t* words, cudaStream_t stream);
@@ -104,7 +105,7 @@ using Entry = void (*)(const uint64_t* words, cudaStream_t stream);
 // Returns whether it rounded a float.
 bool run(Entry entry, const Words& request) {
     trace = {};
-    clear_stack();
+    poison_stack();
     std::feclearexcept(FE_INEXACT);
     try {
         entry(request.data() + 2, (cudaStream_t)request[1]);

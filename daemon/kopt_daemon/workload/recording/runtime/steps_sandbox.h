@@ -43,6 +43,7 @@ void prepare_process() {
     dup2(STDOUT_FILENO, REPLIES);
     setvbuf(stdout, nullptr, _IONBF, 0);
     mallopt(M_MMAP_MAX, 0);  // The heap is then one range.
+    mallopt(M_PERTURB, 1);
     for (auto [kind, most] : {std::pair<int, rlim_t>{RLIMIT_DATA, 1 << 30}, {RLIMIT_CORE, 0}, {RLIMIT_CPU, 300}}) {
         rlimit limit = {most, most};
         setrlimit(kind, &limit);
