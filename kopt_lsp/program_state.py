@@ -9,6 +9,7 @@ from kopt_daemon.core.program import ProgramReport
 from kopt_daemon.core.run import Run, Usage
 from kopt_daemon.core.source import Kernel
 from kopt_lsp.snapshot import Snapshot
+from kopt_lsp.state import Reports
 from kopt_lsp.status import describe_step
 
 PROGRAM = "(program)"
@@ -41,6 +42,28 @@ class ProgramState:
     usages: dict[int, Usage] = field(default_factory=dict)
     """Of each kernel's search, in their order."""
     is_restored: bool = False
+    reports: dict[str, Reports] = field(default_factory=dict)
+    """Of each edit, by its search's run."""
+    explaining: asyncio.Task[None] | None = None
+    profiled: str = ""
+    """The kernel whose two versions that task is profiling now."""
+
+    @property
+    def reviewed(self) -> Run | None:
+        """The run whose patch waits, or was applied."""
+        return self.result or (self.applied.run if self.applied else None)
+
+    @property
+    def edits(self) -> list[Run]:
+        """The searches whose results are in that patch."""
+        run = self.reviewed
+        edited = {each.run_id for each in run.program.edited} if run and run.program else set()
+        return [each for each in self.searches if each.run_id in edited]
+
+    def stop_explaining(self) -> None:
+        if self.explaining:
+            self.explaining.cancel()
+        self.explaining, self.profiled = None, ""
 
     @property
     def detail(self) -> str:
@@ -49,7 +72,7 @@ class ProgramState:
     @property
     def status(self) -> str:
         if self.task is None:
-            return self.step
+            return f"Profiling {self.profiled} before and after" if self.profiled else self.step
         return "Cancelling…" if self.task.cancelling() else f"{self.activity} · {self.detail}"
 
     def advance(self, step: str) -> None:

@@ -17,6 +17,9 @@ from kopt_daemon.report.results import UnverifiedTrial
 from kopt_daemon.service.protocol import KernelReport
 from kopt_lsp.snapshot import KernelSite, Learned, OwnCode, Snapshot
 
+Reports = tuple[KernelReport, KernelReport]
+"""The original's and a result's, which tell why that is faster."""
+
 
 @dataclass(frozen=True)
 class Timed:
@@ -105,8 +108,7 @@ class Result:
     standing: Standing = Standing.WAITING
     is_old: bool = False
     """It was applied once, or was found before the server started, so later edits of the kernel do not bring it up."""
-    reports: tuple[KernelReport, KernelReport] | None = None
-    """The original's and its own, which tell why it is faster."""
+    reports: Reports | None = None
 
     def same_version(self, other: "Result | None") -> bool:
         return other is not None and (self.run_id, self.offer.version) == (other.run_id, other.offer.version)

@@ -7,14 +7,21 @@ from functools import partial
 
 from kopt_daemon.core.errors import KoptError
 from kopt_daemon.core.outcome import Timing
-from kopt_daemon.core.run import Measurement, Offer
-from kopt_daemon.core.source import Source
-from kopt_daemon.service.protocol import CheckRequest, DiagnoseRequest, KernelReport, StoredDiagnosisRequest
-from kopt_daemon.source.declarations.kernels import counterpart
-from kopt_lsp.requests import KernelAddress, target
+from kopt_daemon.core.run import Measurement, Offer, Run
+from kopt_daemon.core.settings import Settings
+from kopt_daemon.core.source import Kernel, Source
+from kopt_daemon.service.protocol import (
+    CheckRequest,
+    DeviceRequest,
+    DiagnoseRequest,
+    KernelReport,
+    StoredDiagnosisRequest,
+)
+from kopt_daemon.source.declarations.kernels import counterpart, select_kernels
+from kopt_lsp.requests import KernelAddress, settings_for
 from kopt_lsp.server import KoptServer
 from kopt_lsp.snapshot import KernelSite
-from kopt_lsp.state import Document, KernelState, Result
+from kopt_lsp.state import Document, KernelState, Reports, Result
 from kopt_lsp.view import KernelView
 
 
@@ -24,22 +31,39 @@ def explain_soon(server: KoptServer, document: Document, site: KernelSite) -> No
 
 def lacks_counters(server: KoptServer, view: KernelView) -> bool:
     """Whether it has a result that this GPU timed, and that has yet to be profiled."""
-    result = view.result
-    if result is None or server.device is None or (result.reports and all(each.diagnosis for each in result.reports)):
-        return False
-    outcome = result.offer.outcome
-    return bool(outcome.shapes and outcome.device and outcome.device.name == server.device.name)
+    result, device = view.result, server.device
+    return bool(result and device and _can_gain_counters(result.offer, result.reports, device.name))
 
 
 async def profile_result(server: KoptServer, _document: Document, view: KernelView) -> None:
-    result, reports = view.state.result, []
-    if result is None or not (timings := _timings(result)):
-        return
-    with suppress(KoptError):  # The predicted comparison stands.
-        for address, timing in zip(_versions(server, view.site, result), timings, strict=True):
-            diagnosis = (await server.daemon.call(DiagnoseRequest(**address, timing=timing))).diagnosis
-            reports.append((await _check(server, address)).model_copy(update={"diagnosis": diagnosis}))
-        _keep(view.state, result, reports)
+    if (result := view.state.result) and _timings(result.offer):
+        with suppress(KoptError):  # The predicted comparison stands.
+            _keep(view.state, result, await _profiled(server, result.offer, _versions_at(server, view.site, result)))
+
+
+def explain_program_soon(server: KoptServer) -> None:
+    """Explains each edit of the program's patch. The review does not wait for that."""
+
+    async def explain() -> None:
+        edits = [(run, run.offer) for run in state.edits if run.offer]
+        for run, offer in edits:
+            with suppress(KoptError):  # The patch stands without its explanation.
+                state.reports[run.run_id] = await _recalled(server, offer, _versions_in(server, run, offer))
+                server.program_changed()
+        for run, offer in edits if server.options.measure == "profile" else ():
+            with suppress(KoptError):
+                versions = _versions_in(server, run, offer)
+                device = await server.daemon.call(DeviceRequest(settings=versions[0]["settings"]))
+                if _can_gain_counters(offer, state.reports.get(run.run_id), device.name):
+                    state.profiled = run.kernel
+                    server.program_changed()
+                    state.reports[run.run_id] = await _profiled(server, offer, versions)
+            state.profiled = ""
+            server.program_changed()
+
+    state = server.program
+    state.stop_explaining()
+    state.reports, state.explaining = {}, server.spawn(explain())
 
 
 def sources_of(offer: Offer) -> tuple[Source, Source]:
@@ -54,27 +78,57 @@ async def _predict(server: KoptServer, document: Document, site: KernelSite) -> 
     state = document.kernels[site.id]
     if (result := state.result) and result.reports is None:
         with suppress(KoptError):  # The result stands without its explanation.
-            versions = enumerate(_versions(server, site, result))
-            reports = [await _check_and_recall(server, address, result, side) for side, address in versions]
+            reports = await _recalled(server, result.offer, _versions_at(server, site, result))
             if state.result and state.result.reports is None:
                 _keep(state, result, reports)
             server.changed(document)
 
 
-def _versions(server: KoptServer, site: KernelSite, result: Result) -> list[KernelAddress]:
-    addresses = [target(server, site), target(server, site)]
-    for address, source in zip(addresses, sources_of(result.offer), strict=True):
-        address["source"], address["line"] = source, (counterpart(site.kernel, source) or site.kernel).line
-    return addresses
+def _versions_at(server: KoptServer, site: KernelSite, result: Result) -> list[KernelAddress]:
+    return _versions(result.offer, site.kernel, settings_for(server, site.source)[0])
+
+
+def _versions_in(server: KoptServer, run: Run, offer: Offer) -> list[KernelAddress]:
+    """With the flags of the program's build, under which the kernel was searched."""
+    original = sources_of(offer)[0]
+    settings = settings_for(server, original)[0].model_copy(update={"project": offer.project})
+    return _versions(offer, select_kernels(original, run.kernel, run.line, offer.project)[0], settings)
+
+
+def _versions(offer: Offer, kernel: Kernel, settings: Settings) -> list[KernelAddress]:
+    return [
+        KernelAddress(
+            source=each, settings=settings, kernel=kernel.name, line=(counterpart(kernel, each) or kernel).line
+        )
+        for each in sources_of(offer)
+    ]
+
+
+def _can_gain_counters(offer: Offer, reports: Reports | None, device: str) -> bool:
+    outcome, is_profiled = offer.outcome, reports and all(each.diagnosis for each in reports)
+    return bool(not is_profiled and outcome.shapes and outcome.device and outcome.device.name == device)
+
+
+async def _profiled(server: KoptServer, offer: Offer, versions: list[KernelAddress]) -> Reports:
+    reports = []
+    for address, timing in zip(versions, _timings(offer), strict=True):
+        diagnosis = (await server.daemon.call(DiagnoseRequest(**address, timing=timing))).diagnosis
+        reports.append((await _check(server, address)).model_copy(update={"diagnosis": diagnosis}))
+    return reports[0], reports[1]
+
+
+async def _recalled(server: KoptServer, offer: Offer, versions: list[KernelAddress]) -> Reports:
+    before, after = [await _check_and_recall(server, each, offer, side) for side, each in enumerate(versions)]
+    return before, after
 
 
 async def _check(server: KoptServer, address: KernelAddress) -> KernelReport:
     return (await server.daemon.call(CheckRequest(**address))).kernels[0]
 
 
-async def _check_and_recall(server: KoptServer, address: KernelAddress, result: Result, side: int) -> KernelReport:
+async def _check_and_recall(server: KoptServer, address: KernelAddress, offer: Offer, side: int) -> KernelReport:
     """With the profile that the store holds of this version, which needs no GPU."""
-    report, device, timings = await _check(server, address), result.offer.outcome.device, _timings(result)
+    report, device, timings = await _check(server, address), offer.outcome.device, _timings(offer)
     if not (report.fingerprint and device and timings):
         return report
     measurement = Measurement(
@@ -89,12 +143,12 @@ async def _check_and_recall(server: KoptServer, address: KernelAddress, result: 
     return report.model_copy(update={"diagnosis": stored.diagnosis})
 
 
-def _timings(result: Result) -> tuple[Timing, ...]:
+def _timings(offer: Offer) -> tuple[Timing, ...]:
     """The original's and the result's, at the shape where the original is slowest."""
-    row = max(result.offer.outcome.shapes, key=lambda each: each.original.median_us, default=None)
+    row = max(offer.outcome.shapes, key=lambda each: each.original.median_us, default=None)
     return (row.original, row.candidate) if row else ()
 
 
-def _keep(state: KernelState, result: Result, reports: list[KernelReport]) -> None:
+def _keep(state: KernelState, result: Result, reports: Reports) -> None:
     if state.result and result.same_version(state.result):
-        state.result = replace(state.result, reports=(reports[0], reports[1]))
+        state.result = replace(state.result, reports=reports)

@@ -8,7 +8,7 @@ from typing import Any
 from pygls.uris import to_fs_path
 
 from kopt_daemon.core.errors import KoptError
-from kopt_daemon.core.run import Offer, Run, Usage
+from kopt_daemon.core.run import Usage
 from kopt_daemon.report.words import describe_program_times, format_verdict
 from kopt_daemon.source.text.files import read_source
 from kopt_lsp.advice import describe
@@ -16,7 +16,7 @@ from kopt_lsp.features.history import describe_version, other_versions
 from kopt_lsp.program_state import PROGRAM, ProgramState
 from kopt_lsp.requests import take_snapshot
 from kopt_lsp.server import KoptServer
-from kopt_lsp.state import Document, Standing
+from kopt_lsp.state import Activity, Document, Standing
 from kopt_lsp.status import ENDINGS, Phase, activity_of, describe_job, status_of
 from kopt_lsp.summary import explanation, headline
 from kopt_lsp.view import KernelView, views
@@ -91,12 +91,14 @@ def panel_html(view: KernelView, is_in_file: bool = True) -> str:
 
 
 def program_html(state: ProgramState) -> str:
-    """The agent's steps over all kernels, and the checks behind the patch."""
-    from kopt_daemon.report.page import Page, render_page
+    """The agent's steps over all kernels, and for each edit of the patch, why it is faster and can be trusted."""
+    from kopt_daemon.report.comparison import compare_versions
+    from kopt_daemon.report.page import KernelEdit, Page, render_page
 
-    report, run = state.report, state.result or (state.applied and state.applied.run)
+    report, run = state.report, state.reviewed
     headline, *notes = (describe_program_times(report) if report else None) or [""]
     searched = [each for each in report.kernels if each.run_id and each.reason] if report else []
+    comparisons = {run_id: compare_versions(*reports) for run_id, reports in state.reports.items()}
     page = Page(
         kernel="The program",
         file=Path(report.commands.folder).name if report else "",
@@ -106,20 +108,11 @@ def program_html(state: ProgramState) -> str:
         search_notes=[f"{each.name}: {each.reason}" for each in searched],
         steps=state.steps,
         usage=Usage.total(state.usages.values()),
-        offer=_with_kernels_checks(run, state.searches) if run else None,
+        offer=run.offer if run else None,
         offer_title="Result" if state.result else "Applied",
+        edits=[KernelEdit(each.kernel, each.offer, comparisons.get(each.run_id)) for each in state.edits if each.offer],
     )
     return render_page(page)
-
-
-def _with_kernels_checks(run: Run, searches: list[Run]) -> Offer:
-    assert run.offer and run.program
-    offer, edited = run.offer, {each.run_id for each in run.program.edited}
-    checks = list(offer.outcome.checks)
-    for search in searches:
-        for check in search.offer.outcome.checks if search.offer and search.run_id in edited else ():
-            checks.append(check.model_copy(update={"name": f"{search.kernel}: {check.name}"}))
-    return offer.model_copy(update={"outcome": offer.outcome.model_copy(update={"checks": tuple(checks)})})
 
 
 def _versions(view: KernelView) -> list[Json]:
@@ -163,8 +156,9 @@ def _status(server: KoptServer) -> Json:
             if state.result and state.has_waiting_result:
                 results.append({"uri": uri, "kernel": kernel_id, "verdict": format_verdict(state.result.offer.outcome)})
     program, whole = server.program, {"uri": "", "kernel": PROGRAM}
-    if program.task:
-        jobs.append(whole | {"activity": program.activity, "text": program.status})
+    if program.task or program.profiled:
+        activity = program.activity if program.task else Activity.PROFILING
+        jobs.append(whole | {"activity": activity, "text": program.status})
     if program.result and program.result.offer:
         results.append(whole | {"verdict": format_verdict(program.result.offer.outcome)})
     device = server.device

@@ -22,6 +22,7 @@ from kopt_daemon.service.protocol import LoadRunRequest
 from kopt_daemon.source.text.project_file import PROJECT_FILE, read_project_file
 from kopt_lsp import advice, commands
 from kopt_lsp.features import program_patch
+from kopt_lsp.features.explaining import explain_program_soon
 from kopt_lsp.features.optimizing import ask_editors_model, settings_with_model
 from kopt_lsp.features.sync import start_over
 from kopt_lsp.jobs import progress_bar
@@ -135,10 +136,14 @@ def _start(server: KoptServer, activity: str, work: _Work, uri: str) -> None:
     def finished(_task: asyncio.Task[None]) -> None:
         state.task = None
         server.program_changed()
-        for document in () if server.is_ending else server.documents.values():
+        if server.is_ending:
+            return
+        explain_program_soon(server)
+        for document in server.documents.values():
             start_over(server, document)  # The capture may have given its kernels a launch.
 
     state.activity, state.applied, state.is_restored = activity, None, True
+    state.stop_explaining()
     state.advance("")
     state.task = server.spawn(run())
     state.task.add_done_callback(finished)
@@ -187,7 +192,8 @@ def _report_failure(server: KoptServer, given: ProgramCommands, message: str) ->
 def _cancel(server: KoptServer) -> None:
     if (task := server.program.task) and not task.cancelling():
         task.cancel()
-        server.program_changed()
+    server.program.stop_explaining()
+    server.program_changed()
 
 
 def _note(server: KoptServer, show: Callable[[str], None], event: Event) -> None:
@@ -293,4 +299,5 @@ async def _restore(server: KoptServer) -> None:
         if state.task is None and state.report is None:
             state.report, state.searches, state.usages = report, searches, {0: run.usage} if run else {}
             state.result = run if run and run.offer and program_patch.is_pending(server, run) else None
+            explain_program_soon(server)
             server.program_changed()

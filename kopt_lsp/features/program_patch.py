@@ -108,6 +108,7 @@ def _follow_applied(server: KoptServer, document: Document) -> None:
 
 async def _discard(server: KoptServer) -> None:
     run, server.program.step = _waiting(server), ""
+    server.program.stop_explaining()
     _settle(server)
     await server.daemon.call(DismissRunRequest(run_id=run.run_id))
 

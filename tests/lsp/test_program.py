@@ -7,9 +7,15 @@ from lsprotocol import types
 from pygls.uris import to_fs_path
 
 from kopt_daemon.core.errors import InputError
-from kopt_daemon.program import measuring
+from kopt_daemon.core.outcome import Outcome, ShapeComparison, Timing
+from kopt_daemon.core.program import ProgramCommands, ProgramKernel, ProgramReport
+from kopt_daemon.diagnosis.diagnose import diagnose
+from kopt_daemon.program import measuring, optimizing
+from kopt_daemon.service.protocol import StoredDiagnosis
 from tests.lsp.editor import running_editor
+from tests.lsp.scripted import GPU
 from tests.program.made import RUN, make_project, reply
+from tests.recordings.ncu import recorded
 
 
 async def test_from_measure_to_apply_across_a_restart(tmp_path, home):
@@ -85,3 +91,46 @@ async def test_a_slow_step_of_the_program_shows_its_age_and_a_long_failure_fits(
     assert session.messages == [(await session.ask("kopt/program"))["status"]] and len(session.messages[0]) < 300
     await session.press("Show Output")
     assert Path(to_fs_path(session.sent("window/showDocument")[-1]["uri"])).read_text().count("a line") == 20
+
+
+async def test_each_edit_of_the_patch_is_profiled_beside_its_original(session, tmp_path, monkeypatch):
+    """The counters are recorded ones of two transposes."""
+    before, after = (Timing(shape={"n": 8}, median_us=us, interval_us=(us, us), samples=9) for us in (2, 1))
+    row = ShapeComparison(shape={"n": 8}, original=before, candidate=after, speedup=2, interval=(2, 2))
+
+    async def profile(request, _on_event):
+        await session.daemon.gpu_free.wait()
+        name = "transpose_tiled" if "x[0]" in request.source.text else "transpose"
+        return StoredDiagnosis(diagnosis=diagnose(recorded(name, "h100")))
+
+    async def optimize_program(job, _options):
+        edited = ProgramKernel(name="a", share=1, total_us=2, launches=1, verdict="faster", run_id="run0")
+        report = ProgramReport(commands=ProgramCommands(folder=str(tmp_path), run=("./app",)), kernels=(edited,))
+        return search.record.run.model_copy(update={"run_id": "whole", "program": report})
+
+    async def shown():
+        await session.settle()
+        return (await session.ask("kopt/panel", uri="", kernel="(program)"))["html"], session.sent("kopt/changed")[-1]
+
+    session.daemon._diagnose = profile
+    monkeypatch.setattr(optimizing, "optimize_program", optimize_program)
+    (tmp_path / "kopt.toml").write_text('[program]\nrun = "./app"')
+    await session.open_in_extension(measure="profile", llm="none")
+    await session.run("kopt.optimize", "a")
+    (search,) = session.daemon.searches
+    search.offer(Outcome(verdict="faster", reason="", speedup=2, shapes=(row,), device=GPU))
+    search.finish()
+    await session.settle()
+
+    for ending in ("cancelled", "done"):
+        session.daemon.gpu_free.clear()
+        await session.run("kopt.optimize", "(program)")
+        page, status = await shown()
+        assert "a: Why it is faster <small>predicted" in page
+        assert status["jobs"][-1]["text"] == "Profiling a before and after"
+        if ending == "cancelled":
+            await session.run("kopt.cancel", "(program)")
+        session.daemon.gpu_free.set()
+        page, status = await shown()
+        assert ("Sectors a global store" in page, "Profiling a" in page) == (ending == "done", False)
+        assert "(program)" not in [job["kernel"] for job in status["jobs"]]

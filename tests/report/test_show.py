@@ -9,5 +9,5 @@ def test_show_writes_a_runs_page_and_overwrites_no_source(tmp_path):
         assert "would overwrite" in kopt.error("show", "--html", source)
     page = (kopt.folder / "out/run.html").read_text()
     assert run["run_id"] in page
-    assert 'id="result"' in page and 'id="search"' in page
+    assert 'class="result"' in page and 'id="search"' in page
     assert "__global__" in source.read_text()

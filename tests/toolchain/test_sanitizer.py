@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from kopt_daemon.toolchain import sanitizer
-from kopt_daemon.toolchain.process import ToolResult
+from kopt_daemon.toolchain.process import ProcessResult
 from kopt_daemon.toolchain.sanitizer import read_report, sanitize
 
 RECORDINGS = Path(__file__).parents[1] / "recordings"
@@ -28,7 +28,7 @@ CLEAN = "========= ERROR SUMMARY: 0 errors\n"
     ],
 )
 def test_a_recorded_fault_fails_with_its_line_whatever_the_exit_status(tool, detail):
-    check = read_report(tool, ToolResult(0, (RECORDINGS / f"{tool}.txt").read_text()))
+    check = read_report(tool, ProcessResult(0, (RECORDINGS / f"{tool}.txt").read_text()))
     assert (check.name, check.status, check.detail) == (tool, "failed", detail)
 
 
@@ -50,7 +50,7 @@ def test_a_recorded_fault_fails_with_its_line_whatever_the_exit_status(tool, det
     ],
 )
 def test_only_the_tools_own_word_passes(status, output, verdict, detail):
-    check = read_report("memcheck", ToolResult(status, output))
+    check = read_report("memcheck", ProcessResult(status, output))
     assert check.status == verdict
     assert detail in check.detail
 

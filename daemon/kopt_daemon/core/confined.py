@@ -23,13 +23,13 @@ class ConfinedCommand(Frozen):
     variables: dict[str, str] = {}
 
 
-class Ending(NamedTuple):
+class CommandEnding(NamedTuple):
     status: int | None
     """Negative for a signal; None if it ran out of time."""
     output: str
 
 
-def run_confined(command: ConfinedCommand) -> Ending:
+def run_confined(command: ConfinedCommand) -> CommandEnding:
     """Raises `UnavailableError`, and runs nothing, on a system that cannot confine it."""
     supervisor = [sys.executable, "-P", "-m", "kopt_daemon.devices.sandbox.supervisor"]
     done = subprocess.run(
@@ -38,6 +38,6 @@ def run_confined(command: ConfinedCommand) -> Ending:
     if done.returncode:
         raise UnavailableError(f"kopt cannot run `{Path(command.words[0]).name}` in its sandbox: {done.stderr[-300:]}")
     with Path(command.scratch, OUTPUT_FILE).open("rb") as output:
-        return Ending(
+        return CommandEnding(
             int(done.stdout) if done.stdout else None, output.read(_MOST_OUTPUT_BYTES).decode(errors="replace")
         )

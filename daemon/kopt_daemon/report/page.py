@@ -31,6 +31,15 @@ LISTED_UNVERIFIED = 3
 
 
 @dataclass(frozen=True)
+class KernelEdit:
+    """One kernel's part of a program's patch."""
+
+    kernel: str
+    offer: Offer
+    comparison: BeforeAndAfter | None
+
+
+@dataclass(frozen=True)
 class Page:
     """A section is left out where its data is missing."""
 
@@ -54,6 +63,7 @@ class Page:
     offer: Offer | None = None
     offer_title: str = "Result"
     comparison: BeforeAndAfter | None = None
+    edits: Sequence[KernelEdit] = ()
 
 
 def render_page(page: Page) -> str:

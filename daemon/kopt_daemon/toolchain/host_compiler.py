@@ -13,7 +13,7 @@ from kopt_daemon.core.base import digest
 from kopt_daemon.core.cache import drafted, mark_used
 from kopt_daemon.core.errors import UnavailableError
 from kopt_daemon.core.home import state_folder
-from kopt_daemon.toolchain.process import ToolResult, raise_if_killed, run_compiler
+from kopt_daemon.toolchain.process import ProcessResult, raise_if_killed, run_compiler
 
 EMULATION = Path(__file__).with_name("emulation")
 _TIME_LIMIT_S = 120
@@ -97,7 +97,7 @@ def _emulation_digest() -> str:
     return digest(*(path.read_bytes() for path in sorted(EMULATION.rglob("*")) if path.is_file()))
 
 
-def _capture(command: list[str]) -> ToolResult:
+def _capture(command: list[str]) -> ProcessResult:
     try:
         return run_compiler(command, _TIME_LIMIT_S)
     except OSError as error:

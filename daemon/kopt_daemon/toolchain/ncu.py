@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kopt_daemon.core.counters import Counters, InstructionCounters
 from kopt_daemon.core.errors import UnavailableError
-from kopt_daemon.toolchain.process import ToolResult, find_tool, run_tool
+from kopt_daemon.toolchain.process import ProcessResult, find_tool, run_tool
 
 _OUTPUT = ("--config-file", "off", "--csv", "--print-units", "base")
 _COLLECTION = (
@@ -68,7 +68,7 @@ async def collect_lines(command: Sequence[str], metrics: Sequence[str], report: 
     return Counters(metrics=read_raw_page(raw.output), instructions=instructions, report_path=str(report))
 
 
-def explain_failure(result: ToolResult) -> str:
+def explain_failure(result: ProcessResult) -> str:
     """Why a run gave no counters, and how to get them."""
     for pattern, note in _REFUSALS.items():
         if re.search(pattern, result.output):
@@ -82,7 +82,7 @@ def explain_failure(result: ToolResult) -> str:
 
 async def _collect(
     command: Sequence[str], options: Sequence[str], metrics: Sequence[str], report: Path, timeout: float
-) -> ToolResult:
+) -> ProcessResult:
     target = report.as_posix().replace("%", "%%")  # ncu expands macros such as %p in this path.
     arguments = [*_COLLECTION, *options, "--metrics", ",".join(metrics), "--export", target]
     while True:
@@ -92,7 +92,7 @@ async def _collect(
         del arguments[(index := arguments.index(unknown[1])) : index + 2]
 
 
-async def _run(arguments: Sequence[str], timeout: float) -> ToolResult:
+async def _run(arguments: Sequence[str], timeout: float) -> ProcessResult:
     program = find_tool("ncu")
     if program is None:
         raise UnavailableError(_MISSING)

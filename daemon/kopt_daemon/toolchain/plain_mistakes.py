@@ -12,9 +12,9 @@ _UNDEFINED = re.compile(r'identifier "((?!__|typeof|asm)\w+)" is undefined')
 _UNFINISHED = re.compile(r'expected a "[;)}\]]"|missing closing quote|comment unclosed')
 _LEFT_OUT = re.compile(r"expected (an expression|an identifier|a member name|a statement)")
 _WRONG_TYPE = re.compile(
-    r"a value of type .* cannot be|operand types are incompatible|operand of .* must be a pointer|class .* has no member"
-    r"|expression must (be a modifiable lvalue|have (arithmetic|integral|class|pointer|pointer-to-object|bool))"
-    r"|no suitable (conversion function|user-defined conversion|constructor)|.* has already been declared in the current"
+    r"a value of type .* cannot be|operand types are incompatible|operand of .* must be a pointer"
+    r"|expression must (be a modifiable lvalue|have (arithmetic|integral|class|pointer|bool))|class .* has no member"
+    r"|no suitable (conversion function|user-defined conversion|constructor)|.* has already been declared in"
     r"|(?P<call>argument of type .* is incompatible|too (few|many) arguments in function call)"
 )
 _BUILT_IN_TYPE = re.compile(

@@ -30,7 +30,7 @@ _CHILD_KILLED = re.compile(
 
 
 @dataclass(frozen=True)
-class ToolResult:
+class ProcessResult:
     status: int
     output: str
     """stdout and stderr together: NVIDIA's tools write their messages to either."""
@@ -58,11 +58,11 @@ def _tool_folders() -> Iterator[Path]:
     yield from sorted(Path("/opt/nvidia/nsight-compute").glob("*"), reverse=True)
 
 
-async def run_tool(command: Sequence[str], timeout: float, folder: Path | None = None) -> ToolResult:
+async def run_tool(command: Sequence[str], timeout: float, folder: Path | None = None) -> ProcessResult:
     """Runs a command in `folder`. Raises `TimeoutError`; that, or a cancellation, kills all that it started."""
     async with started(command, **_MERGED_OUTPUT, cwd=folder, env=_environment()) as tool, asyncio.timeout(timeout):
         output, _ = await tool.communicate()
-        return ToolResult(await tool.wait(), output.decode(errors="replace"))
+        return ProcessResult(await tool.wait(), output.decode(errors="replace"))
 
 
 @asynccontextmanager
@@ -84,7 +84,7 @@ async def started(command: Sequence[str], **options: Any) -> AsyncIterator[async
 
 def run_compiler(
     command: Sequence[str], timeout: float, folder: Path | None = None, variables: Mapping[str, str] = {}
-) -> ToolResult:
+) -> ProcessResult:
     """`run_tool` for callers with no event loop. A compiler is a driver, whose children do the work."""
     environment = {**child_environment(), **variables}
     with subprocess.Popen(_WATCHDOG, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, env={}, process_group=0) as watchdog:
@@ -96,7 +96,7 @@ def run_compiler(
             raise TimeoutError from None
         finally:
             os.killpg(watchdog.pid, signal.SIGKILL)
-    return ToolResult(done.returncode, done.stdout.decode(errors="replace"))
+    return ProcessResult(done.returncode, done.stdout.decode(errors="replace"))
 
 
 def _environment() -> dict[str, str]:

@@ -6,7 +6,7 @@ from pathlib import PurePath
 from typing import Literal, NamedTuple, TypeAlias
 
 from kopt_daemon.core.outcome import Check
-from kopt_daemon.toolchain.process import ToolResult, find_tool, run_tool
+from kopt_daemon.toolchain.process import ProcessResult, find_tool, run_tool
 
 SanitizerTool: TypeAlias = Literal["memcheck", "racecheck", "synccheck"]
 Separates: TypeAlias = Callable[[int, int], bool]
@@ -77,7 +77,7 @@ async def sanitize(
         return _not_run(tool, f"{program} does not start: {error.strerror}")
 
 
-def read_report(tool: SanitizerTool, result: ToolResult, separates: Separates | None = None) -> Report:
+def read_report(tool: SanitizerTool, result: ProcessResult, separates: Separates | None = None) -> Report:
     """A check passes only on the tool's own word that it found nothing, from a target that ran to its end."""
     reports = _reports(result.output)
     faults = [report for report in reports if any(map(_PLACE.search, report))]

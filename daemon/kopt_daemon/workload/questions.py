@@ -23,7 +23,7 @@ _MOST_INSTANCES = 4
 _SUBJECTS = {"launch": "its launch geometry", "instance": "its template arguments", "shapes": "its sizes"}
 
 
-class Question(NamedTuple):
+class OpenQuestion(NamedTuple):
     finding: Finding
     reason: str
     instances: Sequence[str]
@@ -32,7 +32,7 @@ class Question(NamedTuple):
 
 def ask(
     target: KernelCompiler, annotations: Annotations, first: UnplannedError, plan: Callable[[Annotations], object]
-) -> Question:
+) -> OpenQuestion:
     """`plan` raises what keeps the kernel from running under those annotations."""
     lines: dict[str, str] = {}
     built: list[str] = []
@@ -56,7 +56,7 @@ def ask(
         finding = Finding(
             code="no-launch", line=target.kernel.line, severity="info", message=message, basis="predicted"
         )
-        return Question(finding, message, built)
+        return OpenQuestion(finding, message, built)
     return _question(target, first, lines, built, error)
 
 
@@ -68,7 +68,7 @@ def _subject(guess: str) -> str:
 
 def _question(
     target: KernelCompiler, first: UnplannedError, lines: dict[str, str], built: Sequence[str], error: Exception | None
-) -> Question:
+) -> OpenQuestion:
     *others, last = lines
     asked = f"are {', '.join(others)} and {last}" if others else f"{'are' if last.endswith('s') else 'is'} {last}"
     message = " ".join((f"{first.cause} What {asked}?", *_remarks(built, error)))
@@ -84,7 +84,7 @@ def _question(
         fix=fix,
         quick_fix=QuickFix(title="Insert kopt's best guess as an annotation", edits=edits),
     )
-    return Question(finding, f"{message} {fix}", built)
+    return OpenQuestion(finding, f"{message} {fix}", built)
 
 
 def _remarks(built: Sequence[str], error: Exception | None) -> Iterator[str]:

@@ -35,7 +35,7 @@ test("latency, bottleneck, hot lines, history and why a result is faster, in bot
     await code.command("kopt: Show History and Plots");
     await code.panel.locator(".history .chart").waitFor();
     await code.panel.locator("#roofline").waitFor();
-    await code.panel.locator("#why", { hasText: "measured by Nsight Compute" }).locator(".gone").first().waitFor();
+    await code.panel.locator(".why", { hasText: "measured by Nsight Compute" }).locator(".gone").first().waitFor();
     await code.command("kopt: Show Assembly");
     await code.page.locator(".tab", { hasText: "transpose SASS" }).click();
     await code.command("View: Move Editor into Left Group");

@@ -61,10 +61,10 @@ test("open, hover, optimize, review, apply and undo; cancel, type, and lose the 
       await code.screenshot("searching");
       response.end(REPLY);
       await openDiff(code);
-      await code.panel.locator("#result blockquote", { hasText: `${REASONING} ${MARKUP}` }).waitFor();
-      await code.panel.locator("#trust .passed").first().waitFor();
-      await code.panel.locator("#trust summary", { hasText: /Verified at \d+ shapes/ }).waitFor();
-      await code.panel.locator("#why .gone", { hasText: "store" }).waitFor();
+      await code.panel.locator(".result blockquote", { hasText: `${REASONING} ${MARKUP}` }).waitFor();
+      await code.panel.locator(".trust .passed").first().waitFor();
+      await code.panel.locator(".trust summary", { hasText: /Verified at \d+ shapes/ }).waitFor();
+      await code.panel.locator(".why .gone", { hasText: "store" }).waitFor();
       assert.equal(await code.panel.locator("a, img").count(), 0);
       await code.screenshot("diff");
     });

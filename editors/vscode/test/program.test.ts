@@ -49,7 +49,7 @@ test("the program is asked for once, ranked, optimized, and patched in one edit,
     await row("Review: 1.82× faster").click();
     await page.locator(".monaco-diff-editor .view-line", { hasText: "takes 150" }).first().waitFor();
     for (const check of ["the patched program", "scale: outputs"]) {
-      await code.panel.locator("#trust .passed", { hasText: check }).waitFor();
+      await code.panel.locator(".trust .passed", { hasText: check }).waitFor();
     }
     await code.screenshot("program");
     await code.button("Apply").click();

@@ -114,7 +114,7 @@ test("status stays true and a result is kept, whatever the model and the window 
       for (const text of ["x[i] + x[i]", "/ 64, 64"]) {
         await page.locator(".multiDiffEditor .view-line", { hasText: text }).first().waitFor();
       }
-      await code.panel.locator("#result", { hasText: "kernels.cuh and run.cu" }).waitFor();
+      await code.panel.locator(".result", { hasText: "kernels.cuh and run.cu" }).waitFor();
       await code.screenshot("two-files");
       await code.button("Apply").click();
       await code.notification("also changed the launch in run.cu").waitFor();

@@ -13,7 +13,7 @@ from kopt_daemon.targets.cuda import trial as gate
 from kopt_daemon.targets.cuda.runner.messages import Case
 from kopt_daemon.targets.cuda.sanitizing import run_sanitizers
 from kopt_daemon.toolchain import sanitizer
-from kopt_daemon.toolchain.process import ToolResult
+from kopt_daemon.toolchain.process import ProcessResult
 from tests.targets.cuda.test_gate import elementwise
 from tests.targets.cuda.test_sanitized_kernels import named
 
@@ -93,7 +93,7 @@ def report(severity, write, *reads):
     lines = [f"{severity}: Race reported between Write access at k(float *)+0x10 in /a/k.cu:{write}"]
     lines += [f"    and Read access at k(float *)+0x20 in /a/k.cu:{read} [64 hazards]" for read in reads]
     lines.append("RACECHECK SUMMARY: 1 hazard displayed (1 error, 0 warnings)")
-    return ToolResult(9, "".join(f"========= {line}\n" for line in lines))
+    return ProcessResult(9, "".join(f"========= {line}\n" for line in lines))
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ async def test_only_the_originals_own_races_are_excused(monkeypatch, found, stat
     reports = iter([report(*found), report("Warning", 1, 2)])
 
     async def run_tool(command, _seconds):
-        return next(reports) if "racecheck" in command else ToolResult(0, "========= ERROR SUMMARY: 0 errors\n")
+        return next(reports) if "racecheck" in command else ProcessResult(0, "========= ERROR SUMMARY: 0 errors\n")
 
     monkeypatch.setattr(sanitizer, "find_tool", str)
     monkeypatch.setattr(sanitizer, "run_tool", run_tool)
@@ -127,7 +127,7 @@ async def test_only_a_wide_read_may_end_in_the_last_vector_of_shared_memory(monk
         lines = [f"Invalid __shared__ {access} bytes", "    at k(float *)+0x10 in /a/k.cu:3"]
         lines = lines if "memcheck" in command and case.launch.geometry.shared_bytes == shared else []
         lines.append(f"ERROR SUMMARY: {len(lines) // 2} errors")
-        return ToolResult(9 * (len(lines) > 1), "".join(f"========= {line}\n" for line in lines))
+        return ProcessResult(9 * (len(lines) > 1), "".join(f"========= {line}\n" for line in lines))
 
     def runs(size):
         geometry = LaunchConfig(grid=(1, 1, 1), block=(32, 1, 1), shared_bytes=size)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from kopt_daemon.core.base import Frozen, digest
 from kopt_daemon.core.cache import drafted, keep_text, mark_used
-from kopt_daemon.core.confined import ConfinedCommand, Ending, run_confined
+from kopt_daemon.core.confined import CommandEnding, ConfinedCommand, run_confined
 from kopt_daemon.core.device import DeviceFacts
 from kopt_daemon.core.errors import InputError, UnavailableError
 from kopt_daemon.core.home import state_folder
@@ -148,7 +148,7 @@ def _describe(objects: list[ObjectFile], card: DeviceFacts, scratch: Path) -> di
     return {name: str(scratch / place) for name, place in places.items()} | {"KOPT_KERNELS": str(len(kernels))}
 
 
-def _ending(ending: Ending, scratch: Path, program: HostProgram) -> str:
+def _ending(ending: CommandEnding, scratch: Path, program: HostProgram) -> str:
     if ending.status is None:
         return f"it was stopped after {SECONDS:.0f} s"
     last = ending.output.replace(str(scratch / PROGRAM), program.command[0]).strip().rpartition("\n")[2][:160]

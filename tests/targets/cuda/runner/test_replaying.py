@@ -15,7 +15,7 @@ from kopt_daemon.targets.cuda.runner.messages import Case
 from kopt_daemon.targets.cuda.sanitizing import run_sanitizers
 from kopt_daemon.toolchain import sanitizer
 from kopt_daemon.toolchain.nvrtc import compile_program
-from kopt_daemon.toolchain.process import ToolResult
+from kopt_daemon.toolchain.process import ProcessResult
 from kopt_daemon.toolchain.sass import BarrierIntervals, disassemble
 from kopt_daemon.workload.binding import bind
 
@@ -70,7 +70,7 @@ async def test_only_races_that_no_block_barrier_rules_out_count(monkeypatch, has
 
     async def run_tool(command, _seconds):
         found = next(reports, None) if "racecheck" in command else None
-        return ToolResult(9, found) if found else ToolResult(0, "========= ERROR SUMMARY: 0 errors\n")
+        return ProcessResult(9, found) if found else ProcessResult(0, "========= ERROR SUMMARY: 0 errors\n")
 
     monkeypatch.setattr(sanitizer, "find_tool", str)
     monkeypatch.setattr(sanitizer, "run_tool", run_tool)
@@ -103,7 +103,7 @@ async def test_a_barrier_must_lie_on_every_path(body, is_separated):
 async def test_a_recorded_race_stands():
     binary = compiled((CANDIDATES / "sgemm.missing_barrier.cu").read_text(), "sgemm")
     intervals = BarrierIntervals(await disassemble(binary), binary.entry)
-    result = ToolResult(9, (RECORDINGS / "racecheck.txt").read_text())
+    result = ProcessResult(9, (RECORDINGS / "racecheck.txt").read_text())
     assert sanitizer.read_report("racecheck", result, intervals.separates).status == "failed"
 
 
