@@ -9,8 +9,10 @@ from collections.abc import Callable
 from benchmarks.cases import CASES
 from benchmarks.harness import open_device, prepare
 from kopt_daemon.core.outcome import GateOptions, Outcome
+from kopt_daemon.core.shape import WeightedShape
 
 CASE = CASES / "two-kernels-workspace"
+OPTIONS = GateOptions(shapes=(WeightedShape(shape={"n": 1 << 18}),), sanitizer=False)
 
 
 async def measure(device: str, count: int) -> None:
@@ -31,7 +33,7 @@ async def measure(device: str, count: int) -> None:
                 builds.append(time.monotonic() - started)
                 if isinstance(candidate, Outcome):
                     raise SystemExit(candidate.reason)
-                if (outcome := await executor.judge(original, candidate, GateOptions(sanitizer=False))).rejected:
+                if (outcome := await executor.judge(original, candidate, OPTIONS)).rejected:
                     raise SystemExit(outcome.reason)
                 trials.append(time.monotonic() - started)
             build, trial = (statistics.median(each[1:]) for each in (builds, trials))

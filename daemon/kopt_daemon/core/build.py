@@ -102,7 +102,7 @@ class Operator(Frozen):
 
     host: HostCode
     key: str
-    """Covers what it does, and all that it is told of the card and its kernels. Names and lines leave it alone."""
+    """Covers its code, and all that it is told of the card and its kernels."""
     branches: tuple[HostBranch, ...]
     """Those that must run."""
     binaries: dict[str, Binary]

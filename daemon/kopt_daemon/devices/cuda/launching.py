@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import math
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from cuda.bindings import driver
 
 from kopt_daemon.core.build import Binary
+from kopt_daemon.core.hardware import PORTABLE_CLUSTER_BLOCKS
 from kopt_daemon.core.launch import TENSOR_MAP_BYTES, LaunchConfig, TensorMap
 from kopt_daemon.devices.backend import KernelFaultError
 from kopt_daemon.devices.cuda.calls import checked
@@ -45,7 +47,7 @@ class CudaModule:
         if not geometry.attributes:
             checked(driver.cuLaunchKernel(function, *geometry.grid, *geometry.block, shared, 0, address, 0))
             return
-        if geometry.attributes.cluster:
+        if math.prod(geometry.attributes.cluster or ()) > PORTABLE_CLUSTER_BLOCKS:
             any_size = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
             checked(driver.cuFuncSetAttribute(function, any_size, 1))
         checked(driver.cuLaunchKernelEx(_configuration(geometry), function, address, 0))

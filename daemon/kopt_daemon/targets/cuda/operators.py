@@ -115,23 +115,24 @@ def _recorded(
     return _Recorded(stated.model_copy(update=own), host, region.kernels)
 
 
-def _own_instances(recorded: _Recorded) -> list[str]:
+def _own_symbols(recorded: _Recorded) -> list[str]:
+    """Those of the kernels that it names, and not of a lambda or a variable within one."""
     library = recorded.host.library
-    symbols = (each for each in (library.kernels.symbols if library.kernels else library.functions))
-    found = (instance_of(each) for each in symbols if any(name in each for name in recorded.kernels))
-    return sorted(
-        each
-        for each in found
-        if each.partition("<")[0].rpartition("::")[2] in recorded.kernels and "(" not in each.rpartition(">")[2]
-    )
+    symbols = library.kernels.symbols if library.kernels else library.functions
+    named = (each for each in symbols if not each.startswith("_ZZ") and any(name in each for name in recorded.kernels))
+    return sorted(each for each in named if demangle(each).name.rpartition("::")[2] in recorded.kernels)
 
 
-def _behaviour(recorded: _Recorded) -> tuple[str, ...]:
-    return recorded.host.library.code, *_own_instances(recorded)
+def _behaviour(recorded: _Recorded) -> object:
+    library = recorded.host.library
+    return library.code, [(instance_of(each), library.functions.get(each)) for each in _own_symbols(recorded)]
 
 
 def _build(compiler: KernelCompiler, original: Build, recorded: _Recorded, has_stream: bool) -> Build:
-    own, host = sorted(_own_instances(recorded), key=lambda each: not _is_of(each, compiler)), recorded.host
+    own, host = (
+        sorted(map(instance_of, _own_symbols(recorded)), key=lambda each: (not _is_of(each, compiler), each)),
+        recorded.host,
+    )
     if len(set(own)) < len(own):
         raise InputError("Its host code launches overloads of one name. Give each kernel a name of its own.")
     library, built = None, host.library.kernels
@@ -147,10 +148,10 @@ def _build(compiler: KernelCompiler, original: Build, recorded: _Recorded, has_s
     binaries = {name: _with_entry(binary, name) for name in own}
     claimed = re.search(r"-D__CUDA_ARCH__=(\d+)0\b", " ".join(compiler.project.overrides))
     claimed_arch = f"sm_{claimed[1]}" if claimed else ""
-    code = (*_behaviour(recorded), without_lines(library.ptx) if library else "")
+    code = code_fingerprint(host.code.program.text)
     operator = Operator(
         host=host.code,
-        key=digest(*code, without_lines(binary.ptx), *program.flags, compiler.card.model_dump_json(), claimed_arch),
+        key=digest(code, without_lines(binary.ptx), *program.flags, compiler.card.model_dump_json(), claimed_arch),
         branches=host.branches,
         binaries=binaries,
         library={name: _with_entry(library, name) for name in library.symbols} if library else {},
@@ -162,7 +163,7 @@ def _build(compiler: KernelCompiler, original: Build, recorded: _Recorded, has_s
         program=program,
         binary=binary.model_copy(update={"library": library}),
         plan=original.plan,
-        fingerprint=digest(*map(code_fingerprint, (host.code.program.text, program.text)), original.fingerprint),
+        fingerprint=digest(code, code_fingerprint(program.text), original.fingerprint),
         launcher=recorded.launcher,
         operator=operator,
     )

@@ -23,7 +23,8 @@ def with_host_probes(words: Sequence[Token]) -> tuple[list[Token], list[ProbedSt
 
 class _HostWalker(Walker):
     def _record(self, words: Sequence[Token], branch: Branch) -> None:
-        if _FAILS.match(" ".join(words)):
+        # A kernel's own body runs only under `<<<...>>>`. Its launches are counted instead.
+        if _FAILS.match(" ".join(words)) or words[:1] == ["kopt_launch_caller"]:
             self._trapping.add(branch.probe)
         assignment = _ASSIGNMENT.fullmatch(self._key(words))
         if not (assignment and _is_clamp(branch.condition, *assignment.groups())):

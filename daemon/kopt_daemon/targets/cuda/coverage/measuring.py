@@ -28,7 +28,7 @@ from kopt_daemon.targets.cuda.runner.messages import Case
 from kopt_daemon.targets.cuda.runner.server import RunnerServer
 from kopt_daemon.targets.cuda.shape_search import ORIGINAL_SECONDS
 from kopt_daemon.targets.cuda.verification import Verifier, geometry_in, reseeded
-from kopt_daemon.workload.binding import host_run
+from kopt_daemon.workload.binding import host_run, launcher_of
 from kopt_daemon.workload.steps import HostRun
 
 _GEOMETRY = tuple(
@@ -86,6 +86,7 @@ Compiler = Callable[[Program, str], Awaitable[Binary | None]]
 """Builds a program for an architecture, or for `cpu`."""
 
 _FIRST_CASES = 4
+_FULL_OCCUPANCY_REGISTERS = 32
 _ATTEMPTS, _MOST_TARGETS = 24, 6
 _NEVER_RAN = "no case reached this new code"
 _NEVER_RAN_BEFORE = "no case reached this line of the original, which the candidate changes or drops"
@@ -162,11 +163,21 @@ class ProbedBuilds:
             # What the original does unconditionally has run in every case.
             changed = [each for each in changed if each.guards or is_new]
             arch = build.binary.arch if self._on_gpu else "cpu"
-            binary = await self._compiler(own.program, arch) if changed else None
+            binary = await self._compiler(_fitted(own.program, build), arch) if changed else None
             binary = binary and binary.model_copy(update={"library": build.binary.library})
             return ChangedCode(build, own, changed, binary, self._compiler)
 
         return await asyncio.gather(side(original, before, after, False), side(candidate, after, before, True))
+
+
+def _fitted(probed: Program, build: Build) -> Program:
+    """All blocks of a cooperative launch must be on the GPU at once, so its probes may cost no registers."""
+    operator = build.operator
+    if not ("Cooperative" in operator.host.program.text if operator else launcher_of(build).attributes.cooperative):
+        return probed
+    most = min(each.resources.registers for each in (build.binary, *(operator.binaries.values() if operator else ())))
+    flags = (each for each in probed.flags if "maxrregcount" not in each)
+    return probed.model_copy(update={"flags": (*flags, f"--maxrregcount={max(most, _FULL_OCCUPANCY_REGISTERS)}")})
 
 
 def _forget(task: asyncio.Task[Any]) -> None:
