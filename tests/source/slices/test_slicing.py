@@ -45,6 +45,8 @@ COMPILES = {
     "namespaces": "namespace a { namespace b { __device__ int f() { return 1; } } int host(); }\n"
     "using namespace a; namespace c = a::b; namespace {" + kernel_using("b::f() + c::f()") + "}",
     "pasted names": "#define CALL(n) get_##n()\n__device__ int get_a() { return 1; }" + kernel_using("CALL(a)"),
+    "a pasted test around a namespace": "#define GET(n) GET_##n()\n#define GET_CXX() __cplusplus\n"
+    "#if GET(CXX) > 1\nnamespace old {}\n#else\nnamespace old {}\n#endif\nusing namespace old;" + kernel_using("1"),
     "macro-made types": "template <class T> struct S;\n#define MAKE(t) template <> struct S<t> { t v; }\n"
     "MAKE(int);\nMAKE(float);" + kernel_using("S<float>{}.v"),
     "macro-made kernel and launcher": "#define OP(n) __global__ void n(int* x) { *x >>= 1; *x = *x >> 1; } \\\n"

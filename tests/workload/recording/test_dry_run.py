@@ -90,7 +90,7 @@ PRYING = """
 #include <cstdio>
 #include <cstring>
 #include <sys/socket.h>
-__global__ void note(int read_key, int wrote, int has_socket, int read_data) {}
+__global__ void note(int read_key, int can_print, int has_socket, int read_data) {}
 int main(int argc, char** argv) {
     bool has_socket = socket(AF_INET, SOCK_STREAM, 0) >= 0;
     note<<<1, 1>>>(!!fopen(".env", "r"), !!fopen("out", "w"), has_socket, !!fopen("data", "r"));
@@ -104,7 +104,8 @@ def test_the_program_reads_only_its_data_and_a_crash_keeps_its_launches(tmp_path
     for name, text in {"main.cu": PRYING, ".env": "KEY=1", "data": "1"}.items():
         (tmp_path / name).write_text(text)
     run = dry_runs.dry_run(str(tmp_path / "main.cu"), Project(), CPU)
-    assert [each.data[0] for each in run.capture.kernels[0].launch.arguments] == [0, 0, 0, 1]
+    assert [each.data[0] for each in run.capture.kernels[0].launch.arguments] == [0, 1, 0, 1]
+    assert not (tmp_path / "out").exists()
     assert "Segmentation fault" in run.ending and "about to crash" in run.ending
 
 

@@ -116,8 +116,9 @@ def libraries_of(unit: Unit) -> Libraries:
 
 
 def tested_around(unit: Unit, pieces: Collection[Piece]) -> str:
-    """The macros behind the open conditions that these pieces stand in, of which some have pasted names."""
-    starts = defaultdict(list)
+    """The macros behind the open conditions that these pieces or a namespace stand in. Some have pasted names."""
+    scopes = symbols_of(unit).scopes
+    starts = defaultdict(list, {file: [each.opening[0] for each in scopes[file]] for file in unit.files})
     for piece in pieces:
         starts[piece.file].append(piece.start)
     groups = ((file, group) for file in unit.files for group in file.open_groups)

@@ -7,6 +7,7 @@ so that editing a kernel, or typing anything, does not repeat it.
 import fcntl
 import hashlib
 import shutil
+import signal
 import tempfile
 import time
 from collections.abc import Iterator
@@ -151,6 +152,8 @@ def _describe(objects: list[ObjectFile], card: DeviceFacts, scratch: Path) -> di
 def _ending(ending: CommandEnding, scratch: Path, program: HostProgram) -> str:
     if ending.status is None:
         return f"it was stopped after {SECONDS:.0f} s"
+    if ending.status == -signal.SIGALRM:
+        return "it launched every kernel that it builds"
     last = ending.output.replace(str(scratch / PROGRAM), program.command[0]).strip().rpartition("\n")[2][:160]
     printed = f", after printing `{last}`" if last else ""
     return (describe_exit(program.command[0], ending.status) or "it ended") + printed

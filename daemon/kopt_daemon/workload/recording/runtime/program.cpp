@@ -155,6 +155,15 @@ void kopt_mark_stale() {
     for (auto& [address, block] : state().blocks) block.is_stale = true;
 }
 
+// The sandbox lets it write no file, which many programs cannot bear. C++ streams come here too.
+FILE* fopen(const char* path, const char* mode) {
+    static auto* real = (decltype(&fopen))dlsym(RTLD_NEXT, "fopen");
+    FILE* file = real(path, mode);
+    return !file && *mode != 'r' && (errno == EACCES || errno == EROFS) ? real("/dev/null", mode) : file;
+}
+
+FILE* fopen64(const char* path, const char* mode) { return fopen(path, mode); }
+
 cudaError_t cudaMalloc(void** pointer, size_t size) { return allocate(pointer, size, false); }
 cudaError_t cudaMallocAsync(void** pointer, size_t size, cudaStream_t) { return allocate(pointer, size, false); }
 cudaError_t cudaMallocManaged(void** pointer, size_t size, unsigned) { return allocate(pointer, size, true); }
