@@ -9,9 +9,14 @@ from pathlib import Path
 
 import pytest
 
+from kopt_daemon.core.device import CPU
 from kopt_daemon.core.home import state_folder
+from kopt_daemon.core.source import Project
 from kopt_daemon.workload.binding import bind
+from kopt_daemon.workload.capture.demangle import demangle
 from kopt_daemon.workload.capture.recording import record
+from kopt_daemon.workload.capture.store import captures_for
+from kopt_daemon.workload.recording.dry_run import dry_run
 from tests.workload.capture.made import compare, prepare
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -86,6 +91,18 @@ async def test_a_texture_becomes_a_buffer_with_its_layout(executor, recorded):
     image, surface = bind(build, build.plan.shapes[0].shape).buffers
     assert (image.element, image.count, image.texture.extent, bool(image.given)) == ("u8", 1920, (40, 12, 0), True)
     assert (surface.element, surface.texture.sampling, surface.captured) == ("f32", None, None)
+
+
+async def test_a_dry_run_records_the_pointers_and_textures_that_a_gpu_showed(recorded):
+    def described(capture):
+        launches = {demangle(each.symbol).name: each.launch for each in capture.kernels}
+        layouts = [launches[name].textures[0].layout for name in ("fetch", "gradient")]
+        return layouts, [
+            sorted(each.saved for each in launches[name].pointees) for name in ("sum_rows", "walk", "weigh")
+        ]
+
+    [real] = captures_for(str(recorded), None)
+    assert described(dry_run(str(recorded), Project(), CPU.for_arch("sm_90")).capture) == described(real.capture)
 
 
 @pytest.mark.parametrize("executor", [pytest.param("0", marks=pytest.mark.gpu)], indirect=True)

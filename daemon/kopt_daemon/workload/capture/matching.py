@@ -177,7 +177,7 @@ class DecodedArguments:
         self.textures: dict[str, CapturedTexture] = {}
         self.buffers: dict[str, Pointed] = {}
         self.scalars: list[Scalar] = []
-        self.notes: list[str] = []
+        self.notes = ["Its contents are from after its CUDA graph's first run."] * launch.after_graph
         self.numbers: dict[str, float] = {}
         self.pointers: dict[str, str | None] = {}
         """The buffer that each parameter or field points to."""
@@ -219,7 +219,7 @@ class DecodedArguments:
         elif handle:
             raise UnplannedError(
                 f"It does not show what `{field.name}` is. kopt replays no {field.handle} that has mipmaps, a resource "
-                "view or a compressed format. If it has none, run `kopt capture` again."
+                "view or a compressed format. If it has none, run `kopt capture`."
             )
         self.pointers[field.name] = self._names.get(key)
         return Slot(name=field.name, element=None, value=self.pointers[field.name], offset=field.offset)

@@ -33,7 +33,8 @@ public:
     // Always leaves room for later launches. In a pool, most of `reach` belongs to other buffers.
     size_t allowed(size_t reach, bool are_floats, bool is_pooled) const {
         size_t wanted = std::min(reach, buffer_bytes_), left = left_[are_floats];
-        return !is_pooled && wanted <= left / 2 ? wanted : std::min(wanted, left / pool_divisor_ / 16 * 16);
+        bool is_kept_whole = !is_pooled && reach <= std::min(buffer_bytes_, left / 2);
+        return is_kept_whole ? reach : std::min(wanted, left / pool_divisor_ / 16 * 16);
     }
 
     // Adds `file` and `saved`. Equal contents share a file, and count only for the time that reading them took.
