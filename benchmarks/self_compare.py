@@ -26,8 +26,8 @@ from typing import Any, NamedTuple
 from benchmarks.harness import KOPT
 from kopt_daemon.core.shape import format_shape
 from kopt_daemon.core.source import Kernel, Project
-from kopt_daemon.source.declarations.kernels import find_kernels
-from kopt_daemon.source.text.files import read_source
+from kopt_daemon.source.folder_search import kernels_in_folder
+from kopt_daemon.source.preprocessing.view_heading import is_python
 
 
 class Row(NamedTuple):
@@ -103,9 +103,9 @@ def main() -> None:
     if missing := [str(folder) for folder in options.folders if not folder.is_dir()]:
         parser.error(f"not a folder: {', '.join(missing)}")
     flags = [*(f"-I{each.resolve()}" for each in options.includes), *(f"-D{each}" for each in options.defines)]
-    paths = sorted(path for root in options.folders for end in ("cu", "cuh") for path in root.rglob(f"*.{end}"))
     project = Project(flags=tuple(flags))
-    kernels = [kernel for path in paths for kernel in find_kernels(read_source(path.resolve()), project)]
+    found = (kernel for root in options.folders for kernel in kernels_in_folder(root.resolve(), project))
+    kernels = list({(each.file, each.line, each.name): each for each in found if not is_python(each.file)}.values())
     if options.names:
         names = options.names.read_text().split()
         kernels = [each for each in kernels if each.name in names]

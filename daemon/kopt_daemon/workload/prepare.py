@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import Any
 
 from kopt_daemon.core.build import (
     INSTANCE_NAMES,
@@ -21,8 +21,6 @@ from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.finding import Finding
 from kopt_daemon.core.plan import LaunchPlan, OtherLaunch, PlanNote
 from kopt_daemon.core.source import Kernel, Project, Source
-from kopt_daemon.ptx.footprint import trace_footprint
-from kopt_daemon.ptx.traits import Opcodes
 from kopt_daemon.source.annotations.checks import AnnotationError
 from kopt_daemon.source.annotations.parser import Annotations, annotation_error, read_annotations
 from kopt_daemon.source.annotations.project_tables import misspelt_tables
@@ -32,18 +30,18 @@ from kopt_daemon.source.declarations.symbols import declarations_of
 from kopt_daemon.source.launches.draft import PlanDraft
 from kopt_daemon.source.launches.fixed_geometry import fixed_geometry_reason, place_of, unseen_launch_reason
 from kopt_daemon.source.launches.inputs import guessed_launch
-from kopt_daemon.source.launches.routes import RedundantError, Route, UnplannedError, find_routes, guessed_instance
+from kopt_daemon.source.launches.routes import Route, UnplannedError, find_routes, guessed_instance
 from kopt_daemon.source.launches.sites import every_launch_site, with_users
 from kopt_daemon.source.preprocessing.unit import load_unit
-from kopt_daemon.workload.capture.builds import Captured, captured_builds
+from kopt_daemon.workload.capture.builds import captured_builds
 from kopt_daemon.workload.capture.matching import KernelMatch, match_kernel
 from kopt_daemon.workload.capture.store import captures_for
 from kopt_daemon.workload.launch_attributes import require_cluster_size
 from kopt_daemon.workload.other_launches import pinned_launches, seen_launch, unseen_launch
-from kopt_daemon.workload.planning import KernelCompiler, KernelError, Planner
+from kopt_daemon.workload.planning import KernelCompiler, KernelError
 from kopt_daemon.workload.questions import ask
 from kopt_daemon.workload.recording.dry_run import dry_run
-from kopt_daemon.workload.shapes import ShapeSpace
+from kopt_daemon.workload.route_builds import MAX_INSTANCES, Skipped, build_routes, has_small_launch
 
 
 def prepare(source: Source, kernel: Kernel, project: Project, arch: str, facts: DeviceFacts = CPU) -> CompiledKernel:
@@ -121,7 +119,7 @@ def _best_planned(target: KernelCompiler, annotations: Annotations) -> dict[str,
             # On the recorded buffers alone, integers are not drawn afresh, and sizes may be too large for the CPU.
             first = recorded["builds"][0]
             is_general = first.plan.dimensions and not first.plan.sized_at
-            if is_general or (has_gaps and (target.card.is_gpu or _has_small_launch(first))):
+            if is_general or (has_gaps and (target.card.is_gpu or has_small_launch(first))):
                 return recorded
     return inferred
 
@@ -147,7 +145,7 @@ def _planned(
         captured = captured_builds(target, annotations, routes, fixed, matches)
         if needs_capture and not captured.builds:
             raise captured.unusable[0][1]
-        builds, drafts, skipped = _build_routes(target, annotations, routes, captured)
+        builds, drafts, skipped = build_routes(target, annotations, routes, captured)
     except KernelError as error:
         is_doubtful = _is_in_name(kernel, error) or _has_guessed_type(target, annotations, routes)
         raise _wrong_instance(kernel, annotations) if is_doubtful else error from None
@@ -221,7 +219,7 @@ def _resources(target: KernelCompiler, annotations: Annotations, built: Sequence
         return None  # The guess may be at fault, not the kernel.
 
 
-def _unverified_launch(builds: Sequence[Build], routes: Sequence[Route], skipped: Sequence["Skipped"]) -> str | None:
+def _unverified_launch(builds: Sequence[Build], routes: Sequence[Route], skipped: Sequence[Skipped]) -> str | None:
     """A launch that no build stands for. The geometry must then stay, since nothing would check a rewrite of it."""
     launchers = (launcher for build in builds if (launcher := build.plan.launcher))
     indices = (each.route for first in launchers for each in (first, *first.twins))
@@ -241,7 +239,7 @@ def _other_launches(
     annotations: Annotations,
     builds: Sequence[Build],
     drafts: Mapping[int, PlanDraft],
-    skipped: Sequence["Skipped"],
+    skipped: Sequence[Skipped],
     unseen: str | None,
 ) -> list[list[OtherLaunch]]:
     """For each build, the launches that it stands in for. A `launch` annotation says what unseen ones are like."""
@@ -281,113 +279,3 @@ def _no_site(target: KernelCompiler, annotations: Annotations) -> UnplannedError
     if kernel.template_parameters and not annotations.instances:
         guesses.append(f"instance {guessed_instance(kernel)}")
     return UnplannedError(f"{cause}.", *guesses)
-
-
-MAX_INSTANCES = 64
-MAX_REPEATS = 12
-"""Launches of an instance that already has a build."""
-_MAX_BUILDS_WITH_ITERATIONS = 6
-_MAX_ROUTES = 48
-"""Later routes are read only for a new instance."""
-_SMALL_BYTES = 1 << 20
-_FIXED_BYTES = 1 << 32
-"""A launch with no dimensions is left to the device, which says so if it is too large."""
-
-
-class Skipped(NamedTuple):
-    instance: str | None
-    place: str
-    error: UnplannedError
-    route: Route | None = None
-
-
-def _build_routes(
-    target: KernelCompiler, annotations: Annotations, routes: Sequence[Route], captured: Captured
-) -> tuple[list[Build], dict[int, PlanDraft], list[Skipped]]:
-    """One build for each instance and distinct launch, the inferred ones' drafts by index, and what gets no build."""
-    planners, skipped = _planners(target, annotations, routes, captured)
-    builds, drafts = list(captured.builds), {}
-    # Each instance comes before any second launch of one, and guessed types come last.
-    instances = [planner.instance for _, planner in planners]
-    ranks = [(bool(routes[index].guess), instances[:at].count(instances[at])) for at, (index, _) in enumerate(planners)]
-    for _, (index, planner) in sorted(zip(ranks, planners, strict=True), key=lambda pair: pair[0]):
-        route = routes[index]
-        if (route.iteration or route.guess) and not builds:
-            continue  # A later iteration or another type only adds to the first.
-        try:
-            _check_room(builds, planner.instance, route)
-            compiled = planner.compile(index)
-            if route.guess == "int" and Opcodes.FLOAT_ARITHMETIC.is_in(target.compile([planner.instance]).ptx):
-                continue  # It is written for floats, and only compiles by converting.
-            build = planner.build(compiled, captured.plan(planner, compiled))
-        except (UnplannedError, KernelError) as error:
-            skipped.append(Skipped(planner.instance, route.place, _skip_reason(error, route), route))
-            continue
-        is_respelled = route.explicit and any(each.binary.entry == build.binary.entry for each in builds)
-        if not is_respelled and (not route.iteration or _has_small_launch(build)):
-            drafts[len(builds)] = planner.draft
-            builds.append(build)
-    return builds, drafts, [each for each in skipped if not isinstance(each.error, RedundantError)]
-
-
-def _planners(
-    target: KernelCompiler, annotations: Annotations, routes: Sequence[Route], captured: Captured
-) -> tuple[list[tuple[int, Planner]], list[Skipped]]:
-    """One for each set of routes that would be verified alike, with the index of its first."""
-    planners: dict[str, tuple[int, Planner]] = {}
-    skipped = [Skipped(instance, "a capture", error) for instance, error in captured.unusable]
-    met = {build.instance for build in captured.builds}
-    for index, route in enumerate(routes):
-        if index in captured.routes:
-            continue
-        instance = route.instance or (None if target.kernel.template_parameters else target.kernel.qualified_name)
-        try:
-            if route.explicit and route.site is None and instance in met:
-                continue
-            instance = route.follow(annotations, target.card).instance
-            if instance not in met or not (route.explicit or index >= _MAX_ROUTES):
-                met.add(instance)
-                planner = Planner(target, route, annotations)
-                planners.setdefault(planner.identity, (index, planner))[1].stand_for(planner, index)
-        except (UnplannedError, KernelError) as error:
-            skipped.append(Skipped(instance, route.place, _skip_reason(error, route), route))
-    return list(planners.values()), skipped
-
-
-def _check_room(builds: Sequence[Build], instance: str, route: Route) -> None:
-    instances = {build.instance for build in builds}
-    if instance not in instances and len(instances) >= MAX_INSTANCES:
-        raise UnplannedError(
-            f"`{instance}`, as kopt takes {MAX_INSTANCES} instances. `// kopt: instance` chooses among them."
-        )
-    if instance in instances and len(builds) - len(instances) >= MAX_REPEATS:
-        raise UnplannedError(f"the launch at {route.place}, as kopt takes {MAX_REPEATS} beyond each instance's first.")
-    if route.iteration and len(builds) >= _MAX_BUILDS_WITH_ITERATIONS:
-        raise UnplannedError(f"The kernel has {len(builds)} other launches to verify.")
-
-
-def _has_small_launch(build: Build) -> bool:
-    """A late iteration of a loop may come only at sizes too large to verify, or have nothing left to do."""
-    most = _SMALL_BYTES if build.plan.dimensions else _FIXED_BYTES
-    space = ShapeSpace(build, CPU)
-    shape = space.nearest(space.round())
-    while shape is not None and (launch := space.bound(shape)):
-        if launch.size <= most:
-            return bool(trace_footprint(build.binary, launch).buffers)  # Its stores may wait for the right data.
-        shape = space.shrink(shape)
-    return False
-
-
-def _skip_reason(error: UnplannedError | KernelError, route: Route) -> UnplannedError:
-    """PyTorch's 16-bit types convert more freely than their stand-ins, and a slice lacks another file's types."""
-    if route.guess:
-        return RedundantError(f"The original does not work with `{route.guess}`.")
-    if isinstance(error, UnplannedError):
-        is_late = route.iteration and not isinstance(error, RedundantError)
-        return UnplannedError(f"later turns of the loop around the launch. {error}") if is_late else error
-    message = error.failure.message.partition("\n")[0]
-    if route.dispatched != "float":
-        return UnplannedError(f"the dispatch to `{route.dispatched}`, which kopt cannot compile ({message}).")
-    if route.explicit or (route.site and route.chain[-1].function is None):
-        return UnplannedError(f"an instance of the launch at {route.place}, which kopt cannot compile ({message}).")
-    raise error
