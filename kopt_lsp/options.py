@@ -27,6 +27,8 @@ class Options(Frozen):
     effort: str = ""
     max_output_tokens: int = Field(default=0, ge=0)
     max_seconds: int = Field(default=0, ge=0)
+    input_price: float = Field(default=0, ge=0)
+    output_price: float = Field(default=0, ge=0)
     debounce_ms: int = Field(default=100, ge=0, le=10_000)
     reviews_offers: bool = False
     """The client shows each result itself, takes `kopt/` notifications and answers `kopt/` requests."""

@@ -9,7 +9,7 @@ from kopt_daemon.core.program import ProgramReport
 from kopt_daemon.core.run import Run, Usage
 from kopt_daemon.core.source import Kernel
 from kopt_lsp.snapshot import Snapshot
-from kopt_lsp.state import Reports
+from kopt_lsp.state import Activity, Reports
 from kopt_lsp.status import describe_step
 
 PROGRAM = "(program)"
@@ -47,6 +47,10 @@ class ProgramState:
     explaining: asyncio.Task[None] | None = None
     profiled: str = ""
     """The kernel whose two versions that task is profiling now."""
+
+    @property
+    def is_searching(self) -> bool:
+        return self.task is not None and self.activity == Activity.OPTIMIZING
 
     @property
     def reviewed(self) -> Run | None:

@@ -50,6 +50,7 @@ def options_by_setting(options: Options) -> dict[str, str]:
     """The options that are set, by the variable that each overrides. `editors/vscode/src/settings.ts` does the same."""
     names = {"GPU_IDS": "device", "KOPT_SCHEDULER": "scheduler", "KOPT_FLAGS": "flags", "LLM_PROVIDER": "llm"}
     names |= {"KOPT_EFFORT": "effort", "KOPT_MAX_OUTPUT_TOKENS": "maxOutputTokens", "KOPT_MAX_SECONDS": "maxSeconds"}
+    names |= {"KOPT_INPUT_PRICE": "inputPrice", "KOPT_OUTPUT_PRICE": "outputPrice"}
     names |= dict.fromkeys(vendor_settings("MODEL"), "model")
     # With no vendor named, an address means a compatible server, whichever keys happen to be set.
     if (vendor := options.llm.strip().lower() or "openai") in VENDORS:

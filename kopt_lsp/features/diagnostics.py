@@ -79,7 +79,8 @@ def _unverified_lines(view: KernelView) -> Iterator[types.Diagnostic]:
 
 
 def for_finding(index: LineIndex, finding: Finding) -> types.Diagnostic:
-    is_guess = finding.basis == "predicted" and finding.severity != "error"
+    # An error, or a remark on the launch, is no guess at how the kernel will run.
+    is_guess = finding.basis == "predicted" and (finding.evidence or finding.fix) and finding.code != "no-launch"
     return types.Diagnostic(
         index.line_range(finding.line - 1),
         f"{finding.message} (predicted)" if is_guess else finding.message,

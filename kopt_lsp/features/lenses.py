@@ -38,9 +38,10 @@ def _lenses(view: KernelView, share: float | None) -> bytes:
         place = types.Range(start := site.snapshot.index.position(site.span.start), start)
         made = [types.CodeLens(place, commands.command(title, name, site)) for title, name in entries(view)]
         if share is not None:
-            made.append(
-                types.CodeLens(place, commands.command(f"{format_share(share)} of GPU time", commands.HISTORY, site))
-            )
+            # Early, where a window that is shared with the panel still shows it.
+            title = f"{format_share(share)} of GPU time"
+            at = len(made) if state.searching else 1
+            made.insert(at, types.CodeLens(place, commands.command(title, commands.HISTORY, site)))
         elif view.guess and not state.job:
             measure = types.Command("Measure my program", commands.PROFILE, arguments=[site.snapshot.uri, PROGRAM])
             # Beside the other way forward, where a narrow window still shows it.

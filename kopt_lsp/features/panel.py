@@ -78,6 +78,7 @@ def panel_html(view: KernelView, is_in_file: bool = True) -> str:
             search_notes=[*ending, *map(describe, search.problems), *filter(None, [search.summary]), *search.notes],
             hint=search.hint,
             steps=search.steps,
+            is_searching=search.ending is None,
             usage=search.usage,
             trials=list(search.trials.values()),
             unverified=search.unverified,
@@ -99,6 +100,8 @@ def program_html(state: ProgramState) -> str:
     headline, *notes = (describe_program_times(report) if report else None) or [""]
     searched = [each for each in report.kernels if each.run_id and each.reason] if report else []
     comparisons = {run_id: compare_versions(*reports) for run_id, reports in state.reports.items()}
+    proved = run.program.edited if run and run.program and run.program.basis == "measured" else []
+    speedups = {each.run_id: each.speedup for each in proved}
     page = Page(
         kernel="The program",
         file=Path(report.commands.folder).name if report else "",
@@ -107,10 +110,15 @@ def program_html(state: ProgramState) -> str:
         notes=notes,
         search_notes=[f"{each.name}: {each.reason}" for each in searched],
         steps=state.steps,
+        is_searching=state.is_searching,
         usage=Usage.total(state.usages.values()),
         offer=run.offer if run else None,
         offer_title="Result" if state.result else "Applied",
-        edits=[KernelEdit(each.kernel, each.offer, comparisons.get(each.run_id)) for each in state.edits if each.offer],
+        edits=[
+            KernelEdit(each.kernel, each.offer, comparisons.get(each.run_id), speedups.get(each.run_id))
+            for each in state.edits
+            if each.offer
+        ],
     )
     return render_page(page)
 

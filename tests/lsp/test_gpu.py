@@ -84,6 +84,10 @@ async def test_a_program_from_measure_to_apply(tmp_path, home):
         assert re.search(r"[\d.]+× faster, as measured", question.message)
         assert len(editor.edits) == 1 and buffer.text != text
         print(buffer.text)
+        ask, whole = editor.client.protocol.send_request_async, {"uri": "", "kernel": "(program)"}
+        async with asyncio.timeout(30):
+            while "transpose: Why it is faster" not in (await ask("kopt/panel", whole)).html:
+                await asyncio.sleep(0.2)
 
     assert buffer.path.read_text() == text and not (folder / "app").exists()
     buffer.path.write_text(buffer.text)

@@ -14,7 +14,7 @@ from kopt_daemon.core.run import Measurement
 from kopt_daemon.core.source import Project, Source
 from kopt_daemon.service.protocol import KernelReport, LaunchSummary
 from kopt_lsp.features.actions import kernel_actions
-from kopt_lsp.features.diagnostics import diagnostics
+from kopt_lsp.features.diagnostics import diagnostics, for_finding
 from kopt_lsp.features.hovers import hover_at
 from kopt_lsp.features.inlay_hints import hints
 from kopt_lsp.features.lenses import entries
@@ -46,6 +46,12 @@ def finding(basis, code="uncoalesced-access"):
 
 def snapshot(text):
     return Snapshot("file:///k.cu", 1, Source(path="/k.cu", text=text), Project(), "utf-16")
+
+
+def test_only_a_guess_at_performance_is_called_predicted():
+    index, remark = snapshot(TEXT).index, {"evidence": "", "code": "kopt-toml"}
+    findings = (finding("predicted"), finding("predicted", "no-launch"), finding("predicted").model_copy(update=remark))
+    assert [for_finding(index, each).message.endswith("(predicted)") for each in findings] == [True, False, False]
 
 
 def measured(edited=TEXT, **diagnosis):

@@ -37,6 +37,8 @@ class KernelEdit:
     kernel: str
     offer: Offer
     comparison: BeforeAndAfter | None
+    speedup: float | None
+    """Inside the program, where that was measured."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class Page:
     """How the search ended, and what went wrong. None where there was no search."""
     hint: str = ""
     steps: Sequence[str] = ()
+    is_searching: bool = False
+    """Only then is the last step shown as the present one."""
     usage: Usage = field(default_factory=Usage)
     trials: Sequence[Tried] = ()
     unverified: Sequence[UnverifiedTrial] = ()

@@ -12,6 +12,8 @@ export interface Settings {
   effort: string;
   maxOutputTokens: number;
   maxSeconds: number;
+  inputPrice: number;
+  outputPrice: number;
 }
 
 /** All under `kopt`, so that the server can name a misspelt one. */
@@ -24,7 +26,7 @@ export function settings(): Settings {
 
 /** As `kopt_lsp/requests.py` reads them. The editor's own model cannot answer an MCP server, so the tuner runs. */
 export function settingsAsEnvironment(given: Settings): Record<string, string> {
-  const { device, scheduler, flags, llm, model, baseUrl, effort, maxOutputTokens, maxSeconds } = given;
+  const { device, scheduler, flags, llm, model, baseUrl, effort, maxOutputTokens, maxSeconds, inputPrice, outputPrice } = given;
   // With no vendor named, an address means a compatible server, whichever keys happen to be set.
   const vendor = VENDORS.find(({ name }) => name === (llm.trim().toLowerCase() || "openai"));
   const variables = {
@@ -35,6 +37,8 @@ export function settingsAsEnvironment(given: Settings): Record<string, string> {
     KOPT_EFFORT: effort,
     KOPT_MAX_OUTPUT_TOKENS: maxOutputTokens ? `${maxOutputTokens}` : "",
     KOPT_MAX_SECONDS: maxSeconds ? `${maxSeconds}` : "",
+    KOPT_INPUT_PRICE: inputPrice ? `${inputPrice}` : "",
+    KOPT_OUTPUT_PRICE: outputPrice ? `${outputPrice}` : "",
     ...Object.fromEntries(VENDORS.map(({ name }) => [variable(name, "MODEL"), model])),
     ...(vendor && { [variable(vendor.name, "BASE_URL")]: baseUrl }),
   };

@@ -58,6 +58,7 @@ test("open, hover, optimize, review, apply and undo; cancel, type, and lose the 
       const { response } = await code.prompt();
       await code.status("Optimizing transpose").first().waitFor();
       await code.panel.locator("#search").waitFor();
+      await code.panel.locator(".result", { hasText: "Best so far" }).waitFor();
       await code.screenshot("searching");
       response.end(REPLY);
       await openDiff(code);
@@ -66,7 +67,7 @@ test("open, hover, optimize, review, apply and undo; cancel, type, and lose the 
       await code.panel.locator(".trust summary", { hasText: /Verified at \d+ shapes/ }).waitFor();
       await code.panel.locator(".why .gone", { hasText: "store" }).waitFor();
       assert.equal(await code.panel.locator("a, img").count(), 0);
-      await code.screenshot("diff");
+      await code.inEveryLook("diff");
     });
 
     await step("Apply changes the buffer and not the file, and one undo takes it back", async () => {

@@ -48,10 +48,11 @@ test("the program is asked for once, ranked, optimized, and patched in one edit,
     await page.reload();
     await row("Review: 1.82× faster").click();
     await page.locator(".monaco-diff-editor .view-line", { hasText: "takes 150" }).first().waitFor();
-    for (const check of ["the patched program", "scale: outputs"]) {
-      await code.panel.locator(".trust .passed", { hasText: check }).waitFor();
-    }
-    await code.screenshot("program");
+    await code.panel.locator(".trust .passed", { hasText: "the patched program" }).waitFor();
+    await code.panel.locator(".result", { hasText: "4.00× faster in the program" }).waitFor();
+    await code.panel.locator(".why", { hasText: "scale: What it changes" }).getByText("Registers a thread").waitFor();
+    await code.panel.locator(".trust", { hasText: "scale: Why it can be trusted" }).getByText(/Verified at \d+ shapes/).waitFor();
+    await code.inEveryLook("program");
     await code.button("Apply").click();
     await code.status("to review").waitFor({ state: "detached" });
     await code.line("takes 150").click();

@@ -21,7 +21,7 @@ const BETTER = reply(TWICE.replace("x[i] * 2.0f", "x[i] + x[i]"));
 const UNVERIFIED = reply(TWICE.replace("    if", "    if (n * n == 2) y[0] = 7;\n    if"));
 
 test("status stays true and a result is kept, whatever the model and the window do", async (t) => {
-  await withWorkbench({ files }, async (code) => {
+  await withWorkbench({ files, settings: () => ({ "kopt.inputPrice": 10, "kopt.outputPrice": 50 }) }, async (code) => {
     const { page } = code;
     const cwd = `${code.folder}/kernels`;
     writeFileSync(`${cwd}/.env`, `OPENAI_BASE_URL=${code.model.url}\nOPENAI_MODEL=test\n`);
@@ -89,8 +89,8 @@ test("status stays true and a result is kept, whatever the model and the window 
       await lens("twice", /^Optimize$/).click();
       stream(await code.prompt(), UNVERIFIED);
       const repair = await code.prompt();
-      await code.panel.locator("#search", { hasText: "4,200 tokens in" }).locator(".steps li").first().waitFor();
-      await code.screenshot("agent");
+      await code.panel.locator("#search", { hasText: /4,200 tokens in.*cost 0\.0465/ }).locator(".steps li").first().waitFor();
+      await code.inEveryLook("agent");
       await code.typeAfter("The end", " of it");
       stream(repair, BETTER);
       let typed = 0;
@@ -104,6 +104,7 @@ test("status stays true and a result is kept, whatever the model and the window 
       await until("every key in the file", () => code.read("kernels.cuh").includes(`of it${".".repeat(typed)}!`));
       await code.panel.locator(".unreached mark", { hasText: "n * n == 2" }).waitFor();
       await code.status("1 to review").waitFor();
+      await code.panel.locator(".steps:not([open])").waitFor();
     });
 
     await step("the result outlives its tab and a reload, and shows both files before Apply", async () => {
@@ -123,6 +124,14 @@ test("status stays true and a result is kept, whatever the model and the window 
       await code.command("File: Save All Files");
       await until("both files", () => code.read("run.cu").includes("/ 64, 64") && code.read("kernels.cuh").includes("x[i] + x[i]"));
       assert.match(code.read("kernels.cuh"), /void spare[^}]*2\.0f/);
+    });
+
+    await step("one undo takes it out of both files", async () => {
+      await code.open("kernels.cuh");
+      await code.line("x[i] + x[i]").click();
+      await page.keyboard.press("Control+z");
+      await page.locator(".tab.dirty", { hasText: "run.cu" }).waitFor();
+      await lens("twice", "Review").waitFor();
     });
   });
 });

@@ -143,6 +143,27 @@ export class Workbench {
     return kopt(this.folder, ...args);
   }
 
+  /** A view in both themes and in a narrow window, where no part of the panel may be wider than the panel. */
+  async inEveryLook(name: string): Promise<void> {
+    const wide = this.page.viewportSize();
+    const toggle = async (theme: string) => {
+      await this.command("Preferences: Toggle between Light/Dark Themes");
+      await this.page.locator(`.monaco-workbench.${theme}`).waitFor();
+      await this.page.mouse.move(0, 0);
+    };
+    await this.screenshot(`${name}-dark`);
+    await toggle("vs");
+    await this.panel.locator("body.vscode-light").waitFor();
+    await this.screenshot(`${name}-light`);
+    await this.page.setViewportSize({ width: 960, height: 860 });
+    await toggle("vs-dark");
+    await this.panel.locator("body.vscode-dark").waitFor();
+    await this.screenshot(`${name}-narrow`);
+    const fits = (root: { scrollWidth: number; clientWidth: number }) => root.scrollWidth <= root.clientWidth;
+    await until(`${name} to fit a narrow window`, () => this.panel.locator("html").evaluate(fits));
+    await this.page.setViewportSize(wide ?? { width: 1440, height: 860 });
+  }
+
   async screenshot(name: string, part: Page | Locator = this.page): Promise<void> {
     await part.screenshot({ path: path.join(TOOLS, "screenshots", `${name}.png`), animations: "disabled" });
   }
