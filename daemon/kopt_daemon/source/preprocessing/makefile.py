@@ -3,7 +3,6 @@
 make still runs `$(shell …)` and marked recipes then, so it is confined.
 """
 
-import json
 import re
 import shutil
 import tempfile
@@ -14,10 +13,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kopt_daemon.core.base import digest
-from kopt_daemon.core.cache import keep_text, mark_used
 from kopt_daemon.core.confined import ConfinedCommand, run_confined
 from kopt_daemon.core.errors import InputError, UnavailableError
-from kopt_daemon.core.home import state_folder
 from kopt_daemon.source.text.project_file import private_folders
 from kopt_daemon.source.text.spelling import split
 
@@ -63,13 +60,9 @@ def make_commands(makefile: Path, target: str = "") -> tuple[MakeCommand, ...]:
 
 
 @lru_cache(maxsize=16)
-def _commands(makefile: Path, target: str, stamp: str) -> tuple[MakeCommand, ...]:
-    file = state_folder("cache", "make") / digest(stamp, target)
-    if mark_used(file):
-        printed = json.loads(file.read_text("utf-8"))
-    else:
-        keep_text(file, json.dumps(printed := _printed(makefile.parent, target)))
-    return tuple(_read(printed, makefile.parent))
+def _commands(makefile: Path, target: str, _stamp: str) -> tuple[MakeCommand, ...]:
+    """Never kept on disk: a command may hold a key, which a compile worker would not know for one."""
+    return tuple(_read(_printed(makefile.parent, target), makefile.parent))
 
 
 def _printed(folder: Path, target: str) -> str:
