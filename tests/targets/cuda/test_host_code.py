@@ -1,5 +1,7 @@
 """Host code as experts write it: tensor maps, launch attributes, device-wide CUB, classes and std::."""
 
+import asyncio
+import pickle
 import re
 from pathlib import Path
 
@@ -9,9 +11,11 @@ from benchmarks.harness import judge, prepare
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.launch import LaunchAttributes, Pointer
 from kopt_daemon.core.outcome import GateOptions, Outcome
+from kopt_daemon.devices.child import load_data
+from kopt_daemon.source.edits.rewrite import merge_proposal
 from kopt_daemon.targets.cuda.candidate import prepare_candidate
 from kopt_daemon.targets.cuda.coverage.variants import prepare_variants
-from kopt_daemon.workload.binding import bind_plan, steps_of
+from kopt_daemon.workload.binding import bind_plan, host_run, steps_of
 from tests.targets.cuda.test_operators import ATOMIC, HEAD, LAUNCH, PUBLISH, STEPS, TOTAL, changed, launcher
 from tests.workload.planned import prepared
 
@@ -85,6 +89,15 @@ def test_host_code_is_told_of_each_architecture_that_is_verified():
     assert (launched["sm_75"], launched["sm_80"]) == ("scale", "scale_tiles")
 
 
+def test_a_reply_brings_its_headers_and_host_functions():
+    original = prepared(SCALE[SCALE.index("__global__") :])
+    start = TMA.index("    int major;")
+    replaced = original.source.edited(original.source.text.rpartition("    scale<<<")[0] + TMA[start:])
+    merged = merge_proposal(replaced, original.kernel, TMA[: TMA.index("void run(")])
+    assert "cudaTypedefs.h" in merged.text
+    assert steps_at(candidate_of(original.source.text, merged.text), 9)[0].instance == "scale_tiles"
+
+
 def test_a_direct_call_of_the_driver_needs_a_program_that_links_it():
     direct = changed(TMA, "return encode(", "return cuTensorMapEncodeTiled(")
     assert "-lcuda" in prepare_candidate(prepared(SCALE), direct).reason
@@ -94,7 +107,10 @@ def test_a_direct_call_of_the_driver_needs_a_program_that_links_it():
 
 def test_launch_attributes_and_occupancy_are_recorded():
     assert steps_at(candidate_of(SUM, CLUSTER), 9)[1].geometry.attributes == LaunchAttributes(cluster=(2, 1, 1))
-    geometry = steps_at(candidate_of(SUM, GRID), 9)[0].geometry
+    build = candidate_of(SUM, GRID)
+    steps, trace = host_run(build, bind_plan(build.plan, {"n": 9}))
+    assert {each.probe for each in build.operator.branches} <= trace.probes
+    geometry = steps.launches[0].geometry
     assert (geometry.grid[0], geometry.attributes.cooperative) == (32 * 132, True)
 
 
@@ -113,6 +129,8 @@ def test_other_launch_attributes_are_refused(attribute, words):
         ("static const int first = [&] { return n; }(); CALL(first)", "does something else"),
         ("static int count; CALL(n + ++count / 9999)", "changes with them"),
         ("static auto* count = new int; CALL(n + ++*count / 9999)", "a pointer"),
+        ("cudaStream_t unset; total<<<1, 1, 0, unset>>>(x, result, n);", "another stream"),
+        ("int spare; CALL(size)", '"size" is undefined'),
         ("CALL(n + !clock())", "calls clock"),
         ('CALL(n + !fopen("k.cu", "r"))', "calls fopen"),
         ('asm("nop"); CALL(n)', "`asm`"),
@@ -131,8 +149,12 @@ def test_what_host_code_may_not_do_is_named(code, words):
         [steps_at(candidate.builds[0], n) for n in (5, 50)]
 
 
-def test_cub_launches_its_own_kernels():
-    build = candidate_of(SUM, CUB)
+def test_cub_launches_its_own_kernels_in_which_no_branch_is_seen():
+    functor = "struct Add { __device__ int operator()(int a, int b) const { return a == 77 ? 0 : a + b; } };\n"
+    text = CUB.replace("::Sum(", "::Reduce(").replace("n, stream);", "n, Add{}, 0, stream);")
+    build = candidate_of(SUM, changed(text, "void run(", functor + "void run("))
+    assert any(each.is_on_device for each in build.operator.branches)
+    assert load_data(pickle.dumps(build)) == build
     small, large = ([each.instance for each in steps_at(build, n)] for n in (9, 1 << 20))
     assert (len(small), len(large)) == (1, 2)
     assert {*small, *large} <= build.binary.library.symbols.keys()
@@ -158,26 +180,37 @@ def test_host_code_may_have_classes_and_use_the_standard_library():
 @pytest.mark.gpu
 @pytest.mark.asyncio(loop_scope="module")
 @pytest.mark.parametrize("executor", ["0"], indirect=True)
+@pytest.mark.parametrize("name", ["TMA", "CUB", "GRID", "CLUSTER"])
+async def test_it_passes_on_a_gpu(executor, tmp_path, name):
+    (tmp_path / "k.cu").write_text(SCALE if name == "TMA" else SUM)
+    original, candidate = await prepare(executor, tmp_path / "k.cu"), globals()[name]
+    outcome, broken = await asyncio.gather(
+        judge(executor, original, candidate, GateOptions(sanitizer=name == "CLUSTER")),
+        executor.breaks_build(original, original.source.edited(candidate)),
+    )
+    assert not outcome.rejected, outcome.reason
+    assert not broken
+    assert all(each.status == "passed" for each in outcome.checks if each.name == "memcheck"), outcome.checks
+
+
+@pytest.mark.gpu
+@pytest.mark.asyncio(loop_scope="module")
+@pytest.mark.parametrize("executor", ["0"], indirect=True)
 @pytest.mark.parametrize(
-    ("original", "candidate", "old", "new"),
+    ("original", "candidate", "words"),
     [
-        (SCALE, TMA, "cuuint64_t(n)", "cuuint64_t(n - n % 2)"),
-        (SCALE, TMA, "major >= 9 && describe(&map, x, n)", "describe(&map, x, n) || major < 9"),
-        (SUM, CUB, "scratch, bytes, x, result, n", "scratch, bytes, x, result, min(n, 100000)"),
-        (SUM, GRID, "blocks * processors", "blocks * processors + 1"),
-        (SUM, CLUSTER, "{2, 1, 0,", "{3, 1, 0,"),
+        (SCALE, changed(TMA, "cuuint64_t(n)", "cuuint64_t(n - n % 2)"), "`y["),
+        (SCALE, changed(TMA, "major >= 9 && describe(&map, x, n)", "describe(&map, x, n) || major == 8"), "sm_80"),
+        (SUM, changed(GRID, "blocks * processors", "blocks * processors + 1"), "at once"),
+        (SUM, changed(CLUSTER, "{2, 1, 0,", "{3, 1, 0,"), "multiple of the cluster"),
     ],
-    ids=["TMA", "TMA on older GPUs", "CUB", "cooperative", "cluster"],
+    ids=["short map", "TMA on Ampere", "too many blocks", "half a cluster"],
 )
-async def test_it_passes_on_a_gpu_and_builds_with_nvcc(executor, tmp_path, original, candidate, old, new):
+async def test_a_mistake_in_it_is_found_on_a_gpu(executor, tmp_path, original, candidate, words):
     (tmp_path / "k.cu").write_text(original)
-    before = await prepare(executor, tmp_path / "k.cu")
-    outcome = await judge(executor, before, changed(candidate, old, new), GateOptions(sanitizer=False))
-    assert outcome.verdict == "wrong", outcome.reason
-    if "major" not in old:
-        outcome = await judge(executor, before, candidate, GateOptions(sanitizer=candidate is TMA))
-        assert not outcome.rejected, outcome.reason
-        assert await executor.breaks_build(before, before.source.edited(candidate)) is None
+    outcome = await judge(executor, await prepare(executor, tmp_path / "k.cu"), candidate, GateOptions(sanitizer=False))
+    assert outcome.verdict == "wrong"
+    assert words in outcome.reason
 
 
 @pytest.mark.gpu
@@ -191,4 +224,5 @@ async def test_an_operator_is_profiled_by_its_slowest_kernel(executor, tmp_path)
     (timing,) = await executor.bench(candidate, [{"n": 1 << 17}])
     diagnosis = await executor.profile(candidate, timing, lambda _: None)
     assert re.match(r"3 steps: `cudaMemsetAsync` .*, `total` .*, `publish` .* is about `total`", diagnosis.summary)
+    assert diagnosis.line_shares, diagnosis.note
     assert "sum += x[i]" in text.splitlines()[max(diagnosis.line_shares, key=diagnosis.line_shares.get) - 1]

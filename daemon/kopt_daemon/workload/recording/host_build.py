@@ -93,7 +93,7 @@ def _build(compiler: HostCompiler, code: HostCode, folder: Path) -> HostLibrary 
         options = ["-DCCCL_DISABLE_NVTX", "-DNVTX_DISABLE", *(f"-Xcompiler={each}" for each in flags)]
         built = compile_slice_object(program.model_copy(update={"text": text}), code.arch, options, folder / "host.o")
         if isinstance(built, CompileFailure):
-            return built
+            return read_failure(built.log)  # Without the advice for a slice, in which `<<<` is a mistake.
         kernels = built
         inputs: list[str | Path] = [folder / "host.o"]
     else:

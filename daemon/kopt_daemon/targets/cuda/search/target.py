@@ -156,7 +156,7 @@ class KernelSearchTarget:
         return journal.versions[number]
 
     async def _profile(self, version: Version) -> Diagnosis | None:
-        if (built := await self._built(version)) is None or built.builds[0].operator:
+        if (built := await self._built(version)) is None:
             return None
         (timing,) = await self._executor.bench(built, [self.trials.shapes[0]])
         self._journal.report(Progress(message=f"Profiling v{version.number}"))
@@ -238,7 +238,9 @@ def _described(build: Build, shape: Shape) -> str:
     geometry = geometry_of(build, shape)
     if not (build.operator and isinstance(geometry, Steps)):
         return str(geometry)
-    registers = {name: binary.resources.registers for name, binary in build.operator.binaries.items()}
+    registers = {
+        name: binary.resources.registers for name, binary in (build.operator.binaries | build.operator.library).items()
+    }
     return ", ".join(
         f"{each.instance}{each.geometry} ({registers[each.instance]} registers)" for each in geometry.launches
     )
