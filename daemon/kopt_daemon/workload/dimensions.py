@@ -18,6 +18,7 @@ from kopt_daemon.workload.binding import run_launcher
 
 _ROUNDS = 24
 _SCANNED = 1024
+_LARGE_TILES = (2**11, 2**12, 2**14, 2**16)
 _LARGEST = 2**40
 _COMPARISON = re.compile(r"[^<>=|?%]+(?:[<>]=?|==)[^<>=|?%]+")
 _ORDERING = re.compile(r"([^<>=|?]+)([<>])=?([^<>=|?]+)")
@@ -78,7 +79,9 @@ def _repairs(rule: str, shape: Shape, name: str) -> Iterator[int]:
         # An equality is met, if at all, where one side overtakes the other.
         orderings = dict.fromkeys(rule.replace("==", sign) for sign in (">=", "<="))
         crossings = [_first(ordering, shape, name, values) for ordering in orderings]
-        tried = [*(values[:_SCANNED] if re.search(r"[%&|!]", rule) else ()), *filter(None, crossings)]
+        rounded = ((value // tile + (values.step > 0)) * tile for tile in _LARGE_TILES)
+        scanned = (*values[:_SCANNED], *(each for each in rounded if each in values))
+        tried = [*(scanned if re.search(r"[%&|!]", rule) else ()), *filter(None, crossings)]
         if found := next((each for each in tried if try_evaluate(rule, shape | {name: each})), None):
             yield found
 

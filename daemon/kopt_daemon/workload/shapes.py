@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import chain
 
 from kopt_daemon.core.build import Build
 from kopt_daemon.core.device import DeviceFacts
@@ -157,7 +158,12 @@ class ShapeSpace:
         guesses = [*uniform, *(shape | plan.seen for shape in uniform), *(timed.shape for timed in plan.shapes)]
         if self._windows or self.strides.names or self._constraints.relate_dimensions:
             guesses = [*map(self._shaped, uniform), *map(self._satisfying, guesses)]
-        return next((shape for shape in guesses if self.launch(shape)), None)
+        return next(filter(self.launch, chain(guesses, map(self._allowed, guesses[:1]))), None)
+
+    def _allowed(self, shape: Shape) -> Shape:
+        """The nearest that meets the assumptions, also those about one dimension alone."""
+        allowed = self._constraints.satisfy(shape)
+        return self.strides.resized(shape, {name: allowed[name] for name in shape if allowed[name] != shape[name]})
 
     def failure(self) -> str:
         """A shape that was tried, and why it does not do."""
@@ -193,6 +199,7 @@ class ShapeSpace:
             return None
         rounded = {name: -(-value // self.steps[name]) * self.steps[name] for name, value in shape.items()}
         repairs = [rounded, *([self._shaped(rounded)] if self._windows or self.strides.names else ())]
+        repairs += [self._allowed(rounded)] if self._build.plan.assumptions and not self.launch(rounded) else []
         repairs += [rounded | {name: value} for name, value in self._base.items()]
         repairs += [self._base | {name: rounded[name]} for name in sorted(shape, key=lambda name: -shape[name])]
         return next((repair for repair in map(self._satisfying, (*repairs, self._base)) if self.launch(repair)), None)
@@ -266,7 +273,8 @@ class ShapeSpace:
 
     def shrink(self, shape: Shape) -> Shape | None:
         """A shape about a quarter the size, if there is one. An odd size stays odd, and so keeps its partial tile."""
-        for name in sorted(self.unstrided, key=lambda name: (name in self._windows, -shape[name])):
+        working = (name for name in self.unstrided if not (self._tracing and name in self._tracing.idle))
+        for name in sorted(working, key=lambda name: (name in self._windows, -shape[name])):
             smaller = self.nearest(self.strides.resized(shape, {name: max(shape[name] // 4 | shape[name] % 2, 1)}))
             if smaller and self.work(smaller) < self.work(shape):
                 return smaller

@@ -244,7 +244,8 @@ def members_of(unit: Unit, written: str, aliases: int = 0) -> list[Declared]:
     if not name or aliases > _MAX_ALIASES:
         return []
     if (vector := VECTOR.fullmatch(name)) and "*" not in written:
-        return [Declared(axis, "char" if "char" in name else "", None, False) for axis in "xyzw"[: int(vector[1])]]
+        type = next((each for each in ("char", "float", "double") if each in name), "int")
+        return [Declared(axis, type, None, False) for axis in "xyzw"[: int(vector[1])]]
     for file, declaration in declarations_of(unit, name):
         text = file.code[declaration.start : declaration.end]
         if declaration.kind is not DeclarationKind.TYPE or re.search(r"\b(enum|union)\b", text.partition("{")[0]):

@@ -1,6 +1,7 @@
 """A launch together with what the host function, and its callers in the same file, have computed by then."""
 
 import re
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -106,16 +107,19 @@ def function_at(unit: Unit, offset: int) -> Declaration | None:
 
 
 def _chains(unit: Unit, chain: list[Call], project: Project) -> Iterator[list[Call]]:
-    callers = []
-    if (function := chain[-1].function) and len(chain) <= _MAX_CALL_DEPTH:
-        callers = [*_callers(unit, function), *_instantiations(unit, function)]
-        if function.declarator.template:
-            others = units_using(unit.source.path, function.declarator.names[0], project)
-            callers += [call for other in others for call in _calls_from(other, function, project)]
+    callers = _outer_calls(unit, chain, project)
     if not callers:
         yield chain
     for caller in callers:
         yield from _chains(unit, [*chain, caller], project)
+
+
+def _outer_calls(unit: Unit, chain: list[Call], project: Project) -> list[Call]:
+    function = chain[-1].function
+    if not function or len(chain) > _MAX_CALL_DEPTH:
+        return []
+    elsewhere = _calls_elsewhere(unit.source.path, function, project) if function.declarator.template else []
+    return [*_callers(unit, function), *_instantiations(unit, function), *elsewhere]
 
 
 def _template_names(function: Declaration) -> list[str]:
@@ -132,16 +136,29 @@ def _instantiations(unit: Unit, function: Declaration) -> Iterator[Call]:
             yield Call(None, each.offset, each.arguments, [], of_class=True)
 
 
-def _calls_from(other: Unit, function: Declaration, project: Project) -> Iterator[Call]:
-    """What another file makes of a header's template. An argument that it leaves open keeps the parameter's name."""
-    elsewhere = function._replace(start=0, end=0)
-    for call in (*_callers(other, elsewhere), *_instantiations(other, elsewhere)):
-        for chain in _chains(other, [call], project):
-            scope = follow(chain, other, CPU)
-            names = Names(scope.values, other, None, call.offset, CPU)
-            _bind_template(function, names, (call, scope.names), {}, scope)
-            values = (scope.values.spelled(names.translate(name)) or name for name in _template_names(function))
-            yield Call(None, function.end, _template_names(function) if scope.notes else list(values), [])
+def _calls_elsewhere(header: str, function: Declaration, project: Project) -> list[Call]:
+    """What other files make of a header's template. An argument that they leave open keeps the parameter's name, as all
+    do in one last call that stands for those beyond the limit."""
+    parameters, unplaced = _template_names(function), function._replace(start=0, end=0)
+    found: dict[tuple[str, ...], None] = {}
+    pending = deque(
+        (other, [call])
+        for other in units_using(header, function.declarator.names[0], project)
+        for call in (*_callers(other, unplaced), *_instantiations(other, unplaced))
+    )
+    for _ in range(MAX_CALLERS):
+        if not pending:
+            break
+        other, chain = pending.popleft()
+        scope = follow(chain, other, CPU)
+        names = Names(scope.values, other, None, chain[0].offset, CPU)
+        _bind_template(function, names, (chain[0], scope.names), {}, scope)
+        values = [None if scope.notes else scope.values.spelled(names.translate(name)) for name in parameters]
+        if not all(values) and (callers := _outer_calls(other, chain, project)):
+            pending.extendleft((other, [*chain, caller]) for caller in reversed(callers))
+        else:
+            found[tuple(value or name for value, name in zip(values, parameters, strict=True))] = None
+    return [Call(None, function.end, each, []) for each in (*found, *[parameters] * bool(pending))]
 
 
 def _callers(unit: Unit, function: Declaration) -> Iterator[Call]:

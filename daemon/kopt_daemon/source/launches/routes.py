@@ -26,6 +26,7 @@ from kopt_daemon.source.text.tokens import spell, tokens
 
 _ITERATIONS = (2, 9, 1)
 """Host loop iterations to verify. By 9, a stride that doubles has outgrown a block. 1 is for a loop of two."""
+_TYPE_KINDS = ("typename", "class")
 _OTHER_GUESSES = ("double", "int", "__half")
 _MIXED_GUESSES = ("float, double", "double, float", "__half, float", "float, __half")
 """For the first open type, and for the rest."""
@@ -182,7 +183,7 @@ def find_routes(source: Source, kernel: Kernel, sites: Sequence[LaunchSite], ann
 
 def _other_guesses(route: Route) -> list[str]:
     """What callers that kopt does not see may choose for an open type. `__half` needs its header."""
-    is_open = not route.instance and route.kernel.template_parameters
+    is_open = not route.instance and any(each.type in _TYPE_KINDS for each in route.kernel.template_parameters)
     if not (count := len(follow(route.chain, route.unit, CPU).notes) if is_open else 0):
         return []
     has_half = any(each.name == "cuda_fp16.h" for file in route.unit.files for each in file.includes)
@@ -204,7 +205,7 @@ def _fits(route: Route, instance: str) -> bool:
     written = [*route.chain[0].template_arguments, *[""] * len(given)]
     has_shared = route.site.shared is not None and route.site.shared.text != "0"
     return all(
-        text in open_names or tokens(text) == tokens(value) or (each.type in ("typename", "class") and not has_shared)
+        text in open_names or tokens(text) == tokens(value) or (each.type in _TYPE_KINDS and not has_shared)
         for each, text, value in zip(route.kernel.template_parameters, written, given, strict=False)
     )
 
