@@ -25,6 +25,7 @@ from kopt_daemon.source.text.brackets import wrapped
 from kopt_daemon.workload.binding import bind_plan, run_launcher, with_counts
 from kopt_daemon.workload.dimensions import Constraints, Strides
 from kopt_daemon.workload.extents.inference import (
+    Effort,
     Extents,
     index_ranges,
     infer_extents,
@@ -62,7 +63,8 @@ _PROBE_SIZES = (256, 1024, 64, 32, 4096, 16, 8, 4, 2, 1, 768, 1000, 3)
 _SETUP_SIZES = {1: 65536, 2: 4096, 3: 256}
 """By the number of dimensions."""
 _BORDER = 1.125
-MANY_DIMENSIONS = 7
+_MANY_DIMENSIONS = 7
+"""From here on, only a kernel's first launch gets formulas. The others, which are not timed, are traced."""
 _MOST_FITTED = 11
 """With more dimensions, the search for formulas takes long and seldom finds any."""
 _BEYOND_EXTENTS: dict[NoFitKind | None, str] = {
@@ -144,17 +146,19 @@ def _symbol(field: Field, draft: PlanDraft, annotations: Annotations) -> Buffer:
 
 
 def with_extents(
-    plan: LaunchPlan, binary: Binary, draft: PlanDraft, annotations: Annotations, may_fit: bool = True
-) -> LaunchPlan:
-    is_hopeless = not may_fit or len(plan.dimensions) > _MOST_FITTED
-    if is_hopeless and (traced := _with_tracing(plan, binary)):
+    plan: LaunchPlan, binary: Binary, draft: PlanDraft, annotations: Annotations, effort: Effort) -> LaunchPlan:
+    dimensions, has_many = plan.dimensions, len(plan.dimensions) >= _MANY_DIMENSIONS
+    is_hopeless = len(dimensions) > _MOST_FITTED or dimensions in effort.slow or (has_many and effort.slow)
+    if is_hopeless and (traced := _with_tracing(plan, binary, effort)):
         return traced
     offset = plan.with_buffers(each.model_copy(update={"lead": draft.lead(each.name) or "0"}) for each in plan.buffers)
-    if offset != plan and _trace(plan, binary).kind == "before start":
+    if offset != plan and _trace(plan, binary, effort).kind == "before start":
         plan = offset
     note = overrun(plan, binary, draft)
-    plan = _with_extents(plan, binary, draft, annotations, overruns=bool(note))
-    if len(plan.dimensions) >= MANY_DIMENSIONS and not plan.tracing and plan.origin == "inferred":
+    plan = _with_extents(plan, binary, draft, annotations, effort, overruns=bool(note))
+    if has_many or plan.is_traced:
+        effort.slow.add(dimensions)
+    if has_many and not plan.tracing and plan.origin == "inferred":
         plan = _with_layouts(plan, binary)
     if note:
         return plan.noting(note)
@@ -162,24 +166,24 @@ def with_extents(
 
 
 def _with_extents(
-    plan: LaunchPlan, binary: Binary, draft: PlanDraft, annotations: Annotations, overruns: bool
+    plan: LaunchPlan, binary: Binary, draft: PlanDraft, annotations: Annotations, effort: Effort, overruns: bool
 ) -> LaunchPlan:
     """A program that `overruns` its allocations is no evidence that the kernel works at its sizes."""
     if all(buffer.axes or buffer.symbol for buffer in plan.buffers) and not any(map(_may_index, plan.buffers)):
         return plan
-    traced = _trace(plan, binary)
+    traced = _trace(plan, binary, effort)
     missing, is_seen = _missing(plan, traced), set(plan.seen) == set(plan.dimensions)
     if not missing and (overruns or not (is_seen and _excludes(traced, plan.seen))):
         return _completed(plan, traced)
     code = f"{annotations.source.text[annotations.kernel.span.start : annotations.kernel.span.end]} {draft.host_code}"
     if missing and (divisors := quotients(code, plan.dimensions)):
-        grouped = _trace(plan, binary, divisors)
+        grouped = _trace(plan, binary, effort, divisors)
         if not _missing(plan, grouped) and not (is_seen and _excludes(grouped, plan.seen)):
             return _completed(plan, grouped)
     # Where no formula fits, the program's own sizes still give one true launch.
     if is_seen and not annotations.shapes:
         fixed = _at_seen_shape(plan)
-        once = _trace(fixed, binary) if plan.dimensions else traced
+        once = _trace(fixed, binary, effort) if plan.dimensions else traced
         fixed = _with_allocations(fixed, _missing(fixed, once), draft)
         if not _missing(fixed, once):
             return _completed(fixed, once)
@@ -187,11 +191,11 @@ def _with_extents(
         return _completed(plan, traced)
     # A table of a constant size, such as a histogram's bins, may be all that was in the way.
     tabled = _with_allocations(plan, [each for each in missing if each.name in traced.unknown], draft, tables=True)
-    if tabled != plan and not _missing(tabled, again := _trace(tabled, binary)):
+    if tabled != plan and not _missing(tabled, again := _trace(tabled, binary, effort)):
         return _completed(tabled, again)
     if traced.kind == "no formula" and not _missing(stated := _with_formulas(plan, missing, draft), traced):
-        return _completed(stated, _trace(stated, binary))
-    if sized_by_tracing := _with_tracing(plan, binary):
+        return _completed(stated, _trace(stated, binary, effort))
+    if sized_by_tracing := _with_tracing(plan, binary, effort):
         return sized_by_tracing
     missing = [each for each in missing if each.name in traced.unknown] or missing
     if advice := _BEYOND_EXTENTS.get(traced.kind):
@@ -210,7 +214,7 @@ def _with_layouts(plan: LaunchPlan, binary: Binary) -> LaunchPlan:
     return laid_out if Strides(laid_out).names not in ((), Strides(plan).names) else plan
 
 
-def _with_tracing(plan: LaunchPlan, binary: Binary) -> LaunchPlan | None:
+def _with_tracing(plan: LaunchPlan, binary: Binary, effort: Effort) -> LaunchPlan | None:
     """None for a kernel that cannot be traced, as where its data decides how far it goes."""
     unsized = [each.name for each in plan.buffers if not (each.axes or each.symbol)]
     constraints = Constraints(plan.assumptions)
@@ -218,7 +222,7 @@ def _with_tracing(plan: LaunchPlan, binary: Binary) -> LaunchPlan | None:
     def launch_near(shape: Shape) -> Launch:
         return bind_plan(plan, constraints.satisfy(shape))
 
-    ranges = index_ranges(binary, launch_near, plan.dimensions) if any(map(_may_index, plan.buffers)) else {}
+    ranges = index_ranges(binary, launch_near, plan.dimensions, effort) if any(map(_may_index, plan.buffers)) else {}
     if ranges is None or not unsized or any(each.symbol and each.name in ranges for each in plan.buffers):
         return None
     ranges = {each.name: ranges[each.name] for each in plan.buffers if each.name in ranges and not each.values}
@@ -233,7 +237,7 @@ def _with_tracing(plan: LaunchPlan, binary: Binary) -> LaunchPlan | None:
 
 def with_setup(plan: LaunchPlan, binary: Binary, location: str) -> LaunchPlan:
     """An extent that rests on a guess about indices is left to the function, which knows them."""
-    traced = _trace(plan, binary)
+    traced = _trace(plan, binary, Effort())
     unsized = _missing(plan, Extents() if traced.dimensions else traced)
     plan = plan if traced.dimensions else _completed(plan, traced)
     return plan.model_copy(update={"setup": Setup(location=location, unsized=tuple(each.name for each in unsized))})
@@ -258,13 +262,13 @@ def _may_index(buffer: Buffer) -> bool:
     return buffer.values is None and not buffer.element.is_float and buffer.element.size > 1
 
 
-def _trace(plan: LaunchPlan, binary: Binary, divisors: dict[str, str] | None = None) -> Extents:
+def _trace(plan: LaunchPlan, binary: Binary, effort: Effort, divisors: dict[str, str] | None = None) -> Extents:
     # Addresses can be traced where rows overlap, and a fit needs to vary one dimension at a time.
     free = plan.model_copy(update={"assumptions": Constraints(plan.assumptions).without_bounds()})
     sized = [buffer.name for buffer in plan.buffers if buffer.axes]
     if divisors:
-        return infer_in_groups(binary, partial(bind_plan, free), plan.dimensions, divisors, sized)
-    return infer_extents(binary, partial(bind_plan, free), plan.dimensions, plan.seen, sized)
+        return infer_in_groups(binary, partial(bind_plan, free), plan.dimensions, divisors, sized, effort)
+    return infer_extents(binary, partial(bind_plan, free), plan.dimensions, plan.seen, sized, effort)
 
 
 def _missing(plan: LaunchPlan, traced: Extents) -> list[Buffer]:

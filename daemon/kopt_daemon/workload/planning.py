@@ -40,7 +40,6 @@ from kopt_daemon.source.text.tokens import identifiers
 from kopt_daemon.toolchain.nvrtc import compile_program
 from kopt_daemon.workload.binding import GEOMETRY_NAMES, BlockSizeError, bind_plan
 from kopt_daemon.workload.buffers import (
-    MANY_DIMENSIONS,
     declare_buffers,
     probe_shapes,
     with_extents,
@@ -49,6 +48,7 @@ from kopt_daemon.workload.buffers import (
 )
 from kopt_daemon.workload.capture.demangle import demangle
 from kopt_daemon.workload.dimensions import given_shapes
+from kopt_daemon.workload.extents.inference import Effort
 from kopt_daemon.workload.launch_attributes import site_attributes, unseen_attributes
 from kopt_daemon.workload.untyped import with_elements
 
@@ -75,8 +75,7 @@ class KernelCompiler:
     kernel: Kernel
     project: Project
     card: DeviceFacts
-    slow_fits: set[tuple[str, ...]] = dataclasses.field(default_factory=set, compare=False)
-    """The dimensions of the launches planned so far whose extents took long to find."""
+    effort: Effort = dataclasses.field(default_factory=Effort, compare=False)
 
     @property
     def unit(self) -> Unit:
@@ -253,13 +252,7 @@ class Planner:
         self._check_runs(plan)
         if location := annotations.functions.get("setup"):
             return with_setup_shape(self._with_shapes(with_setup(plan, binary, location)))
-        # A search for formulas is slow where it fails, and with many dimensions. One instance's is then enough.
-        is_slow = len(dimensions) >= MANY_DIMENSIONS
-        may_fit = dimensions not in self._target.slow_fits and not (is_slow and self._target.slow_fits)
-        plan = with_extents(plan, binary, draft, annotations, may_fit)
-        if is_slow or plan.is_traced:
-            self._target.slow_fits.add(dimensions)
-        return self._with_shapes(plan)
+        return self._with_shapes(with_extents(plan, binary, draft, annotations, self._target.effort))
 
     def _computed_integers(self, signature: Signature, dimensions: Sequence[str]) -> dict[str, str]:
         """What the launch passes for each integer that is no dimension, as a formula where there is one."""

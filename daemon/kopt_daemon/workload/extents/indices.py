@@ -4,6 +4,7 @@ import itertools
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 
 from kopt_daemon.core.expression import names_in
 from kopt_daemon.core.shape import Shape
@@ -78,8 +79,10 @@ def _find_lengths(prober: Prober, base: Shape) -> None:
 
 def _clamps(prober: Prober, buffer: str, name: str, base: Shape) -> bool:
     for shape in (base, base | {name: 2 * base[name]}):
-        below, at, above = (_reach(prober, shape, buffer, shape[name] + extra) for extra in (0, 1, _HUGE_INDEX))
-        if not 0 < below < at == above:
+        reach = partial(_reach, prober, shape, buffer)
+        # The farthest comes last: where nothing clamps it, its trace runs to the end of the budget.
+        length = shape[name]
+        if not 0 < reach(length) < reach(length + 1) == reach(2 * length) == reach(length + _HUGE_INDEX):
             return False
     return True
 

@@ -16,6 +16,8 @@ from kopt_daemon.workload.extents.prober import LaunchAt, NoFitError, NoFitKind,
 from kopt_daemon.workload.extents.products import fit_products
 
 _SMALL_SETTING = 16
+_SLOW_WORK = 200_000
+"""About a second."""
 
 
 @dataclass(frozen=True)
@@ -53,23 +55,45 @@ class Extents:
     """Dimensions that are held at or near the program's values only because nothing fits otherwise."""
 
 
+@dataclass
+class Effort:
+    """Remembers the slow searches among one kernel's instances, so that each is made only once."""
+
+    slow: set[tuple[str, ...]] = field(default_factory=set)
+    """The dimensions of launches whose formulas took long to find, or were not found."""
+    _failures: dict[object, NoFitError] = field(default_factory=dict)
+
+    def index_limits(self, prober: Prober, known: Shape) -> dict[str, str]:
+        launches = (prober.launch(dict.fromkeys(prober.dimensions, size)) for size in (128, 32, 4))
+        buffers = next((each.buffers for each in launches if each), ())
+        key = (prober.dimensions, *(each.name for each in buffers if not each.values))
+        if key in self._failures:
+            raise self._failures[key]
+        try:
+            return index_limits(prober, known)
+        except NoFitError as error:
+            self._failures |= {key: error} if prober.work > _SLOW_WORK and buffers else {}
+            raise
+
+
 def infer_extents(
     binary: Binary,
     launch_at: LaunchAt,
     dimensions: Sequence[str],
     seen: Shape | None = None,
     sized: Collection[str] = (),
+    effort: Effort | None = None,
 ) -> Extents:
     """`seen` holds the values in the user's own program.
 
     The buffers in `sized` have an extent already, so they are left out if they stand in the way.
     """
     known = {name: value for name, value in (seen or {}).items() if name in dimensions}
-    found = Extents()
+    found, effort = Extents(), effort or Effort()
     for ignored in dict.fromkeys([frozenset(), frozenset(sized)]):
         prober = Prober(binary, launch_at, tuple(dimensions), ignored)
         try:
-            return _infer(prober, known, sized)
+            return _infer(prober, known, sized, effort)
         except NoFitError as error:
             found = Extents(reason=str(error), kind=error.kind, unknown=error.buffers or frozenset(prober.unreached))
         if prober.buffers.keys() <= set(sized):
@@ -78,14 +102,14 @@ def infer_extents(
 
 
 def infer_in_groups(
-    binary: Binary, launch_at: LaunchAt, dimensions: Sequence[str], divisors: Mapping[str, str], sized: Collection[str]
+    binary: Binary, launch_at: LaunchAt, dimensions: Sequence[str], divisors: Mapping[str, str], sized: Collection[str], effort: Effort | None = None
 ) -> Extents:
     """For sizes that are whole multiples of others, as query heads are of key heads: their ratios are fitted."""
 
     def in_groups(shape: Shape) -> Launch:
         return launch_at(shape | {name: shape[name] * shape[divisor] for name, divisor in divisors.items()})
 
-    found = infer_extents(binary, in_groups, dimensions, None, sized)
+    found = infer_extents(binary, in_groups, dimensions, None, sized, effort)
     ratios = {name: f"{name} / {divisor}" for name, divisor in divisors.items()}
     buffers = {
         name: replace(each, meanings=ratios, values=each.values and substituted_range(each.values, ratios))
@@ -96,11 +120,11 @@ def infer_in_groups(
     return replace(found, buffers=buffers, assumptions=assumptions)
 
 
-def index_ranges(binary: Binary, launch_at: LaunchAt, dimensions: Sequence[str]) -> dict[str, Range] | None:
+def index_ranges(binary: Binary, launch_at: LaunchAt, dimensions: Sequence[str], effort: Effort) -> dict[str, Range] | None:
     """The values of the buffers that hold indices or lengths. None where contents need more structure than a range."""
     prober = Prober(binary, launch_at, tuple(dimensions), frozenset())
     try:
-        limits = index_limits(prober, {})
+        limits = effort.index_limits(prober, {})
     except NoFitError:
         return None
     return (
@@ -114,8 +138,8 @@ def substituted_range(values: Range, known: Mapping[str, str]) -> Range:
     return values.with_bounds(lambda bound: substitute(bound, known))
 
 
-def _infer(prober: Prober, known: Shape, sized: Collection[str]) -> Extents:
-    limits = index_limits(prober, known)
+def _infer(prober: Prober, known: Shape, sized: Collection[str], effort: Effort) -> Extents:
+    limits = effort.index_limits(prober, known)
     result = _fit_with(prober, limits, known)
     if (settled := settle_limits(limits, result, prober)) != limits:
         with suppress(NoFitError):

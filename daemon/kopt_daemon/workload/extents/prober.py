@@ -79,14 +79,16 @@ class Prober:
         self._deep = False
         self._limits: dict[str, str] = {}
         self._seen: dict[tuple[tuple[str, int], ...], Counts | None] = {}
-        self._work = 0.0
+        self._footprints: dict[object, Footprint] = {}
+        """These outlast a change of limits, after which many launches are the same as before."""
+        self.work = 0.0
 
     def limit_values(self, limits: Mapping[str, str]) -> None:
         """From now on, each of these buffers holds values below the named dimension, or number."""
         self._limits, self._seen = dict(limits), {}
 
     def renew_budget(self) -> None:
-        self._work = 0.0
+        self.work = 0.0
 
     @property
     def samples(self) -> list[tuple[Shape, Counts]]:
@@ -161,11 +163,14 @@ class Prober:
         return [each for each in traces if each.complete and not each.fault]
 
     def _trace(self, launch: Launch, shape: Shape) -> Counts | None:
-        if self._work > _WORK:
+        if self.work > _WORK:
             raise NoFitError(TOO_LONG, kind="too long")
-        footprint = trace_footprint(self.binary, _with_offset_counts(launch, {}), self.ignored, self._deep)
+        key = (launch.buffers, launch.arguments, launch.geometry, self._deep)
+        if (footprint := self._footprints.get(key)) is None:
+            traced = trace_footprint(self.binary, _with_offset_counts(launch, {}), self.ignored, self._deep)
+            footprint = self._footprints[key] = traced
+            self.work += footprint.work + _WORK_PER_TRACE
         self.unreached.update(footprint.unreached)
-        self._work += footprint.work + _WORK_PER_TRACE
         self.buffers = self.buffers or {buffer.name: buffer for buffer in launch.buffers}
         for name, use in footprint.buffers.items():
             self.uses.setdefault(name, []).append(use)
@@ -177,7 +182,7 @@ class Prober:
         highs: dict[str, int] = {}
         others = [*footprints_at_other_thresholds(self.binary, launch), *self._spread_out(launch, footprint)]
         others += self._at_last_positions(launch, footprint)
-        self._work += sum(each.work for each in others)
+        self.work += sum(each.work for each in others)
         for each in (footprint, *others):
             highs |= {name: max(use.high, highs.get(name, 0)) for name, use in each.buffers.items()}
         highs |= dict.fromkeys(self.ignored, 0)
