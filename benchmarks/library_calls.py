@@ -1,5 +1,6 @@
-"""The PyTorch call that does each example's job, timed by `do_bench` with TF32 off."""
+"""The PyTorch call that does each example's job, timed with TF32 off."""
 
+import statistics
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -42,6 +43,16 @@ def _call(example: str, *sizes: int) -> Callable[[], object]:
         case "attention", (heads, seq):
             q, k, v = (half(1, heads, seq, 64) for _ in range(3))
             return partial(functional.scaled_dot_product_attention, q, k, v, _random(seq, seq) > 0)
+        case "causal", (heads, seq):
+            q, k, v = (half(1, seq, heads, 128).transpose(1, 2) for _ in range(3))
+            return partial(functional.scaled_dot_product_attention, q, k, v, is_causal=True)
+        case "linear", (m, n, k):
+            brain = partial(_random, dtype=torch.bfloat16)
+            return partial(functional.linear, brain(m, k), brain(n, k), brain(n))
+        case "rmsnorm", (rows, cols):
+            return partial(functional.rms_norm, _random(rows, cols), (cols,), _random(cols))
+        case "cumsum", (rows, cols):
+            return partial(torch.cumsum, _random(rows, cols), 1)
         case "scale", (quads,):
             return partial(torch.mul, _random(4 * quads), 1.5)
     raise SystemExit(f"No library call is known for {example}.")
@@ -50,3 +61,21 @@ def _call(example: str, *sizes: int) -> Callable[[], object]:
 def library_us(example: str, shape: Shape) -> float:
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     return 1000 * float(do_bench(_call(example, *shape.values()), return_mode="median"))
+
+
+def library_us_as_kopt_times(example: str, shapes: str, rounds: int = 31) -> float:
+    """With L2 flushed by reading, and the stream held while the call is queued. `shapes` gives the sizes in order."""
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    call = _call(example, *(int(each.partition("=")[2]) for each in shapes.split(",")))
+    flushed, times = torch.zeros(32 << 20, device="cuda"), []
+    call()
+    for _ in range(rounds):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(2_000_000)
+        flushed.sum()
+        start.record()
+        call()
+        end.record()
+        end.synchronize()
+        times.append(1000 * start.elapsed_time(end))
+    return float(statistics.median(times))

@@ -84,6 +84,8 @@ def draw_timings(screen: Screen, report: FileReport) -> None:
 
 def draw_outcome(screen: Screen, outcome: Outcome) -> None:
     screen.line(status_word(outcome.verdict), f": {outcome.reason or format_speedup(outcome)}")
+    if outcome.coverage and outcome.coverage.missed:
+        screen.line(("If another size reaches that code, give it with --shapes.", "dim"))
     if outcome.shapes:
         screen.line()
     screen.table(

@@ -15,6 +15,7 @@ from kopt_daemon.core.base import digest
 from kopt_daemon.core.build import INSTANCE_NAMES, Binary, CompileFailure, Libraries, Program
 from kopt_daemon.core.cache import keep_text, mark_used
 from kopt_daemon.core.errors import UnavailableError
+from kopt_daemon.core.hardware import arch_number
 from kopt_daemon.core.home import state_folder
 from kopt_daemon.core.source import FileChange, TranslationUnit
 from kopt_daemon.toolchain.compiler_log import read_failure, read_resources
@@ -57,6 +58,22 @@ def compile_with_nvcc(program: Program, arch: str) -> Binary | CompileFailure | 
 def with_suffix(arch: str, named: Sequence[str]) -> str:
     """`sm_90a` for `sm_90`, if that is among the project's architectures."""
     return next((arch + suffix for suffix in "af" if arch + suffix in named), arch)
+
+
+def tests_suffix(text: str, arch: str) -> bool:
+    """Whether the code has a branch for this architecture's `a` variant, such as sm_90a."""
+    return f"__CUDA_ARCH_FEAT_SM{arch_number(arch)}_ALL" in text
+
+
+def architecture_of(program: Program, arch: str) -> str:
+    """A project that names no architecture gets the suffix that its code has a branch for. A build that stands in for
+    another architecture, by defining `__CUDA_ARCH__`, must not take that branch."""
+    if not tests_suffix(program.text, arch):
+        return with_suffix(arch, program.architectures)
+    plain = arch.rstrip("af")
+    if re.search(r"(?m)^#define __CUDA_ARCH__ ", program.text):
+        return plain
+    return with_suffix(arch, program.architectures) if program.architectures else f"{plain}a"
 
 
 def arch_option(arch: str) -> str:

@@ -18,7 +18,7 @@ from kopt_daemon.core.errors import InputError, UnavailableError
 from kopt_daemon.core.hardware import arch_number
 from kopt_daemon.core.home import node_id, state_folder
 from kopt_daemon.toolchain.compiler_log import read_failure, read_resources
-from kopt_daemon.toolchain.nvcc import compile_with_nvcc, with_suffix
+from kopt_daemon.toolchain.nvcc import architecture_of, compile_with_nvcc
 from kopt_daemon.toolchain.plain_mistakes import is_plain_mistake
 from kopt_daemon.toolchain.toolkit import choose_nvrtc, include_folders
 
@@ -39,7 +39,7 @@ def compile_program(program: Program, arch: str, may_use_nvcc: bool = True) -> B
     _check_arch(arch)
     if len(program.names) > 1:  # A managed variable has no constant address to be named by, and no host shares it here.
         program = program.model_copy(update={"text": re.sub(r"\b__managed__\b", "__device__", program.text)})
-    arch = with_suffix(arch, program.architectures)
+    arch = architecture_of(program, arch)
     result = _compile_with_fallback(program, arch, may_use_nvcc)
     # A project that names its architectures has chosen. Otherwise code that uses `wgmma` can only be meant for sm_90a.
     may_gain_suffix = arch_number(arch) >= _FIRST_WITH_SUFFIX and arch[-1].isdigit() and not program.architectures

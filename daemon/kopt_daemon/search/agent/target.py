@@ -11,6 +11,7 @@ from kopt_daemon.core.source import Source
 from kopt_daemon.llm.prompts import Proposal
 from kopt_daemon.search.agent.tools import Tool
 from kopt_daemon.search.lessons import Method
+from kopt_daemon.search.recipes.fitting import RecipeBook
 from kopt_daemon.search.trials import Origin, Trials
 
 Inspections: TypeAlias = Mapping[type[Tool], Callable[[Any, Version], Awaitable[str]]]
@@ -51,6 +52,10 @@ class AgentTarget(Protocol):
 
     @property
     def inspections(self) -> Inspections: ...
+
+    @property
+    def recipes(self) -> RecipeBook | None:
+        """None where the language has none."""
 
     def task_values(self) -> dict[str, object]:
         """What the template `LANGUAGE_task` reads."""

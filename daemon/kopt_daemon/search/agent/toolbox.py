@@ -1,5 +1,6 @@
 """Runs one conversation's tool calls. Versions are made, judged and offered only through the run's `Trials`."""
 
+import asyncio
 import difflib
 import itertools
 import math
@@ -17,8 +18,9 @@ from kopt_daemon.core.run import Version
 from kopt_daemon.core.source import Source
 from kopt_daemon.devices.concurrency import gather_or_cancel
 from kopt_daemon.llm.messages import ToolCall, ToolResult
-from kopt_daemon.llm.prompts import Proposal, render
+from kopt_daemon.llm.prompts import Proposal
 from kopt_daemon.search.agent import tools
+from kopt_daemon.search.agent.lookup import look_up
 from kopt_daemon.search.agent.replacing import replaced
 from kopt_daemon.search.agent.target import AgentTarget
 from kopt_daemon.search.agent.tools import ToolCallError
@@ -33,7 +35,6 @@ _COMPETITIVE = 0.6
 _MOST_COMBINATIONS = 64
 _SWEEP_SECONDS = 60.0
 _MOST_ROWS = 16
-_MOST_METHODS = 8
 _LONGEST_REASON = 3000
 _LONGEST_RESULT = 60_000
 _CHOICES = re.compile(r"\s*([A-Za-z_]\w*)\s*=\s*(\d{1,9}(?:\s*,\s*\d{1,9})*)\s*", re.ASCII)
@@ -46,7 +47,8 @@ class Toolbox:
     ) -> None:
         self.target, self.lessons, self.named, self.conversation = target, lessons, named, conversation
         self._budget, self._trials, self._journal = budget, target.trials, target.trials.journal
-        self.tools = (*tools.COMMON_TOOLS, *target.inspections)
+        recipe = (tools.RecipeTool,) if target.recipes else ()
+        self.tools: tuple[type[tools.Tool], ...] = (*tools.COMMON_TOOLS, *recipe, *target.inspections)
 
     @property
     def state(self) -> ToolState:
@@ -96,6 +98,8 @@ class Toolbox:
         match tool:
             case tools.SweepTool():
                 return await self._sweep(version, _choices(tool.constants))
+            case tools.RecipeTool():
+                return await self._recipe(tool)
             case tools.SubmitTool():
                 return await self._submit(version, tool.notes)
             case tools.ProfileTool():
@@ -225,6 +229,23 @@ class Toolbox:
         except ToolCallError as error:
             raise ToolCallError(f"{error}\n{table}") from None
 
+    async def _recipe(self, tool: tools.RecipeTool) -> str:
+        assert self.target.recipes
+        given, original = {each.name: each.value.strip() for each in tool.parameters}, self._journal.versions[0]
+        try:
+            edits = await asyncio.to_thread(self.target.recipes.edits, tool.recipe.strip(), given)
+        except InputError as error:
+            raise ToolCallError(f"Nothing was changed. {error}") from None
+        made = {each.source: self._origin(original, each.method, each.reasoning) for each in edits}
+        speeds = dict.fromkeys(made, 0.0)
+        if self.target.is_timed and len(made) > 1:
+            found = await gather_or_cancel(itertools.starmap(self._trials.screen, made.items()))
+            speeds = {source: gain(each) if each else 0.0 for source, each in zip(made, found, strict=True)}
+        best = max(speeds, key=speeds.__getitem__)
+        version = await self._trials.verify(best, made[best])
+        self._keep(version, {})
+        return await self._assess(version)
+
     async def _submit(self, version: Version, notes: str) -> str:
         await self._require_verified(version)
         journal, state, variants = self._journal, self.state, [version]
@@ -257,16 +278,8 @@ class Toolbox:
         return (await self.target.view(self._trials.source_of(version))).text
 
     async def _lookup(self, version: Version, words: str) -> str:
-        wanted = re.findall(r"\w+", words.casefold())
-
-        def matches(text: str) -> int:
-            return sum(word in text.casefold() for word in wanted) if wanted else 1
-
-        methods = self.target.methods if wanted else await self.methods_for(version)
-        scored = [(matches(" ".join((each.name, each.advice, *each.findings, *each.traits))), each) for each in methods]
-        found = [method for score, method in sorted(scored, key=lambda each: -each[0]) if score][:_MOST_METHODS]
-        lessons = self.lessons.for_prompt(lambda lesson: bool(matches(f"{lesson.method} {lesson.reason}")))
-        return render("lookup", methods=found, **lessons).strip()
+        methods = self.target.methods if words.strip() else await self.methods_for(version)
+        return await asyncio.to_thread(look_up, words, methods, self.target.recipes, self.lessons)
 
     async def methods_for(self, version: Version) -> list[Method]:
         """Those that apply, the most promising first."""

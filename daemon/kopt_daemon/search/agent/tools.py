@@ -52,6 +52,23 @@ class EditTool(VersionTool):
     """Made in order, before `code`. Each `old` must match one place in the version's code; spacing may differ."""
 
 
+class RecipeArgument(Frozen):
+    name: str
+    value: str
+
+
+class RecipeTool(Tool):
+    """Make a new version of the original from one of kopt's recipes, which `lookup` lists. Its tile sizes are tried,
+    and the fastest is treated like an `edit`. To change it without retyping it, use `read`, `replace` and `sweep`."""
+
+    name = "recipe"
+    read_only = False
+    recipe: str
+    """Its name."""
+    parameters: tuple[RecipeArgument, ...] = ()
+    """C++ in the kernel's own names. Leave out those that `lookup` shows a right value for."""
+
+
 class SweepTool(VersionTool):
     """Verify and time every combination of values for integer constants of a version, up to 64. The fastest becomes
     your current version. Call it in the same reply as the edit that defines the constants."""
@@ -119,16 +136,16 @@ class ProbeTool(Tool):
 
 
 class LookupTool(Tool):
-    """Search the catalogue of optimization methods, and what earlier runs on similar code learned."""
+    """Search the optimization methods, the recipes, and what earlier runs on similar code learned."""
 
     name = "lookup"
     words: str = ""
-    """Such as: bank conflict. Default: all that applies to this code."""
+    """Such as: bank conflict. A recipe's name alone also shows its code. Default: all that applies to this code."""
 
 
 COMMON_TOOLS: tuple[type[Tool], ...] = (EditTool, SweepTool, SubmitTool, ReadTool, ProfileTool, LookupTool)
 """Every target has these."""
-TOOLS: tuple[type[Tool], ...] = (*COMMON_TOOLS, TimeTool, AssemblyTool, ProbeTool)
+TOOLS: tuple[type[Tool], ...] = (*COMMON_TOOLS, RecipeTool, TimeTool, AssemblyTool, ProbeTool)
 
 
 def read_call(call: ToolCall, tools: Iterable[type[Tool]]) -> Tool:

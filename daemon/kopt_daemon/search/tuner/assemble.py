@@ -1,6 +1,7 @@
 """Puts a transformed kernel back into its file, with its constants and with launches that fit CUDA's limits."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -28,7 +29,7 @@ def assemble(
     """The edited files, or None if a launch cannot be rewritten. `launches` are those that the files have now."""
     text, span = base.source.text, base.kernel.span
     line_end = "\r\n" if "\r\n" in text[span.start : span.end] else "\n"
-    above = _with_constants(text[: span.start], draft.constants, line_end)
+    above = with_declarations(text[: span.start], draft.constants, line_end)
     source = base.source.edited(above + draft.kernel.replace("\n", line_end) + text[span.end :])
     layout = draft.layout
     if layout is None or launches is None or (layout == launches.layout and slices == 1):
@@ -91,9 +92,9 @@ def _new_declarator(old: LaunchSite, new: LaunchSite, kernel: Kernel) -> Replace
     return *before[name].declarator, new.source.text[slice(*after[name].declarator)]
 
 
-def _with_constants(above: str, constants: tuple[str, ...], line_end: str) -> str:
+def with_declarations(above: str, lines: Sequence[str], line_end: str) -> str:
     """They go above the kernel's comments, because annotations must stay next to it."""
-    if not constants:
+    if not lines:
         return above
     # Here a block comment is one line, however many it takes.
     code = only_code(above)
@@ -103,7 +104,7 @@ def _with_constants(above: str, constants: tuple[str, ...], line_end: str) -> st
             top = start
         end = start
     gap = [""] if above[:top].removesuffix("\n").rpartition("\n")[2].strip() else []
-    return above[:top] + "".join(line + line_end for line in (*gap, *constants, "")) + above[top:]
+    return above[:top] + "".join(line + line_end for line in (*gap, *lines, "")) + above[top:]
 
 
 _OF_GRID = re.compile(r"\b(blockIdx|gridDim)\.([xyz])\b")

@@ -51,7 +51,7 @@ class Variant:
 
 
 @dataclass(frozen=True)
-class _Start:
+class TuningStart:
     """A kernel and its launches before any transformation."""
 
     form: NormalForm
@@ -70,7 +70,7 @@ class Space:
         self._build = build
         self._base = base
         self._shape = shape
-        self._starts = {base.source: _start(base, self._shape)}
+        self._starts = {base.source: tuning_start(base, self._shape)}
         self.knobs = (*self._constant_knobs(declared, constants.device_code(base)), *self._transformation_knobs())
 
     async def render(self, config: Config) -> Variant | None:
@@ -89,7 +89,7 @@ class Space:
 
     def _transform(self, base: CompiledKernel, turned: list[Knob], config: Config) -> Variant | None:
         if base.source not in self._starts:
-            self._starts[base.source] = _start(base, self._shape)
+            self._starts[base.source] = tuning_start(base, self._shape)
         start = self._starts[base.source]
         draft = start.draft
         applied = []
@@ -132,7 +132,7 @@ class Space:
         return knobs
 
 
-def _start(prepared: CompiledKernel, shape: Shape) -> _Start:
+def tuning_start(prepared: CompiledKernel, shape: Shape) -> TuningStart:
     span = prepared.kernel.span
     kernel = prepared.source.text[span.start : span.end].replace("\r\n", "\n")
     symbols = symbols_of(recent_unit(prepared.source, prepared.project))
@@ -150,4 +150,4 @@ def _start(prepared: CompiledKernel, shape: Shape) -> _Start:
     with suppress(InputError):
         block = geometry_of(prepared.builds[0], shape).block
     draft = KernelDraft(form.kernel, layout, prepared.source.text, stated_bins(prepared), in_order, form.helpers, block)
-    return _Start(form, draft, launches)
+    return TuningStart(form, draft, launches)

@@ -20,7 +20,15 @@ from kopt_daemon.source.edits.geometry_locals import (
 from kopt_daemon.source.launches.sites import LaunchSite
 from kopt_daemon.source.preprocessing.macros import parse_macro
 from kopt_daemon.source.preprocessing.unit import recent_unit
-from kopt_daemon.source.text.brackets import is_wrapped, replace_names, split_list, variables_in, without_casts, wrapped
+from kopt_daemon.source.text.brackets import (
+    is_wrapped,
+    read_call,
+    replace_names,
+    split_list,
+    variables_in,
+    without_casts,
+    wrapped,
+)
 from kopt_daemon.source.text.lines import apply_replacements
 from kopt_daemon.source.text.tokens import spell, tokens
 
@@ -40,6 +48,12 @@ class LaunchNames:
         self.locals = {each.name: each for each in found if each.declarator[1] <= self._at < each.scope_end}
         self._signature = self._code[function.start : function.body] if function else ""
         self.parameters = {each.name: each.type for each in parameters_of(function) if each} if function else {}
+        self.function = function.declarator.names[0] if function and function.declarator.names else ""
+
+    def calls(self) -> list[list[str]]:
+        """The arguments of each call of the launching function that stands below the launch."""
+        found = re.compile(rf"\b{re.escape(self.function)}\b").finditer(self._code, self._at) if self.function else ()
+        return [arguments for each in found if (arguments := read_call(self._code, each.end())[1])]
 
     def sizes(self, text: str) -> tuple[str, ...]:
         """A grid's or a block's x, y and z, each as an expression that is valid at the launch."""

@@ -138,10 +138,21 @@ def _lost_choices(before: LaunchNames, after: LaunchNames) -> list[str]:
     """What a caller or the build chose, and now has no effect. The gate itself varies what the kernel receives."""
     site = before.site
     passed = before.reads(*(each.text for each in site.arguments + site.template_arguments))
-    of_block = before.choices(site.block.text) - after.reads(after.site.block.text)
-    others = before.choices(*_geometry(before)) - after.reads(*_geometry(after))
+    of_block = before.choices(site.block.text) - _reads_for(before, after, after.site.block.text)
+    others = before.choices(*_geometry(before)) - _reads_for(before, after, *_geometry(after))
     others = {name for name in others if not _is_tensor(before, name) and not _is_constant(before, name)}
     return sorted((of_block | others) - passed)
+
+
+def _reads_for(before: LaunchNames, after: LaunchNames, *texts: str) -> set[str]:
+    """What the texts depend on. Where the launch has moved into a helper, also what its callers pass for that."""
+    names = after.reads(*texts)
+    if after.function != before.function:
+        for arguments in after.calls():
+            names |= before.reads(
+                *(text for name, text in zip(after.parameters, arguments, strict=False) if name in names)
+            )
+    return names
 
 
 def _lost_constants(old: "_DeviceCode", new: "_DeviceCode") -> Iterator[str]:

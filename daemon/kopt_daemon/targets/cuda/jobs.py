@@ -35,7 +35,10 @@ def breaks_build(original: CompiledKernel, edited: Source) -> str | None:
 
         return breaks_launchers(original.source, edited)
     units = translation_units(edited, original.project)
-    return nvcc.breaks_build(original.source.changes_to(edited), units, original.arch)
+    is_specific = nvcc.tests_suffix(edited.text, original.arch)
+    archs = (original.arch.rstrip("af") + "a", original.arch) if is_specific else (original.arch,)
+    failures = (nvcc.breaks_build(original.source.changes_to(edited), units, each) for each in dict.fromkeys(archs))
+    return next(filter(None, failures), None)
 
 
 def predict(prepared: CompiledKernel, facts: DeviceFacts) -> tuple[Finding, ...]:

@@ -80,7 +80,7 @@ def _with_coverage(outcome: Outcome, coverage: Coverage) -> Outcome:
         return outcome
     reason = (
         f"No difference was seen, but changed code never ran. {describe_missed(coverage.missed)} "
-        "Keep such code as the original has it, drop new paths that are not needed, or give --shapes that reach it."
+        "Keep such code as the original has it, and drop new paths that are not needed."
     )
     return outcome.model_copy(
         update={"verdict": "unverified", "reason": reason, "speedup": None, "interval": None, "shapes": ()}

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from kopt_daemon.source.preprocessing.unit import unit_in_context
 from kopt_daemon.source.slices.slicing import kernel_key, slice_program
 from kopt_daemon.source.text.tokens import identifiers, line_of, line_starts, tokens
 from kopt_daemon.targets.cuda.candidate import prepare_candidate
+from kopt_daemon.toolchain.nvcc import tests_suffix
 from kopt_daemon.toolchain.nvrtc import compile_program, supported_architectures
 from kopt_daemon.workload.prepare import prepare
 
@@ -31,6 +32,7 @@ _ARCH = "__CUDA_ARCH__"
 _SET_BY_COMPILER = re.compile(r"defined|__(CUDACC|NVCC|CUDACC_RTC)__|__cplusplus|__has_\w+|__cpp_\w+|and|or|not")
 _SLICED = re.compile(r'^#line (\d+) "(.*)"\n((?:(?!#line ).*\n)*)', re.MULTILINE)
 _ASSERT = re.compile(r"\bassert\s*\([^;]*;")
+_MARK = "7919013"
 _MOST_CHANGED_MACROS, _MOST_ASSIGNMENTS = 3, 2000
 
 Assignment = tuple[tuple[str, int | None], ...]
@@ -89,21 +91,23 @@ def build_variants(original: CompiledKernel, candidate: CompiledKernel) -> list[
         assignments.append((("NDEBUG", None if is_release else 1),))
     if not assignments:
         return []
-    usual = [_code(side, original.project, original.arch) for side in (original, candidate)]
+    usual = [_code(side, original.project, _own_arch(side)) for side in (original, candidate)]
     variants, asks = [], _asks_architecture(candidate) or None
     seen: set[object] = {(*map(_text, usual), *_launches(original, candidate, original.project), False, None)}
     for assignment in dict.fromkeys(assignments):
         flags = tuple(f"-U{name}" if value is None else f"-D{name}={value}" for name, value in assignment)
         project = original.project.model_copy(update={"overrides": (*original.project.overrides, *flags)})
         number = dict(assignment).get(_ARCH)
-        arch = next((n for n in named if number == 10 * arch_number(n)), f"sm_{(number or 0) // 10}")
+        arch = next((n for n in sorted(named) if number == 10 * arch_number(n)), f"sm_{(number or 0) // 10}")
+        before, after = (_code(side, project, arch if number else _own_arch(side)) for side in (original, candidate))
         arch = arch if number else original.arch
-        before, after = (_code(side, project, arch) for side in (original, candidate))
         launches = _launches(original, candidate, original.project if number else project)
         key = (_text(before), _text(after), *launches, "NDEBUG" in dict(assignment), asks and number)
         if key not in seen:
             seen.add(key)
             changed = _only_in(after, before, usual[1]) or _only_in(before, after, usual[0])
+            if changed and not number:
+                changed = _beyond_a_size(changed, assignment, (original, candidate), usual)
             variants.append(BuildVariant(flags, arch, project, changed))
     return variants
 
@@ -112,6 +116,35 @@ def _asks_architecture(side: CompiledKernel) -> bool:
     """Host code that does may decide otherwise on two architectures whose kernels are the same."""
     operator = side.builds[0].operator
     return bool(operator and re.search(r"ComputeCapability|(ptx|binary)Version", operator.host.program.text))
+
+
+def _beyond_a_size(
+    changed: Sequence[SourceLine],
+    assignment: Assignment,
+    sides: Sequence[CompiledKernel],
+    usual: Sequence[dict[SourceLine, str]],
+) -> tuple[SourceLine, ...]:
+    """Leaves out the lines that differ only by a number that kopt made up, as `-DWIDTH=1` is for `#ifdef WIDTH` with
+    `#define TILE WIDTH`. The usual build has run them with the project's own number."""
+    flags = (
+        f"-U{name}" if value is None else f"-D{name}={_MARK if value == 1 else value}" for name, value in assignment
+    )
+    project = sides[0].project.model_copy(update={"overrides": (*sides[0].project.overrides, *flags)})
+    sized, others = set(), set()
+    for side, lines in zip(sides, usual, strict=True):
+        for place, text in _code(side, project, _own_arch(side)).items():
+            is_alike = re.fullmatch(re.escape(text).replace(_MARK, r"\d+"), lines.get(place, ""))
+            if not is_alike:
+                others.add(place)
+            elif _MARK in text:
+                sized.add(place)
+    return tuple(place for place in changed if place not in sized - others)
+
+
+def _own_arch(side: CompiledKernel) -> str:
+    """With the suffix that its code was given."""
+    built = side.builds[0].binary.arch
+    return built if built.startswith(side.arch) else side.arch
 
 
 def _code(side: CompiledKernel, project: Project, arch: str) -> dict[SourceLine, str]:
@@ -147,14 +180,20 @@ def _asserts(side: CompiledKernel) -> list[list[str]]:
 def _assignments(side: CompiledKernel, original: CompiledKernel, architectures: Sequence[int]) -> Iterator[Assignment]:
     own = 10 * arch_number(side.arch)
     groups = _relevant_groups(side, original)
-    texts = (side.builds[0].program.text, *(group.text for group in groups))
-    if _asks_architecture(side) or any(_ARCH in text for text in texts):
-        yield from (((_ARCH, number),) for number in architectures if number != own)
+    program = side.builds[0].program
+    # Its branches for the suffix are in the usual build, and the others in those of other architectures.
+    is_specific = _own_arch(side).endswith("a") and tests_suffix(program.text, side.arch)
+    may_lack_suffix = is_specific and (not program.architectures or f"sm_{own // 10}" in program.architectures)
+    given = {f"__CUDA_ARCH_FEAT_SM{own // 10}_ALL": 1} if is_specific else {}
+    texts = (program.text, *(group.text for group in groups))
+    if is_specific or _asks_architecture(side) or any(_ARCH in text for text in texts):
+        yield from (((_ARCH, number),) for number in architectures if number != own or may_lack_suffix)
     for group in groups:
         lookup = group.file.macros_at(group.directives[0].start)
-        for conditions in group.branches():
-            if assignment := _satisfying(" && ".join(conditions), lookup, own, architectures):
-                yield assignment
+        found = (
+            _satisfying(" && ".join(each), lookup, {_ARCH: own, **given}, architectures) for each in group.branches()
+        )
+        yield from (each for each in found if each and given.keys().isdisjoint(dict(each)))
 
 
 def _relevant_groups(side: CompiledKernel, original: CompiledKernel) -> list[_Conditional]:
@@ -202,8 +241,9 @@ def _defined_in(text: str) -> list[str]:
     return re.findall(r"#[ \t]*define[ \t]+(\w+)", text)
 
 
-def _satisfying(condition: str, lookup: Lookup, own: int, architectures: Sequence[int]) -> Assignment:
-    """The fewest macros to set so that the condition holds. Empty if it does already, or cannot."""
+def _satisfying(condition: str, lookup: Lookup, own: Mapping[str, int], architectures: Sequence[int]) -> Assignment:
+    """The fewest macros to set so that the condition holds. Empty if it does already, or cannot.
+    `own` are those that the compiler sets in the usual build."""
     names, pending = dict[str, None](), sorted(identifiers(condition))
     while pending:
         if (name := pending.pop()) not in names and not _SET_BY_COMPILER.fullmatch(name):
@@ -215,7 +255,7 @@ def _satisfying(condition: str, lookup: Lookup, own: int, architectures: Sequenc
     guards = {name for name in names if f"(!defined({name}))" in condition and (m := lookup(name)) and not m.body}
 
     def holds(assignment: Assignment) -> bool:
-        chosen = {**dict.fromkeys(guards), _ARCH: own, **dict(assignment)}
+        chosen = {**dict.fromkeys(guards), **own, **dict(assignment)}
 
         def with_chosen(name: str) -> Macro | None:
             if name not in chosen:

@@ -3,18 +3,21 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import PurePath
 
 from kopt_daemon.core.build import CompiledKernel, compiled_path
+from kopt_daemon.core.lexicon import only_code
 from kopt_daemon.core.source import Kernel, Source
 from kopt_daemon.search.agent.target import CodeView
 from kopt_daemon.source.declarations.kernels import counterpart, find_kernels
 from kopt_daemon.source.declarations.symbols import symbols_of
 from kopt_daemon.source.edits.file_access import file_violation
 from kopt_daemon.source.edits.launch_names import LaunchNames
-from kopt_daemon.source.launches.sites import every_launch_site
+from kopt_daemon.source.launches.sites import LaunchSite, every_launch_site
 from kopt_daemon.source.preprocessing.unit import recent_unit
 from kopt_daemon.source.slices.slicing import slice_program
+from kopt_daemon.source.text.tokens import line_of
 
 _LINE_DIRECTIVE = re.compile(r'#line (\d+) "(.*)"')
 _LINES_ABOVE_A_LAUNCH = 30
@@ -62,17 +65,20 @@ def _added(original: CompiledKernel, source: Source) -> Iterator[str]:
 
 
 def _launch_constants(source: Source, kernel: Kernel) -> Iterator[str]:
-    """The macros and constants that the geometry depends on, which the kernel itself may not use."""
+    """The macros and constants that a launch depends on, which the kernel itself may not use."""
     symbols = symbols_of(recent_unit(source, kernel.project))
     for site in every_launch_site(source, kernel):
-        geometry = (each.text for each in (site.grid, site.block, site.shared) if each)
-        for name in sorted(LaunchNames(site, kernel).reads(*geometry)):
-            if (pieces := symbols.named(name)) and not any(each.is_function for each in pieces):
+        names = LaunchNames(site, kernel)
+        geometry = names.reads(*(each.text for each in (site.grid, site.block, site.shared) if each))
+        for name in sorted(names.reads(*_read_by(site))):
+            pieces = symbols.named(name) if name in geometry or names.constant(name) else ()
+            if pieces and not any(each.is_function for each in pieces):
                 yield name
 
 
-def _launchers(source: Source, kernel: Kernel) -> Iterator[tuple[str, range, str]]:
-    """The functions that launch the kernel, each with its file and lines; of a long one, those around the launch."""
+def _launchers(source: Source, kernel: Kernel) -> Iterator[tuple[str, list[int], str]]:
+    """The functions that launch the kernel, each with its file and lines. Of a long one: its signature, the variables
+    that the launch reads, and the lines around the launch."""
     for site in every_launch_site(source, kernel):
         lines = site.source.text.replace("\r\n", "\n").split("\n")
         above = range(max(site.line - _LINES_ABOVE_A_LAUNCH, 0), site.line)
@@ -82,5 +88,26 @@ def _launchers(source: Source, kernel: Kernel) -> Iterator[tuple[str, range, str
         if signature and lines[signature - 1].startswith("template"):
             signature -= 1
         first, last = above.start if signature is None else signature, below.stop if end is None else end + 1
-        excerpt = [*[_ELIDED] * (signature is None), *lines[first:last], *[_ELIDED] * (end is None)]
-        yield site.source.path, range(first + 1, last + 1), "\n".join(excerpt)
+        defined = _definitions(site, kernel, "\n".join(lines[first : site.line])) if signature is None else ()
+        numbers = sorted({*range(first + 1, last + 1), *defined})
+        excerpt = []
+        for before, number in pairwise((numbers[0] - 1, *numbers)):
+            excerpt += [*[_ELIDED] * (number > before + 1), lines[number - 1]]
+        yield site.source.path, numbers, "\n".join(excerpt + [_ELIDED] * (end is None))
+
+
+def _definitions(site: LaunchSite, kernel: Kernel, shown: str) -> Iterator[int]:
+    """The lines of the launching function's signature, and those that give the integers in `shown` their values."""
+    names, function = (
+        LaunchNames(site, kernel),
+        recent_unit(site.source, kernel.project).declaration_at(site.span.start),
+    )
+    spans = [(function.start, function.body + 1)] if function and function.body else []
+    for local in filter(None, map(names.locals.get, names.reads(only_code(shown), *_read_by(site)))):
+        spans += [local.statement, *(each.span for each in local.assignments if each.span[0] < site.span.start)]
+    for start, end in spans:
+        yield from range(line_of(site.source.text, start), line_of(site.source.text, end - 1) + 1)
+
+
+def _read_by(site: LaunchSite) -> Iterator[str]:
+    return (each.text for each in (site.grid, site.block, site.shared, *site.arguments) if each)

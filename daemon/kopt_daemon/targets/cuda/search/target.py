@@ -5,6 +5,7 @@ Its traits choose the methods, and find its lessons again.
 
 import asyncio
 import re
+import time
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -23,7 +24,7 @@ from kopt_daemon.core.records import RunRecord
 from kopt_daemon.core.run import Run, RunOptions, Sweep, Version
 from kopt_daemon.core.shape import Shape, WeightedShape, format_shape
 from kopt_daemon.core.source import Kernel, Source
-from kopt_daemon.devices.concurrency import Memo
+from kopt_daemon.devices.concurrency import Memo, gather_or_cancel
 from kopt_daemon.devices.executor import Executor
 from kopt_daemon.diagnosis.text import describe
 from kopt_daemon.llm.prompts import Proposal, parse_reply, render
@@ -32,9 +33,11 @@ from kopt_daemon.search.agent.tools import AssemblyTool, ProbeTool, TimeTool
 from kopt_daemon.search.driver import OpenTarget, SearchDriver
 from kopt_daemon.search.journal import Journal
 from kopt_daemon.search.lessons import RunLessons, catalogue, origin_of
+from kopt_daemon.search.recipes.fitting import RecipeBook
+from kopt_daemon.search.strategies.recipes import try_recipes
 from kopt_daemon.search.strategies.sweep import require_sweepable, run_sweep
 from kopt_daemon.search.strategies.tuner import TimedSearch, remove_findings
-from kopt_daemon.search.trials import Origin
+from kopt_daemon.search.trials import MARGIN, Origin
 from kopt_daemon.search.tuner.constants import current_value, device_code, set_at, value_places
 from kopt_daemon.search.tuner.space import Space
 from kopt_daemon.source.declarations.kernels import counterpart, select_kernels
@@ -104,11 +107,13 @@ class KernelSearchTarget:
             AssemblyTool: partial(inspections.show_assembly, self.trials),
             ProbeTool: partial(inspections.run_probe, self.trials),
         }
+        self.recipes = RecipeBook(original, self.trials.shapes[0])
+        self._traits: tuple[str, ...] = ()
         self._original_timings: Memo[tuple[Timing, ...]] = Memo(1)
 
     async def identify(self) -> tuple[str, tuple[str, ...]]:
-        traits = find_traits(await asyncio.to_thread(device_code, self._original))
-        return kernel_key(self._original.source, self._original.kernel), traits
+        self._traits = find_traits(await asyncio.to_thread(device_code, self._original))
+        return kernel_key(self._original.source, self._original.kernel), self._traits
 
     async def retry_winner(self, lessons: RunLessons) -> Version | None:
         winner = lessons.known_winner()
@@ -119,6 +124,8 @@ class KernelSearchTarget:
         space = await self._space(original)
         if fixed := original.builds[0].plan.fixed_geometry:
             await journal.note(f"The tuner left the launch alone: {fixed}")
+        if self.is_timed:
+            seconds = await try_recipes(self.recipes, self.trials, seconds)
         if space.knobs:
             journal.report(Progress(message=f"Tuning {', '.join(knob.name for knob in space.knobs)}"))
         if self._executor.facts.is_gpu:
@@ -181,6 +188,8 @@ class KernelSearchTarget:
             "plan": builds[0].plan,
             "may_replace_launch": may_replace_launch(self._original),
             "runtime_calls": CALLS,
+            "fitting_recipes": self.recipes.fitting,
+            "likely_recipes": self.recipes.likely(self._traits),
             "device": self._executor.facts,
         }
 

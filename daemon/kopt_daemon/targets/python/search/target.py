@@ -78,6 +78,7 @@ def reopen(record: RunRecord, driver: SearchDriver, unconfined: bool) -> tuple[O
 class PythonSearchTarget:
     language = "python"
     methods = METHODS
+    recipes = None
     sweep = None
     is_timed = True
 
