@@ -146,7 +146,8 @@ def _symbol(field: Field, draft: PlanDraft, annotations: Annotations) -> Buffer:
 
 
 def with_extents(
-    plan: LaunchPlan, binary: Binary, draft: PlanDraft, annotations: Annotations, effort: Effort) -> LaunchPlan:
+    plan: LaunchPlan, binary: Binary, draft: PlanDraft, annotations: Annotations, effort: Effort
+) -> LaunchPlan:
     dimensions, has_many = plan.dimensions, len(plan.dimensions) >= _MANY_DIMENSIONS
     is_hopeless = len(dimensions) > _MOST_FITTED or dimensions in effort.slow or (has_many and effort.slow)
     if is_hopeless and (traced := _with_tracing(plan, binary, effort)):

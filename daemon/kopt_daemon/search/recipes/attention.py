@@ -44,9 +44,16 @@ def recognize_attention(reading: KernelReading) -> Values | None:
         return None
     return {
         **values,
-        "queries": queries.written(), "keys": length.written(), "head_dim": across.end.written(), "scale": scale,
-        "visible": visible, "causal": str(is_causal).lower(), "query": query, "key": keys.counter,
-        "grid_y": reading.grid["y"], "grid_z": reading.grid["z"],
+        "queries": queries.written(),
+        "keys": length.written(),
+        "head_dim": across.end.written(),
+        "scale": scale,
+        "visible": visible,
+        "causal": str(is_causal).lower(),
+        "query": query,
+        "key": keys.counter,
+        "grid_y": reading.grid["y"],
+        "grid_z": reading.grid["z"],
     }
 
 

@@ -125,7 +125,11 @@ def _bound(indexing: Indexing, product: _Product) -> Values | None:
     return {
         **{name: each.pointer(row, col, batch, depth) for name, each in pointers.items()},
         **{name: each.written(wide=True) for name, each in strides.items()},
-        "m": sizes[row], "n": sizes[col], "k": product.terms.written(), "row": row, "col": col,
+        "m": sizes[row],
+        "n": sizes[col],
+        "k": product.terms.written(),
+        "row": row,
+        "col": col,
         **({"batch": batch, "batches": sizes[batch]} if batch else {}),
         **vars(product.epilogue),
     }

@@ -91,8 +91,12 @@ def recognize_scan(reading: KernelReading) -> Values | None:
     if counted.step != ONE or len(reading.accesses) != 2 or not store or not mentions(body.of(store), total):
         return None
     return {
-        "rows": rows.count, "n": rows.length.written(), "row": rows.row, "index_type": rows.index_type,
-        "input": source.pointer(counted.counter), "output": target.pointer(counted.counter),
+        "rows": rows.count,
+        "n": rows.length.written(),
+        "row": rows.row,
+        "index_type": rows.index_type,
+        "input": source.pointer(counted.counter),
+        "output": target.pointer(counted.counter),
         "exclusive": str(store.start_byte < summation.node.start_byte).lower(),
         "sum_type": reading.sum_type(summation),
     }

@@ -55,9 +55,17 @@ def recognize_stencil(reading: KernelReading) -> Values | None:
         last = {y: bounds[y] - ONE + window[1], x: bounds[x] - ONE + window[3]}
         pixel = _clamped(indexing, image.buffer, stride, at, [each.substituted(last) for each in at])
     return {
-        "height": height, "width": width, "y": y, "x": x, "dy": down.counter, "dx": across.counter,
-        "output": output.pointer(y, x), "output_row": output.index.coefficient(y).written(),
-        "window": ", ".join(each.written() for each in window), "pixel": pixel, "weight": weight,
+        "height": height,
+        "width": width,
+        "y": y,
+        "x": x,
+        "dy": down.counter,
+        "dx": across.counter,
+        "output": output.pointer(y, x),
+        "output_row": output.index.coefficient(y).written(),
+        "window": ", ".join(each.written() for each in window),
+        "pixel": pixel,
+        "weight": weight,
         **vars(epilogue),
     }
 

@@ -102,7 +102,12 @@ def infer_extents(
 
 
 def infer_in_groups(
-    binary: Binary, launch_at: LaunchAt, dimensions: Sequence[str], divisors: Mapping[str, str], sized: Collection[str], effort: Effort | None = None
+    binary: Binary,
+    launch_at: LaunchAt,
+    dimensions: Sequence[str],
+    divisors: Mapping[str, str],
+    sized: Collection[str],
+    effort: Effort | None = None,
 ) -> Extents:
     """For sizes that are whole multiples of others, as query heads are of key heads: their ratios are fitted."""
 
@@ -120,7 +125,9 @@ def infer_in_groups(
     return replace(found, buffers=buffers, assumptions=assumptions)
 
 
-def index_ranges(binary: Binary, launch_at: LaunchAt, dimensions: Sequence[str], effort: Effort) -> dict[str, Range] | None:
+def index_ranges(
+    binary: Binary, launch_at: LaunchAt, dimensions: Sequence[str], effort: Effort
+) -> dict[str, Range] | None:
     """The values of the buffers that hold indices or lengths. None where contents need more structure than a range."""
     prober = Prober(binary, launch_at, tuple(dimensions), frozenset())
     try:

@@ -5,7 +5,6 @@ Its traits choose the methods, and find its lessons again.
 
 import asyncio
 import re
-import time
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -24,7 +23,7 @@ from kopt_daemon.core.records import RunRecord
 from kopt_daemon.core.run import Run, RunOptions, Sweep, Version
 from kopt_daemon.core.shape import Shape, WeightedShape, format_shape
 from kopt_daemon.core.source import Kernel, Source
-from kopt_daemon.devices.concurrency import Memo, gather_or_cancel
+from kopt_daemon.devices.concurrency import Memo
 from kopt_daemon.devices.executor import Executor
 from kopt_daemon.diagnosis.text import describe
 from kopt_daemon.llm.prompts import Proposal, parse_reply, render
@@ -37,7 +36,7 @@ from kopt_daemon.search.recipes.fitting import RecipeBook
 from kopt_daemon.search.strategies.recipes import try_recipes
 from kopt_daemon.search.strategies.sweep import require_sweepable, run_sweep
 from kopt_daemon.search.strategies.tuner import TimedSearch, remove_findings
-from kopt_daemon.search.trials import MARGIN, Origin
+from kopt_daemon.search.trials import Origin
 from kopt_daemon.search.tuner.constants import current_value, device_code, set_at, value_places
 from kopt_daemon.search.tuner.space import Space
 from kopt_daemon.source.declarations.kernels import counterpart, select_kernels
