@@ -67,7 +67,7 @@ async def test_a_program_from_measure_to_apply(tmp_path, home):
     text, run = (folder / "app.cu").read_text(), "./app 4096 4096"
     (folder / "kopt.toml").write_text(f'[program]\nrun = "{run}"\nbuild = "make"\ncheck = "{run}"\n')
 
-    async with running_editor(folder, home, env={"KOPT_MAX_SECONDS": "120"}, llm="none", measure="off") as editor:
+    async with running_editor(folder, home, env={"KOPT_MAX_SECONDS": "40"}, llm="none", measure="off") as editor:
         buffer = editor.open("app.cu", text)
         view = await program_job(editor, "profile")
         assert [row.name for row in view.kernels] == ["transpose", "twice"], view.status
