@@ -294,14 +294,3 @@ def test_a_check_inside_a_macro_is_an_assumption():
     build = built(check + launcher("NEED(n % 32 == 0) fill<<<n / 32, 32>>>(x, n);"))
     with pytest.raises(InputError, match="n % 32"):
         bind(build, {"n": 33})
-
-
-def test_a_kernel_that_takes_tensor_accessors_compiles_and_says_why_it_has_no_launch():
-    result = prepared("""#include <torch/extension.h>
-        __global__ void twice(torch::PackedTensorAccessor32<float, 2, torch::RestrictPtrTraits> x) {
-            if (threadIdx.x < x.size(1)) x[blockIdx.x][threadIdx.x] *= 2;
-        }
-        void run(torch::Tensor x) { twice<<<x.size(0), 256>>>(x.packed_accessor32<float, 2>()); }
-    """)
-    assert result.resources.registers > 0
-    assert "cannot make a value for `x`" in result.reason

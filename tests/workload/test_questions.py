@@ -43,7 +43,7 @@ def test_the_guessed_launch_follows_the_kernels_indexing(body, launch):
 def test_what_each_answer_would_reveal_is_in_the_same_question():
     text = "__constant__ int step;\n__global__ void k(float* at, float* x, int n) { x[(int)at[n - 1] * step] = 1; }"
     assert [line.split("[")[0].split(" <")[0] for line in pasted(text)] == ["launch", "arg step = 1", "arg at", "arg x"]
-    assert "What are its launch geometry, the value of `step`, the extent of `at` and" in prepared(text).reason
+    assert "its launch geometry, the value of `step` and the extents of `at` and `x`?" in prepared(text).reason
 
 
 def test_nothing_is_asked_where_no_answer_would_help():

@@ -113,10 +113,10 @@ class ObjectFile(NamedTuple):
 
 
 def compile_object(unit: TranslationUnit, arch: str) -> ObjectFile | CompileFailure:
-    """Host and device code, with what `ptxas -v` says of each kernel."""
+    """Host and device code, with what `ptxas -v` says of each kernel. Device functions may be another unit's."""
     if (nvcc := find_tool("nvcc")) is None:
         raise UnavailableError("nvcc was not found. Install nvidia-cuda-nvcc")
-    options = ("-c", "-O1", "-Xptxas=-v", "--keep", "-Xcompiler=-fopenmp,-fpermissive,-w")
+    options = ("-c", "-O1", "-Xptxas=-v,-c", "--keep", "-Xcompiler=-fopenmp,-fpermissive,-w")
     with tempfile.TemporaryDirectory(prefix="kopt-") as temporary:
         folder = Path(temporary)
         built, log = _build_in(folder, nvcc, unit, {}, arch, options)

@@ -148,9 +148,8 @@ class Planner:
         sliced = target.slice([launch.instance]).text
         self._names = [launch.instance, *filled_symbols(unit, sliced, annotations.arguments)]
         whole = unit_in_context(target.source, target.project) if target.source.others else unit
-        self._signature = read_signature(whole, kernel, launch.instance, self._names[1:])
-        if not self._signature.is_sorted:
-            self._signature = self._compiled_signature()
+        self._declared = read_signature(whole, kernel, launch.instance, self._names[1:])
+        self._signature = self._declared if self._declared.is_sorted else self._compiled_signature()
         scope = kernel_scope(unit, kernel, launch.instance, target.card)
         self._annotations = with_constants(annotations, scope, self._signature)
         check_targets(self._annotations, self._signature)
@@ -180,11 +179,14 @@ class Planner:
         draft = self.draft
         entry = draft.entry()[1]
         try:
-            binary = self._target.compile(self._names, self._signature.probe(), entry)
+            binary = self._target.compile(self._names, self._declared.probe(), entry)
             if outputs := self._target.unnamed_outputs(binary):
                 self._names += outputs
-                self._signature = replace(self._signature, symbols=self._target.signature(self._names).symbols)
-                binary = self._target.compile(self._names, self._signature.probe(), entry)
+                symbols = self._target.signature(self._names).symbols
+                self._declared, self._signature = (
+                    replace(a, symbols=symbols) for a in (self._declared, self._signature)
+                )
+                binary = self._target.compile(self._names, self._declared.probe(), entry)
         except LauncherError as error:
             if given := self._annotations.launch:
                 message = f"The launch does not compile: {error}. Use the kernel's integers and names from `shapes`."
@@ -209,14 +211,14 @@ class Planner:
 
     def _compiled_signature(self) -> Signature:
         try:
-            binary = self._target.compile(self._names, self._signature.probe())
-            return self._signature.resolved(stored_types(binary.ptx))
+            binary = self._target.compile(self._names, self._declared.probe())
+            return self._declared.resolved(stored_types(binary.ptx))
         except LauncherError as error:
             raise UnplannedError(f"kopt cannot read the types of `{self.instance}`'s parameters ({error}).") from None
 
     def plan(self, compiled: Compiled, fixed_geometry: str | None) -> LaunchPlan:
         draft, (binary, launcher) = self.draft, compiled
-        signature = self._signature.resolved(stored_types(binary.ptx))
+        signature = self._declared.resolved(stored_types(binary.ptx))
         signature = with_elements(signature, binary, self._annotations.arguments)
         if field := next((each for each in signature.passed if each.handle), None):
             raise UnsupportedError(

@@ -69,9 +69,7 @@ def _subject(guess: str) -> str:
 def _question(
     target: KernelCompiler, first: UnplannedError, lines: dict[str, str], built: Sequence[str], error: Exception | None
 ) -> OpenQuestion:
-    *others, last = lines
-    asked = f"are {', '.join(others)} and {last}" if others else f"{'are' if last.endswith('s') else 'is'} {last}"
-    message = " ".join((f"{first.cause} What {asked}?", *_remarks(built, error)))
+    message = " ".join((f"{first.cause} What {_asked(list(lines))}?", *_remarks(built, error)))
     pasted = [f"// kopt: {line}" for line in lines.values()]
     fix = "\n".join(("Correct kopt's guess and paste it above the kernel, or run `kopt capture`:", *pasted))
     edits = (_insertion(target, pasted),)
@@ -85,6 +83,19 @@ def _question(
         quick_fix=QuickFix(title="Insert kopt's best guess as an annotation", edits=edits),
     )
     return OpenQuestion(finding, f"{message} {fix}", built)
+
+
+def _asked(subjects: Sequence[str]) -> str:
+    """Like subjects are named together, as in: are the extents of `a` and `b`."""
+    names: dict[str, list[str]] = {}
+    for kind, _, name in (each.partition(" of ") for each in subjects):
+        names.setdefault(kind, []).extend([name] * bool(name))
+    parts = [f"{kind}{'s' * (len(each) > 1)} of {_listed(each)}" if each else kind for kind, each in names.items()]
+    return f"{'are' if len(subjects) > 1 or subjects[0].endswith('s') else 'is'} {_listed(parts)}"
+
+
+def _listed(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(items[:-1]), items[-1])))
 
 
 def _remarks(built: Sequence[str], error: Exception | None) -> Iterator[str]:

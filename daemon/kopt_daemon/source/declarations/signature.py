@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 
 from kopt_daemon.core.element import Element
 from kopt_daemon.core.source import Kernel
+from kopt_daemon.source.declarations.accessors import is_accessor
 from kopt_daemon.source.declarations.declarators import QUALIFIERS, DeclarationKind
 from kopt_daemon.source.declarations.statements import Declared, read_declaration
 from kopt_daemon.source.declarations.symbols import VECTOR, declarations_of, members_of
@@ -78,6 +79,8 @@ class Field:
 class Signature:
     parameters: tuple[Field, ...]
     symbols: tuple[Field, ...]
+    body: str = ""
+    """The kernel's code."""
 
     @property
     def passed(self) -> list[Field]:
@@ -97,7 +100,7 @@ class Signature:
         """With what the compiled probe stored."""
         rows = (words[index : index + _WORDS] for index in range(0, len(words), _WORDS))
         parameters = tuple(_resolved(field, rows) for field in self.parameters)
-        return Signature(parameters, tuple(_resolved(field, rows, is_symbol=True) for field in self.symbols))
+        return Signature(parameters, tuple(_resolved(each, rows, is_symbol=True) for each in self.symbols), self.body)
 
 
 def read_signature(unit: Unit, kernel: Kernel, instance: str, symbols: Sequence[str]) -> Signature:
@@ -108,9 +111,22 @@ def read_signature(unit: Unit, kernel: Kernel, instance: str, symbols: Sequence[
         written = " ".join(types.get(word, word) for word in tokens(parameter.type) if word not in QUALIFIERS)
         type = f"kopt::ParameterType<{index}, decltype(&{instance})>"
         members = tuple(_leaves(unit, name, f"kopt::PointeeType<{type}>", written, by_value="*" not in written))
+        members = members or (_accessor_fields(name, type) if is_accessor(unit, written) else ())
         sort = "struct" if members and "*" not in written else _sort(written)
         parameters.append(Field(name, parameter.type, type, sort, fields=members))
-    return Signature(tuple(parameters), tuple(_symbol(unit, name) for name in symbols))
+    definitions = declarations_of(unit, kernel.name, DeclarationKind.KERNEL)
+    body = " ".join(file.code[each.body : each.end] for file, each in definitions if each.body)
+    return Signature(tuple(parameters), tuple(_symbol(unit, name) for name in symbols), body)
+
+
+def _accessor_fields(name: str, type: str) -> tuple[Field, ...]:
+    """Each `member` names the tensor's method that gives it."""
+    indices = f"kopt::AccessorIndices<{type}>"
+    return (
+        Field(f"{name}.data", "*", f"decltype(kopt::made<{type}>().data())", None, member="data_ptr()"),
+        Field(f"{name}_size", "int*", indices, None, "sizeof(void*)", "size"),
+        Field(f"{name}_stride", "int*", indices, None, f"sizeof(void*) + sizeof({indices})", "stride"),
+    )
 
 
 def _symbol(unit: Unit, name: str) -> Field:
@@ -208,15 +224,14 @@ def _resolved(field: Field, rows: Iterator[Sequence[int]], is_symbol: bool = Fal
 
 def _items(field: Field) -> Iterator[Field]:
     """An array of numbers in a struct argument counts as a field for each."""
-    if field.sort != "struct" or field.element is None or "*" not in field.written or field.lanes > _MAX_MIXED_LANES:
+    if field.depth or field.element is None or "*" not in field.written or field.lanes > _MAX_MIXED_LANES:
         yield field
         return
-    size, type = field.element.size, f"kopt::PointeeType<decltype(+kopt::made<{field.type}>())>"
+    size = field.element.size
     sort: Sort = "real" if field.element.is_float else "bool" if field.element is Element.BOOL else "integer"
-    for index in range(field.lanes):
-        name, written, offset = f"{field.name}_{index}", field.written.removesuffix("*"), index * size
-        item = Field(name, written, type, sort, f"{field.offset_of} + {offset}", f"{field.member}[{index}]")
-        yield replace(item, element=field.element, size=size, alignment=size, offset=field.offset + offset)
+    item = replace(field, written=field.written.removesuffix("*"), sort=sort, lanes=1, size=size, alignment=size)
+    for at in range(field.lanes):
+        yield replace(item, name=f"{field.name}_{at}", member=f"{field.member}[{at}]", offset=field.offset + at * size)
 
 
 def _element(kind: str, size: int) -> Element | None:

@@ -1,13 +1,14 @@
 """All that the text says about one launch and its `__constant__` variables: a plan, less what needs the compiler."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.expression import evaluate, names_in
 from kopt_daemon.core.plan import OPT_IN, Condition, Fill, PlanNote, Range
 from kopt_daemon.source.annotations.parser import NULL, Annotations
+from kopt_daemon.source.declarations.accessors import is_accessor, reads_size, tensor_of
 from kopt_daemon.source.declarations.declarators import QUALIFIERS
 from kopt_daemon.source.declarations.signature import Field, Signature, device_variable
 from kopt_daemon.source.host.scope import HostScope
@@ -33,11 +34,25 @@ def _passed_values(launch: HostLaunch, signature: Signature) -> dict[str, str]:
         if parameter.sort != "struct":
             passed[parameter.name] = names.translate(written)
             continue
+        if is_accessor(names.unit, parameter.written):
+            passed.update(_tensor_values(launch, parameter, written, signature.body))
+            continue
         if not _PATH.fullmatch(written):
             type = names.type(" ".join(each for each in tokens(parameter.written) if each not in QUALIFIERS))
             written = names.bind(f"{parameter.name}_passed", type, "local", names.translate(written)).name
         passed |= {field.name: names.translate(f"{written}.{field.member}") for field in parameter.fields}
     return passed
+
+
+def _tensor_values(launch: HostLaunch, accessor: Field, written: str, body: str) -> Iterator[tuple[str, str]]:
+    """A size that the kernel never reads is 0, since nothing shows which other size it equals."""
+    names = launch.scope.names
+    root = names.values.root(names.translate(written))
+    tensor = (root and tensor_of(root.name)) or written
+    for field in accessor.fields:
+        method, _, axis = field.member.removesuffix("]").partition("[")
+        is_unread = method == "size" and not reads_size(body, accessor.name, int(axis))
+        yield field.name, "0" if is_unread else names.translate(f"{tensor}.{method}" + f"({axis})" * bool(axis))
 
 
 class PlanDraft:
@@ -73,6 +88,10 @@ class PlanDraft:
         for guard in guards:
             self._guard_open_values(guard)
         self._take_memsets()
+        accessors = (each for each in signature.parameters if is_accessor(launch.scope.names.unit, each.written))
+        if any(self._passed.get(field.name) == "0" for each in accessors for field in each.fields):
+            text = "An accessor's sizes that the kernel does not read are 0 here, so a rewrite cannot use them."
+            self.inputs.notes.append(PlanNote(text=text))
         if opt_in := launch.opt_in(self.inputs.variables):
             self.outputs[OPT_IN] = opt_in
 

@@ -61,6 +61,10 @@ template <int I, class... P> struct Parameter<I, void (*)(P...)> : Nth<I, P...> 
 template <int I, class F> using ParameterType = typename Parameter<I, F>::type;
 template <class T> using PointeeType = typename Pointee<T>::type;
 
+// The type of a packed accessor's sizes, and of its strides.
+template <class T, class Index = decltype(made<T>().size(0))>
+using AccessorIndices = Index[(sizeof(T) - sizeof(void*)) / sizeof(Index) / 2];
+
 template <class T> __device__ __forceinline__ void store_type(long long*& out, size_t offset = 0) {
     typedef Pointee<typename Bare<T>::type> Target;
     typedef typename Target::type Item;
