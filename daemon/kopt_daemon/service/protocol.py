@@ -53,6 +53,8 @@ class LaunchSummary(Frozen):
     """Each buffer's type and extent, such as `f32[rows*cols]`."""
     notes: tuple[str, ...] = ()
     """What kopt chose where the source left a choice."""
+    fixed_geometry: str | None = None
+    """Why a candidate must keep the grid and the block, if it must."""
 
 
 class KernelReport(Frozen):

@@ -95,7 +95,9 @@ async def _with_predictions(prepared: CompiledKernel, session: CudaSession) -> K
 def _summarize(plan: LaunchPlan) -> protocol.LaunchSummary:
     buffers = {buffer.name: _buffer_type(buffer, plan) for buffer in plan.buffers}
     notes = (f"It is verified only where {plan.narrowing}.", *plan.notes) if plan.narrowing else plan.notes
-    return protocol.LaunchSummary(origin=plan.origin, dimensions=plan.dimensions, buffers=buffers, notes=notes)
+    return protocol.LaunchSummary(
+        origin=plan.origin, dimensions=plan.dimensions, buffers=buffers, notes=notes, fixed_geometry=plan.fixed_geometry
+    )
 
 
 def _buffer_type(buffer: Buffer, plan: LaunchPlan) -> str:
