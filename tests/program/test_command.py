@@ -44,7 +44,8 @@ def test_edits_are_proved_on_the_program_and_the_tree_changes_only_on_apply(app)
     shares, reasons = zip(*((each["share"], each["reason"]) for each in result["kernels"]), strict=True)
     assert shares == (0.6, 0.3, 0.095, 0.005) and "no source" in reasons[2] and "under 1%" in reasons[3]
     assert app.json("diff")["patch"] == result["patch"]
-    assert "GPU time: 1.00 ms → 350 µs (measured)" in app("show").stdout
+    shown = " ".join(app("show").stdout.split())
+    assert "GPU time: 1.00 ms → 350 µs (measured)" in shown and "copies to the GPU 40.0 µs 3 2.00 MB" in shown
 
     source = app.folder / "kernels.cu"
     source.write_text(source.read_text() + "// typed since\n")
@@ -126,6 +127,7 @@ def test_profile_ranks_and_changes_nothing(app):
         ("gemm", None),
     ]
     assert result["before"]["gpu_us"] == 1000 and tree(app.folder) == before
+    assert result["outside"] == [{"kind": "copies to the GPU", "count": 3, "total_us": 40, "bytes": 2_000_000}]
 
 
 @pytest.mark.parametrize(

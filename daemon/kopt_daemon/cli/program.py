@@ -23,7 +23,7 @@ from kopt_daemon.service.protocol import FileReport
 
 async def profile(session: Session) -> Answer:
     report, profiles = await profile_program(_job(session))
-    data: dict[str, Any] = report.model_dump(mode="json", include={"commands", "before", "kernels"})
+    data: dict[str, Any] = report.model_dump(mode="json", include={"commands", "before", "kernels", "outside"})
     for place, row in enumerate(data["kernels"]):
         found = profiles[place].kernels[0].model_dump(mode="json") if place in profiles else {"findings": []}
         data["kernels"][place] = found | row

@@ -6,11 +6,11 @@ from kopt_daemon.cli.command import short_path
 from kopt_daemon.cli.screen import Piece, Screen
 from kopt_daemon.core.finding import Diagnosis, Finding
 from kopt_daemon.core.outcome import REJECTIONS, Outcome
-from kopt_daemon.core.program import ProgramReport
+from kopt_daemon.core.program import OutsideTime, ProgramReport
 from kopt_daemon.core.python import Breakdown, KernelShare, format_parameters
 from kopt_daemon.core.run import Run, Sweep
 from kopt_daemon.core.shape import format_shape
-from kopt_daemon.core.wording import counted, format_latency
+from kopt_daemon.core.wording import counted, format_latency, three_digits
 from kopt_daemon.diagnosis.text import describe_headroom, summarize
 from kopt_daemon.report.words import describe_program_times, format_change, format_speedup
 from kopt_daemon.service.protocol import FileReport, KernelReport, PythonBench
@@ -160,8 +160,16 @@ def draw_program(screen: Screen, report: ProgramReport) -> None:
     if rest := len(report.kernels) - len(shown):
         screen.line((f"{rest:,} more take less time; --json lists them.", "dim"))
     screen.line()
-    for line in describe_program_times(report):
+    if report.outside:
+        screen.table(["Outside kernels", ">Time", ">Count", ">Size"], map(_outside_row, report.outside))
+        screen.line()
+    for line in describe_program_times(report, is_tabled=True):
         screen.line(line)
+
+
+def _outside_row(row: OutsideTime) -> list[str]:
+    size = f"{three_digits(row.bytes / 1e6)} MB" if row.bytes else ""
+    return [row.kind, format_latency(row.total_us), f"{row.count:,}", size]
 
 
 def _draw_sweep(screen: Screen, sweep: Sweep) -> None:

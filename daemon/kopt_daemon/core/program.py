@@ -1,6 +1,6 @@
 """A whole program as the thing to make faster: its commands, and what became of each of its kernels."""
 
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from kopt_daemon.core.base import Frozen
 from kopt_daemon.core.finding import Bound
@@ -36,6 +36,19 @@ class ProgramKernel(Frozen):
     """That of its own search."""
 
 
+OutsideKind: TypeAlias = Literal["copies to the GPU", "copies to the host", "device copies", "memsets", "gaps"]
+"""In a gap the GPU is idle, between the program's first work on it and its last."""
+
+
+class OutsideTime(Frozen):
+    """One kind of the GPU's time outside kernels."""
+
+    kind: OutsideKind
+    count: int
+    total_us: float
+    bytes: int = 0
+
+
 class ProgramTimes(Frozen):
     gpu_us: float
     """The sum of its kernels' durations."""
@@ -46,6 +59,8 @@ class ProgramReport(Frozen):
     commands: ProgramCommands
     kernels: tuple[ProgramKernel, ...] = ()
     """The most GPU time first."""
+    outside: tuple[OutsideTime, ...] = ()
+    """Of the original, the most time first."""
     basis: Literal["measured", "projected"] = "projected"
     """`measured` where the program was built from its sources and timed."""
     before: ProgramTimes | None = None

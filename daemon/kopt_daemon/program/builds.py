@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kopt_daemon.core.errors import InputError
-from kopt_daemon.core.program import Patch, ProgramCommands
+from kopt_daemon.core.program import OutsideTime, Patch, ProgramCommands
 from kopt_daemon.core.source import Kernel, Project
 from kopt_daemon.program.build_flags import NvccLog, with_flags
 from kopt_daemon.program.outputs import Outputs, difference, read_outputs
@@ -30,6 +30,7 @@ class TimedRun(NamedTuple):
     kernel_us: Counter[str]
     """By qualified name, over all instances."""
     code: frozenset[int]
+    outside: tuple[OutsideTime, ...] = ()
 
     @property
     def gpu_us(self) -> float:
@@ -194,7 +195,7 @@ def _timed(done: Finished, injection: Injection) -> TimedRun:
     times: Counter[str] = Counter()
     for kernel in (journal := injection.journal()).kernels:
         times.update({demangle(kernel.symbol).name: kernel.nanoseconds / 1000})
-    return TimedRun(done.seconds * 1e6, times, journal.code)
+    return TimedRun(done.seconds * 1e6, times, journal.code, journal.outside)
 
 
 def _require(done: Finished) -> None:

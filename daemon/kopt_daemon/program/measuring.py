@@ -63,7 +63,8 @@ class MeasuredProgram:
         timed = await self.builds.time_original()
         self.kernels = {at: each.kernel for at, each in enumerate(ranked) if each.kernel and not self._why_not(each)}
         rows = tuple(each.row.model_copy(update={"reason": self._why_not(each)}) for each in ranked)
-        self.update(kernels=rows, before=ProgramTimes(gpu_us=timed.gpu_us, wall_us=timed.wall_us))
+        before = ProgramTimes(gpu_us=timed.gpu_us, wall_us=timed.wall_us)
+        self.update(kernels=rows, outside=timed.outside, before=before)
 
     def _why_not(self, ranked: Ranked) -> str:
         kernel, only = ranked.kernel, self._job.only

@@ -58,7 +58,8 @@ def describe_event(event: Event) -> str:
             return event.diagnosis.label
 
 
-def describe_program_times(report: ProgramReport) -> list[str]:
+def describe_program_times(report: ProgramReport, is_tabled: bool = False) -> list[str]:
+    """`is_tabled` says that the time outside kernels is shown elsewhere."""
     if (before := report.before) is None:
         return []
     after, basis = report.after or before, f" ({report.basis})" if report.after else ""
@@ -66,8 +67,10 @@ def describe_program_times(report: ProgramReport) -> list[str]:
     lines = [
         f"{name}: {' → '.join(map(format_latency, pair[: 1 + bool(basis)]))}{basis}" for name, pair in times.items()
     ]
-    outside = format_latency(max(before.wall_us - before.gpu_us, 0))
-    return [*lines, f"Outside kernels, which kopt does not change: {outside} of host code, copies and gaps."]
+    parts = [f"{format_latency(each.total_us)} in {each.kind}" for each in report.outside if not is_tabled]
+    rest = max(before.wall_us - before.gpu_us - sum(each.total_us for each in report.outside), 0)
+    host = f"Start-up and other host code, which kopt does not change: {format_latency(rest)}"
+    return [*lines, *([f"Outside kernels: {', '.join(parts)}"] if parts else []), host]
 
 
 def format_speedup(outcome: Outcome) -> str:

@@ -15,6 +15,7 @@ times = {f"_Z{len(name)}{name}PKfPfi": int(us) for name, us in re.findall(r"void
 if folder := os.environ.get("KOPT_CAPTURE_FOLDER"):
     spent = ({"symbol": name, "launches": 2, "nanoseconds": 1000 * us} for name, us in (times | {"gemm": 95}).items())
     events = [*({"time": each} for each in spent), {"code": {"digest": 0 if "--stale" in sys.argv else len(code)}}]
+    events.append({"outside": {"kind": "copies to the GPU", "count": 3, "nanoseconds": 40_000, "bytes": 2_000_000}})
     Path(folder, "1.jsonl").write_text("".join(json.dumps(each) + "\n" for each in events))
 if "--log" in sys.argv:
     Path(sys.argv[-1]).write_text("patched" if "if (i >= n) return" in code else "original")

@@ -65,6 +65,18 @@ def test_it_ranks_kernels_and_keeps_the_launch_that_takes_the_most_time(kopt, pr
     assert {each.name for each in path.iterdir()} == {"capture.json", *launch.files}
 
 
+def test_copies_memsets_and_gaps_are_timed(kopt, program):
+    with recording.Injection(recording.NO_KERNEL) as injection:
+        subprocess.run([*program, "0"], env=injection.variables, check=True)
+        journal = injection.journal()
+    assert [tuple(dict(each).values()) for each in journal.outside] == [
+        ("copies to the GPU", 1, 0.4, 4096),
+        ("gaps", 7, 0.17, 0),
+        ("memsets", 1, 0.02, 64),
+    ]
+    assert journal.waits["_Z5scalePKiPfi"] == 160
+
+
 def test_with_no_command_it_runs_the_projects_own_in_its_folder(kopt, program, tmp_path, monkeypatch):
     (tmp_path / "kopt.toml").write_text(f"[program]\nrun = 'test -f scale.cu && {' '.join(program)} 0'")
     (tmp_path / "below").mkdir()

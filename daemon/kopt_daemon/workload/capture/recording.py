@@ -21,6 +21,7 @@ from kopt_daemon.core.cache import drafted, mark_used
 from kopt_daemon.core.errors import InputError, UnavailableError
 from kopt_daemon.core.home import state_folder
 from kopt_daemon.core.known_keys import KEY_NAMES, without_keys
+from kopt_daemon.core.program import OutsideKind, OutsideTime
 from kopt_daemon.toolchain.host_compiler import BuildError, find_compiler, first_error
 from kopt_daemon.toolchain.toolkit import has_driver, include_folders
 from kopt_daemon.workload.capture.store import Capture, CapturedKernel, CapturedLaunch, project_of, store_capture
@@ -44,12 +45,26 @@ class _Code(Frozen):
     digest: int
 
 
+class _Outside(Frozen):
+    kind: OutsideKind
+    count: int
+    nanoseconds: int
+    bytes: int
+
+
+class _Wait(Frozen):
+    symbol: str
+    nanoseconds: int
+
+
 class _Event(Frozen):
     code: _Code | None = None
     launch: _JournalLaunch | None = None
     took: _Count | None = None
     repeats: _Count | None = None
     time: CapturedKernel | None = None
+    outside: _Outside | None = None
+    wait: _Wait | None = None
     error: _Error | None = None
 
 
@@ -60,6 +75,9 @@ class CaptureJournal(Frozen):
     errors: tuple[str, ...]
     code: frozenset[int]
     """A digest of each module that was loaded, and of each kernel with each of its geometries."""
+    outside: tuple[OutsideTime, ...]
+    waits: dict[str, int]
+    """By symbol, the nanoseconds for which the GPU was idle just before that kernel's launches."""
 
 
 def read_journal(folder: Path) -> CaptureJournal:
@@ -78,7 +96,24 @@ def read_journal(folder: Path) -> CaptureJournal:
     errors = dict.fromkeys(event.error.message for events in processes for event in events if event.error)
     kernels.sort(key=lambda kernel: -kernel.nanoseconds)
     code = frozenset(event.code.digest for events in processes for event in events if event.code)
-    return CaptureJournal(processes=len(processes), kernels=tuple(kernels), errors=tuple(errors), code=code)
+    waits: Counter[str] = Counter()
+    for wait in (event.wait for events in processes for event in events if event.wait):
+        waits[wait.symbol] += wait.nanoseconds
+    outside = _summed([event.outside for events in processes for event in events if event.outside])
+    return CaptureJournal(
+        processes=len(processes), kernels=tuple(kernels), errors=tuple(errors), code=code, outside=outside, waits=waits
+    )
+
+
+def _summed(parts: Sequence[_Outside]) -> tuple[OutsideTime, ...]:
+    totals: defaultdict[OutsideKind, Counter[str]] = defaultdict(Counter)
+    for part in parts:
+        totals[part.kind].update(part.model_dump(exclude={"kind"}))
+    rows = (
+        OutsideTime(kind=kind, count=total["count"], total_us=total["nanoseconds"] / 1000, bytes=total["bytes"])
+        for kind, total in totals.items()
+    )
+    return tuple(sorted(rows, key=lambda row: -row.total_us))
 
 
 def _events(file: Path) -> Iterator[_Event]:

@@ -12,6 +12,7 @@ static int pool[1024], table[4] = {5, 6, 7, 8};
 static CUpti_CallbackFunc callback;
 static CUpti_BuffersCallbackCompleteFunc take;
 static std::vector<CUpti_ActivityKernel10> records;
+static uint64_t now = 1000;
 static const char* SCALE = "_Z5scalePKiPfi";
 
 CUresult cuMemGetAddressRange(CUdeviceptr* base, size_t* size, CUdeviceptr address) {
@@ -46,14 +47,21 @@ CUptiResult cuptiActivityGetNextRecord(uint8_t*, size_t, CUpti_Activity** record
     return next < records.data() + records.size() ? CUPTI_SUCCESS : CUPTI_ERROR_MAX_LIMIT_REACHED;
 }
 
-// It takes `n` nanoseconds.
+template <class Record> static Record& transfer(CUpti_ActivityKind kind, uint64_t start, uint64_t end, uint64_t bytes) {
+    static_assert(sizeof(Record) <= sizeof records[0]);
+    auto& record = (Record&)records.emplace_back();
+    record.kind = kind, record.start = start, record.end = end, record.bytes = bytes;
+    return record;
+}
+
+// It takes `n` nanoseconds, after a gap of 10.
 static void launch(const char* symbol, int n) {
     int *ids = pool + 16, *out = pool + 512;
     void* arguments[] = {&ids, &out, &n};
     cuLaunchKernel_params call{nullptr, (unsigned)n / 32, 1, 1, 32, 1, 1, 0, nullptr, arguments};
     CUpti_CallbackData data{CUPTI_API_ENTER, "cuLaunchKernel", &call, nullptr, symbol};
     CUpti_ActivityKernel10& record = records.emplace_back();
-    record.kind = CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, record.name = symbol, record.start = 1, record.end = 1 + n;
+    record.kind = CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, record.name = symbol, record.start = now + 10, record.end = now += 10 + n;
     record.gridX = n / 32, record.gridY = record.gridZ = 1;
     record.correlationId = data.correlationId = records.size();
     callback(nullptr, CUPTI_CB_DOMAIN_DRIVER_API, CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel, &data);
@@ -69,6 +77,9 @@ int main(int, char** argv) {
     for (int i = 0; i < 1024; ++i) pool[i] = i % 4;
     for (int n : {32, 256, 96, 96, 96, 96, 96}) launch(SCALE, n);
     launch("_ZN12_GLOBAL__N_14fillIN2at6native4ZeroEEEvPKiPfi", 2208);
+    // These are reported late. The memset fills the gap before the second launch.
+    transfer<CUpti_ActivityMemcpy6>(CUPTI_ACTIVITY_KIND_MEMCPY, 500, 900, 4096).copyKind = CUPTI_ACTIVITY_MEMCPY_KIND_HTOD;
+    transfer<CUpti_ActivityMemset4>(CUPTI_ACTIVITY_KIND_MEMSET, 1040, 1060, 64);
     puts("the program's own output");
     return atoi(argv[2]);
 }

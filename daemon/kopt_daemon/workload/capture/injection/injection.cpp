@@ -7,6 +7,7 @@
 
 #include "graphs.h"
 #include "recorder.h"
+#include "timeline.h"
 
 namespace kopt {
 namespace {
@@ -19,6 +20,7 @@ constexpr uint32_t FLUSH_PERIOD_MS = 500;
 Journal* journal;
 Recorder* recorder;
 Graphs* graphs;
+Timeline* timeline;
 pid_t process;
 
 template <class Call> Launch plain_launch(const void* parameters, const char* needs) {
@@ -152,6 +154,25 @@ void CUPTIAPI lend_buffer(uint8_t** buffer, size_t* size, size_t* most_records) 
     *most_records = 0;
 }
 
+// The kinds are those of `OutsideKind` in core/program.py.
+void note_transfer(const CUpti_Activity* record) {
+    if (record->kind == CUPTI_ACTIVITY_KIND_MEMSET) {
+        auto set = (const CUpti_ActivityMemset4*)record;
+        timeline->transfer("memsets", set->start, set->end, set->bytes);
+    } else if (record->kind == CUPTI_ACTIVITY_KIND_MEMCPY2) {
+        auto copy = (const CUpti_ActivityMemcpyPtoP4*)record;
+        timeline->transfer("device copies", copy->start, copy->end, copy->bytes);
+    } else if (record->kind == CUPTI_ACTIVITY_KIND_MEMCPY) {
+        auto copy = (const CUpti_ActivityMemcpy6*)record;
+        int way = copy->copyKind;
+        if (way == CUPTI_ACTIVITY_MEMCPY_KIND_HTOH) return;
+        bool is_up = way == CUPTI_ACTIVITY_MEMCPY_KIND_HTOD || way == CUPTI_ACTIVITY_MEMCPY_KIND_HTOA;
+        bool is_down = way == CUPTI_ACTIVITY_MEMCPY_KIND_DTOH || way == CUPTI_ACTIVITY_MEMCPY_KIND_ATOH;
+        const char* kind = is_up ? "copies to the GPU" : is_down ? "copies to the host" : "device copies";
+        timeline->transfer(kind, copy->start, copy->end, copy->bytes);
+    }
+}
+
 void CUPTIAPI take_buffer(CUcontext, uint32_t, uint8_t* buffer, size_t, size_t filled) {
     struct Total {
         size_t launches, nanoseconds, in_graphs;
@@ -159,7 +180,9 @@ void CUPTIAPI take_buffer(CUcontext, uint32_t, uint8_t* buffer, size_t, size_t f
     std::unordered_map<std::string, Total> totals;
     for (CUpti_Activity* next = nullptr; cuptiActivityGetNextRecord(buffer, filled, &next) == CUPTI_SUCCESS;) {
         auto kernel = (const CUpti_ActivityKernel10*)next;
+        note_transfer(next);
         if (next->kind != CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL || !kernel->name) continue;
+        timeline->kernel(kernel->name, kernel->start, kernel->end);
         size_t nanoseconds = kernel->start && kernel->end > kernel->start ? kernel->end - kernel->start : 0;
         Total& total = totals[kernel->name];
         total = {total.launches + 1, total.nanoseconds + nanoseconds, total.in_graphs + (kernel->graphId != 0)};
@@ -178,6 +201,7 @@ void finish() {
     if (getpid() != process) return;  // A forked child has no CUPTI threads to wait for.
     cuptiActivityFlushAll(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
     recorder->finish();
+    timeline->finish(*journal);
 }
 
 bool succeeds(CUptiResult result) {
@@ -193,6 +217,7 @@ void start(const std::string& folder) {
     if (!journal->is_open()) return;
     recorder = new Recorder(*journal, limits_from_environment());
     graphs = new Graphs;
+    timeline = new Timeline;
     process = getpid();
     CUpti_SubscriberHandle subscriber;
     if (!succeeds(cuptiSubscribe(&subscriber, on_event, nullptr))) return;
@@ -200,6 +225,9 @@ void start(const std::string& folder) {
     succeeds(cuptiEnableCallback(1, subscriber, CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CBID_RESOURCE_MODULE_LOADED));
     if (succeeds(cuptiActivityRegisterCallbacks(lend_buffer, take_buffer))) {
         succeeds(cuptiActivityEnable(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL));
+        for (auto kind : {CUPTI_ACTIVITY_KIND_MEMCPY, CUPTI_ACTIVITY_KIND_MEMCPY2, CUPTI_ACTIVITY_KIND_MEMSET}) {
+            succeeds(cuptiActivityEnable(kind));
+        }
         cuptiActivityFlushPeriod(FLUSH_PERIOD_MS);
     }
     atexit(finish);
