@@ -13,7 +13,7 @@ from kopt_lsp import commands
 from kopt_lsp.program_state import PROGRAM
 from kopt_lsp.requests import options_by_setting
 from kopt_lsp.server import Button, KoptServer
-from kopt_lsp.view import KernelView
+from kopt_lsp.view import MEASURE_PROGRAM, KernelView
 
 API_KEY = "apiKey"
 """Not an option: the client keeps keys, and asks for one when it is told to open this."""
@@ -38,6 +38,7 @@ ADVICE = {
     Remedy.SECONDS: Advice("If it needs longer, raise `kopt.maxSeconds`.", "Open Setting", "maxSeconds"),
     Remedy.DEVICE: Advice("The setting `kopt.device` chooses the device.", "Open Setting", "device"),
     Remedy.SHAPES: Advice("Give a smaller size with `// kopt: shapes`.", "Add Annotation", command=commands.ANNOTATE),
+    Remedy.CAPTURE: Advice(MEASURE_PROGRAM, ""),
     Remedy.RESUME: Advice("Resume continues the search.", "Resume", command=commands.RESUME),
     Remedy.TRUST: Advice("Optimize again to allow it.", "Optimize", command=commands.OPTIMIZE),
     Remedy.RETRY: Advice("Finished work is saved, and kopt starts it again when it is needed.", ""),
@@ -89,10 +90,8 @@ def _buttons(server: KoptServer, view: KernelView | None, problem: Problem) -> l
         return [setting_button(server, advice.button, advice.option)]
     if view and advice and advice.command:
         return [commands.button(server, advice.button, advice.command, view.site)]
-    if not (view and view.guess):
+    if not (view and (view.question or problem.remedy is Remedy.CAPTURE)):
         return []
     measure = partial(server.commands[commands.PROFILE], view.site.snapshot.uri, PROGRAM)
-    return [
-        commands.button(server, "Add Annotation", commands.ANNOTATE, view.site),
-        Button("Measure My Program", measure),
-    ]
+    annotate = [commands.button(server, "Add Annotation", commands.ANNOTATE, view.site)] if view.guess else []
+    return [*annotate, Button("Measure My Program", measure)]

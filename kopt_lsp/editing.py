@@ -17,7 +17,7 @@ from kopt_daemon.source.edits.diff import minimal_edits, rebase, rebase_offer
 from kopt_daemon.source.text.files import read_source
 from kopt_daemon.source.text.lines import apply_replacements
 from kopt_lsp.requests import take_snapshot
-from kopt_lsp.server import KoptServer
+from kopt_lsp.server import Button, KoptServer
 from kopt_lsp.snapshot import Snapshot
 from kopt_lsp.state import Document
 
@@ -81,7 +81,8 @@ async def apply(server: KoptServer, document: Document, rewrites: Sequence[Rewri
         document.measure_after_change = False
         raise
     if elsewhere:
-        server.tell(f"The edit also changed the launch in {', '.join(elsewhere)}. Save all files to measure it.")
+        message = f"The edit also changed the launch in {', '.join(elsewhere)}. The files only work together: save all."
+        server.tell(message, buttons=[Button("Save All", partial(server.protocol.notify, "kopt/saveAll", {}))])
 
 
 async def send_edit(server: KoptServer, rewrites: Sequence[Rewrite], label: str) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
+from kopt_daemon.core.errors import Remedy
 from kopt_daemon.core.finding import Diagnosis, Finding, QuickFix
 from kopt_daemon.core.outcome import Outcome
 from kopt_daemon.core.run import Problem
@@ -12,7 +13,12 @@ from kopt_lsp.snapshot import KernelSite, Learned
 from kopt_lsp.state import Document, Ending, KernelState, Result, Search, Standing, Timed
 
 T = TypeVar("T")
-WAY_FORWARD = "Add annotation inserts kopt's guess for you to correct. Measure my program records the real launch."
+MEASURE_PROGRAM = "Measure my program records the real launch."
+
+
+def way_forward(question: Finding) -> str:
+    guess = "Add annotation inserts kopt's guess for you to correct. " if question.quick_fix else ""
+    return guess + MEASURE_PROGRAM
 
 
 @dataclass(frozen=True)
@@ -67,14 +73,14 @@ class KernelView:
 
     @property
     def question(self) -> Finding | None:
-        """What kopt would have to know to launch it."""
-        findings = self.report.findings if self.report and not self.report.launch else ()
-        return next((each for each in findings if each.code == "no-launch" and each.quick_fix), None)
+        """What kopt would have to know to launch it, if a run of the program can tell that."""
+        findings = self.report.findings if self.report and self.report.remedy is Remedy.CAPTURE else ()
+        return next((each for each in findings if each.code == "no-launch"), None)
 
     def worded(self, problem: Problem) -> Problem:
         """The open question ends with the editor's buttons, where the daemon names the terminal's commands."""
         if self.report and problem.message == self.report.reason and (question := self.question):
-            return problem.model_copy(update={"cause": f"{question.message} {WAY_FORWARD}"})
+            return problem.model_copy(update={"cause": f"{question.message} {way_forward(question)}"})
         return problem
 
     @property

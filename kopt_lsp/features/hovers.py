@@ -16,7 +16,7 @@ from kopt_lsp.markup import literal, plain_text, prose
 from kopt_lsp.server import KoptServer
 from kopt_lsp.state import Document
 from kopt_lsp.summary import explanation, headline
-from kopt_lsp.view import WAY_FORWARD, KernelView, views
+from kopt_lsp.view import KernelView, views, way_forward
 
 SHOWN_SERIES = 3
 SHOWN_VERSIONS = 6
@@ -61,7 +61,7 @@ def finding_blocks(finding: Finding) -> list[str]:
     if not (finding.evidence or finding.fix):
         return []
     share = f" · {finding.share:.0%} of the time" if finding.share else ""
-    fix = WAY_FORWARD if finding.code == "no-launch" and finding.quick_fix else finding.fix
+    fix = way_forward(finding) if finding.code == "no-launch" else finding.fix
     details = (f"**{title}:** {prose(text)}" for title, text in (("Evidence", finding.evidence), ("Fix", fix)) if text)
     return [f"**{literal(finding.code)}** · {finding.basis}{share}", *details]
 
@@ -106,9 +106,9 @@ def _usage(view: KernelView, report: KernelReport) -> Iterator[str]:
     if view.timed and report.registers:
         yield f"{report.registers} registers"
     if report.shared_bytes:
-        yield f"{report.shared_bytes} bytes of static shared memory"
+        yield f"{report.shared_bytes:,} bytes of static shared memory"
     if report.spill_bytes:
-        yield f"{report.spill_bytes} bytes spilled"
+        yield f"{report.spill_bytes:,} bytes spilled"
     if view.diagnosis and view.diagnosis.occupancy:
         yield f"{view.diagnosis.occupancy:.0%} occupancy"
 

@@ -42,12 +42,11 @@ def _lenses(view: KernelView, share: float | None) -> bytes:
             title = f"{format_share(share)} of GPU time"
             at = len(made) if state.searching else 1
             made.insert(at, types.CodeLens(place, commands.command(title, commands.HISTORY, site)))
-        elif view.guess and not state.job:
+        elif view.question and not state.job:
             measure = types.Command("Measure my program", commands.PROFILE, arguments=[site.snapshot.uri, PROGRAM])
             # Beside the other way forward, where a narrow window still shows it.
-            after = next(
-                at for at, each in enumerate(made) if each.command and each.command.command == commands.ANNOTATE
-            )
+            names = [each.command and each.command.command for each in made]
+            after = names.index(commands.ANNOTATE) if commands.ANNOTATE in names else 0
             made.insert(after + 1, types.CodeLens(place, measure))
         state.lenses = (basis, encode_items(made))
     return state.lenses[1]

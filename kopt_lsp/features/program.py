@@ -11,7 +11,7 @@ from typing import Any
 from lsprotocol.types import MessageType, ShowDocumentParams
 from pygls.uris import from_fs_path, to_fs_path
 
-from kopt_daemon.core.errors import InputError, KoptError, SettingError
+from kopt_daemon.core.errors import InputError, KoptError, SettingError, UnavailableError
 from kopt_daemon.core.events import Event, Progress
 from kopt_daemon.core.program import ProgramCommands, ProgramKernel, ProgramReport
 from kopt_daemon.core.run import Run, RunOptions
@@ -124,7 +124,8 @@ def _start(server: KoptServer, activity: str, work: _Work, uri: str) -> None:
         except KoptError as error:
             problem = advice.problem_of(server, error)
             ending = advice.describe(problem, server.options.reviews_offers, advice.CAUSE_WIDTH)
-            if not (given and server.options.reviews_offers) or problem.remedy or isinstance(error, SettingError):
+            is_of_commands = not (problem.remedy or isinstance(error, SettingError | UnavailableError))
+            if not (given and server.options.reviews_offers and is_of_commands):
                 raise
             ending = _report_failure(server, given, ending)
         except Exception:

@@ -84,6 +84,26 @@ async def test_a_kernel_with_no_launch_gets_one_in_a_click(editor):
     await buffer.diagnostic("not-timed", containing="annotated launch")
 
 
+async def test_measuring_the_program_is_offered_exactly_where_a_run_would_help(editor):
+    text = """#include <cuda.h>
+__global__ void sample(cudaTextureObject_t image, float* y) { y[threadIdx.x] = tex1Dfetch<float>(image, threadIdx.x); }
+void run(cudaTextureObject_t image, float* y) { sample<<<1, 32>>>(image, y); }
+"""
+    buffer = editor.open("a.cu", text)
+    said = [(await buffer.diagnostic("no-launch", containing="texture")).message]
+    assert list(await buffer.lenses())[:2] == ["Optimize", "Measure my program"]
+    await buffer.act("sample(", "Optimize this kernel")
+    advice = [await editor.message("only a run shows")]
+    advice += [(await buffer.hover(word)).contents.value for word in ("sample(", "__global__")]
+    assert all("Measure my program records" in each for each in advice)
+    assert not [each for each in said + advice if "kopt capture" in each or "Add annotation" in each]
+
+    mapped = text.replace("cudaTextureObject_t", "const CUtensorMap")
+    buffer.type(mapped.replace("tex1Dfetch<float>(image, threadIdx.x)", "1"))
+    await buffer.diagnostic("no-launch", containing="tensor map")
+    assert "Measure my program" not in await buffer.lenses()
+
+
 async def test_saving_a_header_checks_its_users_again(editor):
     header = editor.open("step.cuh", "#define STEP 1\n")
     buffer = editor.open("a.cu", '#include "step.cuh"\n' + COALESCED.replace("= in[", "= STEP * in["))

@@ -6,7 +6,7 @@ from pathlib import Path
 from lsprotocol import types
 from pygls.uris import to_fs_path
 
-from kopt_daemon.core.errors import InputError
+from kopt_daemon.core.errors import InputError, UnavailableError
 from kopt_daemon.core.outcome import Outcome, ShapeComparison, Timing
 from kopt_daemon.core.program import ProgramCommands, ProgramKernel, ProgramReport
 from kopt_daemon.diagnosis.diagnose import diagnose
@@ -91,6 +91,17 @@ async def test_a_slow_step_of_the_program_shows_its_age_and_a_long_failure_fits(
     assert session.messages == [(await session.ask("kopt/program"))["status"]] and len(session.messages[0]) < 300
     await session.press("Show Output")
     assert Path(to_fs_path(session.sent("window/showDocument")[-1]["uri"])).read_text().count("a line") == 20
+
+
+async def test_a_missing_gpu_is_not_blamed_on_the_programs_commands(session, tmp_path, monkeypatch):
+    async def profile_program(_job):
+        raise UnavailableError("No NVIDIA GPU was found.")
+
+    monkeypatch.setattr(measuring, "profile_program", profile_program)
+    (tmp_path / "kopt.toml").write_text('[program]\nrun = "./app"')
+    await session.open_in_extension()
+    await session.run("kopt.profile", "(program)")
+    assert [each["message"] for each in session.sent("window/showMessage")] == ["No NVIDIA GPU was found."]
 
 
 async def test_each_edit_of_the_patch_is_profiled_beside_its_original(session, tmp_path, monkeypatch):

@@ -37,6 +37,7 @@ def full_page(text):
     row = ShapeComparison(shape={text: 1}, original=timing(900), candidate=timing(300), speedup=3, interval=(2.9, 3.1))
     checks = (Check(name=text, status="passed"), Check(name=text, status="not run", detail=text))
     outcome = Outcome(verdict="faster", reason=text, speedup=3, interval=(2.9, 3.1), shapes=(row,), checks=checks)
+    outcome = outcome.model_copy(update={"flags": (text,), "steps": (text, text)})
     results = [("slower", 0.8), ("wrong", None), ("faster", 1.7), ("same", 1.0), ("faster", 3.0)]
     return Page(
         *(text, text, text, [text], [timing(400)], text),
@@ -70,6 +71,11 @@ def test_foreign_text_adds_no_element_and_no_attribute():
     assert structure(render_page(full_page('"></title><img src=x onerror=y><a href="command:z">'))) == plain
     assert [tag for tag, _ in plain].count("svg") == 4
     assert not {"script", "a", "img", "link"} & {tag for tag, _ in plain}
+
+
+def test_a_result_names_its_compiler_flags_and_its_steps():
+    html = render_page(full_page("word"))
+    assert "Compiler flags: <code>word</code>" in html and "it runs <code>word, word</code>" in html
 
 
 def test_the_policy_admits_the_pages_own_style_and_nothing_else():

@@ -2,6 +2,7 @@
 
 from kopt_daemon.core.base import Frozen
 from kopt_daemon.core.device import CPU, DeviceFacts
+from kopt_daemon.core.errors import Remedy
 from kopt_daemon.core.finding import Finding
 from kopt_daemon.core.outcome import MissedLine
 from kopt_daemon.core.plan import Launcher, LaunchPlan
@@ -161,6 +162,7 @@ class CompiledKernel(Frozen):
     unplanned: tuple[UnplannedLaunch, ...] = ()
     reason: str | None = None
     """Why `builds` is empty: the cause and the fix."""
+    remedy: Remedy | None = None
     failure: CompileFailure | None = None
     resources: Resources | None = None
     findings: tuple[Finding, ...] = ()

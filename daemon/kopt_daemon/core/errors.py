@@ -17,6 +17,7 @@ class Remedy(StrEnum):
     SECONDS = "seconds"
     DEVICE = "device"
     SHAPES = "shapes"
+    CAPTURE = "capture"
     RESUME = "resume"
     TRUST = "trust"
     RETRY = "retry"

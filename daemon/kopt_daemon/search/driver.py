@@ -181,11 +181,12 @@ async def _conclude_for_client(target: SearchTarget) -> Run:
 
 
 def _with_result(error: KoptError, target: SearchTarget) -> KoptError:
-    """The fix stays at the end, where an editor looks for it."""
+    """The remark joins the terminal's fix, since an editor shows the result itself."""
     run = target.trials.journal.run
     if run.offer:
         kept = f"The result so far is kept, and `kopt apply {run.run_id}` writes it: {_result(target)}"
-        error.args = (f"{Problem.of(error).cause} {kept} {error.terminal_fix}".rstrip(),)
+        cause, error.terminal_fix = Problem.of(error).cause, f"{kept} {error.terminal_fix}".rstrip()
+        error.args = (f"{cause} {error.terminal_fix}",)
     return error
 
 

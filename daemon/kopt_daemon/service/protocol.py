@@ -8,6 +8,7 @@ from pydantic.alias_generators import to_snake
 from kopt_daemon.core.assembly import KernelAssembly, Language
 from kopt_daemon.core.base import Frozen
 from kopt_daemon.core.device import DeviceFacts
+from kopt_daemon.core.errors import Remedy
 from kopt_daemon.core.finding import Bound, Diagnosis, Finding
 from kopt_daemon.core.home import working_folder
 from kopt_daemon.core.outcome import Outcome, Timing
@@ -72,6 +73,7 @@ class KernelReport(Frozen):
     launch: LaunchSummary | None = None
     reason: str | None = None
     """Why there is no launch, or no measurement: the cause and the fix."""
+    remedy: Remedy | None = None
     findings: tuple[Finding, ...] = ()
     results: tuple[Timing, ...] = ()
     bound: Bound | None = None

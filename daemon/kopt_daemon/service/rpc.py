@@ -127,7 +127,7 @@ class Peer:
         try:
             self._send({"id": call_id, "result": await self._respond(call_id, method, params)})
         except KoptError as error:
-            advice = {"data": {"remedy": error.remedy, "fix": error.terminal_fix}} if error.remedy else {}
+            advice = {"data": {"remedy": error.remedy, "fix": error.terminal_fix}} if error.terminal_fix else {}
             self._send_error(call_id, error.exit_status, str(error), **advice)
 
     def _send_error(self, call_id: int | None, code: int, text: str, **more: object) -> None:
@@ -137,6 +137,6 @@ class Peer:
 def _received_error(code: object, text: str, data: object) -> KoptError:
     error = InputError(text) if code == InputError.exit_status else UnavailableError(text)
     match data:
-        case {"remedy": remedy, "fix": str(fix)} if remedy in tuple(Remedy):
-            error.remedy, error.terminal_fix = Remedy(remedy), fix
+        case {"remedy": remedy, "fix": str(fix)}:
+            error.remedy, error.terminal_fix = Remedy(remedy) if remedy in tuple(Remedy) else None, fix
     return error

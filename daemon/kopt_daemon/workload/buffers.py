@@ -205,8 +205,8 @@ def _with_extents(
     raise UnplannedError(
         f"kopt cannot tell the extent of {', '.join(f'`{each.name}`' for each in missing)}: {traced.reason}.",
         *(f"arg {each.name}[{guess}]" for each in missing if each.name not in annotations.arguments),
-        fix="Give it with `// kopt: arg`, or run `kopt capture`.",
-    )
+        fix="Only `// kopt: arg` or a real run can give it.",
+    ).advise_capture()
 
 
 def _with_layouts(plan: LaunchPlan, binary: Binary) -> LaunchPlan:

@@ -13,7 +13,7 @@ from kopt_daemon.source.preprocessing.unit import recent_unit
 
 _GRID_BARRIER = re.compile(r"%envreg[12]\b")
 _USES_CLUSTERS = re.compile(r"%n?cluster|barrier\.cluster|\bmapa\b")
-_DECLARE_CLUSTER = "Run `kopt capture`, or declare it on the kernel with `__cluster_dims__`."
+_UNDECLARED = "No `__cluster_dims__` on the kernel declares it."
 
 
 def site_attributes(route: Route, card: DeviceFacts) -> LaunchAttributes:
@@ -25,7 +25,7 @@ def site_attributes(route: Route, card: DeviceFacts) -> LaunchAttributes:
         texts = [scope.names.translate(each) for each in route.site.cluster]
         cluster = [scope.values.constant(each) for each in texts]
         if None in cluster or any(each.is_typical for each in scope.values.reach(texts)):
-            raise UnplannedError(f"The cluster's size at {route.place} is no constant. {_DECLARE_CLUSTER}")
+            raise UnplannedError(f"The cluster's size at {route.place} is no constant. {_UNDECLARED}").advise_capture()
     return LaunchAttributes.model_validate({"cluster": cluster, "cooperative": route.site.cooperative})
 
 
@@ -47,4 +47,6 @@ def require_cluster_size(source: Source, kernel: Kernel, builds: Sequence[Build]
     may_be_hidden = not has_sites or any(CLUSTER_ATTRIBUTE.search(file.text) for unit in units for file in unit.files)
     is_seen = any(call.has_cluster for unit in units for call in runtime_calls(unit, kernel))
     if is_seen or (may_be_hidden and _USES_CLUSTERS.search(ptx)):
-        raise UnplannedError(f"`{kernel.name}` runs in clusters, whose size kopt cannot tell. {_DECLARE_CLUSTER}")
+        raise UnplannedError(
+            f"`{kernel.name}` runs in clusters, whose size kopt cannot tell. {_UNDECLARED}"
+        ).advise_capture()

@@ -222,8 +222,8 @@ class Planner:
         signature = with_elements(signature, binary, self._annotations.arguments)
         if field := next((each for each in signature.passed if each.handle), None):
             raise UnsupportedError(
-                f"`{field.name}` is a {field.handle} object, which only a run shows.", fix="Run `kopt capture`."
-            )
+                f"`{field.name}` is a {field.handle} object, which only a run shows."
+            ).advise_capture()
         arguments = tuple(self._argument(parameter) for parameter in signature.parameters)
         aliases = dimension_aliases(draft.inputs.dimensions, launcher, arguments)
         named = (name for name in self._annotations.dimensions if name not in aliases)
@@ -339,7 +339,7 @@ def stated_fields(annotations: Annotations, *keep: str) -> dict[str, Any]:
 
 def refuse_handles(signature: Signature) -> None:
     """Only the host can make a valid one."""
-    for field in signature.passed:
+    for field in (*signature.parameters, *signature.passed):
         if "CUtensorMap" in field.written:
             raise UnsupportedError(f"`{field.name}` is a tensor map, which kopt cannot build. Pass a pointer instead.")
 
@@ -348,5 +348,5 @@ def _unsupported_type(field: Field) -> UnsupportedError:
     return UnsupportedError(
         f"kopt cannot make a value for `{field.name}` ({field.written}).",
         fix="It builds numbers, structs of them, and pointers to numbers or to records that hold no pointer. A record "
-        "that the kernel updates may mix only `float` and `int`. For any other, run `kopt capture`.",
-    )
+        "that the kernel updates may mix only `float` and `int`. Any other needs a real run.",
+    ).advise_capture()

@@ -17,9 +17,10 @@ from kopt_daemon.core.build import (
     compiled_path,
 )
 from kopt_daemon.core.device import CPU, DeviceFacts
-from kopt_daemon.core.errors import InputError
+from kopt_daemon.core.errors import InputError, Remedy
 from kopt_daemon.core.finding import Finding
 from kopt_daemon.core.plan import LaunchPlan, OtherLaunch, PlanNote
+from kopt_daemon.core.run import Problem
 from kopt_daemon.core.source import Kernel, Project, Source
 from kopt_daemon.source.annotations.checks import AnnotationError
 from kopt_daemon.source.annotations.parser import Annotations, annotation_error, read_annotations
@@ -89,7 +90,8 @@ def _learn(target: KernelCompiler, annotations: Annotations) -> dict[str, Any]:
     except UnplannedError as error:
         question = ask(target, annotations, error, partial(_planned, target))
         resources = _resources(target, annotations, question.instances)
-        return {"reason": question.reason, "resources": resources, "findings": (question.finding,)}
+        why = {"reason": question.reason, "remedy": question.remedy, "findings": (question.finding,)}
+        return {**why, "resources": resources}
     except AnnotationError as error:
         return _with_wrong_annotations(target, annotations, [annotation_error(target.kernel, error.place, str(error))])
 
@@ -106,8 +108,9 @@ def _best_planned(target: KernelCompiler, annotations: Annotations) -> dict[str,
         try:
             recorded = _from_dry_run(target, annotations)
         except UnplannedError as unhelped:
-            fix = str(error).removeprefix(error.cause).strip()
-            raise type(error)(f"{error.cause} {unhelped.cause}", *error.guesses, fix=fix) from None
+            fix = Problem.of(error).cause.removeprefix(error.cause).strip()
+            both = type(error)(f"{error.cause} {unhelped.cause}", *error.guesses, fix=fix)
+            raise (both.advise_capture() if Remedy.CAPTURE in (error.remedy, unhelped.remedy) else both) from None
         if recorded is None:
             raise
         return recorded

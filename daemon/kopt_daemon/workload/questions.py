@@ -7,8 +7,9 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from kopt_daemon.core.errors import InputError
+from kopt_daemon.core.errors import InputError, Remedy
 from kopt_daemon.core.finding import Finding, QuickFix
+from kopt_daemon.core.run import Problem
 from kopt_daemon.core.source import Span, TextEdit
 from kopt_daemon.source.annotations.parser import Annotations, with_lines
 from kopt_daemon.source.launches.routes import UnplannedError
@@ -28,6 +29,7 @@ class OpenQuestion(NamedTuple):
     reason: str
     instances: Sequence[str]
     """Those that nvcc builds, if it was asked."""
+    remedy: Remedy | None
 
 
 def ask(
@@ -52,11 +54,12 @@ def ask(
         except (InputError, KernelError) as failure:
             error = failure
     if isinstance(error, UnsupportedError) or not lines:
-        message = str(error)
+        obstacle = error if isinstance(error, UnsupportedError) else first
+        message, fix = Problem.of(obstacle).cause, obstacle.terminal_fix
         finding = Finding(
-            code="no-launch", line=target.kernel.line, severity="info", message=message, basis="predicted"
+            code="no-launch", line=target.kernel.line, severity="info", message=message, basis="predicted", fix=fix
         )
-        return OpenQuestion(finding, message, built)
+        return OpenQuestion(finding, str(obstacle), built, obstacle.remedy)
     return _question(target, first, lines, built, error)
 
 
@@ -82,7 +85,7 @@ def _question(
         fix=fix,
         quick_fix=QuickFix(title="Insert kopt's best guess as an annotation", edits=edits),
     )
-    return OpenQuestion(finding, f"{message} {fix}", built)
+    return OpenQuestion(finding, f"{message} {fix}", built, Remedy.CAPTURE)
 
 
 def _asked(subjects: Sequence[str]) -> str:

@@ -50,8 +50,11 @@ async function kernelAtCursor(connection: Connection): Promise<Target | undefine
   const editor = vscode.window.activeTextEditor;
   const kernels = editor && (await connection.request(kernelsRequest, { uris: [editor.document.uri.toString()] }));
   if (!editor || !kernels?.length) {
-    const reason = editor && !kernels ? "The kopt server is not running." : "This editor shows no CUDA kernel.";
-    void vscode.window.showInformationMessage(reason);
+    const [reason, button, command] =
+      editor && !kernels
+        ? ["The kopt server is not running.", "Start It", "kopt.restart"]
+        : ["This editor shows no CUDA kernel.", "List the Kernels", "kopt.kernels.focus"];
+    void vscode.window.showInformationMessage(reason, button).then((pressed) => pressed && vscode.commands.executeCommand(command));
     return undefined;
   }
   const line = editor.selection.active.line;

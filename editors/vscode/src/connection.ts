@@ -9,7 +9,7 @@ import {
   ShowMessageParams,
   State,
 } from "vscode-languageclient/node";
-import { PROGRAM, ServerCommand, Target } from "./protocol";
+import { PROGRAM, saveAllNotification, ServerCommand, Target } from "./protocol";
 import { settings } from "./settings";
 
 const DOCUMENTS = [
@@ -72,6 +72,7 @@ export class Connection {
     this.client = client;
     client.onDidChangeState(({ newState }) => this.switched.fire(newState === State.Running));
     client.onNotification(ShowMessageNotification.type, showWhole);
+    client.onNotification(saveAllNotification, () => void vscode.workspace.saveAll(false));
     this.created.fire(client);
     await client.start();
   }

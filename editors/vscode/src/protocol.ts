@@ -74,6 +74,7 @@ export const showPanelNotification = new NotificationType<Target>("kopt/showPane
 export const offerNotification = new NotificationType<Offer>("kopt/offer");
 /** `name` is an option's, or `apiKey`. */
 export const openSettingNotification = new NotificationType<{ name: string }>("kopt/openSetting");
+export const saveAllNotification = new NotificationType<object>("kopt/saveAll");
 export const offerClosedNotification = new NotificationType<Target>("kopt/offerClosed");
 
 export type ServerCommand = "assembly" | "optimize" | "profile" | "cancel" | "restore" | "reviewOffer" | "applyOffer" | "discardOffer";

@@ -118,10 +118,9 @@ test("status stays true and a result is kept, whatever the model and the window 
       await code.panel.locator(".result", { hasText: "kernels.cuh and run.cu" }).waitFor();
       await code.screenshot("two-files");
       await code.button("Apply").click();
-      await code.notification("also changed the launch in run.cu").waitFor();
       await code.status("to review").waitFor({ state: "detached" });
       await page.locator(".tab.dirty", { hasText: "run.cu" }).waitFor();
-      await code.command("File: Save All Files");
+      await code.notification("also changed the launch in run.cu").getByRole("button", { name: "Save All" }).click();
       await until("both files", () => code.read("run.cu").includes("/ 64, 64") && code.read("kernels.cuh").includes("x[i] + x[i]"));
       assert.match(code.read("kernels.cuh"), /void spare[^}]*2\.0f/);
     });

@@ -6,7 +6,7 @@ import pytest
 
 from kopt_daemon.core.errors import Remedy
 from kopt_daemon.core.finding import Finding
-from kopt_daemon.core.run import RunOptions, Usage
+from kopt_daemon.core.run import Problem, RunOptions, Usage
 from kopt_daemon.core.settings import Budget, Settings
 from kopt_daemon.llm.errors import ContextFullError, ModelAccessError, ReplyPendingError
 from kopt_daemon.llm.file_providers import Recorder, Replay
@@ -162,8 +162,11 @@ async def test_an_unusable_reply_is_not_called_no_gain(store, reply, words, roun
 async def test_a_refused_key_fails_the_run_and_keeps_the_tuners_result(store):
     error = ModelAccessError("The key was refused.").advise(Remedy.API_KEY, "Check OPENAI_API_KEY.")
     model, events = ScriptedModel({"r1.p1": error}), []
-    with pytest.raises(ModelAccessError, match=r"refused\. .*kopt apply.* 3\.00x faster .*Check OPENAI_API_KEY\.$"):
+    with pytest.raises(
+        ModelAccessError, match=r"refused\. .*kopt apply.* 3\.00x faster .*Check OPENAI_API_KEY\.$"
+    ) as raised:
         await search(store, TUNABLE, ScriptedExecutor(likes_wide_blocks_and_four_items), model, events.append)
+    assert Problem.of(raised.value).cause == "The key was refused."
     run = (await store.load_run((await store.runs())[0].run_id)).run
     assert (run.status, run.offer.author, run.problems[-1].remedy) == ("failed", "tuner", Remedy.API_KEY)
     told = [getattr(each, "message", each.kind) for each in events]

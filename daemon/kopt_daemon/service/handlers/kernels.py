@@ -73,6 +73,7 @@ def describe(prepared: CompiledKernel) -> KernelReport:
         compiles=False if prepared.failure else True if resources else None,
         launch=_summarize(build.plan) if build else None,
         reason=prepared.reason,
+        remedy=prepared.remedy,
         findings=prepared.findings,
         **(resources.model_dump(include={"registers", "shared_bytes", "spill_bytes"}) if resources else {}),
     )

@@ -4,9 +4,10 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Self
 
 from kopt_daemon.core.device import CPU, DeviceFacts
-from kopt_daemon.core.errors import InputError
+from kopt_daemon.core.errors import InputError, Remedy
 from kopt_daemon.core.plan import UNKNOWN_OPT_IN
 from kopt_daemon.core.source import Kernel, Source
 from kopt_daemon.source.annotations.parser import Annotations
@@ -38,6 +39,10 @@ class UnplannedError(InputError):
     def __init__(self, cause: str, *guesses: str, fix: str = "") -> None:
         super().__init__(cause, fix)
         self.guesses = guesses
+
+    def advise_capture(self) -> Self:
+        """For what a real run of the program would show."""
+        return self.advise(Remedy.CAPTURE, "Run `kopt capture`.")
 
 
 class RedundantError(UnplannedError):

@@ -277,8 +277,8 @@ class CudaTrial:
         if not self._facts.virtual_memory and memcheck.status != "passed":
             raise UnavailableError(
                 f"{self._facts.name} has no virtual memory management, so only memcheck can find a read out of "
-                f"bounds, and it was not run ({memcheck.detail}). Let it run, or use another GPU or --device cpu."
-            )
+                f"bounds, and it was not run ({memcheck.detail})."
+            ).advise(Remedy.DEVICE, "Let it run, or use another GPU or --device cpu.")
 
     def _verified_shapes(self) -> tuple[Shape, ...]:
         launches = sorted((case.launch for each in self._verifiers for case in each.passed), key=lambda each: each.size)

@@ -122,7 +122,7 @@ class Verifier:
             raise RejectedError(
                 Cause.UNCHECKED,
                 f"No difference was seen, but no case stands in for {lacking[0].name}: {why}. Write that launch so "
-                "that kopt can evaluate it, run `kopt capture`, or describe all launches with `// kopt: launch`.",
+                "that kopt can evaluate it, capture the program, or describe all launches with `// kopt: launch`.",
             )
 
     def check_growth(self) -> None:

@@ -27,14 +27,19 @@ def _holding(buffer: Buffer, given: Given) -> Buffer:
 class CapturedContents:
     def __init__(self, match: KernelMatch, image: MemoryImage) -> None:
         self._match, self._image = match, image
-        self._cause, self.fix = "it is larger than the capture's limit", "Capture again with --max-buffer or --kernel"
+        self._cause, self._fix = "it is larger than the capture's limit", "Capture again with --max-buffer or --kernel"
         if match.stored.is_dry:
-            self._cause, self.fix = "an earlier kernel computes it", "Run `kopt capture`"
+            self._cause, self._fix = "an earlier kernel computes it", "A real run would show it"
         elif match.launch.in_graph:
-            self._cause, self.fix = "it was launched in a CUDA graph", "Capture again"
+            self._cause, self._fix = "it was launched in a CUDA graph", "Capture again"
 
     def lacking(self, name: str, what: str = "contents of") -> UnplannedError:
-        return UnplannedError(f"The capture lacks the {what} `{name}`, since {self._cause}. {self.fix}.")
+        return self.unknown(f"The capture lacks the {what} `{name}`, since {self._cause}.")
+
+    def unknown(self, cause: str) -> UnplannedError:
+        if self._match.stored.is_dry:
+            return UnplannedError(cause).advise_capture()
+        return UnplannedError(f"{cause} {self._fix}.")
 
     def variable(self, field: Field) -> Buffer:
         variable, name = self._match.variables[field.name], field.name.rpartition("::")[2]
@@ -91,7 +96,7 @@ class CapturedContents:
             else:
                 given = Given(path=saved.path, known=known, steers=steers or shared.element is None)
                 repeated = "that" if element.is_float else "its last value"
-                note = f"The capture has only the start of `{name}`, so kopt repeats {repeated}. {self.fix}."
+                note = f"The capture has only the start of `{name}`, so kopt repeats {repeated}. {self._fix}."
                 if not (steers or element.is_float or shared.element is None):
                     given, note = None, f"kopt generates `{name}`, since {self._cause}."
         if shared.element is None and first is None and not note:

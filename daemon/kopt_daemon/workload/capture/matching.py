@@ -219,8 +219,8 @@ class DecodedArguments:
         elif handle:
             raise UnplannedError(
                 f"It does not show what `{field.name}` is. kopt replays no {field.handle} that has mipmaps, a resource "
-                "view or a compressed format. If it has none, run `kopt capture`."
-            )
+                "view or a compressed format. Any other needs a real run."
+            ).advise_capture()
         self.pointers[field.name] = self._names.get(key)
         return Slot(name=field.name, element=None, value=self.pointers[field.name], offset=field.offset)
 

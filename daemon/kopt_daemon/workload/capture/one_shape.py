@@ -108,7 +108,7 @@ class OneShape:
             is_read = use.read if use else not self._footprint.complete
             found = is_read and stored.scan(name, field, self._image.read(AddressSpan(start, memory.address + room)))
             if use and use.read and not found and field and field.levels > 1:
-                raise UnplannedError(f"It does not show what the pointers in `{name}` lead to. {self._contents.fix}.")
+                raise self._contents.unknown(f"It does not show what the pointers in `{name}` lead to.")
             yield from [name] * (found or _points_to_pointers(field))
 
     def _holding_variables(self, stored: StoredPointers) -> Iterator[str]:

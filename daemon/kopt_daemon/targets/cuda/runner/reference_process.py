@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from kopt_daemon.core.errors import ReferenceFunctionError
+from kopt_daemon.core.errors import ReferenceFunctionError, Remedy
 from kopt_daemon.devices.child import load_data, python_command, serve
 from kopt_daemon.devices.sandbox.confinement import confine, machine_memory, require_keys_hidden
 from kopt_daemon.targets.cuda.runner.messages import ReferenceFunction
@@ -108,8 +108,8 @@ class ConfinedReferences:
             result, error = load_data(replies.read(int.from_bytes(replies.read(4), "little")))
         except (OSError, EOFError, OverflowError, pickle.UnpicklingError):
             self.close()
-            raise ReferenceFunctionError(
-                f"{title(reference)} ended its process. Fix it, or use smaller --shapes."
+            raise ReferenceFunctionError(f"{title(reference)} ended its process.").advise(
+                Remedy.SHAPES, "Fix it, or use smaller --shapes."
             ) from None
         if error:
             raise error
