@@ -6,7 +6,7 @@ from kopt_daemon.cli.command import short_path
 from kopt_daemon.cli.screen import Piece, Screen
 from kopt_daemon.core.finding import Diagnosis, Finding
 from kopt_daemon.core.outcome import REJECTIONS, Outcome
-from kopt_daemon.core.program import OutsideTime, ProgramReport
+from kopt_daemon.core.program import Fusion, OutsideTime, ProgramReport
 from kopt_daemon.core.python import Breakdown, KernelShare, format_parameters
 from kopt_daemon.core.run import Run, Sweep
 from kopt_daemon.core.shape import format_shape
@@ -160,11 +160,19 @@ def draw_program(screen: Screen, report: ProgramReport) -> None:
     if rest := len(report.kernels) - len(shown):
         screen.line((f"{rest:,} more take less time; --json lists them.", "dim"))
     screen.line()
+    if report.fusions:
+        screen.table(["Fusion or removal", "Place", "Verdict", ">Change", "Reason"], map(_fusion_row, report.fusions))
+        screen.line()
     if report.outside:
         screen.table(["Outside kernels", ">Time", ">Count", ">Size"], map(_outside_row, report.outside))
         screen.line()
     for line in describe_program_times(report, is_tabled=True):
         screen.line(line)
+
+
+def _fusion_row(row: Fusion) -> list[Piece]:
+    change = format_change(row.speedup) if row.speedup else ""
+    return [row.name[:_NAME_WIDTH], f"{short_path(row.file)}:{row.line}", status_word(row.verdict), change, row.reason]
 
 
 def _outside_row(row: OutsideTime) -> list[str]:

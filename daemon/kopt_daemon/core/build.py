@@ -138,6 +138,12 @@ class Build(Frozen):
     def instance(self) -> str:
         return self.program.names[0]
 
+    @property
+    def variables(self) -> tuple[str, ...]:
+        """Those of an original, which a candidate's program names too."""
+        steps = self.plan.sequence.kernels if self.plan.sequence else ()
+        return tuple(name for name in self.program.names[1:] if name not in steps)
+
 
 class UnplannedLaunch(Frozen):
     """A launch or an instance that the project has, and that no build stands for."""

@@ -180,6 +180,39 @@ class Steps(LaunchConfig):
         return [each for each in self.steps if isinstance(each, KernelStep)]
 
 
+class SequenceStep(Frozen):
+    """Each number is a position among the arguments of the kernel that stands for the sequence."""
+
+    kind: Literal["launch", "memset", "copy"]
+    arguments: tuple[int, ...]
+    """Of a memset or a copy: the target, the value or the source, and the size."""
+    kernel: str = ""
+    """One that ends in `<>` takes the template arguments of the kernel that stands for the sequence."""
+    geometry: tuple[int, int] | None = None
+    """Its grid and block, each a `dim3`. None for the launch's own."""
+
+
+class LaunchSequence(Frozen):
+    """Neighbouring launches, memsets and copies that together are the original. See workload/sequence.py."""
+
+    kernel: str
+    steps: tuple[SequenceStep, ...]
+    private: tuple[int, ...] = ()
+    """The pointers that no other argument can overlap."""
+    scratch: tuple[int, ...] = ()
+    """Those of them whose memory nothing else sees. It is not compared, and a candidate finds it poisoned."""
+
+    @property
+    def kernels(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(each.kernel for each in self.steps if each.kernel))
+
+
+class SequenceConfig(LaunchConfig):
+    """The geometry of an original that is a sequence, by which the runner plays its steps."""
+
+    sequence: LaunchSequence
+
+
 class Launch(Frozen):
     shape: Shape
     buffers: tuple[Allocation, ...]
@@ -192,6 +225,18 @@ class Launch(Frozen):
     """In the order of their addresses."""
     captured_us: float = 0.0
     """What it took in the program, if that is known."""
+
+    @property
+    def sequence(self) -> LaunchSequence | None:
+        return self.geometry.sequence if isinstance(self.geometry, SequenceConfig) else None
+
+    @property
+    def scratch(self) -> list[str]:
+        return self.buffers_at(self.sequence.scratch if self.sequence else ())
+
+    def buffers_at(self, positions: tuple[int, ...]) -> list[str]:
+        passed = (self.arguments[at] for at in positions)
+        return [each.buffer for each in passed if isinstance(each, Pointer) and each.buffer]
 
     @property
     def has_captured(self) -> bool:

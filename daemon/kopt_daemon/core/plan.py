@@ -9,7 +9,7 @@ from typing import Literal, Self
 
 from kopt_daemon.core.base import Frozen
 from kopt_daemon.core.element import Element
-from kopt_daemon.core.launch import Dim3, Given, LaunchAttributes, Relocation, Setup, Texture
+from kopt_daemon.core.launch import Dim3, Given, LaunchAttributes, LaunchSequence, Relocation, Setup, Texture
 from kopt_daemon.core.shape import Shape, WeightedShape
 
 OPT_IN = "launch.opt_in"
@@ -238,6 +238,7 @@ class LaunchPlan(Frozen):
     """Why no proposal may change the grid or the block, if none may."""
     launcher: Launcher | None = None
     arguments: tuple[Slot | StructSlots, ...] = ()
+    sequence: LaunchSequence | None = None
     fills: tuple[Fill, ...] = ()
     conditions: tuple[Condition, ...] = ()
     """Unlike `assumptions`, which name only dimensions, these need the launcher: `bind` checks both."""

@@ -36,6 +36,21 @@ class ProgramKernel(Frozen):
     """That of its own search."""
 
 
+class Fusion(Frozen):
+    """A fusion of neighbouring launches that was tried, or a removal between them."""
+
+    kind: Literal["fusion", "memset", "synchronize"]
+    name: str
+    file: str
+    line: int
+    verdict: Literal["faster", "same"] = "same"
+    """`faster` means that it is in the patch."""
+    speedup: float | None = None
+    """Of what it concerns: its kernels, all memsets, or the gaps before launches. None if none of that is left."""
+    reason: str = ""
+    run_id: str | None = None
+
+
 OutsideKind: TypeAlias = Literal["copies to the GPU", "copies to the host", "device copies", "memsets", "gaps"]
 """In a gap the GPU is idle, between the program's first work on it and its last."""
 
@@ -51,7 +66,7 @@ class OutsideTime(Frozen):
 
 class ProgramTimes(Frozen):
     gpu_us: float
-    """The sum of its kernels' durations."""
+    """The sum of its kernels' durations. Where the patch replaces a memset or a device copy, all those count too."""
     wall_us: float
 
 
@@ -61,6 +76,7 @@ class ProgramReport(Frozen):
     """The most GPU time first."""
     outside: tuple[OutsideTime, ...] = ()
     """Of the original, the most time first."""
+    fusions: tuple[Fusion, ...] = ()
     basis: Literal["measured", "projected"] = "projected"
     """`measured` where the program was built from its sources and timed."""
     before: ProgramTimes | None = None
@@ -69,6 +85,10 @@ class ProgramReport(Frozen):
     @property
     def edited(self) -> list[ProgramKernel]:
         return [each for each in self.kernels if each.verdict in ("faster", "correct")]
+
+    @property
+    def kept_fusions(self) -> list[Fusion]:
+        return [each for each in self.fusions if each.verdict == "faster"]
 
 
 class Patch(Frozen):

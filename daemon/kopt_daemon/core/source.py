@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from kopt_daemon.core.base import Frozen
 from kopt_daemon.core.known_keys import with_keys_of
+from kopt_daemon.core.launch import LaunchSequence
 
 
 class Source(Frozen):
@@ -69,6 +70,8 @@ class Project(Frozen):
     overrides: tuple[str, ...] = ()
     """Flags from the command line, which win over compile_commands.json."""
     settings: ProjectSettings | None = None
+    sequence: LaunchSequence | None = None
+    """Set by the fusion of a program's launches, for the text that it hands to the gate."""
 
 
 class TranslationUnit(Frozen):

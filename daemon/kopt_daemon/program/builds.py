@@ -1,9 +1,10 @@
 """The program as it is and as patched: building, capturing, checking and timing them."""
 
 import asyncio
+import math
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,10 +20,19 @@ from kopt_daemon.source.preprocessing.headers import outer_root
 from kopt_daemon.source.text.files import read_source
 from kopt_daemon.workload.capture.demangle import demangle
 from kopt_daemon.workload.capture.recording import NO_KERNEL, Injection, Recording, require_launches
+from kopt_daemon.workload.capture.store import CapturedKernel
 
 _RUN_FIX = "Make it run by itself first. It gets no input: to give it some, write `sh -c './app < FILE'`."
+_FOR_FUSION = "# for fusion"
+"""Ends the command of such a capture, which would else replace the program's own."""
+WAIT = "wait for "
 _SLOWEST, _SLACK_SECONDS = 4, 30.0
 """A patched command that takes so many times as long as the original's, and this much more, is taken to hang."""
+
+
+def wait_for(kernel: str) -> str:
+    """The name of the GPU's idle time just before a kernel's launches."""
+    return f"{WAIT}{kernel}"
 
 
 class TimedRun(NamedTuple):
@@ -31,6 +41,14 @@ class TimedRun(NamedTuple):
     """By qualified name, over all instances."""
     code: frozenset[int]
     outside: tuple[OutsideTime, ...] = ()
+    waits_us: Mapping[str, float] = {}
+    """By `wait_for` each kernel's name."""
+
+    def time_of(self, names: Collection[str]) -> float:
+        """Those of kernels, of kinds of time outside them, or of waits."""
+        others: dict[str, float] = {each.kind: each.total_us for each in self.outside}
+        others |= self.waits_us
+        return sum(self.kernel_us[name] + others.get(name, 0) for name in names)
 
     @property
     def gpu_us(self) -> float:
@@ -56,7 +74,7 @@ class ProgramBuilds:
         self._written, self._project = Patch(), Project()
         self._log: NvccLog | None = None
         self._code: frozenset[int] = frozenset()
-        self._patched_ran_last = False
+        self._patched_ran_last, self._changes_code = False, True
 
     async def build(self, project: Project) -> list[Kernel]:
         """Returns the kernels in the files that nvcc compiled."""
@@ -130,8 +148,8 @@ class ProgramBuilds:
         written = await asyncio.to_thread(copy.changed_since, stamps)
         return done, await asyncio.to_thread(read_outputs, done.output, copy.top, written)
 
-    async def try_patch(self, patch: Patch) -> None:
-        """Builds and checks the program with just this patch. Raises `PatchError`."""
+    async def _build_patched(self, patch: Patch) -> Stamps:
+        """Returns the copy's files as they were before the build."""
         copy, commands = self._patched, self._commands
         if not copy.top.exists():
             await asyncio.to_thread(copy.fill, self.original.top)
@@ -146,6 +164,33 @@ class ProgramBuilds:
         edited = {str(Path(each.path).resolve()) for each in patch.changes}
         if missed := edited & self._flags.keys() - compiled.keys():
             raise PatchError(f"`{shown(commands.build)}` did not compile {min(missed)} again, so it was not tried.")
+        return stamps
+
+    async def capture_patched(self, patch: Patch, steps: Mapping[str, Sequence[str]]) -> dict[str, int]:
+        """Captures the empty kernels that a patch adds, each with the time of its `steps`. Returns their launches."""
+        await self._build_patched(patch)
+        commands, self._patched_ran_last = self._commands, True
+        with await asyncio.to_thread(Injection, list(steps)) as injection:
+            _require(await self._patched.run(commands.run, commands.folder, self._limit("run"), injection.variables))
+            journal = injection.journal()
+            launches, times = Counter[str](), Counter[str]()
+            for kernel in journal.kernels:
+                launches[demangle(kernel.symbol).name] += kernel.launches
+                times[demangle(kernel.symbol).name] += kernel.nanoseconds
+            kernels = (
+                _taking(each, sum(times[step] / (launches[step] or 1) for step in steps[name]))
+                for each in journal.kernels
+                if (name := demangle(each.symbol).name) in steps
+            )
+            if own := tuple(kernels):
+                amended = journal.model_copy(update={"kernels": own})
+                injection.keep((*commands.run, _FOR_FUSION), Path(commands.folder), journal=amended)
+        return {name: launches[name] for name in steps}
+
+    async def try_patch(self, patch: Patch, changes_code: bool = True) -> None:
+        """Builds and checks the program with just this patch, maybe of host code alone. Raises `PatchError`."""
+        self._changes_code = changes_code
+        copy, commands, stamps = self._patched, self._commands, await self._build_patched(patch)
         self._say("Checking the patched program")
         self._patched_ran_last = True
         if commands.check:
@@ -180,7 +225,7 @@ class ProgramBuilds:
             timed = _timed(done, injection)
         if not timed.gpu_us:
             raise PatchError("With it, the program launches no kernel.")
-        if timed.code and timed.code == self._code:
+        if self._changes_code and timed.code and timed.code == self._code:
             raise PatchError(
                 "With it, the program still runs the old kernels, so it loads them from outside kopt's copy. "
                 "Make it load what the build makes, as with `-- env PYTHONPATH=. python …` for an installed package."
@@ -195,7 +240,23 @@ def _timed(done: Finished, injection: Injection) -> TimedRun:
     times: Counter[str] = Counter()
     for kernel in (journal := injection.journal()).kernels:
         times.update({demangle(kernel.symbol).name: kernel.nanoseconds / 1000})
-    return TimedRun(done.seconds * 1e6, times, journal.code, journal.outside)
+    waits: Counter[str] = Counter()
+    for symbol, nanoseconds in journal.waits.items():
+        waits.update({wait_for(demangle(symbol).name): nanoseconds / 1000})
+    return TimedRun(done.seconds * 1e6, times, journal.code, journal.outside, waits)
+
+
+def _taking(kernel: CapturedKernel, nanoseconds: float) -> CapturedKernel:
+    """With this mean duration, which its distinct launches share by their threads."""
+    sizes = [math.prod((*each.geometry.grid, *each.geometry.block)) for each in kernel.recorded]
+    mean = sum(size * each.count for size, each in zip(sizes, kernel.recorded, strict=True)) / (kernel.launches or 1)
+    launches = [
+        each.model_copy(update={"nanoseconds": int(nanoseconds * each.count * size / (mean or size))})
+        for size, each in zip(sizes, kernel.recorded, strict=True)
+    ]
+    launches.sort(key=lambda each: -each.nanoseconds)
+    times = {"nanoseconds": int(nanoseconds * kernel.launches), "others": tuple(launches[1:])}
+    return kernel.model_copy(update={"launch": next(iter(launches), None), **times})
 
 
 def _require(done: Finished) -> None:

@@ -52,6 +52,8 @@ class MeasuredProgram:
         self.report = ProgramReport(commands=job.commands, basis="measured" if job.commands.build else "projected")
         self.kernels: dict[int, Kernel] = {}
         """Those worth working on, by their place in the report."""
+        self.sources: dict[int, Kernel] = {}
+        """The same for all that have a source."""
 
     async def measure(self) -> None:
         job, project = self._job, self._job.settings.project
@@ -62,6 +64,7 @@ class MeasuredProgram:
         ranked = await asyncio.to_thread(rank, recording.capture, lambda _folder: project, built)
         timed = await self.builds.time_original()
         self.kernels = {at: each.kernel for at, each in enumerate(ranked) if each.kernel and not self._why_not(each)}
+        self.sources = {at: each.kernel for at, each in enumerate(ranked) if each.kernel}
         rows = tuple(each.row.model_copy(update={"reason": self._why_not(each)}) for each in ranked)
         before = ProgramTimes(gpu_us=timed.gpu_us, wall_us=timed.wall_us)
         self.update(kernels=rows, outside=timed.outside, before=before)
@@ -83,6 +86,11 @@ class MeasuredProgram:
         rows[place] = rows[place].model_copy(update=fields)
         self.update(kernels=tuple(rows))
         return rows[place]
+
+    def update_fusion(self, place: int, **fields: object) -> None:
+        rows = list(self.report.fusions)
+        rows[place] = rows[place].model_copy(update=fields)
+        self.update(fusions=tuple(rows))
 
     def settings_for(self, kernel: Kernel) -> Settings:
         settings = self._job.settings

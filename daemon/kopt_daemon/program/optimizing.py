@@ -13,8 +13,9 @@ from kopt_daemon.core.records import RunRecord
 from kopt_daemon.core.run import Offer, Run, RunOptions, Version, new_run_id
 from kopt_daemon.core.source import Source
 from kopt_daemon.core.wording import counted
+from kopt_daemon.program.fusion.fusing import Fusions
 from kopt_daemon.program.measuring import MeasuredProgram, ProgramJob, measured
-from kopt_daemon.program.proof import Proof, patch_of, rounds_for
+from kopt_daemon.program.proof import Edit, Proof, patch_of, rounds_for
 from kopt_daemon.program.running import shown
 from kopt_daemon.program.searching import KernelSearches
 from kopt_daemon.report.words import format_change
@@ -53,8 +54,10 @@ async def latest_program_run(client: DaemonClient, commands: ProgramCommands) ->
 
 async def _unfinished_searches(job: ProgramJob) -> dict[str, str]:
     run = await latest_program_run(job.client, job.commands)
-    kernels = run.program.kernels if run and run.program and run.status != "done" else ()
-    return {each.name: each.run_id for each in kernels if each.run_id}
+    if not (run and run.program) or run.status == "done":
+        return {}
+    fusions = {each.name: each.run_id for each in run.program.fusions if each.run_id}
+    return fusions | {each.name: each.run_id for each in run.program.kernels if each.run_id}
 
 
 class _ProgramRun:
@@ -67,19 +70,30 @@ class _ProgramRun:
         options: RunOptions,
     ) -> None:
         self._job, self._program, self._searches, self._device, self._options = job, program, searches, device, options
+        self._fusions = Fusions(job, program, searches)
+        self._kept: list[Edit] = []
 
     async def finish(self) -> Run:
         program, took = self._program, self._program.builds.took
         is_proved, left = bool(self._job.commands.build), program.deadline - time.monotonic()
         proof = took["build"] + took["check"] + (2 * rounds_for(took["run"]) + 1) * took["run"] if is_proved else 0
-        await self._searches.run(time.monotonic() + max(left - proof, _LEAST_FOR_SEARCH * left))
+        await self._search(time.monotonic() + max(left - proof, _LEAST_FOR_SEARCH * left))
         patch = await self._prove() if is_proved else self._project()
         waiting = [run.reason for run in self._searches.runs if run.status == "waiting"]
         reason = " ".join((_summary(program.report), *waiting))
         return await self.save(patch, status="waiting" if waiting else "done", reason=reason)
 
+    async def _search(self, deadline: float) -> None:
+        """A row of launches gets as much time as its kernels get one by one."""
+        searches, fusions = self._searches, self._fusions
+        await fusions.remove_memsets(deadline - (deadline - time.monotonic()) / 2)
+        share = await fusions.choose()
+        await searches.run(deadline - (deadline - time.monotonic()) * share / (1 + share))
+        await fusions.fuse(deadline)
+        await fusions.remove_synchronizes()
+
     def _project(self) -> Patch:
-        report = self._program.report
+        report, self._kept = self._program.report, list(self._searches.edits.values())
         won = sum(each.share * (1 - 1 / each.speedup) for each in report.edited if each.speedup)
         if won and (before := report.before):
             saved = won * before.gpu_us
@@ -91,12 +105,15 @@ class _ProgramRun:
     async def _prove(self) -> Patch:
         job, program, edits = self._job, self._program, self._searches.edits
         proof = Proof(program.builds, self._searches.carry, job.settings.epsilon, job.say, self._device)
-        proven = await proof.run(list(edits.values()))
+        fusions = self._fusions
+        proven = await proof.run(fusions.around(list(edits.values())))
+        self._kept = list(proven.gains)
         for place, edit in edits.items():
             if edit in proven.gains:
                 program.update_kernel(place, verdict="faster", speedup=proven.gains[edit])
-            else:
+            elif edit in proven.dropped:
                 program.update_kernel(place, verdict="same", speedup=None, reason=proven.dropped[edit])
+        fusions.settle(proven)
         program.update(before=proven.before or program.report.before, after=proven.after)
         return proven.patch
 
@@ -137,11 +154,11 @@ class _ProgramRun:
             check = Check(name=check.name, status="not run", detail="no build command was given")
         verdict: Verdict = "faster" if speedup else "correct"
         outcome = Outcome(verdict=verdict, reason=_summary(report), speedup=speedup, checks=(check,))
-        kept = [edit for place, edit in self._searches.edits.items() if report.kernels[place] in report.edited]
+        kept = self._kept
         return Offer(
             version=1,
             author="model" if any(edit.offer.author == "model" for edit in kept) else "tuner",
-            method=", ".join(each.name for each in report.edited),
+            method=", ".join([*(each.name for each in report.edited), *(each.name for each in report.kept_fusions)]),
             reasoning="",
             changes=patch.changes,
             outcome=outcome,
@@ -162,8 +179,10 @@ def _versions(offer: Offer | None) -> tuple[Version, ...]:
 
 
 def _summary(report: ProgramReport) -> str:
-    edits = f"{counted(len(report.edited), 'kernel')} edited"
-    if not report.edited:
+    removed = [each.name for each in report.kept_fusions if each.kind != "fusion"]
+    parts = [f"{counted(len(report.edited), 'kernel')} edited"] * bool(report.edited)
+    edits = ", ".join(parts + [f"{' and '.join(removed)} removed"] * bool(removed))
+    if not edits:
         return "No edit made the program faster."
     if not (report.before and report.after):
         return f"{edits} and verified, but not timed."

@@ -1,22 +1,24 @@
 """Keeps the edits with which the program itself still passes its check, and gets faster."""
 
+import math
 import statistics
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import reduce
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from kopt_daemon.core.device import DeviceFacts
-from kopt_daemon.core.program import Patch, ProgramTimes
+from kopt_daemon.core.program import OutsideKind, Patch, ProgramTimes
 from kopt_daemon.core.run import Offer
-from kopt_daemon.core.source import Kernel
+from kopt_daemon.core.source import FileChange, Kernel
 from kopt_daemon.devices.device_lock import lock_gpu
-from kopt_daemon.program.builds import PatchError, ProgramBuilds, TimedRun
+from kopt_daemon.program.builds import WAIT, PatchError, ProgramBuilds, TimedRun
 from kopt_daemon.report.words import format_change
 
 _FEWEST_ROUNDS, _MOST_ROUNDS, _ROUNDS_SECONDS = 3, 7, 20.0
 _WALL_TOLERANCE = 1.05
+_OUTSIDE = frozenset(get_args(OutsideKind))
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +26,15 @@ class Edit:
     kernel: Kernel
     offer: Offer
     names: Collection[str]
-    """The kernel's own, and those of the kernels that the edit adds."""
+    """The kernel's own, and those of the kernels that the edit adds. Or else what `TimedRun.time_of` takes."""
+    replaces: tuple["Edit", ...] = ()
+    """Later edits that count only if this one is dropped."""
+    remake: Callable[[Patch], tuple[FileChange, ...] | None] | None = None
+    """For an edit of host code, which the gate cannot judge again: its changes on top of a patch."""
+
+    @property
+    def changes_code(self) -> bool:
+        return any(name not in _OUTSIDE and not name.startswith(WAIT) for name in self.names)
 
 
 Carry = Callable[[Edit, Patch], Awaitable[Offer | None]]
@@ -60,13 +70,13 @@ class Proof:
         await self._builds.end_with_original()
         return proven
 
-    async def _prove(self, edits: Sequence[Edit]) -> Proven:
+    async def _prove(self, offered: Sequence[Edit]) -> Proven:
         while True:
-            edits, patch = await self._combined(edits)
+            edits, patch = await self._combined(offered)
             if not edits:
                 return Proven(patch, {}, self._dropped)
             try:
-                await self._builds.try_patch(patch)
+                await self._builds.try_patch(patch, any(each.changes_code for each in edits))
                 async with lock_gpu(self._device.uuid) if self._device.is_gpu else nullcontext():
                     pairs = await self._alternate()
             except PatchError as error:
@@ -79,7 +89,8 @@ class Proof:
                     seen = f"{format_change(middle)}, and no faster in {lost} of {len(ratios)} rounds"
                     self._dropped[edit] = f"Its edit was dropped: it shows no clear gain in the program ({seen})."
             before, after = _times(pairs, gains)
-            if self._dropped.keys().isdisjoint(edits) and (loss := _loss(pairs, before, after)):
+            only_waits = all(name.startswith(WAIT) for edit in edits for name in edit.names)
+            if self._dropped.keys().isdisjoint(edits) and (loss := _loss(pairs, before, after, only_waits)):
                 least = min(edits, key=lambda edit: statistics.median(gains[edit]))
                 self._dropped[least] = f"Its edit was dropped: {loss}."
             if self._dropped.keys().isdisjoint(edits):
@@ -87,8 +98,10 @@ class Proof:
                 return Proven(patch, medians, self._dropped, before, after)
 
     async def _combined(self, edits: Sequence[Edit]) -> tuple[list[Edit], Patch]:
-        kept, patch = [], Patch()
+        kept, patch = list[Edit](), Patch()
         for edit in (each for each in edits if each not in self._dropped):
+            if any(edit in each.replaces for each in kept):
+                continue
             if offer := await self._carry(edit, patch):
                 kept.append(edit)
                 patch = patch.followed_by(offer.changes)
@@ -119,9 +132,11 @@ class Proof:
         return pairs
 
 
-def _loss(pairs: Sequence[tuple[TimedRun, TimedRun]], before: ProgramTimes, after: ProgramTimes) -> str | None:
+def _loss(
+    pairs: Sequence[tuple[TimedRun, TimedRun]], before: ProgramTimes, after: ProgramTimes, only_waits: bool
+) -> str | None:
     """What shows in no kernel's own time, such as the host's time to allocate a workspace."""
-    if after.gpu_us >= before.gpu_us:
+    if after.gpu_us >= before.gpu_us and not only_waits:
         return "the program's other kernels lose what it gains"
     if min(new.wall_us for _, new in pairs) > _WALL_TOLERANCE * max(old.wall_us for old, _ in pairs):
         return f"every run of the program took longer with it ({format_change(before.wall_us / after.wall_us)})"
@@ -129,19 +144,24 @@ def _loss(pairs: Sequence[tuple[TimedRun, TimedRun]], before: ProgramTimes, afte
 
 
 def _gains(pairs: Sequence[tuple[TimedRun, TimedRun]], names: Collection[str]) -> list[float]:
-    times = ([sum(run.kernel_us[name] for name in names) for run in pair] for pair in pairs)
-    return [before / after if before and after else 1.0 for before, after in times]
+    """Kernels that are gone no longer ran under their names, which is no gain. Memsets that are gone are one."""
+    gone = math.inf if _OUTSIDE.issuperset(names) else 1.0
+    times = ([run.time_of(names) for run in pair] for pair in pairs)
+    return [(before / after if after else gone) if before else 1.0 for before, after in times]
 
 
 def _times(
     pairs: Sequence[tuple[TimedRun, TimedRun]], gains: Mapping[Edit, Sequence[float]]
 ) -> tuple[ProgramTimes, ProgramTimes]:
     """Medians. Noise earns no credit: a kernel with no edit counts as unchanged, unless it lost in every round."""
-    parts = [(edit.names, statistics.median(ratios)) for edit, ratios in gains.items()]
+    parts: list[tuple[Collection[str], float]] = []
+    for edit in gains:  # Several may name the memsets.
+        names = {name for name in edit.names if not name.startswith(WAIT)}.difference(*(each for each, _ in parts))
+        parts.append((names, statistics.median(_gains(pairs, names))))
     for name in {name for old, _ in pairs for name in old.kernel_us}.difference(*(edit.names for edit in gains)):
         ratios = _gains(pairs, [name])
         parts.append(([name], statistics.median(ratios) if max(ratios) < 1 else 1))
-    spent = [statistics.median(sum(old.kernel_us[name] for name in names) for old, _ in pairs) for names, _ in parts]
+    spent = [statistics.median(old.time_of(names) for old, _ in pairs) for names, _ in parts]
     old_wall, new_wall = (statistics.median(run.wall_us for run in runs) for runs in zip(*pairs, strict=True))
     after = sum(time / ratio for time, (_, ratio) in zip(spent, parts, strict=True))
     return ProgramTimes(gpu_us=sum(spent), wall_us=old_wall), ProgramTimes(gpu_us=after, wall_us=new_wall)

@@ -2,15 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from kopt_daemon.core.errors import KoptError
 from kopt_daemon.core.events import Event, Offered, Progress, Stepped, Tried
 from kopt_daemon.core.program import Patch
 from kopt_daemon.core.run import Offer, Run, RunOptions, Usage
-from kopt_daemon.core.settings import Budget
-from kopt_daemon.core.source import Kernel, Source
+from kopt_daemon.core.settings import Budget, Settings
+from kopt_daemon.core.source import FileChange, Kernel, Source
 from kopt_daemon.program.measuring import MeasuredProgram, ProgramJob, raise_if_fatal
 from kopt_daemon.program.proof import Edit, patch_of
 from kopt_daemon.report.words import describe_event
@@ -34,6 +34,8 @@ class KernelSearches:
         self._job, self._program, self._options, self._earlier = job, program, options, earlier
         self.edits: dict[int, Edit] = {}
         """By their kernel's place in the report."""
+        self.base = Patch()
+        """What all those edits are made on."""
         self.runs: list[Run] = []
         self._said: set[Event] = set()
 
@@ -41,12 +43,16 @@ class KernelSearches:
     def usage(self) -> Usage:
         return Usage.total(run.usage for run in self.runs)
 
+    @property
+    def patch(self) -> Patch:
+        return self.base.followed_by(patch_of([each.offer for each in self.edits.values()]).changes)
+
     async def run(self, deadline: float) -> None:
         """Each kernel gets the part of what is left that its share of the remaining GPU time is."""
         program, places, errors = self._program, list(self._program.kernels), []
         for index, place in enumerate(places):
             shares = [program.report.kernels[each].share for each in places[index:]]
-            budget = self._budget(shares[0] / (sum(shares) or 1), deadline - time.monotonic())
+            budget = self.budget(shares[0] / (sum(shares) or 1), deadline - time.monotonic())
             if budget is None:
                 program.update_kernel(place, reason="No time was left for it.")
                 continue
@@ -60,7 +66,7 @@ class KernelSearches:
             first.args = (f"None of the program's kernels could be searched. {name}: {first}",)
             raise first
 
-    def _budget(self, part: float, seconds: float) -> Budget | None:
+    def budget(self, part: float, seconds: float) -> Budget | None:
         whole, spent = self._job.settings.budget, self.usage
         own = {
             "seconds": min(max(part * seconds, _LEAST_SECONDS), seconds),
@@ -70,14 +76,25 @@ class KernelSearches:
         return whole.model_copy(update=own) if seconds > 0 else None
 
     async def _search(self, place: int, budget: Budget) -> None:
-        job, program, latest = self._job, self._program, ""
-        patch = patch_of([each.offer for each in self.edits.values()])
-        source, kernel = await asyncio.to_thread(_as_patched, program.kernels[place], patch)
+        program = self._program
+        source, kernel = await asyncio.to_thread(as_patched, program.kernels[place], self.patch)
+        settings = program.settings_for(kernel).model_copy(update={"budget": budget})
+        self._job.say(f"Optimizing {kernel.name}, {program.report.kernels[place].share:.0%} of the GPU time")
+        if run := await self.search(source, kernel, settings, lambda at: program.update_kernel(place, run_id=at)):
+            self._note(place, kernel, run)
+        else:
+            program.update_kernel(place, reason="Its first trial did not end within its part of the time.")
+
+    async def search(
+        self, source: Source, kernel: Kernel, settings: Settings, on_start: Callable[[str], object], task: str = ""
+    ) -> Run | None:
+        """`on_start` gets the run's id, and a model the `task`. None if no trial ended within the budget."""
+        job, latest = self._job, ""
 
         def report(event: Event) -> None:
             nonlocal latest
             if isinstance(event, Tried | Offered | Stepped) and event.run_id != latest:
-                program.update_kernel(place, run_id=(latest := event.run_id))
+                on_start(latest := event.run_id)
             if not (isinstance(event, Progress) and event.lasting):
                 message, usage = f"{kernel.name}: {describe_event(event)}", getattr(event, "usage", None)
                 job.report(Progress(message=message, usage=usage))
@@ -85,34 +102,33 @@ class KernelSearches:
                 self._said.add(event)
                 job.report(event)
 
-        job.say(f"Optimizing {kernel.name}, {program.report.kernels[place].share:.0%} of the GPU time")
         try:
-            async with asyncio.timeout((budget.seconds or 0) + _GRACE_SECONDS):
-                run = await job.client.call(await self._request(source, kernel, budget), report, job.ask_model)
+            async with asyncio.timeout((settings.budget.seconds or 0) + _GRACE_SECONDS):
+                run = await job.client.call(await self._request(source, kernel, settings, task), report, job.ask_model)
         except TimeoutError:
             if not latest:
-                program.update_kernel(place, reason="Its first trial did not end within its part of the time.")
-                return
+                return None
             run = (await job.client.call(LoadRunRequest(run=latest, with_trials=False))).run
             run = run.model_copy(update={"reason": "Its part of the time was spent."})
         self.runs.append(run)
-        self._note(place, kernel, run)
+        return run
 
-    async def _request(self, source: Source, kernel: Kernel, budget: Budget) -> OptimizeRequest | ResumeRequest:
-        job = self._job
-        settings = self._program.settings_for(kernel).model_copy(update={"budget": budget})
+    async def _request(
+        self, source: Source, kernel: Kernel, settings: Settings, task: str
+    ) -> OptimizeRequest | ResumeRequest:
+        job, hint = self._job, "\n\n".join(filter(None, (task, self._options.hint)))
         if run_id := self._earlier.get(kernel.qualified_name):
             with suppress(KoptError):
                 record = await job.client.call(LoadRunRequest(run=run_id))
                 if record.versions[0].source(record.run.file) == source and record.run.line == kernel.line:
-                    return ResumeRequest(run_id=run_id, settings=settings, api_key=job.api_key, hint=self._options.hint)
+                    return ResumeRequest(run_id=run_id, settings=settings, api_key=job.api_key, hint=hint)
         return OptimizeRequest(
             source=source,
             settings=settings,
             kernel=kernel.name,
             line=kernel.line,
             api_key=job.api_key,
-            run_options=self._options.model_copy(update={"in_program": True}),
+            run_options=self._options.model_copy(update={"in_program": True, "hint": hint}),
         )
 
     def _note(self, place: int, kernel: Kernel, run: Run) -> None:
@@ -122,8 +138,7 @@ class KernelSearches:
         if offer is None:
             return
         # A stored change holds no key, and the file may.
-        patch = patch_of([each.offer for each in self.edits.values()])
-        changes = tuple(each.with_keys_of(_text(each.path, patch)) for each in offer.changes)
+        changes = tuple(each.with_keys_of(text_in(each.path, self.patch)) for each in offer.changes)
         copy, edited = program.builds.original, (each.path for each in changes if each.before != each.after)
         if program.report.basis == "measured" and (path := next((at for at in edited if not copy.holds(at)), None)):
             program.update_kernel(place, reason=f"Its edit cannot be tried: {path} lies outside {copy.root}.")
@@ -139,15 +154,17 @@ class KernelSearches:
     async def carry(self, edit: Edit, patch: Patch) -> Offer | None:
         """Where the patch has changed what the gate saw, the gate judges the edit again."""
         offer, kernel = edit.offer, edit.kernel
-        if all(each.before == _text(each.path, patch) for each in offer.changes):
+        if all(each.before == text_in(each.path, patch) for each in offer.changes):
             return offer
-        if (changes := rebase_offer(offer, lambda path: _text(path, patch), kernel.name)) is not None:
+        if edit.remake:
+            remade = await asyncio.to_thread(edit.remake, patch)
+            return offer.model_copy(update={"changes": remade}) if remade else None
+        if (changes := rebase_offer(offer, lambda path: text_in(path, patch), kernel.name)) is not None:
             return offer.model_copy(update={"changes": tuple(changes)})
-        source, kernel = _as_patched(kernel, patch)
-        texts = {each.path: merge(each.before, each.after, _text(each.path, patch)) for each in offer.changes}
-        if None in texts.values():
+        source, kernel = as_patched(kernel, patch)
+        if (carried := merged(offer.changes, patch)) is None:
             return None
-        home, *others = (Source(path=path, text=text or "") for path, text in texts.items())
+        home, *others = (Source(path=each.path, text=each.after) for each in carried)
         edited, settings = source.edited(home.text, others), self._program.settings_for(kernel)
         request = ReverifyRequest(
             source=source, candidate=edited, settings=settings, kernel=kernel.name, line=kernel.line
@@ -158,11 +175,21 @@ class KernelSearches:
         return None
 
 
-def _text(path: str, patch: Patch) -> str:
+def text_in(path: str, patch: Patch) -> str:
     return patch.text_of(path) or read_source(path).text
 
 
-def _as_patched(kernel: Kernel, patch: Patch) -> tuple[Source, Kernel]:
+def merged(changes: Sequence[FileChange], patch: Patch) -> tuple[FileChange, ...] | None:
+    """The changes on top of the patch, unless both touch the same lines."""
+    found = []
+    for change in changes:
+        if (after := merge(change.before, change.after, before := text_in(change.path, patch))) is None:
+            return None
+        found.append(FileChange(path=change.path, before=before, after=after))
+    return tuple(found)
+
+
+def as_patched(kernel: Kernel, patch: Patch) -> tuple[Source, Kernel]:
     """The kernel's file, with those that launch it."""
     saved = with_users(read_source(kernel.file), kernel)
     others = (Source(path=each.path, text=each.after) for each in patch.changes)

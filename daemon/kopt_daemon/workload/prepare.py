@@ -43,6 +43,7 @@ from kopt_daemon.workload.planning import KernelCompiler, KernelError
 from kopt_daemon.workload.questions import ask
 from kopt_daemon.workload.recording.dry_run import dry_run
 from kopt_daemon.workload.route_builds import MAX_INSTANCES, Skipped, build_routes, has_small_launch
+from kopt_daemon.workload.sequence import as_sequence
 
 
 def prepare(source: Source, kernel: Kernel, project: Project, arch: str, facts: DeviceFacts = CPU) -> CompiledKernel:
@@ -55,7 +56,7 @@ def prepare(source: Source, kernel: Kernel, project: Project, arch: str, facts: 
     misspelt = list(misspelt_tables(source, kernel))
     annotations.findings += [each for each in misspelt if each.severity == "error"]
     try:
-        learned = _learn(target, annotations)
+        learned = as_sequence(target, _learn(target, annotations))
     except KernelError as error:
         learned = _not_compiled(target, annotations, error.failure)
     learned["findings"] = (*learned["findings"], *(each for each in misspelt if each.severity != "error"))

@@ -81,7 +81,10 @@ def rebase_program(offer: Offer, program: ProgramReport, current_text: Callable[
     changes, names = [], [each.name.rpartition("::")[2] for each in program.edited]
     for change in offer.changes:
         text = current_text(change.path)
-        merged = {text if text == change.after else rebase(change, text, name, offer.project) for name in names}
+        if program.kept_fusions:  # These rest on what the rest of the file does not do, so any edit may undo them.
+            merged: set[str | None] = {change.after if text in (change.before, change.after) else None}
+        else:
+            merged = {text if text == change.after else rebase(change, text, name, offer.project) for name in names}
         if len(merged) != 1 or (after := merged.pop()) is None:
             return None
         changes.append(FileChange(path=change.path, before=text, after=after))

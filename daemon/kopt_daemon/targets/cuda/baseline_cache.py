@@ -1,10 +1,12 @@
 """All that the gate learns about an original once, and reuses for each candidate."""
 
+import itertools
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kopt_daemon.core.build import Binary, Program
+from kopt_daemon.core.build import Binary, Build, Program
 from kopt_daemon.core.element import Element
 from kopt_daemon.core.errors import InputError, UnavailableError
 from kopt_daemon.core.expression import names_in
@@ -69,7 +71,10 @@ async def learn_baseline(shape_search: ShapeSearch, kernel: Kernel, compiler: Co
     """A later iteration of a host loop may have nothing to do, and a guessed type may not work. Such get no cases."""
     shape_search = await with_workable_floats(shape_search)
     try:
-        return await _learn_baseline(shape_search, kernel, compiler)
+        baseline = await _learn_baseline(shape_search, kernel, compiler)
+        if build := await _without_carried_scratch(baseline):
+            return await _learn_baseline(ShapeSearch(shape_search.runner, build), kernel, compiler)
+        return baseline
     except (InputError, TooLargeError) as error:
         if not shape_search.build.plan.is_optional:
             raise
@@ -105,6 +110,22 @@ async def _learn_baseline(shape_search: ShapeSearch, kernel: Kernel, compiler: C
     refuse_degenerate(baseline)
     baseline.vast = vast_launches(shape_search.space, thorough=False)
     return baseline
+
+
+async def _without_carried_scratch(baseline: BaselineCache) -> Build | None:
+    """Scratch whose old contents a sequence reads may carry values from one run to the next, so it is an output."""
+    build, carried = baseline.build, set()
+    if not (sequence := build.plan.sequence):
+        return None
+    for case, at in itertools.product((baseline.awkward, baseline.even), sequence.scratch):
+        for name in case.launch.buffers_at((at,)):
+            await baseline.expect(case)
+            with suppress(KernelFaultError):
+                if await baseline.runner.call(ORIGINAL_SECONDS, RunnerServer.ignores_contents, name):
+                    continue
+            carried.add(at)
+    kept = sequence.model_copy(update={"scratch": tuple(at for at in sequence.scratch if at not in carried)})
+    return build.model_copy(update={"plan": build.plan.model_copy(update={"sequence": kept})}) if carried else None
 
 
 async def _within_capture(shape_search: ShapeSearch, target: Shape) -> Launch | None:

@@ -125,7 +125,7 @@ def _entry(stated: Launcher, launch: HostLaunch) -> tuple[_Given, str]:
 def _compile(
     compiler: KernelCompiler, original: Build, instance: str, given: _Given, entry: str, opts_in: bool = False
 ) -> Build:
-    names, stated = (instance, *original.program.names[1:]), original.plan.launcher
+    names, stated = (instance, *original.variables), original.plan.launcher
     assert stated
     signature = read_signature(recent_unit(compiler.source, compiler.project), compiler.kernel, instance, names[1:])
     binary = compiler.compile(names, signature.probe(), entry)

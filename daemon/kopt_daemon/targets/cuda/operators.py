@@ -142,7 +142,7 @@ def _build(compiler: KernelCompiler, original: Build, recorded: _Recorded, has_s
     if not is_launched and not library:
         raise InputError(f"Its host code never launches {compiler.kernel.name}. Keep that name for the main kernel.")
     main, *others = own if is_launched else (original.instance, *own)
-    program = compiler.slice((main, *original.program.names[1:], *others))
+    program = compiler.slice((main, *original.variables, *others))
     if not isinstance(binary := compile_program(program, compiler.card.arch), Binary):
         raise KernelError(binary)
     binaries = {name: _with_entry(binary, name) for name in own}

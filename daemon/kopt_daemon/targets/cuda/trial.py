@@ -220,7 +220,7 @@ class CudaTrial:
             before, after = (CoverageMeter(verifier, code) for code in await self._probed.of_build(index))
             idle = idle_kernels(verifier)
             await after.measure(idle.values())
-            await before.measure()
+            await before.measure([verifier.baseline.build.binary] if verifier.baseline.build.plan.sequence else ())
             missed += missed_by_host(verifier, idle, self._kernel)
             meters.append((before, after))
             self._witnesses[verifier] = after.witnesses

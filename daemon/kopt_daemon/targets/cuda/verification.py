@@ -62,7 +62,7 @@ def reseeded(case: Case) -> Case:
 
 def geometry_in(build: Build, case: Case) -> LaunchConfig:
     """An operator's steps also depend on the case's scalars and alignment."""
-    if case.keeps_geometry:
+    if case.keeps_geometry or (build.plan.sequence and not build.launcher):
         return case.launch.geometry
     return steps_of(build, case.launch, page_offsets(case)) if build.operator else geometry_of(build, case.launch.shape)
 
@@ -175,8 +175,10 @@ class Verifier:
         searches = [(block_race, case) for case in several[:1]]
         searches += [(overwrite_race, case) for case in cases if case is cases[0] or case in small[:1]]
         for find, case in searches:
+            # A sequence's stores and loads are in different launches, so they excuse no race within one.
+            usual = case.launch.model_copy(update={"arguments": ()}) if case.launch.sequence else case.launch
             for binary, launch in kernel_launches(self.candidate, case.launch, self.geometry(case)):
-                if race := await asyncio.to_thread(find, self.baseline.build.binary, case.launch, binary, launch):
+                if race := await asyncio.to_thread(find, self.baseline.build.binary, usual, binary, launch):
                     raise RejectedError(Cause.FAULT, race, case)
 
     async def check_overflow(self) -> None:

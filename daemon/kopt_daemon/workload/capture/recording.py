@@ -210,9 +210,11 @@ class Injection(AbstractContextManager["Injection"]):
     def journal(self) -> CaptureJournal:
         return read_journal(Path(self._draft.name))
 
-    def keep(self, command: Sequence[str], folder: Path, failure: str | None = None) -> Recording:
-        """Stores the capture as that of a command in `folder`."""
-        journal = self.journal()
+    def keep(
+        self, command: Sequence[str], folder: Path, failure: str | None = None, journal: CaptureJournal | None = None
+    ) -> Recording:
+        """Stores the capture, or an amended `journal` of it, as that of a command in `folder`."""
+        journal = journal or self.journal()
         require_launches(journal, command[0], failure)
         where, *projects = _storable([str(each) for each in (folder, *_projects(command, folder))])
         fields: dict[str, Any] = {"folder": where, "projects": projects, "started": self._started}

@@ -45,6 +45,8 @@ def _pairs(build: Build, case: Case, parameters: Sequence[Parameter]) -> Iterato
         for place, (argument, parameter) in enumerate(zip(case.launch.arguments, parameters, strict=False))
         if isinstance(argument, Pointer) and argument.buffer and "restrict" not in parameter.type.lower()
     }
+    if sequence := case.launch.sequence:
+        places = {name: place for name, place in places.items() if place not in sequence.private}
     targets = [name for name in places if name in case.outputs and case.contents_of(name) is Contents.POISON]
     for source, target in itertools.product([name for name in places if name not in case.outputs], targets):
         if _aliased(case, source, target) and flows_into(build.binary, places[source], places[target]):
@@ -73,6 +75,8 @@ async def _works(context: CaseContext, usual: Case, case: Case) -> bool:
         # What the original leaves alone is poison in one run, and the input in the other.
         if not (close(together[source if name == target else name], wanted, wanted) | np.isnan(wanted)).all():
             return False
+    if case.launch.sequence:  # The end of a launch orders its loads before the next one's stores.
+        return True
     return await asyncio.to_thread(trace_ordering, context.build.binary, case.launch, source) == _SAFE
 
 

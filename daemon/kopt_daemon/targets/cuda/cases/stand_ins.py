@@ -39,7 +39,8 @@ async def other_launches(context: CaseContext) -> Cases:
             with suppress(InputError):
                 shape = case.launch.shape
                 if not case.keeps_geometry or (
-                    not candidate.operator and geometry_of(candidate, shape) == geometry_of(context.build, shape)
+                    not (candidate.operator or plan.sequence)
+                    and geometry_of(candidate, shape) == geometry_of(context.build, shape)
                 ):
                     yield case
 

@@ -42,7 +42,7 @@ _FIRST_OUTPUT = len(_GEOMETRY) + 2
 
 def launch_facts(build: Build, kernel: Kernel) -> tuple[str, ...]:
     assert build.plan.launcher
-    if build.operator:
+    if build.operator or (build.plan.sequence and not build.launcher):  # Their kernels take other arguments.
         return ()
     geometry = _constants(build.launcher or build.plan.launcher)
     facts = [
@@ -157,7 +157,8 @@ class ProbedBuilds:
         async def side(build: Build, own: Instrumented, other: Instrumented, is_new: bool) -> ChangedCode:
             # Where only a library's kernels run, the kernel's text is left and does nothing.
             is_replaced = not is_new and candidate.operator and candidate.instance not in candidate.operator.binaries
-            kept = {statement.key for statement in other.statements if not is_replaced}
+            # A sequence's statements are not the same once no launch ends between them.
+            kept = {statement.key for statement in other.statements if not (is_replaced or original.plan.sequence)}
             changed = [each for each in own.statements if each.key not in kept]
             changed = [each for each in changed if not (may_trap and each.traps and each.guards)]
             # What the original does unconditionally has run in every case.

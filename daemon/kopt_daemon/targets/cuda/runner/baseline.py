@@ -98,10 +98,11 @@ class Baseline:
         for name, tally in self._tallies.items():
             if tally.band_broken:
                 raise KernelFaultError(f"it writes outside `{name}`", fatal=False)
+        seen = {name: tally for name, tally in self._tallies.items() if name not in case.launch.scratch}
         self.observation = Observation(
             seconds=seconds,
-            written=frozenset(name for name, tally in self._tallies.items() if tally.changed),
-            nonfinite=any(tally.nonfinite for tally in self._tallies.values()),
+            written=frozenset(name for name, tally in seen.items() if tally.changed),
+            nonfinite=any(tally.nonfinite for tally in seen.values()),
         )
 
     def keep_outputs(self) -> None:
@@ -292,7 +293,8 @@ class Baseline:
             if output and self.case.required is not Required.ALL:
                 self._probes.waive(view, output.original, self.case.required)
             self._probes.compare(view, self.buffers.fills[name], expected, self.allowance(name, margin=margin))
-        tallies = self._probes.collect(self.buffers.views)
+        tallies, scratch = self._probes.collect(self.buffers.views), self.case.launch.scratch
+        tallies = {name: tally for name, tally in tallies.items() if name not in scratch or tally.band_broken}
         self.mismatches = sum(tally.mismatches for tally in tallies.values())
         self._differing = {name for name, tally in tallies.items() if tally.mismatches or tally.band_broken}
         for name, tally in tallies.items():

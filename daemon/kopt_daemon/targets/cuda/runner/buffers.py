@@ -7,7 +7,21 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from kopt_daemon.core.element import Element
-from kopt_daemon.core.launch import WORKSPACE_ALIGNMENT, Allocation, KernelStep, LaunchConfig, Pointer, Steps, Texture
+from kopt_daemon.core.launch import (
+    WORKSPACE_ALIGNMENT,
+    Allocation,
+    Argument,
+    Dim3,
+    KernelStep,
+    LaunchConfig,
+    Pointer,
+    SequenceConfig,
+    SequenceStep,
+    Steps,
+    Struct,
+    Texture,
+    Value,
+)
 from kopt_daemon.devices.backend import Backend, KernelFaultError, LoadedModule, Region, TextureObject
 from kopt_daemon.devices.buffer_contents import Contents
 from kopt_daemon.devices.values import pack_argument
@@ -72,6 +86,12 @@ def _offset_in(region_size: int, case: Case, buffer: Allocation, growth: int = 1
     if case.guard == "exact end":
         return (region_size - size) // natural * natural
     return (region_size - size - shift) // generous * generous + shift
+
+
+def _dim3(argument: Argument) -> Dim3:
+    assert isinstance(argument, Struct)
+    x, y, z = (int(field.value) for _, field in argument.fields if isinstance(field, Value))
+    return x, y, z
 
 
 def page_offsets(case: Case) -> dict[str, int]:
@@ -193,6 +213,10 @@ class CaseBuffers:
         return spans
 
     def launch(self, kernel: Loaded, geometry: LaunchConfig) -> None:
+        if isinstance(geometry, SequenceConfig):
+            for each in geometry.sequence.steps:
+                self._play(kernel, each, geometry)
+            return
         if not isinstance(geometry, Steps):
             kernel.module.launch(kernel.name, geometry, self._arguments)
             return
@@ -205,6 +229,37 @@ class CaseBuffers:
                 self._backend.memset(self._address(step.target), step.source, step.size)
             else:
                 self._backend.copy(self._address(step.target), self._address(step.source), step.size)
+
+    def _play(self, kernel: Loaded, step: SequenceStep, own: LaunchConfig) -> None:
+        """A step of an original, on the case's arguments."""
+        given = self.case.launch.arguments
+        if step.kind == "launch":
+            grid, block = (_dim3(given[at]) for at in step.geometry) if step.geometry else (own.grid, own.block)
+            geometry = LaunchConfig(grid=grid, block=block, shared_bytes=own.shared_bytes)
+            kernel.module.launch(step.kernel, geometry, [self._arguments[at] for at in step.arguments])
+            return
+        target, source, size = (given[at] for at in step.arguments)
+        address, count = self._range(target, size)
+        if count and isinstance(source, Value):
+            self._backend.memset(address, int(source.value) & 0xFF, count)
+        elif count:
+            self._backend.copy(address, self._range(source, size)[0], count)
+
+    def _range(self, pointer: Argument, size: Argument) -> tuple[int, int]:
+        """The address and bytes of a memset or a copy, which grow with a widened buffer."""
+        assert isinstance(size, Value)
+        if not (isinstance(pointer, Pointer) and pointer.buffer):
+            raise KernelFaultError("it sets or copies memory through a null pointer")
+        view, address = self.views[pointer.buffer], self._address(pointer)
+        count = int(size.value) * view.element.size // self.fills[pointer.buffer].element.size
+        if not view.address <= address <= address + count <= view.address + view.size:
+            raise KernelFaultError(f"it sets or copies memory outside `{pointer.buffer}`")
+        return address, count
+
+    def poison_scratch(self) -> None:
+        """So that a candidate passes only where the original's results owe nothing to what was there."""
+        for name in self.case.launch.scratch:
+            self._backend.memset(self.views[name].address, _UNWRITTEN, self.views[name].size)
 
     def _address(self, pointer: Pointer) -> int:
         return self._addresses[pointer.buffer or ""] + pointer.offset

@@ -135,6 +135,7 @@ class RunnerServer:
 
     def run_candidate(self, geometry: LaunchConfig, schedule: int) -> Comparison:
         self._baseline.buffers.fill()
+        self._baseline.buffers.poison_scratch()
         self._baseline.buffers.run(self._loaded["candidate"], geometry, schedule)
         return self.compare()
 

@@ -120,6 +120,8 @@ class KernelSearchTarget:
 
     async def tune(self, lessons: RunLessons, seconds: float) -> list[Version]:
         journal, original = self._journal, self._original
+        if original.builds[0].plan.sequence:
+            return []  # Its text is no working kernel.
         space = await self._space(original)
         if fixed := original.builds[0].plan.fixed_geometry:
             await journal.note(f"The tuner left the launch alone: {fixed}")
@@ -153,6 +155,8 @@ class KernelSearchTarget:
         """Takes the stored diagnosis of the same text, where there is one."""
         journal, device, version = self._journal, self._executor.facts, self._journal.versions[number]
         if version.diagnosis or not device.is_gpu or not version.fingerprint:
+            return version
+        if not number and self._original.builds[0].plan.sequence:
             return version
         stored = await journal.store.find_diagnosis(version.fingerprint, device, self.trials.shapes[0])
         diagnosis = stored[0] if stored and stored[1] == version.text else None

@@ -1,0 +1,1 @@
+"""Fuses neighbouring launches, and removes the memsets and synchronizes between them that nothing needs."""
