@@ -64,7 +64,17 @@ GEOMETRIES = {
     "occupancy": (
         launcher("int g, b; CHECK_CUDA(cudaOccupancyMaxPotentialBlockSize(&g, &b, fill)); fill<<<1, b>>>(x, n);"),
         {"n": 1},
-        (1, 256),
+        (1, 1024),
+    ),
+    "occupancy under a limit": (
+        launcher("int g, b; cudaOccupancyMaxPotentialBlockSize(&g, &b, fill, 0, 200); fill<<<g, b>>>(x, n);"),
+        {"n": 1},
+        (16 * 132, 128),
+    ),
+    "blocks on a multiprocessor": (
+        launcher("int b; cudaOccupancyMaxActiveBlocksPerMultiprocessor(&b, fill, 64, 40000); fill<<<b, 64>>>(x, n);"),
+        {"n": 1},
+        (5, 64),
     ),
     "macro": ("#define GO(p, m) fill<<<(m) / 2, 32>>>(p, m)" + launcher("GO(x, n);"), {"n": 8}, (4, 32)),
     "pasted name": (

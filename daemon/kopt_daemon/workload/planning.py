@@ -50,6 +50,7 @@ from kopt_daemon.workload.capture.demangle import demangle
 from kopt_daemon.workload.dimensions import given_shapes
 from kopt_daemon.workload.extents.inference import Effort
 from kopt_daemon.workload.launch_attributes import site_attributes, unseen_attributes
+from kopt_daemon.workload.occupancy_answers import answer_occupancy
 from kopt_daemon.workload.untyped import with_elements
 
 
@@ -144,6 +145,7 @@ class Planner:
         self._twins: dict[LaunchSite | None, Launcher] = {}
         unit = target.unit
         launch = route.follow(annotations, target.card)
+        answer_occupancy(launch.scope.values, lambda: target.compile([launch.instance]), target.card)
         self._attributes = site_attributes(route, target.card)
         sliced = target.slice([launch.instance]).text
         self._names = [launch.instance, *filled_symbols(unit, sliced, annotations.arguments)]

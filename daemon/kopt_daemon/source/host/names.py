@@ -14,15 +14,13 @@ from kopt_daemon.source.declarations.outline import Declaration
 from kopt_daemon.source.declarations.statements import read_declaration
 from kopt_daemon.source.declarations.symbols import declarations_of, initializers
 from kopt_daemon.source.host.elsewhere import defined_elsewhere
-from kopt_daemon.source.host.values import NUMBER_TYPE, HostVariable, Role, Values, is_placeholder
+from kopt_daemon.source.host.values import NUMBER_TYPE, HostVariable, OccupancyQuery, Role, Values, is_placeholder
 from kopt_daemon.source.preprocessing.macros import Macro, expand
 from kopt_daemon.source.preprocessing.unit import Unit
 from kopt_daemon.source.text.brackets import strip_casts, template_arguments
 from kopt_daemon.source.text.tokens import closing, identifiers, is_identifier, joined, tokens
 
 MULTIPROCESSORS = re.compile(r"(?:num|n)_?sms?\b|\bsm_?count|multi_?proc", re.IGNORECASE)
-_OCCUPANCY_BLOCK = 256
-_OCCUPANCY_BLOCKS_PER_MULTIPROCESSOR = 4
 
 
 def device_property(name: str, card: DeviceFacts) -> int | None:
@@ -48,15 +46,13 @@ def device_property(name: str, card: DeviceFacts) -> int | None:
     }.get("multiprocessorcount" if MULTIPROCESSORS.match(name) else re.sub("^cudaDevAttr|_", "", name).lower())
 
 
-def query_results(function: str, arguments: list[str], card: DeviceFacts) -> list[int | None]:
+def occupancy_queries(function: str, arguments: list[str]) -> list[OccupancyQuery]:
     """What a runtime call stores through its leading pointer arguments."""
-    if function == "cudaDeviceGetAttribute" and len(arguments) == 3:
-        return [device_property(arguments[1], card)]
+    rest = [*arguments[2:], "0", "0", "0"]
     if function.startswith("cudaOccupancyMaxActiveBlocksPerMultiprocessor"):
-        return [_OCCUPANCY_BLOCKS_PER_MULTIPROCESSOR]
+        return [OccupancyQuery("blocks", threads=rest[0], shared_bytes=rest[1])]
     if function.startswith("cudaOccupancyMaxPotentialBlockSize"):
-        multiprocessors = device_property("multiProcessorCount", card) or 1
-        return [multiprocessors * _OCCUPANCY_BLOCKS_PER_MULTIPROCESSOR, _OCCUPANCY_BLOCK]
+        return [OccupancyQuery("grid", rest[2], rest[1]), OccupancyQuery("threads", rest[2], rest[1])]
     return []
 
 

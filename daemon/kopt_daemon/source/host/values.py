@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from kopt_daemon.core.expression import MAX_LENGTH, Number, try_evaluate
 from kopt_daemon.source.text.brackets import split_list, strip_casts, without_casts, wrapped
@@ -19,6 +19,14 @@ Role: TypeAlias = Literal["local", "constant", "global", "parameter", "opaque", 
 """A `counter` keeps its first value. A `result` is computed by host code that kopt does not follow."""
 _SIZE_OF = re.compile(r"sizeof\(([^()]*)\)")
 _SIZES = {"char": 1, "short": 2, "half": 2, "int": 4, "unsigned": 4, "unsigned int": 4, "float": 4, "double": 8}
+
+
+class OccupancyQuery(NamedTuple):
+    asks: Literal["blocks", "grid", "threads"]
+    """The blocks on one multiprocessor; or the grid and the block size that fill the card."""
+    threads: str
+    """The block's size, or the limit on it."""
+    shared_bytes: str
 
 
 @dataclass(eq=False)
@@ -38,7 +46,9 @@ class HostVariable:
     arguments: "tuple[HostVariable, ...]" = ()
     """What an opaque call is given."""
     is_typical: bool = False
-    """Its value is one of several that it may take: a default, or kopt's stand-in for an answer of the runtime."""
+    """Its value is one of several that it may take: a default, or an answer that differs from card to card."""
+    query: OccupancyQuery | None = None
+    """The call that sets it. The answer needs the compiled kernel, so the value comes later."""
 
     def pin(self, value: str) -> None:
         """Gives a free variable a value, or if that is empty, what its caller passes."""

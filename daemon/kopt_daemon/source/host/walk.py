@@ -13,7 +13,8 @@ from kopt_daemon.source.host.names import (
     OptIn,
     assigns,
     computes_from_numbers,
-    query_results,
+    device_property,
+    occupancy_queries,
     read_opt_in,
 )
 from kopt_daemon.source.host.values import NUMBER_TYPE, HostVariable, Role, is_placeholder
@@ -289,10 +290,15 @@ class Walk:
                     self.tables[arguments[0]] = source
             elif function == "cudaFuncSetAttribute" and (opt_in := read_opt_in(arguments, self.names)):
                 self.opt_ins.append(opt_in)
-            elif results := query_results(function, arguments, self.names.card):
-                for argument, result in zip(arguments, results, strict=False):
-                    if stored := self._overwrite(argument, None if result is None else str(result)):
-                        stored.is_typical = function.startswith("cudaOccupancy")
+            elif function == "cudaDeviceGetAttribute" and len(arguments) == 3:
+                value = device_property(arguments[1], self.names.card)
+                self._overwrite(arguments[0], None if value is None else str(value))
+            elif function.startswith("cudaOccupancy") and (
+                queries := occupancy_queries(function, list(map(self.names.translate, arguments)))
+            ):
+                for argument, query in zip(arguments, queries, strict=False):
+                    if stored := self._overwrite(argument, "1"):
+                        stored.is_typical, stored.query = True, query
             else:
                 continue
             return True

@@ -70,7 +70,7 @@ def given_variables(stated: Launcher, values: Values) -> list[HostVariable]:
             variable.pin(pins[variable.key])
     inputs = [each for each in values.variables.values() if each.key in keys]
     for each in inputs:
-        is_open = each.is_typical and each.key in dict(stated.block_sizes)
+        is_open = each.is_typical and not each.query and each.key in dict(stated.block_sizes)
         if is_open and str(values.constant(each.symbol)) != keys[each.key]:
             raise InputError(f"It changes the default of `{each.name}`, which the program may replace. Keep it.")
     return inputs

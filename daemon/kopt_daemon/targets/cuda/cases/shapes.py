@@ -26,7 +26,7 @@ from kopt_daemon.workload.binding import bind, kernel_fault
 _SPIKE = 48.0
 _SCALES = (0.25, 0.5, 2, 4)
 _ODD_WARP_SCALES = (0.375, 0.625, 3)
-"""From 256 threads: 3, 5 and 24 warps, the last as `cudaOccupancyMaxPotentialBlockSize` often answers."""
+"""From 256 threads: 3, 5 and 24 warps, none a power of two."""
 _LEAST_SHARE = 64
 _FEW_ELEMENTS = 1024
 _FOLD_BUDGET = LaunchBudget(6.0, 512 << 20)
