@@ -37,6 +37,12 @@ def test_a_grid_that_the_file_does_not_show_is_refused(top, before, grid):
     assert "whose value its file does not show" in prepared(launched(top, before, f"{grid}, 64")).reason
 
 
+def test_a_count_that_only_a_run_shows_is_a_dimension_if_the_kernel_is_told_it():
+    before = "float* end = thrust::unique(thrust::device, x, x + n); int kept = end - x;"
+    text = launched("", before, "(kept + 63) / 64, 64").replace("(x, n); }", "(x, kept); }")
+    assert built(text).plan.dimensions == ("n",)
+
+
 @pytest.mark.parametrize(
     ("top", "before", "parameters"),
     [

@@ -61,6 +61,7 @@ GEOMETRIES = {
         {"n": 1},
         (132, 32),
     ),
+    "also stored": (launcher("int count = self->count = n; fill<<<count, 32>>>(x, n);"), {"n": 3}, (3, 32)),
     "occupancy": (
         launcher("int g, b; CHECK_CUDA(cudaOccupancyMaxPotentialBlockSize(&g, &b, fill)); fill<<<1, b>>>(x, n);"),
         {"n": 1},

@@ -26,6 +26,8 @@ class Range(Frozen):
     high: str
     offsets: bool = False
     """They are sorted instead: the first is `low` and the last is `high`."""
+    trip_counts: bool = False
+    """They are the lengths of loops, so `high` stays small where the kernel is timed."""
 
     @property
     def bounds(self) -> tuple[str, str]:

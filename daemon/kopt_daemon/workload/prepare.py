@@ -118,8 +118,9 @@ def _best_planned(target: KernelCompiler, annotations: Annotations) -> dict[str,
     plans = [build.plan for build in inferred["builds"]]
     has_gaps = any(note.kind in ("guessed argument", "unverified") for plan in plans for note in plan.caveats)
     has_indices = any(buffer.values for plan in plans for buffer in plan.buffers)
+    has_open_sizes = target.card.is_gpu and plans[0].seen.keys() < set(plans[0].dimensions)
     with suppress(UnplannedError):
-        if (has_gaps or has_indices) and (recorded := _from_dry_run(target, annotations)):
+        if (has_gaps or has_indices or has_open_sizes) and (recorded := _from_dry_run(target, annotations)):
             # On the recorded buffers alone, integers are not drawn afresh, and sizes may be too large for the CPU.
             first = recorded["builds"][0]
             is_general = first.plan.dimensions and not first.plan.sized_at

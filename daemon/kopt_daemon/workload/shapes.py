@@ -1,8 +1,8 @@
 """The shapes at which a kernel is verified and timed, kept to those that the original can run."""
 
 import math
-from collections.abc import Iterable, Iterator
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import cached_property, partial
 from itertools import chain
 
 from kopt_daemon.core.build import Build
@@ -12,7 +12,7 @@ from kopt_daemon.core.expression import names_in
 from kopt_daemon.core.launch import Launch
 from kopt_daemon.core.shape import Shape, format_shape
 from kopt_daemon.ptx.footprint import misbehaviour, trace_footprint
-from kopt_daemon.workload.binding import bind, kernel_fault
+from kopt_daemon.workload.binding import bind, kernel_fault, launcher_of
 from kopt_daemon.workload.dimensions import Array, Constraints, Strides, usual_windows
 
 # A pattern gives one value to each dimension, in every rotation. Values past the third are small, to bound the volume.
@@ -37,7 +37,7 @@ _FULL_BYTES = 600 << 20
 _FULL_ELEMENTS = 2**26
 _WIDEST = 8192
 _FULL_VOLUME = 2**33
-_FULL_THREADS, _FEW_BYTES = 2**22, 4096
+_FULL_THREADS, _RESIDENT_THREADS, _FEW_BYTES = 2**22, 2**18, 4096
 _REALISTIC_BYTES = 16 << 20
 
 
@@ -78,11 +78,14 @@ class ShapeSpace:
 
     @cached_property
     def _idle(self) -> set[str]:
-        """The dimensions that add no work: strides and, beside a total, its segments and the tables that it indexes."""
-        offsets = [each for each in self._build.plan.buffers if each.values and each.values.high in self._totals]
-        tables = {each.values.high for each in self._build.plan.buffers if each.values and offsets}
+        """The dimensions that add no work: strides, the tables that indices reach, and a total's segments."""
+        plan = self._build.plan
+        offsets = [each for each in plan.buffers if each.values and each.values.high in self._totals]
+        tables = {each.values.high for each in plan.buffers if each.values and not each.values.trip_counts}
+        passed = {name for _, value in launcher_of(self._build).inputs for name in names_in(value)}
+        passed |= {name for each in plan.slots if each.element and each.value for name in names_in(each.value)}
         segments = {name for each in offsets for name in names_in(each.extent)}
-        return {*self.strides.names, *(tables | segments) - self._totals}
+        return {*self.strides.names, *((tables if offsets else tables - passed) | segments) - self._totals}
 
     @cached_property
     def _outputs(self) -> list[Array]:
@@ -296,18 +299,44 @@ class ShapeSpace:
             return self._traced_full(launch, limit)
         # A small constant in the program is more likely a radius or a count of channels than a size.
         growing = [name for name in self._free if name not in seen or seen[name] >= min(64, max(seen.values()))]
+        ranges = (each.values for each in self._build.plan.buffers if each.values)
+        growing = sorted({*growing} - {each.high for each in ranges if each.trip_counts}, key=growing.index)
+        grids = [name for name in growing if name not in seen and self._only_adds_blocks(launch, name)]
+        if grids == growing:
+            grids = []
+        shape = self._with_blocks(shape, grids, 2, lambda larger: self._threads(larger) <= _FULL_ELEMENTS)
+        growing = [name for name in growing if name not in grids]
         while growing:
             progress = {name: shape[name] / (_PER_SEGMENT if name in self._totals else 1) for name in growing}
             name = min(progress, key=progress.__getitem__)
             larger = self.strides.resized(shape, {name: shape[name] * 2})
             grown = self.bound(larger)
-            if grown and launch.size < grown.size <= limit and self._is_moderate(grown) and self.launch(larger):
+            if grown and launch.size < grown.size <= limit and self._is_moderate(grown, grids) and self.launch(larger):
                 shape, launch = larger, grown
             elif name in self._totals:  # More segments would only make each shorter.
                 growing = [other for other in growing if other != name and other not in self._idle]
             else:
                 growing.remove(name)
+        shape = self._with_blocks(shape, grids, 0.5, partial(self._does_as_much, launch))
         return shape if launch.size > _FEW_BYTES else self._with_enough_threads(shape)
+
+    def _only_adds_blocks(self, launch: Launch, name: str) -> bool:
+        """As a count of blocks does that the launcher is handed. It must then be made to cover the other sizes."""
+        larger = self.bound(launch.shape | {name: 2 * launch.shape[name]})
+        is_alike = larger and (larger.buffers, larger.arguments) == (launch.buffers, launch.arguments)
+        return bool(larger and is_alike and math.prod(larger.geometry.grid) > math.prod(launch.geometry.grid))
+
+    def _with_blocks(self, shape: Shape, names: Iterable[str], by: float, holds: Callable[[Shape], bool]) -> Shape:
+        for name in names:
+            while self.launch(scaled := shape | {name: int(shape[name] * by)}) and holds(scaled):
+                shape = scaled
+        return shape
+
+    def _does_as_much(self, launch: Launch, fewer: Shape) -> bool:
+        other = self.bound(fewer)
+        traces = (trace_footprint(self._build.binary, each).buffers for each in (launch, other) if each)
+        before, after = ({name: use.high for name, use in each.items()} for each in traces)
+        return self._threads(fewer) >= _RESIDENT_THREADS and before == after
 
     def _traced_full(self, launch: Launch, limit: int) -> Shape:
         """Nothing relates an input's sizes to the output's, so all grow alike at first. One that adds no work would
@@ -350,8 +379,8 @@ class ShapeSpace:
         launch = self.bound(shape)
         return math.prod((*launch.geometry.grid, *launch.geometry.block)) if launch else 0
 
-    def _is_moderate(self, launch: Launch) -> bool:
-        work = self.work({name: launch.shape[name] for name in self.sizes if name not in self._idle})
+    def _is_moderate(self, launch: Launch, idle: Collection[str] = ()) -> bool:
+        work = self.work({name: launch.shape[name] for name in self.sizes if name not in (*self._idle, *idle)})
         return work <= _FULL_VOLUME and all(buffer.count <= _FULL_ELEMENTS for buffer in launch.buffers)
 
 

@@ -34,6 +34,10 @@ COMPILES = {
     "torch": "#include <torch/extension.h>\nusing namespace torch::indexing;\n"
     "__global__ void k(at::Half* x, float* y) { CUDA_KERNEL_LOOP(i, 4) { gpuAtomicAdd(y, x[i]); } }\n"
     'PYBIND11_MODULE(NAME, m) { m.def("f", &f); }',
+    "a class that is named like a function": "namespace lib { int mix(int); template <class T> struct hash { "
+    "std::string name; }; template <> struct hash<int> { int seed = mix(1); }; }\n"
+    "__device__ int hash(int v) { return v; }" + kernel_using("hash(1)"),
+    "a qualified definition": "namespace a { __global__ void k(float*); }\n__global__ void a::k(float* x) { *x = 1; }",
     "host members": "struct S { float v; S() : v(rand()) {} __device__ S(int) {} void print() { std::cout << v; }\n"
     "private: void save(); public: __device__ float get() const; };\nvoid S::save() { fopen(); }\n"
     "__device__ float S::get() const { return v; }" + kernel_using("S(1).get()"),

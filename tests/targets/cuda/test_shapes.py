@@ -109,7 +109,7 @@ def test_check_shows_what_narrows_the_shapes():
 
 
 def test_only_the_unknown_buffers_are_named():
-    body = "if (i >= n) return; float s = 0; for (int j = 0; j < at[i]; ++j) s += x[j]; y[i] = s;"
+    body = "if (i >= n) return; float s = 0; for (int j = at[i]; j < at[j]; ++j) s += x[j]; y[i] = s;"
     text = kernel("const int* at, const float* x, float* y, int n", body, "(n + 63) / 64")
     assert "the extent of `at`, `x`:" in prepared(text).reason
 
@@ -169,6 +169,34 @@ async def test_with_no_working_shape_the_cause_is_given(compare):
 def test_a_kernel_that_only_computes_is_timed_with_a_full_grid():
     text = kernel("int* total, int limit", "if (i < limit && i % 3 == 0) atomicAdd(total, 1);", "(limit + 63) / 64")
     assert typical_launch(built(text), CPU).shape == {"limit": 2**22}
+
+
+ELLPACK = kernel(
+    "const int* lengths, const float* values, float* y, int n",
+    "if (i >= n) return; float sum = 0; for (int j = 0; j < lengths[i]; ++j) sum += values[j * n + i]; y[i] = sum;",
+    "(n + 63) / 64",
+)
+
+
+def test_rows_whose_length_nothing_bounds_are_timed_short():
+    assert typical_launch(built(ELLPACK), CPU).shape == {"n": 2**21, "lengths_limit": 32}
+
+
+@gate
+async def test_rows_whose_length_nothing_bounds_are_verified_long(compare):
+    assert (await compare(ELLPACK, ("j < lengths[i]", "j < min(lengths[i], 64)"))).verdict == "wrong"
+
+
+def test_the_size_of_an_indexed_table_adds_no_work():
+    parameters = "const int* a, const int* b, const float* x, float* y, int n"
+    text = kernel(parameters, "if (i < n) y[i] = x[b[a[i]]];", "(n + 63) / 64")
+    assert typical_launch(built(text), CPU).shape["n"] >= 2**24
+
+
+def test_a_count_of_blocks_that_the_caller_gives_covers_the_timed_size():
+    text = kernel("float* y, int n", "if (i < n) y[i] = 1;", "count").replace("run(", "run(int count, ")
+    shape = typical_launch(built(text), CPU).shape
+    assert shape["n"] == 64 * shape["count"] >= 2**24
 
 
 def test_an_extent_may_be_a_power_of_a_dimension():

@@ -34,6 +34,11 @@ async def test_each_item_of_an_array_in_a_struct_has_its_own_value(compare):
     assert (await compare(WEIGHTS, ("m.weights[1]", "m.weights[0]"))).verdict == "wrong"
 
 
+async def test_a_type_that_is_defined_in_a_struct_is_no_field():
+    text = WEIGHTS.replace("int n;", "enum Mode { FAST } mode; struct Unused { int a; }; int n;")
+    assert [each.name for each in built(text).plan.slots][2:4] == ["m.mode", "m.n"]
+
+
 async def test_an_accessor_is_verified_with_strides_that_are_not_contiguous(compare):
     assert not (await compare(ACCESSORS, ("by[c]", "by.data()[c * by.stride(0)]"))).rejected
     assert (await compare(ACCESSORS, ("by[c]", "by.data()[c]"))).verdict == "wrong"

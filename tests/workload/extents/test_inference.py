@@ -242,7 +242,7 @@ def test_lengths_that_a_dimension_clamps():
 @pytest.mark.parametrize(
     ("statement", "reason"),
     [
-        ("for (int j = 0; j < p[i]; ++j) y[i] += x[j]", "the values in `p` decide how long a loop runs"),
+        ("for (int j = p[i]; j < p[j]; ++j) y[i] += x[j]", "the values in `p` decide how long a loop runs"),
         ("y[(int)x[i]] = 1", "floating-point values in `x`"),
         ("y[atomicAdd(p, 1)] = 1", "only known as it runs"),
         ("y[x[i] > 3 ? 2 * i : 0] = 1", "only known as it runs"),

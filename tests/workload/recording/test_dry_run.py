@@ -15,7 +15,9 @@ from kopt_daemon.source.declarations.kernels import find_kernels
 from kopt_daemon.source.preprocessing.flags import flags_for
 from kopt_daemon.source.text.files import read_source
 from kopt_daemon.toolchain.nvrtc import compile_program
+from kopt_daemon.workload import prepare as planning
 from kopt_daemon.workload.recording import dry_run as dry_runs
+from tests.workload.planned import FILL
 
 MAKEFILE = """
 FLAGS = -arch=sm_60 -DLETTERS_A_BIN=4 $(shell touch touched)
@@ -68,6 +70,15 @@ async def test_contents_that_an_earlier_kernel_computes_are_not_invented(executo
     launches = {each.symbol: each.launch for each in dry_runs.dry_run(str(program), Project(), CPU).capture.kernels}
     assert launches["_Z4walkPKiPi"].buffers[0].saved == 0
     assert launches["_Z7link_upPii"].buffers[0].saved == 128
+
+
+def test_a_gpu_times_the_size_that_the_program_is_run_with(tmp_path):
+    main = "int main(int, char** v) { float* x; int n = atoi(v[1]); cudaMalloc(&x, 4 * n); fill<<<9, 64>>>(x, n); }"
+    (tmp_path / "kopt.toml").write_text('[program]\nrun = "./main 5000"')
+    (tmp_path / "main.cu").write_text(FILL + main)
+    source, card = read_source(tmp_path / "main.cu"), CPU.model_copy(update={"id": "0", "memory_bytes": 1 << 30})
+    plan = planning.prepare(source, find_kernels(source)[0], Project(root=str(tmp_path)), "sm_90", card).builds[0].plan
+    assert plan.shapes[0].shape == {"n": 5000}
 
 
 def test_a_parameter_that_is_only_read_is_told_from_one_that_is_written():

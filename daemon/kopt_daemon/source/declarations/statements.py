@@ -143,10 +143,17 @@ def _declarator(base: str, stars: int, text: str, name: str, constant: bool) -> 
     return Declared(name, base + "*" * stars, value or None, constant)
 
 
+_NESTED_TYPE = re.compile(r"\b(?:struct|union|enum|class)\b[^;()]*$")
+
+
 def data_members(body: str) -> list[Declared]:
     """The fields in the body of a class, without its static ones."""
     while (opening := body.find("{")) >= 0:
-        body = body[:opening] + ";" + body[closing(body, opening) + 1 :]
+        before, after = body[:opening], body[closing(body, opening) + 1 :]
+        if nested := _NESTED_TYPE.search(before):  # Fields of that type may follow its definition.
+            body = before[: nested.start()] + ("" if after.lstrip()[:1] == ";" else "nested_type ") + after
+        else:
+            body = f"{before};{after}"
     parts = re.sub(r"\b(public|private|protected)\s*:", "", body).split(";")
     fields = (part.strip() for part in parts if not re.search(r"\(|\bstatic\b", part.partition("=")[0]))
     return [each for field in fields for each in read_declaration(field)]

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import pairwise
@@ -147,8 +147,11 @@ class Symbols:
             if "##" in closure(names & user.file.macros.versions.keys(), user.file.macros.words_of):
                 names |= names_in_expansion(text, user.file.macros_at(user.start))
         for name in names & self._by_trigger.keys():
+            is_function = any(each.is_function and not each.scope for each in self._by_trigger[name])
             for piece in self._by_trigger[name]:
                 declarator = piece.declarator
+                if is_function and user and declarator.kind is DeclarationKind.TYPE and _is_hidden(piece, user, names):
+                    continue  # Such as a library's `hash` class, beside the project's function of that name.
                 is_host_use = host and (declarator.kind is not DeclarationKind.FUNCTION or name in usage.calls)
                 if (declarator.on_device or is_host_use) and declarator.kind is not DeclarationKind.KERNEL:
                     yield piece
@@ -169,6 +172,12 @@ class Symbols:
         return () if declarator.kind is DeclarationKind.INSTANTIATION else declarator.names
 
 
+def _is_hidden(piece: Piece, user: Piece, names: Collection[str]) -> bool:
+    """Whether it is in a namespace that the user neither names nor stands in."""
+    scopes = set(filter(None, piece.scope))
+    return bool(scopes and user.declaration) and scopes.isdisjoint((*names, *user.scope))
+
+
 def names_in_expansion(code: str, lookup: Lookup) -> set[str]:
     """Its words once it is expanded, and the macros on the way, whose names may be pasted together."""
     met = set()
@@ -186,6 +195,8 @@ def symbols_of(unit: Unit, with_headers: bool = True) -> Symbols:
 
 
 def _completes(piece: Piece, kernel: Piece) -> bool:
+    if kernel.declarator.qualifiers:  # `void space::name()` defines only what is declared there.
+        return not piece.declarator.has_body and piece.scope[-1:] == kernel.declarator.qualifiers[-1:]
     if piece.scope != kernel.scope:
         return False
     if piece.declarator.template == ():

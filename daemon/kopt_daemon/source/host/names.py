@@ -58,6 +58,8 @@ def occupancy_queries(function: str, arguments: list[str]) -> list[OccupancyQuer
 
 _IF_NOT_NULL = re.compile(r"(?:\((\w+)\)|\b(\w+))\s*\?\s*\(?(?:\1|\2)\)?\s*(->[\w\[\]\s]+):\s*0\b")
 """`p ? p->size : 0`, which may be any size, as `p->size` may."""
+_ALSO_STORED = re.compile(r"^\s*\w+\s*->\s*\w+\s*=(?!=)")
+"""As in `int n = self->n = count`."""
 _ARITHMETIC = {name: name for name in ("min", "max", "ceil_div", "log2", "log10", "pow")}
 _ARITHMETIC |= {"MIN": "min", "MAX": "max", "ATenCeilDiv": "ceil_div"}
 _KEYWORDS = frozenset({"if", "else", "for", "while"})
@@ -105,7 +107,7 @@ class Names:
         return joined(self.types.get(word, word) for word in words)
 
     def translate(self, text: str) -> str:
-        text = _IF_NOT_NULL.sub(r"\1\2\3", text)
+        text = _IF_NOT_NULL.sub(r"\1\2\3", _ALSO_STORED.sub("", text))
         words = [_SPELLED_OUT.get(word, word) for word in expand(tokens(text), self.expanded_macro)]
         return joined(self._translate([part for word in words for part in tokens(self.types.get(word, word))]))
 

@@ -195,6 +195,8 @@ class LaunchInputs:
             return True
         if root.role == "counter" or root.key in self.pins or any(map(self._is_frozen, values.reach([root.symbol]))):
             return False
+        if any("*" in each.type or self._is_computed(each) for each in values.free([root.value], self.variables)):
+            return True  # Such as what is left after a filter: nothing shows it, and the kernel is told it.
         # A computed variable stands for its inputs only if nothing else reads them and it can take any value.
         if not set(values.reach([root.value])).isdisjoint(values.reach(texts, [root])):
             return False

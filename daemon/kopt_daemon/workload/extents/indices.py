@@ -18,6 +18,7 @@ _TOTAL_NAME = re.compile(r"nnz|non_?zero|edge|total|entries", re.IGNORECASE)
 _HUGE_INDEX = 30_000
 _TOTAL = 37
 _PAGES = (8, 16, 32, 64, 128, 256)
+_TRIP_COUNTS = (3, 67, 195)
 _PRIMES = (17, 19)
 """Neither divides any other size of a starting shape."""
 
@@ -34,7 +35,7 @@ def _reach(prober: Prober, shape: Shape, buffer: str, limit: int) -> int:
 
 def _is_free(prober: Prober, name: str) -> bool:
     """Whether nothing has yet said which values the buffer holds."""
-    return prober.buffers[name].values is None and name not in (*prober.lengths, *prober.offsets)
+    return prober.buffers[name].values is None and name not in (*prober.lengths, *prober.offsets, *prober.trip_counts)
 
 
 def _free_bounds(prober: Prober) -> list[str]:
@@ -119,6 +120,14 @@ def _pads(prober: Prober, buffer: str, name: str, base: Shape) -> bool:
     return bool(filled(_PRIMES[0]) and filled(_PRIMES[0]) & filled(_PRIMES[1]))
 
 
+def _is_trip_count(prober: Prober, buffer: str, base: Shape) -> bool:
+    """Whether each step of its values adds to what is touched, as a row's length does in ELLPACK."""
+    if prober.is_written(buffer) or any(use.indexes for use in prober.uses[buffer]):
+        return False
+    short, middle, long = (_reach(prober, base, buffer, limit) for limit in _TRIP_COUNTS)
+    return 0 < short < middle < long
+
+
 def index_limits(prober: Prober, known: Shape) -> dict[str, str]:
     """For each buffer of indices, the dimension that its values must stay below."""
     with suppress(NoFitError):
@@ -132,8 +141,11 @@ def index_limits(prober: Prober, known: Shape) -> dict[str, str]:
         ones = dict.fromkeys(prober.dimensions, 1)
         base = ones if prober.counts(ones) and ones else starting_shape(prober, prober.dimensions, known)
     _find_lengths(prober, base)
+    prober.trip_counts = {name for name in _free_bounds(prober) if _is_trip_count(prober, name, base)}
+    prober.limit_values({})
     _refuse_structured_data(prober)
     limits = {name: f"{name.replace('.', '_')}_total" for name in prober.offsets}
+    limits |= {name: f"{name.replace('.', '_')}_limit" for name in sorted(prober.trip_counts)}
     for name, buffer in prober.buffers.items():
         is_integer = not buffer.element.is_float and buffer.element.size > 1
         if is_integer and _is_free(prober, name) and any(use.indexes for use in prober.uses.get(name, ())):

@@ -153,7 +153,8 @@ def _infer(prober: Prober, known: Shape, sized: Collection[str], effort: Effort)
             result, limits = _fit_with(prober, settled, known), settled
     buffers, highs = {}, prober.lengths | limits
     for name in (name for name in prober.buffers if name not in prober.ignored or name in highs):
-        values = Range(low="0", high=highs[name], offsets=name in prober.offsets) if name in highs else None
+        kinds = {"offsets": name in prober.offsets, "trip_counts": name in prober.trip_counts}
+        values = Range(low="0", high=highs[name], **kinds) if name in highs else None
         buffers[name] = Extent(result.formulas.get(name), values, prober.is_written(name))
     # The rows of an input may overlap, as windows do, unless its stated extent counts on whole rows.
     assumptions = tuple(result.assumptions([name for name, each in buffers.items() if each.written or name in sized]))

@@ -76,6 +76,8 @@ class Prober:
         """For each buffer of loop lengths, the expression that its values stay below."""
         self.offsets: dict[str, str] = {}
         """For each buffer of sorted offsets, where they end unless a limit says otherwise."""
+        self.trip_counts: set[str] = set()
+        """Buffers of loop lengths that no dimension bounds."""
         self._deep = False
         self._limits: dict[str, str] = {}
         self._seen: dict[tuple[tuple[str, int], ...], Counts | None] = {}
