@@ -7,7 +7,7 @@ import argparse
 import re
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from kopt_daemon.core.build import CompiledKernel
@@ -21,8 +21,10 @@ from kopt_daemon.workload.prepare import prepare
 _DEFINITION = re.compile(r"\b__global__\b[^;{}]*\)\s*\{")
 
 
-def kernels_under(root: Path, project: Project, tally: Counter[str]) -> Iterator[tuple[Source, Kernel]]:
-    for path in sorted([*root.rglob("*.cu"), *root.rglob("*.cuh")]):
+def kernels_under(
+    root: Path, project: Project, tally: Counter[str], suffixes: Collection[str] = (".cu", ".cuh")
+) -> Iterator[tuple[Source, Kernel]]:
+    for path in sorted(each for each in root.rglob("*") if each.suffix in suffixes and each.is_file()):
         source = read_source(path)
         kernels = find_kernels(source, project)
         written = len(_DEFINITION.findall(load_unit(source, project).main.code))

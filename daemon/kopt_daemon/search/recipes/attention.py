@@ -8,14 +8,20 @@ from kopt_daemon.search.recipes.catalogue import Values
 from kopt_daemon.search.recipes.indexing import Access, Indexing, iteration, loops_around
 from kopt_daemon.search.recipes.polynomial import ONE, IndexPolynomial
 from kopt_daemon.search.recipes.reading import KernelReading, Summation, inlined
-from kopt_daemon.search.tuner.body import children, condition_of, statements_of
+from kopt_daemon.search.tuner.body import ancestors, children, condition_of, statements_of
+from kopt_daemon.search.tuner.effects import names_in, root_name
 
 _HEAD = re.compile(r"blockIdx\.[yz]")
+_HEADS = (32, 64, 128)
+_CALLS = re.compile(r"(__)?expf?|__(half|bfloat16)2float|__float2(half|bfloat16)(_rn)?|fmaf?|float|static_cast<.*>")
+_PLAIN_NUMBER = re.compile(r"[01]\.0*f?|-?\d(\.\d*)?e\+?[23]\df?")
+_BRANCH = re.compile(r"if \((\S+) > (\w+)\) \{? ?\2 = \1; ?\}?|(\w+) (>|!=) 0[.0f]* \? [^?]*/ \3 : 0[.0f]*")
+"""A running maximum, or zeros for a query that sees no key."""
 
 
 def recognize_attention(reading: KernelReading) -> Values | None:
     body, indexing = reading.body, reading.indexing
-    if len(reading.bounds) != 1 or not re.search(r"\b(__)?expf?\(", body.text):
+    if len(reading.bounds) != 1 or not reading.is_plain or not re.search(r"\b(__)?expf?\(", body.text):
         return None
     ((query, queries),) = reading.bounds.items()
     dots = (each for each in reading.summations if len(each.loops) == 2 and len(indexing.accesses(*each.factors)) == 2)
@@ -42,11 +48,16 @@ def recognize_attention(reading: KernelReading) -> Values | None:
     scale = _scale(indexing, dot)
     if not indexing.is_uniform(length, across.end) or _is_local(indexing, f"{visible} {scale}", query, keys.counter):
         return None
+    head_dim = across.end.written()
+    is_constant = not any(map(indexing.is_size, names_in(head_dim))) and reading.constant(head_dim) in (*_HEADS, None)
+    tensors = {each.buffer for each in (q, k, loads[0], stores[-1])}
+    if not is_constant or not _is_only_softmax(reading, dot.loops[0], tensors, scale):
+        return None
     return {
         **values,
         "queries": queries.written(),
         "keys": length.written(),
-        "head_dim": across.end.written(),
+        "head_dim": head_dim,
         "scale": scale,
         "visible": visible,
         "causal": str(is_causal).lower(),
@@ -55,6 +66,35 @@ def recognize_attention(reading: KernelReading) -> Values | None:
         "grid_y": reading.grid["y"],
         "grid_z": reading.grid["z"],
     }
+
+
+def _is_only_softmax(reading: KernelReading, keys: Node, tensors: set[str], scale: str) -> bool:
+    """The recipe keeps only the mask and the scale. A bias, a cap on the scores or an epsilon would be lost."""
+    body = reading.body
+    skips = [each for each in statements_of(children(keys)[-1]) if body.is_exit(each, "continue")]
+
+    def outside_tests(*types: str) -> list[Node]:
+        return [each for each in body.find(*types) if set(ancestors(each)).isdisjoint((*skips, *body.guards))]
+
+    def is_known(call: Node) -> bool:
+        function, arguments = body.field(call, "function"), children(children(call)[-1])
+        if re.fullmatch(r"f?maxf?", function):
+            return all(each.type in ("identifier", "subscript_expression") for each in arguments) and all(
+                root_name(body, each) in reading.indexing.locals for each in arguments
+            )
+        return bool(_CALLS.fullmatch(function)) or function in scale
+
+    numbers = (body.of(each) for each in outside_tests("number_literal"))
+    branches = (each for each in outside_tests("if_statement", "conditional_expression") if each not in skips)
+    floats = {name for name, kind in body.types.items() if kind in ("float", "double")} - reading.indexing.locals
+    return (
+        all(map(is_known, outside_tests("call_expression")))
+        and all(not re.search(r"[.e]", each) or _PLAIN_NUMBER.fullmatch(each) or each in scale for each in numbers)
+        and all(_BRANCH.fullmatch(" ".join(body.of(each).split())) for each in branches if each not in body.guards)
+        and all(each.buffer in tensors for each in reading.accesses if set(ancestors(each.node)).isdisjoint(skips))
+        and names_in(body.of(body.block)) & floats <= names_in(scale)
+        and not body.find("break_statement")
+    )
 
 
 def _is_local(indexing: Indexing, code: str, *given: str) -> bool:

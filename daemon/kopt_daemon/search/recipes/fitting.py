@@ -1,5 +1,6 @@
 """Finds the recipes that fit a kernel, by what it computes and not by any name."""
 
+import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,15 +9,18 @@ from functools import cached_property
 from kopt_daemon.core.build import CompiledKernel
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.shape import Shape
-from kopt_daemon.core.source import Source
+from kopt_daemon.core.source import Kernel, Source
+from kopt_daemon.search.recipes.atomics import recognize_histogram, recognize_reduce
 from kopt_daemon.search.recipes.attention import recognize_attention
 from kopt_daemon.search.recipes.catalogue import Recipe, Values, recipes
 from kopt_daemon.search.recipes.gemm import recognize_gemm
+from kopt_daemon.search.recipes.grid_stride import without_grid_stride
 from kopt_daemon.search.recipes.reading import KernelReading
-from kopt_daemon.search.recipes.rows import recognize_rows, recognize_scan
+from kopt_daemon.search.recipes.row_sums import recognize_scan, recognize_sparse_rows
+from kopt_daemon.search.recipes.rows import recognize_rows
 from kopt_daemon.search.recipes.stencil import recognize_stencil
 from kopt_daemon.search.recipes.writing import RecipeWriter
-from kopt_daemon.search.tuner.body import mentions
+from kopt_daemon.search.tuner.effects import names_in
 from kopt_daemon.search.tuner.space import tuning_start
 from kopt_daemon.source.edits.launch_names import LaunchNames
 from kopt_daemon.source.launches.sites import every_launch_site
@@ -27,9 +31,12 @@ _RECOGNIZERS: dict[str, Callable[[KernelReading], Values | None]] = {
     "attention": recognize_attention,
     "stencil": recognize_stencil,
     "scan": recognize_scan,
+    "sparse-rows": recognize_sparse_rows,
     "rows": recognize_rows,
+    "reduce": recognize_reduce,
+    "histogram": recognize_histogram,
 }
-"""By operation. The tuner's own transformations come near the others' recipes, which are left to the model."""
+"""By operation. Packed weights have too many layouts to be recognized, so a model fills in that recipe."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,16 @@ class RecipeEdit:
         return f"{self.recipe.summary} {self.recipe.note}".strip()
 
 
+def may_fit(source: Source, kernel: Kernel) -> bool:
+    """Whether it has a loop or an atomic sum, which every recognizer needs."""
+    return bool(re.search(r"\b(for|atomicAdd)\b", source.text[kernel.span.start : kernel.span.end]))
+
+
+def recognized(reading: KernelReading) -> dict[str, Values]:
+    """The parameters of each operation whose preconditions the kernel meets."""
+    return {name: values for name, recognize in _RECOGNIZERS.items() if (values := recognize(reading))}
+
+
 class RecipeBook:
     """The recipes, as they apply to one kernel."""
 
@@ -63,15 +80,20 @@ class RecipeBook:
 
     @cached_property
     def operations(self) -> dict[str, Values]:
-        """What the kernel seems to compute, with the parameters. Only the gate can say that it does."""
-        original, span = self._original, self._original.kernel.span
-        if not self.is_usable or not mentions(original.source.text[span.start : span.end], "for"):
+        """What the kernel computes, with the parameters. The gate still judges each result."""
+        original = self._original
+        if not self.is_usable or not may_fit(original.source, original.kernel):
             return {}
         start = tuning_start(original, self._shape)
-        grid = LaunchNames(self._sites[0], original.kernel).sizes(self._sites[0].grid.text)
-        reading, fields = KernelReading(start.draft, grid), {name: field for field, name in start.form.fields.items()}
-        found = ((name, recognize(reading)) for name, recognize in _RECOGNIZERS.items())
-        return {name: {key: replace_names(text, fields) for key, text in each.items()} for name, each in found if each}
+        names, fields = LaunchNames(self._sites[0], original.kernel), {b: a for a, b in start.form.fields.items()}
+        own = {each.name for each in original.kernel.parameters + original.kernel.template_parameters}
+
+        def constant(text: str) -> int | None:
+            return None if names_in(text) & {*own, *names.locals, *start.draft.body.types} else names.value(text)
+
+        reading = KernelReading(without_grid_stride(start.draft), names.sizes(self._sites[0].grid.text), constant)
+        found = recognized(reading)
+        return {name: {key: replace_names(text, fields) for key, text in each.items()} for name, each in found.items()}
 
     @cached_property
     def fitting(self) -> list[Recipe]:
@@ -106,4 +128,4 @@ class RecipeBook:
         return found
 
     def _writer(self, recipe: Recipe, given: Values) -> RecipeWriter:
-        return RecipeWriter(self._original, recipe, {**self.operations.get(recipe.operation, {}), **given})
+        return RecipeWriter(self._original, self._shape, recipe, {**self.operations.get(recipe.operation, {}), **given})

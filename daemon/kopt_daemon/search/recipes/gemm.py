@@ -4,14 +4,19 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from tree_sitter import Node
+
 from kopt_daemon.search.recipes.catalogue import Values
 from kopt_daemon.search.recipes.indexing import Access, Indexing, iteration
 from kopt_daemon.search.recipes.polynomial import ONE, IndexPolynomial
-from kopt_daemon.search.recipes.reading import Epilogue, KernelReading, Summation, excerpt, inlined, spelled
-from kopt_daemon.search.tuner.body import COOPERATION, children, replacing
-from kopt_daemon.search.tuner.effects import names_in, root_name
+from kopt_daemon.search.recipes.reading import Epilogue, KernelReading, Summation, excerpt, inlined, operands, spelled
+from kopt_daemon.search.tuner.body import COOPERATION, children, condition_of, replacing
+from kopt_daemon.search.tuner.effects import WRITES, local_arrays, names_in, root_name
 from kopt_daemon.source.edits.launch_names import AXES
 from kopt_daemon.source.text.syntax import descendants
+
+_ZEROS = re.compile(r"[{(]*(0[.0fF]*)?[})]*")
+_TESTS = ("if_statement", "conditional_expression", "switch_statement")
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,7 @@ class _Product:
 
 def recognize_gemm(reading: KernelReading) -> Values | None:
     products = [each for each in reading.summations if len(each.factors) > 1]
-    if len(products) != 1 or reading.output is None:
+    if len(products) != 1 or reading.output is None or not reading.is_plain:
         return None
     found = (_tiled if COOPERATION.search(reading.body.text) else _naive)(reading, products[0])
     return _bound(reading.indexing, found) if found else None
@@ -46,15 +51,15 @@ def _naive(reading: KernelReading, summation: Summation) -> _Product | None:
         if name not in sizes and (axis := reading.block_index(name)):
             indexing, sizes[name] = indexing.keeping(name), reading.grid[axis]
     counted = indexing.loop(loop)
-    operands = [each for each in indexing.accesses(loop) if each.node in summation.factors]
-    scale = [inlined(indexing, each) for each in summation.factors if each not in (one.node for one in operands)]
-    is_plain = len(summation.loops) == 1 and not any(descendants(loop, "if_statement"))
+    inputs = [each for each in indexing.accesses(loop) if each.node in summation.factors]
+    scale = [inlined(indexing, each) for each in summation.factors if each not in (one.node for one in inputs)]
+    is_plain = len(summation.loops) == 1 and reading.only_sums(summation) and not any(descendants(loop, *_TESTS))
     if not (counted and counted.step == ONE and is_plain and len(reading.bounds) > 1):
         return None
     epilogue = reading.epilogue(summation, scale, indexing)
     output = indexing.accesses(reading.output.node)[0]
     terms = counted.end - counted.first
-    return _Product(tuple(operands), output, sizes, iteration(loop), terms, epilogue) if epilogue else None
+    return _Product(tuple(inputs), output, sizes, iteration(loop), terms, epilogue) if epilogue else None
 
 
 def _tiled(reading: KernelReading, summation: Summation) -> _Product | None:
@@ -74,13 +79,47 @@ def _tiled(reading: KernelReading, summation: Summation) -> _Product | None:
             index += access.index.coefficient(atom).factors_where(indexing.is_size) * IndexPolynomial.of(name)
         return Access(access.node, access.buffer, index)
 
-    operands = {each.buffer: per_element(each) for each in indexing.accesses(loop)}
+    inputs = {each.buffer: per_element(each) for each in indexing.accesses(loop)}
     lengths = [name for name in names_in((counted.end - counted.first).written()) if indexing.is_size(name)]
     epilogue = _stored_value(reading, summation, per_element, names)
     if len(lengths) != 1 or not epilogue or not all(map(indexing.is_size, names_in(" ".join(extents)))):
         return None
+    if not _only_moves_tiles(reading, summation) or not _only_tests_edges(indexing, {*sizes.values(), *lengths}):
+        return None
     output = per_element(indexing.accesses(reading.output.node)[0])
-    return _Product(tuple(operands.values()), output, sizes, depth, IndexPolynomial.of(lengths[0]), epilogue)
+    return _Product(tuple(inputs.values()), output, sizes, depth, IndexPolynomial.of(lengths[0]), epilogue)
+
+
+def _only_moves_tiles(reading: KernelReading, summation: Summation) -> bool:
+    """Whether the operands reach the product unchanged and from no offset, and the sums start at 0 and only grow."""
+    body, indexing, sums = reading.body, Indexing(reading.body), root_name(reading.body, summation.target)
+    tiles, loads = local_arrays(body) - {sums}, indexing.accesses(summation.loops[0])
+
+    def is_copy(node: Node) -> bool:
+        if node.type == "conditional_expression":
+            return all(map(is_copy, children(node)[1:]))
+        is_element = node.type == "subscript_expression" and root_name(body, node) in tiles
+        return is_element or node in (each.node for each in loads) or bool(_ZEROS.fullmatch(body.of(node)))
+
+    setters = [each for each in body.find("init_declarator", *WRITES) if each != summation.node]
+    return (
+        len(summation.factors) == 2
+        and all(root_name(body, each) in tiles and is_copy(each) for each in summation.factors)
+        and all(
+            body.field(each, "operator") in ("", "=") and is_copy(children(each)[-1])
+            for each in setters
+            if root_name(body, each) in (*tiles, sums)
+        )
+        and not any(indexing.is_uniform(IndexPolynomial((term,))) for each in loads for term in each.index.terms)
+        and not body.find("break_statement", "continue_statement")
+    )
+
+
+def _only_tests_edges(indexing: Indexing, sizes: set[str]) -> bool:
+    body = indexing.body
+    conditions = (condition_of(each) or children(each)[0] for each in body.find(*_TESTS))
+    tests = (one for each in conditions for part in operands(body, each, "||") for one in operands(body, part, "&&"))
+    return all(body.field(each, "operator") in ("<", ">=") and body.of(children(each)[1]) in sizes for each in tests)
 
 
 def _stored_value(

@@ -9,12 +9,13 @@ from tree_sitter import Node
 
 from kopt_daemon.search.recipes.polynomial import ONE, IndexPolynomial
 from kopt_daemon.search.tuner.body import BUILTIN, INTEGERS, LOOPS, KernelBody, ancestors, children, type_name
-from kopt_daemon.search.tuner.effects import WRITES, declared_in, names_in, root_name, target_of
+from kopt_daemon.search.tuner.effects import ACCESSES, WRITES, declared_in, names_in, root_name, target_of
 from kopt_daemon.source.text.brackets import wrapped
 from kopt_daemon.source.text.syntax import descendants
 
 _ITERATION = "@"
 _LIMITS = re.compile(r"(std::|::)?(min|max|clamp)")
+_BRANCHES = ("if_statement", "switch_statement", "conditional_expression")
 _MOST_TERMS = 64
 
 
@@ -73,8 +74,10 @@ class Indexing:
 
     def accesses(self, *within: Node) -> list[Access]:
         found = []
-        for node in (each for root in within for each in descendants(root, "subscript_expression")):
-            address = self._address(node)
+        for node in (each for root in within for each in descendants(root, *ACCESSES)):
+            if self.body.field(node, "operator") == "&":
+                continue
+            address = self._address(node) if node.type == "subscript_expression" else self.value(children(node)[0])
             names = [name for name in address.atoms & self.buffers if address.coefficient(name) == ONE]
             if len(names) == 1:
                 found.append(Access(node, names[0], address.without(names[0])))
@@ -102,6 +105,8 @@ class Indexing:
         match node.type:
             case "number_literal" if number := re.fullmatch(r"(-?(?:0|[1-9]\d*))[uUlL]*", text):
                 return IndexPolynomial.of(int(number[1]))
+            case "number_literal" if number := re.fullmatch(r"(0[xX][\da-fA-F]+)[uUlL]*", text):
+                return IndexPolynomial.of(int(number[1], 16))
             case "identifier":
                 return self.fixed[text] if text in self.fixed else self._defined(node)
             case "parenthesized_expression":
@@ -116,7 +121,10 @@ class Indexing:
                 left, right = map(self.value, parts)
                 if operator in ("+", "-", "*"):
                     return left * right if operator == "*" else left + right if operator == "+" else left - right
-                return IndexPolynomial.of(f"({wrapped(left.written())} {operator} {wrapped(right.written())})")
+                is_wide = self.body.type_of(node) not in INTEGERS[:2]
+                first, second = (wrapped(each.written(wide=is_wide)) for each in (left, right))
+                first = left.written(wide=is_wide) if len(left.terms) == 1 and operator in "/%" else first
+                return IndexPolynomial.of(f"({first} {operator} {second})")
         return None
 
     def _address(self, subscript: Node) -> IndexPolynomial:
@@ -133,6 +141,14 @@ class Indexing:
         ]
         return setters[-1] if setters else None
 
+    def is_set_once(self, use: Node) -> bool:
+        """Whether nothing changes the variable between its `definition` and this use, or in a loop around the use."""
+        start = self.definition(use)
+        loops = [each for each in loops_around(use) if not _is_inside(start, each)]
+        end = max((each.end_byte for each in loops), default=use.start_byte)
+        writes = self._setters.get(self.body.of(use), ())
+        return start is not None and not any(start.start_byte < each.start_byte < end for each in writes)
+
     def _defined(self, use: Node) -> IndexPolynomial | None:
         """A variable's value from its definition and the steps added since. None if it changes in another way."""
         name, start = self.body.of(use), self.definition(use)
@@ -145,7 +161,8 @@ class Indexing:
             if write.start_byte > use.start_byte and not set(loops) & set(around):
                 continue
             operator = self.body.field(write, "operator")
-            if operator not in ("++", "+=") or len(loops) > 1 or not set(loops) <= set(around):
+            branches = (each for each in ancestors(write) if each.type in _BRANCHES and each not in ancestors(use))
+            if operator not in ("++", "+=") or len(loops) > 1 or not set(loops) <= set(around) or any(branches):
                 return None
             step = ONE if operator == "++" else self.value(children(write)[-1])
             value += step * IndexPolynomial.of(iteration(loops[0])) if loops else step
@@ -163,14 +180,19 @@ class Indexing:
 class ClampedIndexing(Indexing):
     """Looks through `min` and `max` of a position and a limit."""
 
-    has_clamps = False
+    def __init__(self, body: KernelBody, fixed: Mapping[str, IndexPolynomial]) -> None:
+        super().__init__(body, fixed)
+        self.limits: set[IndexPolynomial] = set()
+        """What the clamps keep from being negative."""
 
     def _computed(self, node: Node) -> IndexPolynomial | None:
-        if node.type == "call_expression" and _LIMITS.fullmatch(self.body.field(node, "function")):
-            varying = [each for each in map(self.value, children(children(node)[-1])) if not self.is_uniform(each)]
-            if len(varying) == 1:
-                self.has_clamps = True
-                return varying[0]
+        if node.type == "call_expression" and (function := _LIMITS.fullmatch(self.body.field(node, "function"))):
+            values = sorted(map(self.value, children(children(node)[-1])), key=self.is_uniform)
+            signs = {"max": (1,), "min": (-1,), "clamp": (1, -1)}[function[2]]
+            if [self.is_uniform(each) for each in values] == [False, *(True for _ in signs)]:
+                pairs = zip(values[1:], signs, strict=True)
+                self.limits |= {(values[0] - limit) * IndexPolynomial.of(sign) for limit, sign in pairs}
+                return values[0]
         return super()._computed(node)
 
 

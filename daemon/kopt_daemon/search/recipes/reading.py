@@ -2,17 +2,20 @@
 
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from tree_sitter import Node
 
+from kopt_daemon.core.base import closure
 from kopt_daemon.core.lexicon import without_comments
+from kopt_daemon.search.recipes.helpers import can_move
 from kopt_daemon.search.recipes.indexing import Access, Indexing, loops_around
 from kopt_daemon.search.recipes.polynomial import IndexPolynomial
 from kopt_daemon.search.tuner.body import (
     BUILTIN,
+    INTEGERS,
     KernelBody,
     children,
     condition_of,
@@ -22,7 +25,16 @@ from kopt_daemon.search.tuner.body import (
     unused_name,
 )
 from kopt_daemon.search.tuner.draft import KernelDraft
-from kopt_daemon.search.tuner.effects import WRITES, names_in, root_name, target_of
+from kopt_daemon.search.tuner.effects import (
+    ACCESSES,
+    WRITES,
+    carried_variables,
+    is_memory,
+    local_arrays,
+    names_in,
+    root_name,
+    target_of,
+)
 from kopt_daemon.source.edits.launch_names import AXES
 from kopt_daemon.source.text.brackets import wrapped
 from kopt_daemon.source.text.lines import Replacement, apply_replacements
@@ -30,8 +42,9 @@ from kopt_daemon.source.text.syntax import descendants
 
 INDENT = "    "
 """Of all code until it is written into a file."""
-_CONVERSION = re.compile(r"__(half|bfloat16)2float|float|double|static_cast<.*>|__ldg")
-_DECLARATION = re.compile(r"(?m)^[ \t]*(?!return\b)[\w:<>*& ]+[ *&](\w+)(\[[^\]]*\])*( = [^;]*)?;[ \t]*\n?")
+_WIDENING = re.compile(r"__(half|bfloat16)2float|__ldg")
+_TAKES_ADDRESS = re.compile(r"__ldg\b|atomic")
+_DECLARATION = re.compile(r"(?m)^[ \t]*(?!return\b|else\b)\w[\w:<>*& ]*[ *&](\w+)(\[[^\]]*\])*( = [^;]*)?;[ \t]*\n?")
 _NARROW = ("half", "__half", "__nv_bfloat16", "nv_bfloat16")
 
 
@@ -58,23 +71,88 @@ class Epilogue:
 
 
 class KernelReading:
-    def __init__(self, draft: KernelDraft, grid: Sequence[str]) -> None:
-        """`grid` is the launch's size along each axis, as the launch can write it."""
+    def __init__(self, draft: KernelDraft, grid: Sequence[str], constant: Callable[[str], int | None]) -> None:
+        """`grid` is the launch's size along each axis, as the launch can write it. `constant` gives the value of an
+        expression in the file's constants."""
         self.body, self.layout, self.item_bytes = draft.body, draft.layout, draft.item_bytes
+        self.block, self.bins, self.constant = draft.block, draft.bins, constant
         self.grid = dict(zip(AXES, grid, strict=True))
 
     def fresh(self, name: str, *taken: str) -> str:
         return unused_name(name, " ".join((self.body.text, self.body.helpers, *taken)))
 
     @cached_property
+    def shows_its_accesses(self) -> bool:
+        """Whether every build has the same statements, and no function is handed a buffer."""
+        body = self.body
+        calls = (each for each in body.find("call_expression") if not _TAKES_ADDRESS.match(body.of(each)))
+        arguments = (argument for each in calls for argument in children(children(each)[-1]))
+        addresses = (each for each in arguments if not _is_element(body, each))
+        handed = (name for each in addresses for name in names_in(re.sub(r"(?<!&)\b\w+\[", "[", body.of(each))))
+        return bool(body.statements) and not re.search(r"#\s*if", body.text) and not any(map(self.origins, handed))
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its effects are all in its own assignments, and only its guards return."""
+        body = self.body
+        is_whole = len(body.find("return_statement")) == len(body.guards)
+        return is_whole and self.shows_its_accesses and can_move(body.text[body.block.start_byte :], body.helpers)
+
+    def origins(self, name: str) -> set[str]:
+        """The buffers that a variable may point into."""
+        is_pointer = self.body.types.get(name, "int") in ("", "auto") or self.body.types.get(name, "").endswith("*")
+        return {each for each, derived in self._derived.items() if is_pointer and name in derived}
+
+    @cached_property
+    def _derived(self) -> dict[str, set[str]]:
+        body = self.body
+        setters = [each for each in body.find(*WRITES) if not is_memory(body, target_of(each))]
+        flows = [(root_name(body, each), children(each)[-1]) for each in (*body.find("init_declarator"), *setters)]
+        addresses = [(name, re.sub(r"(?<!&)\b\w+\[", "[", body.of(value))) for name, value in flows]
+        return {
+            buffer: closure([buffer], lambda known: [name for name, text in addresses if mentions(text, known)])
+            for buffer in Indexing(body).buffers
+        }
+
+    def stores(self, node: Node, but: Collection[str] = ()) -> list[Node]:
+        """The targets of its writes to memory other than the kernel's own arrays and `but`, atomic ones included."""
+        body = self.body
+        targets = [each for each in map(target_of, descendants(node, *WRITES)) if is_memory(body, each)]
+        atomics = (each for each in descendants(node, "call_expression") if body.of(each).startswith("atomic"))
+        targets += [children(children(each)[-1])[0] for each in atomics]
+        return [each for each in targets if root_name(body, each) not in {*local_arrays(body), *but}]
+
+    def loads(self, node: Node) -> list[Node]:
+        stores = self.stores(node)
+        accesses = (each for each in descendants(node, *ACCESSES) if each not in stores)
+        return [each for each in accesses if self.origins(root_name(self.body, each))]
+
+    def bounds_by(self, guards: Sequence[Node]) -> dict[str, IndexPolynomial]:
+        """Each variable that the guards bound, with its bound. Empty unless all are coordinates that count from 0."""
+        body, plain, bounds, values = self.body, Indexing(self.body), {}, []
+        for test in (each for guard in guards for each in operands(body, condition_of(guard), "||")):
+            name = body.of(children(test)[0]) if body.field(test, "operator") == ">=" else ""
+            if not name.isidentifier() or name in bounds or name in map(body.of, map(target_of, body.find(*WRITES))):
+                return {}
+            bounds[name] = plain.value(children(test)[1])
+            values.append(plain.value(children(test)[0]))
+        sizes = names_in(" ".join(each.written() for each in bounds.values()))
+        counts = all(
+            all(BUILTIN.search(" ".join(term)) for term, _ in each.terms)
+            and "[" not in each.written()
+            and not any(map(plain.is_size, names_in(each.written()) - sizes))
+            for each in values
+        )
+        return bounds if counts and plain.is_uniform(*bounds.values()) else {}
+
+    @cached_property
     def _guarded(self) -> tuple[dict[str, IndexPolynomial], dict[str, IndexPolynomial]]:
         """Each variable that a guard bounds, with its bound; and a flat index in terms of the two that divide it."""
         body, plain, flat = self.body, Indexing(self.body), {}
-        bounds = {} if body.guards else dict(self._covered_exactly())
-        for test in (each for guard in body.guards for each in _operands(body, condition_of(guard), "||")):
-            if body.field(test, "operator") != ">=" or not body.of(children(test)[0]).isidentifier():
-                return {}, {}
-            bounds[body.of(children(test)[0])] = plain.value(children(test)[1])
+        bounds = self.bounds_by(body.guards) if body.guards else dict(self._covered_exactly())
+        last = body.statements.index(body.guards[-1]) if body.guards else 0
+        if any(map(self.stores, body.statements[:last])):
+            return {}, {}
         for name in list(bounds):
             parts = {}
             for each in body.declarators:
@@ -117,7 +195,8 @@ class KernelReading:
     def output(self) -> Access | None:
         """A store, if all of the kernel's are to one element."""
         stores = [each for each in self.accesses if each.is_store]
-        return stores[-1] if len({(each.buffer, each.index) for each in stores}) == 1 else None
+        is_all = [each.node for each in stores] == self.stores(self.body.block)
+        return stores[-1] if is_all and len({(each.buffer, each.index) for each in stores}) == 1 else None
 
     @cached_property
     def summations(self) -> list[Summation]:
@@ -130,21 +209,46 @@ class KernelReading:
                 terms = terms if body.of(addend) == body.of(target) else []
             loop = next(loops_around(node), None)
             if terms and loop and node.start_byte >= children(loop)[-1].start_byte:
-                found.append(Summation(node, target, tuple(each for term in terms for each in self._factors(term))))
+                kind = body.type_of(target)
+                factors = tuple(each for term in terms for each in self._factors(term, kind))
+                found.append(Summation(node, target, factors))
         return found
 
-    def _factors(self, node: Node) -> Iterator[Node]:
-        body, parts = self.body, children(node)
-        if node.type in ("parenthesized_expression", "cast_expression") or body.field(node, "operator") == "&":
-            yield from self._factors(parts[-1]) if node.type != "binary_expression" else [node]
-        elif node.type == "call_expression" and _CONVERSION.fullmatch(body.field(node, "function")):
-            yield from (each for argument in children(parts[-1]) for each in self._factors(argument))
+    def _factors(self, node: Node, kind: str) -> Iterator[Node]:
+        """`kind` is the sum's type. A conversion to any other but a floating one may round, and stays."""
+        body, parts, kinds = self.body, children(node), (kind, "float", "double")
+        function = body.field(node, "function")
+        if node.type == "parenthesized_expression" or (node.type == "cast_expression" and body.type_of(node) in kinds):
+            yield from self._factors(parts[-1], kind)
+        elif _WIDENING.fullmatch(function) or re.sub(r"^static_cast<(.*)>$", r"\1", function or "?") in kinds:
+            yield from (each for argument in children(parts[-1]) for each in self._factors(argument, kind))
+        elif node.type == "pointer_expression" and body.field(node, "operator") == "&":
+            yield from self._factors(parts[-1], kind)
         elif node.type == "binary_expression" and body.field(node, "operator") == "*":
-            yield from (each for part in parts for each in self._factors(part))
-        elif node.type == "identifier" and (setter := self.indexing.definition(node)) and any(loops_around(setter)):
-            yield from self._factors(children(setter)[-1])
+            yield from (each for part in parts for each in self._factors(part, kind))
+        elif (
+            node.type == "identifier"
+            and (setter := self.indexing.definition(node))
+            and any(loops_around(setter))
+            and body.type_of(node) in (*kinds, "auto", body.type_of(children(setter)[-1]))
+            and self.indexing.is_set_once(node)
+        ):
+            yield from self._factors(children(setter)[-1], kind)
         else:
             yield node
+
+    def only_sums(self, summation: Summation) -> bool:
+        """Whether its loops run to their ends, and change nothing else that the rest of the kernel sees."""
+        body, loop = self.body, summation.loops[0]
+        after, target = body.text[loop.end_byte :], body.of(summation.target)
+        changed = carried_variables(body, [loop]) - {target}
+        reads = mentions(body.of(loop), target) if target.isidentifier() else body.of(loop).count(target)
+        return (
+            set(self.stores(loop)) <= {summation.target}
+            and not any(descendants(loop, "break_statement"))
+            and not any(mentions(after, name) for name in changed)
+            and reads == 1 + (body.field(summation.node, "operator") == "=")
+        )
 
     def sum_type(self, summation: Summation) -> str:
         kind = self.body.types.get(root_name(self.body, summation.target), "").rstrip("*")
@@ -256,8 +360,12 @@ def inlined(indexing: Indexing, node: Node) -> str:
     """An expression with the body's variables replaced by their definitions, except those that `indexing` keeps."""
     edits = from_parameters(indexing, node)
     for name in descendants(node, "identifier"):
-        if indexing.body.of(name) not in indexing.fixed and (setter := indexing.definition(name)):
-            value = inlined(indexing, children(setter)[-1])
+        is_free = indexing.body.of(name) not in indexing.fixed and indexing.is_set_once(name)
+        if is_free and (setter := indexing.definition(name)):
+            value, kind = inlined(indexing, children(setter)[-1]), indexing.body.type_of(name)
+            given = indexing.body.type_of(children(setter)[-1])
+            if given and kind not in ("", "auto", given) and not {kind, given} <= set(INTEGERS):
+                value = f"({kind}){wrapped(value)}"
             edits.append(
                 replacing(
                     name, value if name == node or len(names_in(value)) == len(value.split()) == 1 else f"({value})"
@@ -266,8 +374,12 @@ def inlined(indexing: Indexing, node: Node) -> str:
     return excerpt(indexing.body, node, edits)
 
 
-def _operands(body: KernelBody, node: Node | None, operator: str) -> Iterator[Node]:
+def operands(body: KernelBody, node: Node | None, operator: str) -> Iterator[Node]:
     if node and node.type == "binary_expression" and body.field(node, "operator") == operator:
-        yield from (each for part in children(node) for each in _operands(body, part, operator))
+        yield from (each for part in children(node) for each in operands(body, part, operator))
     elif node:
         yield node
+
+
+def _is_element(body: KernelBody, node: Node) -> bool:
+    return node.type == "pointer_expression" and body.field(node, "operator") == "*"

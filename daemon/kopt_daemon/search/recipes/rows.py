@@ -1,262 +1,359 @@
-"""Recognizes passes over a row, by a thread, a warp or a block: those that reduce, as in softmax, and prefix sums."""
+"""Recognizes passes over a row by a thread, a warp or a block, as in softmax, norms and quantization.
+
+In the result a block takes each row. All its threads run the statements between the passes, on equal values.
+"""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tree_sitter import Node
 
+from kopt_daemon.core.hardware import WARP
 from kopt_daemon.search.recipes.catalogue import Values
-from kopt_daemon.search.recipes.indexing import Access, CountedLoop
+from kopt_daemon.search.recipes.helpers import can_move, used_by
+from kopt_daemon.search.recipes.indexing import CountedLoop, loops_around
+from kopt_daemon.search.recipes.passes import RowPass
 from kopt_daemon.search.recipes.polynomial import ONE, IndexPolynomial
-from kopt_daemon.search.recipes.reading import (
-    KernelReading,
-    block,
-    excerpt,
-    from_parameters,
-    moves_pointer,
-    without_unused_variables,
-)
+from kopt_daemon.search.recipes.reading import KernelReading, block, excerpt, without_unused_variables
+from kopt_daemon.search.recipes.reductions import BARRIER, MAX, SUM, Combining, Reduction
 from kopt_daemon.search.tuner.body import (
+    BUILTIN,
     COOPERATION,
-    LOOPS,
     children,
     condition_of,
     mentions,
     replacing,
     statements_of,
+    type_name,
 )
-from kopt_daemon.search.tuner.effects import WRITES, carried_variables, names_in, root_name, target_of
+from kopt_daemon.search.tuner.effects import (
+    ACCESSES,
+    WRITES,
+    carried_variables,
+    declared_in,
+    dependents,
+    names_in,
+    root_name,
+    target_of,
+)
 from kopt_daemon.source.text.lines import Replacement
 from kopt_daemon.source.text.syntax import descendants
 
-_SUM = "a + b"
+_THREAD = IndexPolynomial.of("threadIdx.x")
+_LANES = tuple(map(IndexPolynomial.of, ("(threadIdx.x % 32)", "(threadIdx.x & 31)", "(threadIdx.x % warpSize)")))
+_WARPS = tuple(map(IndexPolynomial.of, ("(threadIdx.x / 32)", "(threadIdx.x >> 5)", "(threadIdx.x / warpSize)")))
+_FIRST = "if (threadIdx.x == 0)"
+_OWN_CODE = re.compile(r"threadIdx\.x [=!]= 0|__syncthreads\(\);")
+_ATOMIC = re.compile(r"\batomic(Add|Sub|Max|Min)\b")
 
 
-class _Rows:
-    def __init__(self, reading: KernelReading) -> None:
-        self.reading, self.body = reading, reading.body
-        counted = ((each, reading.indexing.loop(each)) for each in self.body.loops)
-        self.loops: dict[Node, CountedLoop] = {node: each for node, each in counted if each and self._is_pass(node)}
-        self.indexing = reading.indexing.keeping(*(each.counter for each in self.loops.values()))
-        self.row = next(iter(reading.bounds), "")
-        self.count = reading.bounds[self.row].written() if self.row else reading.grid["x"]
-        self.length = next((each.end for each in self.loops.values()), IndexPolynomial())
-
-    def _is_pass(self, loop: Node) -> bool:
-        return bool(self.reading.indexing.accesses(loop)) and not COOPERATION.search(self.body.of(loop))
-
-    @property
-    def is_regular(self) -> bool:
-        """Whether the grid is one row after another, and each pass is one loop over all of it."""
-        exits = (*LOOPS, "break_statement", "continue_statement", "return_statement")
-        return (
-            {each.end for each in self.loops.values()} == {self.length}
-            and self.indexing.is_uniform(self.length)
-            and len(self.body.guards) <= len(self.reading.bounds) <= 1
-            and not re.search(r"(blockIdx|threadIdx)\.[yz]", self.body.text)
-            and (bool(self.row) or not any(each.step == ONE for each in self.loops.values()))
-            and all(map(self._starts_with_the_row, self.loops))
-            and not any(any(descendants(children(each)[-1], *exits)) for each in self.loops)
-        )
-
-    def _starts_with_the_row(self, loop: Node) -> bool:
-        """An extreme that starts as the first element may skip it, and is no different if it does not."""
-        counted, inside = self.loops[loop], children(loop)[-1]
-        if counted.step != ONE:
-            return not self.indexing.is_uniform(counted.first) and "gridDim" not in counted.step.written()
-        only_compares = "+=" not in self.body.of(inside) and not any(each.is_store for each in self.streams(loop))
-        return not counted.first or (counted.first == ONE and only_compares)
-
-    def streams(self, loop: Node) -> list[Access]:
-        """The accesses that move along the row."""
-        return [
-            each for each in self.indexing.accesses(loop) if each.index.coefficient(self.loops[loop].counter) == ONE
-        ]
-
-    @property
-    def index_type(self) -> str:
-        return "int" if all(self.body.types.get(each, "int") == "int" for each in self.length.atoms) else "long long"
-
-
-def recognize_scan(reading: KernelReading) -> Values | None:
-    rows, body = _Rows(reading), reading.body
-    if len(rows.loops) != 1 or len(reading.summations) != 1 or not rows.is_regular or not rows.row:
-        return None
-    ((loop, counted),), (summation,) = rows.loops.items(), reading.summations
-    streams, total = sorted(rows.streams(loop), key=lambda each: each.is_store), body.of(summation.target)
-    if [each.is_store for each in streams] != [False, True] or summation.factors != (streams[0].node,):
-        return None
-    source, target = streams
-    store = target.node.parent
-    if counted.step != ONE or len(reading.accesses) != 2 or not store or not mentions(body.of(store), total):
-        return None
-    return {
-        "rows": rows.count,
-        "n": rows.length.written(),
-        "row": rows.row,
-        "index_type": rows.index_type,
-        "input": source.pointer(counted.counter),
-        "output": target.pointer(counted.counter),
-        "exclusive": str(store.start_byte < summation.node.start_byte).lower(),
-        "sum_type": reading.sum_type(summation),
-    }
+class _UnfitError(Exception):
+    """The kernel does something that the recipe would not."""
 
 
 def recognize_rows(reading: KernelReading) -> Values | None:
-    rows = _Rows(reading)
-    if not rows.loops or not rows.is_regular or not all(map(rows.streams, rows.loops)):
+    try:
+        return _RowWriter(reading).values()
+    except _UnfitError:
         return None
-    steps = _StepWriter(rows)
-    lines = [line for statement in reading.statements for line in steps.write(statement)]
-    if None in lines or not steps.reduced:
-        return None
-    code = without_unused_variables("\n".join(filter(None, lines)))
-    if re.search(r"threadIdx|blockDim|gridDim|@", re.sub(r"threadIdx.x [=!]= 0", "", code)) or COOPERATION.search(code):
-        return None
-    size = reading.item_bytes.get(rows.streams(next(iter(rows.loops)))[0].buffer, 4)
-    return {"rows": rows.count, "steps": code, "width": str(min(16 // size or 1, 8)), "index_type": rows.index_type}
 
 
-class _StepWriter:
-    """Rewrites each statement for the recipe's library. A None among the lines means that one cannot be."""
+def _require(condition: object) -> None:
+    if not condition:
+        raise _UnfitError
 
-    def __init__(self, rows: _Rows) -> None:
-        self._rows, self._body = rows, rows.body
-        self.reduced: list[str] = []
-        self._kept: dict[str, str] = {}
-        shared = (each for each in self._body.find("declaration") if "__shared__" in self._body.of(each))
-        self._scratch = {
-            root_name(self._body, each) for node in shared for each in descendants(node, "array_declarator")
+
+class _RowWriter:
+    def __init__(self, reading: KernelReading) -> None:
+        self._reading, self._body = reading, reading.body
+        self._row, self._count = self._guarded_row()
+        self._member, self._passes = self._find_passes()
+        """A thread's number among those that share a row, or None if it has the row to itself."""
+        self._scratch: set[str] = set()
+        """The shared memory of the kernel's own reductions."""
+        self._partial: dict[str, str] = {}
+        """The kind of each variable that holds one thread's part in the original, and the whole row's here."""
+        self._held: dict[str, str] = {}
+        """The variable whose reduction ends in the first element of each scratch array."""
+        self._kinds: dict[str, str] = {}
+        self._kept_names: list[str] = []
+        self._has_loaded = False
+        """Whether all threads have read memory since the last barrier."""
+
+    def values(self) -> Values:
+        reading, body = self._reading, self._body
+        streams = [each for one in self._passes.values() for each in one.streams]
+        _require(streams and reading.shows_its_accesses)
+        code = without_unused_variables("\n".join(self._write(body.statements, is_single=not self._member)))
+        for alias in re.finditer(r"(?m)^(?:using (\w+) = .*|typedef .* (\w+));\n", code):
+            code = code if mentions(rest := code.replace(alias[0], ""), alias[1] or alias[2]) else rest
+        own = _OWN_CODE.sub("", code).replace(f" {self._row} = blockIdx.x;", "")
+        _require(all(not self._row and name in ("blockIdx", "gridDim") for name, _ in BUILTIN.findall(own)))
+        _require(not COOPERATION.search(own) and not names_in(own) & self._scratch)
+        _require(can_move(_ATOMIC.sub("", own), body.helpers))
+        size = max(reading.item_bytes.get(each, 4) for each in reading.origins(streams[0].buffer) or ("",))
+        is_narrow = all(type_name(each.counter_type) == "int" for each in self._passes.values())
+        return {
+            "rows": self._count, "steps": code, "width": str(8 if size <= 2 else 4 if size <= 4 else 2),
+            "index_type": "int" if is_narrow else "long long",
+        }  # fmt: skip
+
+    def _guarded_row(self) -> tuple[str, str]:
+        """The variable that numbers the rows of a block that has several, and its bound."""
+        body, guards = self._body, self._body.guards[:1]
+        bounds = self._reading.bounds_by(guards)
+        if len(bounds) != 1 or (row := min(bounds)) not in dependents(body, ("threadIdx.x", "threadIdx.y")):
+            return "", ""
+        _require(all(each.type == "declaration" for each in body.statements[: body.statements.index(guards[0])]))
+        return row, bounds[row].written()
+
+    def _find_passes(self) -> tuple[IndexPolynomial | None, dict[Node, RowPass]]:
+        reading = self._reading
+        loops = {each: one for each in self._body.find("for_statement") if (one := reading.indexing.loop(each))}
+        shared = {
+            loop: RowPass(reading, loop, skips_first=False)
+            for loop, counted in loops.items()
+            if self._is_shared(counted) and (reading.loads(loop) or reading.stores(loop))
         }
+        if members := {loops[each].first for each in shared}:
+            _require(len(members) == 1 and all(each.is_parallel for each in shared.values()))
+            _require(not any(one.position for each in shared.values() for one in (each.reductions or {}).values()))
+            return members.pop(), shared
+        _require(self._row and not COOPERATION.search(self._body.text))
+        passes: dict[Node, RowPass] = {}
+        for loop, counted in loops.items():
+            if counted.step == ONE and counted.first in (IndexPolynomial(), ONE):
+                found = RowPass(reading, loop, skips_first=bool(counted.first))
+                if found.streams and found.is_parallel and passes.keys().isdisjoint(loops_around(loop)):
+                    passes[loop] = found
+        # A row that all threads read alike is already one load for a warp.
+        own = dependents(self._body, [self._row])
+        _require(any(names_in(one.pointer) & own for each in passes.values() for one in each.streams))
+        return None, passes
 
-    def write(self, statement: Node) -> Iterator[str | None]:
-        body, rows, text = self._body, self._rows, self._body.of(statement)
-        declared = root_name(body, children(statement)[-1]) if statement.type == "declaration" else ""
-        written = {root_name(body, target_of(each)) for each in descendants(statement, *WRITES)}
-        is_superseded = COOPERATION.search(text) or {declared, *written} & self._scratch
-        if statement in rows.loops:
-            yield from self._pass(statement)
-        elif declared and declared == rows.row:
-            yield f"const {body.types[declared]} {declared} = blockIdx.x;"
-        elif self._is_first_thread(statement):
-            yield from (line for each in statements_of(children(statement)[1]) for line in self.write(each))
-        elif declared and declared not in self._scratch and "__shared__" in text:
-            yield re.sub(r"__shared__\s*|static\s*", "", text)
-        elif not (is_superseded or moves_pointer(body, statement)):
-            code = excerpt(
-                body, statement, [*self._reductions_done(statement), *from_parameters(rows.indexing, statement)]
-            )
-            stores = {each.buffer for each in rows.indexing.accesses(statement) if each.is_store}
-            later = (each for each in rows.reading.accesses if each.node.start_byte > statement.end_byte)
-            if any(each.buffer in stores and not each.is_store for each in later):
-                yield None  # The other threads would race with the one that stores.
-            elif not re.fullmatch(r"(\w+) = \1;", code):
-                yield f"if (threadIdx.x == 0) {code}" if stores else code
+    def _is_shared(self, loop: CountedLoop) -> bool:
+        """Whether a block's or a warp's threads take its iterations in turn."""
+        reading, step = self._reading, loop.step.written()
+        if loop.first in _LANES:
+            return bool(self._row) and (step == "warpSize" or reading.constant(step) == WARP)
+        is_block = step == "blockDim.x" or (reading.constant(step),) == reading.block[:1]
+        return loop.first == _THREAD and is_block and self._row not in dependents(self._body, ["threadIdx.x"])
 
-    def _is_first_thread(self, statement: Node) -> bool:
-        test = condition_of(statement) if statement.type == "if_statement" and len(children(statement)) == 2 else None
-        if test is None or self._body.field(test, "operator") != "==":
+    def _write(self, statements: Sequence[Node], is_single: bool) -> Iterator[str]:
+        """`is_single`: whether one thread of a row runs them in the original."""
+        body, kept = self._body, dict[str, str]()
+        for at, statement in enumerate(statements):
+            declared = root_name(body, children(statement)[-1]) if statement.type == "declaration" else ""
+            if statement in self._passes:
+                yield from self._pass(self._passes[statement], statements[at + 1 :], kept)
+            elif self._row and statement == body.guards[0]:
+                continue
+            elif declared and declared == self._row:
+                yield f"const {body.types[declared]} {declared} = blockIdx.x;"
+            elif statement.type == "preproc_call" or BARRIER.fullmatch(body.of(statement)):
+                continue
+            elif declared and self._is_scratch(statement, declared):
+                self._scratch.add(declared)
+            elif declared and "__shared__" in body.of(statement):
+                yield re.sub(r"\b(__shared__|static)\s*", "", body.of(statement))
+            elif not self._replaces(statement):
+                yield from self._statement(statement, is_single)
+
+    def _is_scratch(self, declaration: Node, name: str) -> bool:
+        text, is_array = self._body.of(declaration), self._body.types[name].endswith("*")
+        if "__shared__" in text:
+            return is_array or "TempStorage" in text
+        return is_array and bool(names_in(text) & self._scratch)
+
+    def _cooperates(self, node: Node) -> bool:
+        text = self._body.of(node)
+        return bool(COOPERATION.search(text + used_by(text, self._body.helpers)) or names_in(text) & self._scratch)
+
+    def _replaces(self, statement: Node) -> bool:
+        """Whether it is a step of the kernel's own reduction, which `across_row` has done."""
+        body, values = self._body, {*self._partial, *self._kinds, *self._scratch}
+        changed = carried_variables(body, [statement])
+        is_step = changed and changed <= values and statement.type != "declaration" and self._cooperates(statement)
+        if not is_step or self._reading.stores(statement, but=self._scratch):
             return False
-        position, number = map(self._rows.indexing.value, children(test))
-        return "threadIdx.x" in position.written() and not number
-
-    def _reductions_done(self, statement: Node) -> Iterator[Replacement]:
-        """The original's own reduction, by a helper or in shared memory, gives what `across_row` already has."""
-        body = self._body
-        for node in descendants(statement, "call_expression", "subscript_expression") if self.reduced else ():
-            first = next(iter(children(children(node)[-1])), None)
-            if node.type == "subscript_expression" and root_name(body, node) in self._scratch:
-                yield replacing(node, self.reduced[-1])
-            elif node.type == "call_expression" and body.of(first) in self.reduced and self._cooperates(node):
-                yield replacing(node, body.of(first))
-
-    def _cooperates(self, call: Node) -> bool:
-        helpers, name = self._body.helpers, root_name(self._body, call)
-        definition = re.search(rf"(?ms)\b{name}\s*\([^;{{]*\{{.*?^\}}", helpers)
-        return bool(definition and COOPERATION.search(definition[0]))
-
-    def _pass(self, loop: Node) -> Iterator[str | None]:
-        body, rows = self._body, self._rows
-        counter, length, inside = rows.loops[loop].counter, rows.length.written(), children(loop)[-1]
-        streams = [(each, each.pointer(counter)) for each in rows.streams(loop)]
-        names: dict[str, str] = {}
-        for access, pointer in streams:
-            names.setdefault(pointer, rows.reading.fresh(f"{access.buffer}_{counter}", *names.values()))
-        types = {pointer: body.types[access.buffer][:-1] for access, pointer in streams}
-        stored = {pointer for access, pointer in streams if access.is_store}
-        if len(stored) > 1 or sum(each.is_store for each in rows.indexing.accesses(loop)) > sum(
-            each.is_store for each, _ in streams
+        named = [self._held.get(each, each) for each in names_in(body.of(statement))]
+        if not Combining(body, values, {self._kinds[each] for each in named if each in self._kinds}).statement(
+            statement
         ):
-            yield None
-            return
-        edits = [replacing(access.node, names[pointer]) for access, pointer in streams] + from_parameters(
-            rows.indexing, loop
-        )
-        edits += self._reductions_done(loop)
-        lines, inputs = [excerpt(body, each, edits) for each in statements_of(inside)], list(names)
-        for pointer in stored:
-            first = next(at for at, line in enumerate(lines) if mentions(line, names[pointer]))
-            value = lines[first].removeprefix(f"{names[pointer]} = ")
-            if value != lines[first] and not mentions(value, names[pointer]):
-                inputs.remove(pointer)
-                lines[first] = f"{types[pointer]} {lines[first]}"
-            if (
-                lines[-1] == f"{types[pointer]} {names[pointer]} = {value}"
-                or lines[-1] == f"{names[pointer]} = {value}"
-            ):
-                lines[-1] = f"return {value}"
-            else:
-                lines.append(f"return {names[pointer]};")
-        for access, pointer in streams:
-            if pointer in inputs and pointer not in self._kept and self._is_read_again(loop, access, pointer):
-                self._kept[pointer] = rows.reading.fresh(f"{access.buffer}_row", *self._kept.values())
-                yield f"const auto {self._kept[pointer]} = keep({pointer}, {length});"
-        code = without_unused_variables("\n".join(lines))
-        parameters = [
-            "Index" + f" {counter}" * bool(mentions(code, counter)),
-            *(f"{types[each]} {names[each]}" for each in inputs),
-        ]
-        step = f"[&]({', '.join(parameters)}) {block(code)}"
-        arguments = ", ".join((*stored, length, step, *(self._kept.get(each, each) for each in inputs)))
-        combined = {name: _combination(code, name) for name in sorted(carried_variables(body, [inside]))}
-        for name in (name for name, how in combined.items() if how == _SUM and not self._is_zero(name, inside)):
-            yield f"if (threadIdx.x != 0) {name} = 0;"
-        yield f"{'store' if stored else 'for_each'}({arguments});"
-        for name, how in combined.items():
-            self.reduced.append(name)
-            kind = body.types.get(name)
-            yield how and f"{name} = across_row({name}, []({kind} a, {kind} b) {{ return {how}; }});"
+            return False
+        for write in descendants(statement, *WRITES):
+            target, value = root_name(body, write), children(write)[-1]
+            sources = {self._held.get(each, each) for each in names_in(body.of(value))} & self._kinds.keys()
+            if target in self._scratch and sources:
+                _require(len(sources) == 1)
+                self._held[target] = sources.pop()
+            elif target in self._kinds:
+                if sources != {target}:
+                    return False
+                self._partial.pop(target, None)
+        return True
 
-    def _is_zero(self, name: str, inside: Node) -> bool:
-        """Whether a sum starts from zero. Any other start may count only once."""
-        use = next(each for each in descendants(inside, "identifier") if self._body.of(each) == name)
-        start = self._rows.indexing.definition(use)
-        return bool(start and re.fullmatch(r"0[.0fF]*", self._body.of(children(start)[-1])))
+    def _results(self, node: Node) -> Iterator[Replacement]:
+        """The edits that put a variable in place of each reduction of it."""
+        body = self._body
+        for each in descendants(node, "call_expression", "subscript_expression"):
+            given = [name for name in map(body.of, children(children(each)[-1])) if name in self._partial]
+            if each.type == "subscript_expression" and (name := self._held.get(body.of(each).removesuffix("[0]"))):
+                yield replacing(each, name)
+            elif each.type == "call_expression" and len(given) == 1 and self._cooperates(each):
+                _require(Combining(body, {given[0], *self._scratch}, {self._partial[given[0]]}).expression(each))
+                yield replacing(each, given[0])
 
-    def _is_read_again(self, loop: Node, access: Access, pointer: str) -> bool:
-        """Whether a later pass reads the row, and none but the last writes its buffer."""
-        rows = self._rows
-        passes = [(node, each) for node in rows.loops for each in rows.streams(node) if each.buffer == access.buffer]
-        later = (
-            each.pointer(rows.loops[node].counter)
-            for node, each in passes
-            if node.start_byte > loop.start_byte and not each.is_store
-        )
-        return pointer in later and not any(each.is_store and node != passes[-1][0] for node, each in passes)
+    def _statement(self, statement: Node, is_single: bool) -> Iterator[str]:
+        body, parts = self._body, children(statement)
+        position = self._tested_for_zero(statement)
+        stores, changed = self._reading.stores(statement), carried_variables(body, [statement])
+        has_steps = any(each in self._passes for each in descendants(statement, "for_statement"))
+        is_simple = statement.type in ("declaration", "expression_statement")
+        jumps = any(descendants(statement, "return_statement", "break_statement", "continue_statement"))
+        if position and not has_steps:
+            _require(not jumps)
+            is_single = is_single or position == self._member
+            if stores and not changed:
+                yield self._stored_once(parts[1], is_single)
+            elif lines := list(self._write(statements_of(parts[1]), is_single)):
+                yield block("\n".join(lines), 0) if declared_in(body, [statement]) else "\n".join(lines)
+        elif stores and not changed and not has_steps and not jumps and statement.type != "declaration":
+            yield self._stored_once(statement, is_single)
+        elif stores and is_simple:
+            yield from self._chain(statement, is_single)
+        elif is_simple or not (stores or has_steps or self._cooperates(statement)):
+            yield from self._computed(statement)
+        else:
+            yield self._nested(statement, is_single)
 
+    def _tested_for_zero(self, statement: Node) -> IndexPolynomial | None:
+        """The thread's, lane's or warp's number, for a branch that only the first takes."""
+        test = condition_of(statement) if statement.type == "if_statement" and len(children(statement)) == 2 else None
+        if test is None or not self._member or self._body.field(test, "operator") != "==":
+            return None
+        position, number = map(self._reading.indexing.value, children(test))
+        known = _LANES if self._member in _LANES else (_THREAD, *_LANES, *_WARPS)
+        return position if position in known and not number else None
 
-def _combination(code: str, name: str) -> str | None:
-    """How two threads' values of a variable combine, if the one line that uses it sums or takes an extreme."""
-    uses = [
-        line.strip()
-        for line in re.sub(r"\{\s*(.*;)\s*\}", r"\1", re.sub(r"\)\s*\n\s*", ") ", code)).split("\n")
-        if name in names_in(line)
-    ]
-    line = uses[0] if len(uses) == 1 else ""
-    if line.count(f"{name} += ") == mentions(line, name) == 1:
-        return _SUM
-    if (extreme := re.match(rf"{name} = (f?(?:max|min)f?)\(", line)) and mentions(line, name) == 2:
-        return f"{extreme[1]}(a, b)"
-    if test := re.fullmatch(rf"if \((.+) ([<>])=? {name}\) {name} = \1;", line):
-        return f"b {test[2]} a ? b : a"
-    return None
+    def _code(self, node: Node, overwritten: str = "") -> str:
+        """With its reductions done. It may read no other variable that holds just a thread's part in the original."""
+        edits = list(self._results(node))
+        rest = excerpt(self._body, node, [(start, end, "0") for start, end, _ in edits])
+        _require(not names_in(rest.removeprefix(f"{overwritten} = ")) & self._partial.keys())
+        self._has_loaded |= bool(self._reading.loads(node))
+        return excerpt(self._body, node, edits)
+
+    def _computed(self, statement: Node) -> Iterator[str]:
+        body = self._body
+        _require(not _ATOMIC.search(body.of(statement)))
+        assigned = re.match(r"(\w+) = ", body.of(statement))
+        code = self._code(statement, assigned[1] if assigned else "")
+        for name in carried_variables(body, [statement]):
+            self._partial.pop(name, None)
+            self._kinds.pop(name, None)
+            self._held = {array: held for array, held in self._held.items() if held != name}
+        if not re.fullmatch(r"(\w+) = \1;", code):
+            yield code
+
+    def _stored_once(self, statement: Node, is_single: bool) -> str:
+        self._require_unshared(statement, is_single)
+        code = self._code(statement)
+        is_bare = statement.type in ("expression_statement", "compound_statement")
+        return f"{_FIRST} {code if is_bare else block(code, 0)}"
+
+    def _require_unshared(self, statement: Node, is_single: bool) -> None:
+        """The other threads must not use what the first one stores."""
+        reading, body = self._reading, self._body
+        stores = reading.stores(statement)
+        _require(is_single or all(each.parent and body.field(each.parent, "operator") == "=" for each in stores))
+        stored = {name for each in stores for name in reading.origins(root_name(body, each))}
+        start = min((each.start_byte for each in loops_around(statement)), default=statement.start_byte)
+        is_last = all(each.start_byte < start for each in self._passes)
+        _require(stored)
+        for access in body.find(*ACCESSES):
+            is_own = statement.start_byte <= access.start_byte < statement.end_byte
+            if not is_own and reading.origins(root_name(body, access)) & stored:
+                is_scalar_store = access in reading.stores(body.block) and self._passes.keys().isdisjoint(
+                    loops_around(access)
+                )
+                _require(is_scalar_store or (is_last and access.start_byte < start))
+
+    def _chain(self, statement: Node, is_single: bool) -> Iterator[str]:
+        """`out[row] = mean = value;`"""
+        body, outer = self._body, children(statement)[0]
+        inner = children(outer)[-1] if outer.type == "assignment_expression" else outer
+        _require(inner.type == "assignment_expression" and self._reading.stores(statement) == [target_of(outer)])
+        self._require_unshared(statement, is_single)
+        yield f"{self._code(inner)};"
+        yield f"{_FIRST} {excerpt(body, statement, [replacing(inner, body.of(target_of(inner)))])}"
+
+    def _nested(self, statement: Node, is_single: bool) -> str:
+        """A branch or a loop around passes. All threads take it alike."""
+        body, parts = self._body, children(statement)
+
+        def written(inside: Node) -> str:
+            self._has_loaded = True  # By an earlier iteration, or the other branch.
+            return block("\n".join(self._write(statements_of(inside), is_single)), 0)
+
+        if statement.type == "compound_statement":
+            return written(statement)
+        _require(statement.type in ("if_statement", "for_statement", "while_statement"))
+        first = parts[1] if statement.type == "if_statement" else parts[-1]
+        other = statement.child_by_field_name("alternative")
+        head = " ".join(body.text[statement.start_byte : first.start_byte].split())
+        _require(not names_in(head) & self._partial.keys() and not re.search(r"/[/*]", head))
+        _require(not any(self._reading.stores(each) for each in parts[: parts.index(first)]))
+        return f"{head} {written(first)}" + (f" else {written(children(other)[-1])}" if other else "")
+
+    def _pass(self, found: RowPass, later: Sequence[Node], kept: dict[str, str]) -> Iterator[str]:
+        body, reductions = self._body, found.reductions or {}
+        _require(not names_in(body.of(found.loop)) & self._partial.keys() - reductions.keys())
+        edits = list(self._results(found.inside))
+        _require(all(body.text[start:end].endswith("[0]") for start, end, _ in edits))
+        if found.stored and self._has_loaded:
+            yield "__syncthreads();"
+        for stream in found.inputs:
+            if stream.pointer not in kept and self._is_read_again(found, stream.pointer, later):
+                self._kept_names.append(self._reading.fresh(f"{stream.buffer}_row", *self._kept_names))
+                kept[stream.pointer] = self._kept_names[-1]
+                yield f"const auto {kept[stream.pointer]} = keep({stream.pointer}, {found.length});"
+        for name in (name for name, each in reductions.items() if each.kind == SUM):
+            if not self._is_zero(name, found.loop):
+                _require(not self._member or name in self._partial)  # Else each thread's start would count.
+                yield f"if (threadIdx.x != 0) {name} = 0;"
+        yield found.call(kept, edits)
+        yield from (self._across_row(name, each) for name, each in reductions.items())
+        if self._member:
+            self._partial |= {name: each.kind for name, each in reductions.items()}
+            self._kinds |= self._partial
+        self._has_loaded = not (found.stored or reductions)
+        for pointer in [each for each in kept if not self._is_read_again(found, each, later)]:
+            del kept[pointer]
+
+    def _across_row(self, name: str, reduction: Reduction) -> str:
+        kind = self._body.types.get(name) or "auto"
+        if reduction.position:
+            test = f"a {'>' if reduction.kind == MAX else '<'} b"
+            return f"first_best({name}, {reduction.position}, []({kind} a, {kind} b) {{ return {test}; }});"
+        return f"{name} = across_row({name}, []({kind} a, {kind} b) {{ return {reduction.combined}; }});"
+
+    def _is_zero(self, name: str, loop: Node) -> bool:
+        body = self._body
+        use = next(each for each in descendants(loop, "identifier") if body.of(each) == name)
+        start = self._reading.indexing.definition(use)
+        if not start or list(loops_around(start)) != list(loops_around(loop)):
+            return False
+        is_untouched = not mentions(body.text[start.end_byte : loop.start_byte], name)
+        return is_untouched and bool(re.fullmatch(r"0[.0fF]*", body.of(children(start)[-1])))
+
+    def _is_read_again(self, found: RowPass, pointer: str, later: Sequence[Node]) -> bool:
+        """Whether a later pass reads the same row before any row is stored, which might be that one."""
+        names = names_in(f"{pointer} {found.length}")
+        for statement in () if found.stored else later:
+            if (other := self._passes.get(statement)) and any(each.pointer == pointer for each in other.inputs):
+                return other.length == found.length
+            has_steps = any(each in self._passes for each in descendants(statement, "for_statement"))
+            if (other.stored if other else has_steps) or carried_variables(self._body, [statement]) & names:
+                return False
+        return False

@@ -1,11 +1,13 @@
 """Writes a recipe into the user's file.
 
 A recipe's template exports `namespace`, which holds `kThreads`, the `library` that goes above the kernel, the kernel's
-new `body`, and either `grid` and `shared`, or `dispatch`: code below the kernel, which each launch then calls.
+new `body`, and either `grid` and `shared`, or `dispatch`: code below the kernel, which each launch then calls. With an
+empty `grid`, each launch keeps its own. `empty` is the condition under which the grid would have no block.
 """
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,8 @@ import jinja2
 from kopt_daemon.core.build import CompiledKernel
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.lexicon import only_code
+from kopt_daemon.core.plan import Buffer
+from kopt_daemon.core.shape import Shape
 from kopt_daemon.core.source import Kernel, Source
 from kopt_daemon.search.recipes.catalogue import Recipe, Values
 from kopt_daemon.search.recipes.reading import INDENT, block
@@ -29,14 +33,17 @@ from kopt_daemon.source.preprocessing.unit import recent_unit
 from kopt_daemon.source.text.brackets import closing, variables_in, wrapped
 from kopt_daemon.source.text.lines import Replacement, apply_replacements, indent_unit, reindent, with_line_ends_of
 from kopt_daemon.source.text.tokens import line_start
+from kopt_daemon.workload.binding import bind
 
 _COLUMNS = 120
 _BREAK = re.compile(r"(,|&&|\|\|| [?:=+]) |>>>\(")
+_ONE_LINE_LAMBDA = re.compile(r"( *)([^{}]*\[&\][^{}]*) \{ ([^{}]*;) \}([^{}]*)")
 _FIXED = "A recipe chooses its own launch, and kopt cannot rewrite this kernel's."
 
 
 class RecipeWriter:
-    def __init__(self, original: CompiledKernel, recipe: Recipe, values: Values) -> None:
+    def __init__(self, original: CompiledKernel, shape: Shape, recipe: Recipe, values: Values) -> None:
+        self._shape = shape
         self._original, self._kernel, self.recipe = original, original.kernel, recipe
         self._values = recipe.completed(values)
         self._sites = every_launch_site(original.source, original.kernel)
@@ -53,20 +60,38 @@ class RecipeWriter:
         if hasattr(parts, "dispatch"):
             edited = self._with_dispatch(parts)
         else:
-            edited = self._with_kernel(source, parts)
-            geometry = parts.grid, f"{parts.namespace}::kThreads", getattr(parts, "shared", "0")
-            scope = self._kernel.qualified_name.removesuffix(self._kernel.name)
-            grid, threads, shared = (
-                each.replace(f"{parts.namespace}::", f"{scope}{parts.namespace}::") for each in geometry
-            )
-            if (launched := rewrite_launches(edited, self._kernel_in(edited), grid, threads, shared)) is None:
-                raise InputError(_FIXED)
-            edited = launched
+            edited = self._with_launch(self._with_kernel(source, parts), parts)
         edited = without_dead_code(source, self._kernel, edited)
         lines = (
             _folded(each) if "<<<" in each and each not in source.text else each for each in edited.text.split("\n")
         )
         return edited.edited(with_line_ends_of(source.text, "\n".join(lines)))
+
+    def _with_launch(self, source: Source, parts: Any) -> Source:
+        scope, kernel = self._kernel.qualified_name.removesuffix(self._kernel.name), self._kernel_in(source)
+        grid = f"{parts.empty} ? 1 : {parts.grid}" if self._guard(parts) else parts.grid
+        grid, threads, shared = (
+            each.replace(f"{parts.namespace}::", f"{scope}{parts.namespace}::")
+            for each in (grid, f"{parts.namespace}::kThreads", getattr(parts, "shared", "0"))
+        )
+        if grid:
+            launched = rewrite_launches(source, kernel, grid, threads, shared)
+        else:
+            sites = every_launch_site(source, kernel)
+            geometry = [[each.grid.text, at_site(threads, kernel, each) or threads, shared] for each in sites]
+            launched = write_launches(source, kernel, geometry)
+        if launched is None:
+            raise InputError(_FIXED)
+        return launched
+
+    def _guard(self, parts: Any) -> str:
+        """CUDA refuses an empty grid, so where the original launches a block for no work, the recipe does too."""
+        build = self._original.builds[0]
+        for name in build.plan.dimensions if getattr(parts, "empty", "") else ():
+            with suppress(InputError):
+                if mentions(parts.empty, name) and bind(build, {**self._shape, name: 0}, may_be_empty=True):
+                    return f"if ({parts.empty}) return;\n"
+        return ""
 
     def _kernel_in(self, source: Source) -> Kernel:
         if (kernel := counterpart(self._kernel, source)) is None:
@@ -84,7 +109,13 @@ class RecipeWriter:
         head += f"__launch_bounds__({parts.namespace}::kThreads{resident})\n{signature}"
         below = f"\n\n{self._indented(parts.dispatch)}" if hasattr(parts, "dispatch") else ""
         above = with_declarations(text[: kernel.span.start], self._indented(parts.library).split("\n"), "\n")
-        edited = source.edited(above + head + self._indented(block(parts.body, 0)) + below + text[kernel.span.end :])
+        edited = source.edited(
+            above
+            + head
+            + self._indented(block(self._guard(parts) + parts.body.strip(), 0))
+            + below
+            + text[kernel.span.end :]
+        )
         includes = "".join(f"#include <{each}>\n" for each in getattr(parts, "includes", ()))
         return edited.edited(splice_kernel(edited, self._kernel_in(edited), includes)) if includes else edited
 
@@ -140,6 +171,7 @@ class RecipeWriter:
             "pointee": lambda pointer: type_name(self._pointer(pointer)[0].partition("*")[0]),
             "index_for": self._index_for,
             "is_wide": self._is_wide,
+            "is_scalar": lambda pointer: all(each.lanes == 1 for each in self._buffers(pointer)),
             "parameters_in": lambda *code: [
                 (each.type, each.name) for each in kernel.parameters if mentions(" ".join(code), each.name)
             ],
@@ -152,11 +184,13 @@ class RecipeWriter:
             return pointers[name], name
         raise InputError(f"`{expression[:80]}` must start from one of the kernel's pointer parameters.")
 
+    def _buffers(self, pointer: str) -> list[Buffer]:
+        name = self._pointer(pointer)[1]
+        return [each for build in self._original.builds for each in build.plan.buffers if each.name == name]
+
     def _element(self, pointer: str) -> str:
         """Empty if a template's instances differ in it."""
-        name = self._pointer(pointer)[1]
-        buffers = (each for build in self._original.builds for each in build.plan.buffers if each.name == name)
-        found = {str(each.element) if each.lanes == 1 else "" for each in buffers}
+        found = {str(each.element) if each.lanes == 1 else "" for each in self._buffers(pointer)}
         return found.pop() if len(found) == 1 else ""
 
     def _index_for(self, *sizes: str) -> str:
@@ -174,7 +208,11 @@ class RecipeWriter:
 def example_of(recipe: Recipe) -> str:
     """Its code for no kernel in particular, with each required parameter's name standing for its value."""
     values = {name: name if each.default is None else each.default for name, each in recipe.parameters.items()}
-    values |= {"a_k": "1", "b_col": "1", "steps": "// Calls of keep(), for_each(), across_row() and store()."}
+    values |= {
+        "a_k": "1",
+        "b_col": "1",
+        "steps": "// keep(), for_each(), across_row(), first_best(), store()",
+    }
     kernel = {"kernel": "kernel", "dispatcher": "launch", "parameters": [], "has_stream": False}
     kernel |= {"template_header": "", "template_arguments": "", "parameters_in": lambda *_: [], "fresh": str}
     context = {**values, **kernel, "element": lambda _: "f16", "pointee": lambda _: "T", "index_for": lambda *_: "int"}
@@ -198,6 +236,9 @@ def _folded(line: str, margin: str = "") -> str:
     breaks = [each.end() for each in _BREAK.finditer(code, _COLUMNS // 2, _COLUMNS + 1)]
     if len(code.rstrip()) <= _COLUMNS or not breaks or code.lstrip().startswith("#"):
         return line
+    if function := _ONE_LINE_LAMBDA.fullmatch(line):
+        start, head, inside, end = function.groups()
+        return "\n".join(map(_folded, (f"{start}{head} {{", f"{start}{INDENT}{inside}", f"{start}}}{end}")))
     outside = code.replace(">>>(", ">>> ")
     at = min(breaks, key=lambda at: (sum(map(outside[:at].count, "([{")) - sum(map(outside[:at].count, ")]}")), -at))
     return f"{line[:at].rstrip()}\n{_folded(margin + line[at:], margin)}"

@@ -19,7 +19,7 @@ _SIDE_EFFECT = re.compile(
     r"\b(atomic\w+|printf|curand\w*|mem(cpy|set)|malloc|free|surf\w+write|__st(cg|cs|wb|wt)|clock(64)?|asm|volatile"
     r"|__threadfence\w*|(__)?sincos\w*|modff?|frexpf?|goto|static(?!\s+(const|inline|__)))\b"
 )
-_BY_REFERENCE = re.compile(r"[(,]\s*(?!const\b)[\w:<> ]+(?<!const)(?<!const )&\s*\w+\s*(?=[,)][^;]*\{)")
+_BY_REFERENCE = re.compile(r"[(,](?!\s*const\b)[\w:<> ]+(?<!const)(?<!const )&\s*\w+\s*(?=[,)][^;]*\{)")
 
 
 def names_in(text: str) -> set[str]:
