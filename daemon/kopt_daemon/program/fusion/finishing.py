@@ -20,6 +20,8 @@ from kopt_daemon.source.text.lines import Replacement, apply_replacements, comme
 def finished(stand_in: StandIn, source: Source, kernel: Kernel) -> Source:
     """`source` holds a verified version of the stand-in, which is `kernel`."""
     source = _without_unused_parameters(source, counterpart(kernel, source) or kernel)
+    placeholder, standing = stand_in.source(stand_in.definition())
+    source = without_dead_code(placeholder, standing, source)
     for each in stand_in.kernels:
         if (replaced := counterpart(each, source)) and _is_unused(source, each):
             code = load_unit(source, kernel.project).main.code
@@ -60,7 +62,7 @@ def _without_unused_parameters(source: Source, kernel: Kernel) -> Source:
         lists += [parameters] * (view.path == source.path)
         return apply_replacements(view.text, (edit for each in lists for edit in _removals(each, unused)))
 
-    return without_dead_code(source, kernel, edit_each_file(source, edited))
+    return edit_each_file(source, edited)
 
 
 def _removals(items: Sequence[Fragment], places: Set[int]) -> Iterator[Replacement]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,11 +12,11 @@ import jinja2
 
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.launch import LaunchSequence, SequenceStep
-from kopt_daemon.core.lexicon import only_code, without_comments
+from kopt_daemon.core.lexicon import COMMENT, only_code, without_comments
 from kopt_daemon.core.source import FileChange, Kernel, Source
 from kopt_daemon.program.fusion.neighbours import HostStep, Row
 from kopt_daemon.program.fusion.pointers import is_private, is_unseen
-from kopt_daemon.search.tuner.body import mentions, unused_name
+from kopt_daemon.search.tuner.body import KernelBody, mentions, unused_name
 from kopt_daemon.source.annotations.lines import lines_for
 from kopt_daemon.source.annotations.project_tables import table_lines
 from kopt_daemon.source.declarations.kernels import find_kernels
@@ -25,8 +26,6 @@ from kopt_daemon.source.text.lines import (
     Replacement,
     apply_replacements,
     indent_at,
-    indent_unit,
-    removal,
     with_line_ends_of,
 )
 from kopt_daemon.source.text.tokens import identifiers, is_identifier, spell, tokens
@@ -227,7 +226,7 @@ class StandIn:
 
     @cached_property
     def indent(self) -> str:
-        return indent_unit(self._home.text) or "    "
+        return KernelBody(self.kernels[self._last].text).indent
 
     def heading(self, restricted: Sequence[int] = ()) -> str:
         is_static = any(
@@ -293,11 +292,16 @@ class StandIn:
         """The kernel's file, and the launching one, with this definition and its launch in place of each row."""
         text, path, edits = self._unit.source.text, self._unit.source.path, [self._defining(definition)]
         for row in self.rows:
-            # An error check stays, behind the launch that it is now about.
-            checks = [each for each in row.steps if each.kind == "check"][-1:]
-            place = row.steps[0] if checks else row.steps[-1]
-            edits.append((path, (place.start, place.end, self._launch(row))))
-            edits += [(path, removal(text, each.start, each.end)) for each in row.steps if each not in (place, *checks)]
+            # The comments stay, and so does an error check, behind the launch that it is now about.
+            gaps = (text[one.end : other.start] for one, other in pairwise(row.steps))
+            checks = [text[each.start : each.end] for each in row.steps if each.kind == "check"]
+            lines = [
+                *(each.strip() for gap in gaps for each in re.findall(COMMENT, gap)),
+                self._launch(row),
+                *checks[-1:],
+            ]
+            start, end = row.steps[0].start, row.steps[-1].end
+            edits.append((path, (start, end, f"\n{indent_at(text, start)}".join(lines))))
         home, *others = (Source(path=each.path, text=each.after) for each in self.changes(edits))
         source = Source(path=home.path, text=home.text, others=tuple(others))
         return source, next(each for each in find_kernels(source, self._last.project) if each.name == self.name)
