@@ -6,7 +6,6 @@ from typing import TypeVar
 
 from kopt_daemon.llm.prompts import render
 from kopt_daemon.search.lessons import Method, RunLessons
-from kopt_daemon.search.recipes.catalogue import recipes
 from kopt_daemon.search.recipes.fitting import RecipeBook
 from kopt_daemon.search.recipes.writing import example_of
 
@@ -26,8 +25,8 @@ def look_up(words: str, methods: Sequence[Method], book: RecipeBook | None, less
     def ranked(items: Iterable[T], text_of: Callable[[T], str]) -> list[T]:
         return sorted((each for each in items if matches(text_of(each))), key=lambda each: -matches(text_of(each)))
 
-    named = recipes().get(words.strip().casefold()) if book else None
-    listed = () if not book else recipes().values() if wanted else book.fitting or book.likely(lessons.traits)
+    named = book.recipes.get(words.strip().casefold()) if book else None
+    listed = () if not book else book.recipes.values() if wanted else book.fitting or book.likely(lessons.traits)
     found = [named] if named else ranked(listed, lambda each: f"{each.name} {each.summary}")[:_MOST_RECIPES]
     methods = ranked(methods, lambda each: " ".join((each.name, each.advice, *each.findings, *each.traits)))
     return render(

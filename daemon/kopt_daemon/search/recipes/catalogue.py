@@ -34,6 +34,8 @@ class Recipe(Frozen):
     traits: tuple[str, ...]
     """A kernel that has them all may be this operation, even if it is not recognized."""
     needs: str = "true"
+    has_ptx: bool = False
+    """Whether it has inline PTX, which the CPU device cannot run."""
     note: str = ""
     """What the user must know before merging it."""
 

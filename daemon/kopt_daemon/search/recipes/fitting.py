@@ -72,7 +72,9 @@ def recognized(reading: KernelReading) -> dict[str, Values]:
 class RecipeBook:
     """The recipes, as they apply to one kernel."""
 
-    def __init__(self, original: CompiledKernel, shape: Shape) -> None:
+    def __init__(self, original: CompiledKernel, shape: Shape, on_gpu: bool = True) -> None:
+        self.recipes = {name: each for name, each in recipes().items() if on_gpu or not each.has_ptx}
+        """Those that the device can run."""
         self._original, self._shape = original, shape
         self._sites = every_launch_site(original.source, original.kernel)
         self.is_usable = bool(self._sites) and not original.builds[0].plan.fixed_geometry
@@ -99,7 +101,7 @@ class RecipeBook:
     def fitting(self) -> list[Recipe]:
         """Those that need no parameter, and suit the kernel's types and the GPU."""
         found = []
-        for recipe in (each for each in recipes().values() if each.operation in self.operations):
+        for recipe in (each for each in self.recipes.values() if each.operation in self.operations):
             with suppress(InputError):
                 found += [recipe] * bool(self._writer(recipe, {}).variants())
         return found
@@ -107,13 +109,13 @@ class RecipeBook:
     def likely(self, traits: Collection[str]) -> list[Recipe]:
         """Those that may fit a kernel that is not recognized."""
         is_open = self.is_usable and not self.fitting
-        return [each for each in recipes().values() if is_open and set(each.traits) <= set(traits)]
+        return [each for each in self.recipes.values() if is_open and set(each.traits) <= set(traits)]
 
     def edits(self, name: str, given: Values) -> list[RecipeEdit]:
         """One for each variant. `given` replaces what was recognized. An `InputError` says why there is none."""
-        if name not in recipes():
-            raise InputError(f"There is no recipe `{name[:40]}`. Use: {', '.join(recipes())}.")
-        writer = self._writer(recipes()[name], given)
+        if name not in self.recipes:
+            raise InputError(f"There is no recipe `{name[:40]}`. Use: {', '.join(self.recipes)}.")
+        writer = self._writer(self.recipes[name], given)
         if not (variants := writer.variants()):
             raise InputError(
                 f"The recipe {name} does not suit this kernel's types or this GPU. {writer.recipe.summary}"

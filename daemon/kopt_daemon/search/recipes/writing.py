@@ -26,7 +26,7 @@ from kopt_daemon.search.tuner.assemble import with_declarations
 from kopt_daemon.search.tuner.body import mentions, type_name, unused_name
 from kopt_daemon.source.declarations.kernels import counterpart
 from kopt_daemon.source.edits.launch_names import at_site
-from kopt_daemon.source.edits.rewrite import rewrite_launches, without_dead_code, write_launches
+from kopt_daemon.source.edits.rewrite import add_shared_opt_in, rewrite_launches, without_dead_code, write_launches
 from kopt_daemon.source.edits.splice import splice_kernel
 from kopt_daemon.source.launches.sites import every_launch_site
 from kopt_daemon.source.preprocessing.unit import recent_unit
@@ -82,7 +82,7 @@ class RecipeWriter:
             launched = write_launches(source, kernel, geometry)
         if launched is None:
             raise InputError(_FIXED)
-        return launched
+        return add_shared_opt_in(launched, self._kernel_in(launched)) if hasattr(parts, "shared") else launched
 
     def _guard(self, parts: Any) -> str:
         """CUDA refuses an empty grid, so where the original launches a block for no work, the recipe does too."""

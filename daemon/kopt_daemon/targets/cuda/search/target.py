@@ -106,7 +106,7 @@ class KernelSearchTarget:
             AssemblyTool: partial(inspections.show_assembly, self.trials),
             ProbeTool: partial(inspections.run_probe, self.trials),
         }
-        self.recipes = RecipeBook(original, self.trials.shapes[0])
+        self.recipes = RecipeBook(original, self.trials.shapes[0], self.is_timed)
         self._traits: tuple[str, ...] = ()
         self._original_timings: Memo[tuple[Timing, ...]] = Memo(1)
 
