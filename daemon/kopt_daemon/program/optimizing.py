@@ -25,6 +25,8 @@ from kopt_daemon.source.edits.diff import unified_diff
 
 _LEAST_FOR_SEARCH = 0.25
 """Of the time that is left, however long the proof will take."""
+_LEAST_FUSION_SECONDS = 45.0
+"""For a build, a capture and the gate."""
 
 
 async def optimize_program(job: ProgramJob, options: RunOptions, fresh: bool = False) -> Run:
@@ -84,11 +86,12 @@ class _ProgramRun:
         return await self.save(patch, status="waiting" if waiting else "done", reason=reason)
 
     async def _search(self, deadline: float) -> None:
-        """A row of launches gets as much time as its kernels get one by one."""
+        """A row of launches gets as much of the budget as its kernels get one by one."""
         searches, fusions = self._searches, self._fusions
         await fusions.remove_memsets(deadline - (deadline - time.monotonic()) / 2)
         share = await fusions.choose()
-        await searches.run(deadline - (deadline - time.monotonic()) * share / (1 + share))
+        kept_back = min((deadline - time.monotonic()) * share / (1 + share), _LEAST_FUSION_SECONDS)
+        await searches.run(deadline - kept_back, share)
         await fusions.fuse(deadline)
         await fusions.remove_synchronizes()
 

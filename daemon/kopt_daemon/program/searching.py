@@ -47,12 +47,15 @@ class KernelSearches:
     def patch(self) -> Patch:
         return self.base.followed_by(patch_of([each.offer for each in self.edits.values()]).changes)
 
-    async def run(self, deadline: float) -> None:
-        """Each kernel gets the part of what is left that its share of the remaining GPU time is."""
+    async def run(self, deadline: float, reserved: float = 0.0) -> None:
+        """Each kernel gets the part of what is left that its share of the remaining GPU time is.
+
+        `reserved` is the share that later searches claim.
+        """
         program, places, errors = self._program, list(self._program.kernels), []
         for index, place in enumerate(places):
             shares = [program.report.kernels[each].share for each in places[index:]]
-            budget = self.budget(shares[0] / (sum(shares) or 1), deadline - time.monotonic())
+            budget = self.budget(shares[0] / (sum(shares) + reserved or 1), deadline - time.monotonic())
             if budget is None:
                 program.update_kernel(place, reason="No time was left for it.")
                 continue

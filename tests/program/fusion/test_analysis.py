@@ -109,6 +109,13 @@ def test_a_memset_may_go_only_if_the_kernel_always_overwrites_it(tmp_path, store
     assert overwrites_memset(stand_in) == is_needless
 
 
+def test_a_geometry_that_no_launch_reads_any_more_is_removed(tmp_path):
+    stand_in = stand_in_of(tmp_path, "dim3 halves(2 * blocks);", TWICE, PAIRS.replace("(n + 127) / 128", "halves"))
+    fused = stand_in.source(f"{stand_in.heading()} {{ if (n) out[0] = x[0]; }}")
+    text = finished(stand_in, *fused).text
+    assert "twice_pairs<<<blocks, 256>>>(in, n, out);" in text and "halves" not in text
+
+
 def test_a_finished_fusion_keeps_an_error_check_and_a_kernel_that_is_still_launched(tmp_path):
     stand_in = stand_in_of(
         tmp_path, TWICE, "cudaGetLastError();", PLUS_ONE, edits=[(FREE, "twice<<<1, 1>>>(in, out, 1);")]

@@ -23,8 +23,10 @@ async def judged(executor, stand_in, *bodies):
 async def test_launches_of_two_geometries_may_become_one_that_needs_no_barrier(executor, tmp_path):
     racing = "y[i] = 2.0f * x[i]; __syncthreads(); out[i] = y[i] + y[(i + 1) % n];"
     stale = "out[i] = y[i] + y[(i + 1) % n];"
-    outcomes = await judged(executor, stand_in_of(tmp_path, TWICE, PAIRS), racing, stale, RECOMPUTED)
-    assert [each.rejected for each in outcomes] == [True, True, False], outcomes[-1].reason
+    right = [RECOMPUTED] * executor.facts.is_gpu  # On the CPU device, test_command.py has it pass.
+    outcomes = await judged(executor, stand_in_of(tmp_path, TWICE, PAIRS), racing, stale, *right)
+    assert [each.verdict for each in outcomes[:2]] == ["wrong", "wrong"]
+    assert not any(each.rejected for each in outcomes[2:]), outcomes[-1].reason
 
 
 @pytest.mark.parametrize(

@@ -83,10 +83,11 @@ def merge_proposal(source: Source, kernel: Kernel, code: str) -> Source:
 def without_dead_code(original: Source, kernel: Kernel, edited: Source) -> Source:
     """Removes the launchers' variables, and the file's helpers and constants, that the edit left without a reader."""
     before = {view.path: {each.name for each in _unread_locals(view, kernel)} for view in original.views()}
+    launched = counterpart(kernel, edited) or kernel  # Its parameters may have changed.
 
     def cleaned(view: Source) -> str:
         code = recent_unit(view, kernel.project).main.code
-        dead = [each for each in _unread_locals(view, kernel) if each.name not in before[view.path]]
+        dead = [each for each in _unread_locals(view, launched) if each.name not in before[view.path]]
         return apply_replacements(view.text, _deletions(view.text, used_only_in(code, dead, [])))
 
     edited = edit_each_file(edited, cleaned)
