@@ -77,7 +77,8 @@ class _Tools:
     ) -> Result:
         """Verify an edited copy of a file against the original, then time both.
 
-        The verdict is faster, same, slower, correct (verified but not timed), wrong or invalid, with a reason.
+        The verdict is faster, same, slower, correct (verified but not timed), unverified (changed code never ran),
+        wrong or invalid, with a reason.
         The original may also be a KernelBench problem.py, a GPU MODE task's folder, or file.py:function.
         """
         return await self._run(context, "compare", [original, candidate], kernel=kernel, shapes=shapes, device=device)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kopt_daemon.core.device import CPU
-from kopt_daemon.core.errors import UnavailableError
+from kopt_daemon.core.errors import Remedy, UnavailableError
 from kopt_daemon.core.outcome import Coverage, MissedLine, Outcome
 from kopt_daemon.core.settings import Budget, Settings
 from kopt_daemon.core.source import Project, Source
@@ -124,8 +124,24 @@ async def test_with_no_gpu_no_tool_gives_a_time_and_only_a_submission_is_offered
     run = await search(store, executor=UntimedExecutor(), model=model)
     question = model.questions["r1.p1.turn2"]
     assert all("no gpu is attached" in each.text.lower() for each in question.messages[2:])
+    assert not re.search(r"`(time|sweep)`|name='(time|sweep)'", f"{question.system} {question.tools}")
     assert not any("µs" in each.text or "`best`" in each.text for each in question.messages)
     assert (run.offer.method, run.verdict) == ("redesign: one", "correct")
+
+
+async def test_a_model_is_not_told_to_use_the_command_line(store):
+    class SmallCard(ScriptedExecutor):
+        async def bench(self, prepared, shapes):
+            if shapes[0]["n"] == 99:
+                raise UnavailableError("It needs 9 TiB.").advise(Remedy.SHAPES, "Choose smaller --shapes.")
+            return await super().bench(prepared, shapes)
+
+    executor = SmallCard(
+        lambda text, _: "It hangs at --n. Pass --no-sanitizer or wait. Fix it." if "hang" in text else 1.0
+    )
+    calls = call("time", shapes="n=99"), call("edit", summary="", code=kernel("hang"))
+    _, (timed, edited) = await answers(store, *calls, executor=executor)
+    assert timed == "It needs 9 TiB. Give smaller `shapes`." and "It hangs at --n. Fix it." in edited
 
 
 async def test_no_reply_is_paid_for_if_the_cpu_device_cannot_run_the_kernel(store):

@@ -133,6 +133,11 @@ async def test_the_model_hears_of_a_recipe_and_uses_it_without_retyping(store, n
     assert made.startswith("1.1 is faster") and run.speedup == 2.0
 
 
+def test_only_a_gpu_is_offered_tensor_cores():
+    original = prepared(HALF_GEMM)
+    assert book(HALF_GEMM).fitting and not RecipeBook(original, {"M": 64, "N": 64, "K": 64}, on_gpu=False).fitting
+
+
 async def test_a_recipes_constants_can_be_swept(store, no_tuner):
     calls = call("recipe", recipe="scan"), call("sweep", constants="kWidth=4")
     _, (_, swept) = await answers(

@@ -40,3 +40,9 @@ def test_a_line_that_differs_only_by_a_made_up_size_need_not_run_with_it(other, 
     sized = f"#ifdef WIDTH\n#define TILE {other}\n#else\n#define TILE 16\n#endif\n{FILL}"
     (variant,) = build_variants(*pair(sized, "y[blockIdx.x] = TILE / TILE;"))
     assert bool(variant.changed) == must_run
+
+
+@pytest.mark.parametrize(("usual", "tried"), [(16, "-DWIDTH=8"), (3, "-DWIDTH=6"), (0, "-DWIDTH=1")])
+def test_a_size_that_a_flag_may_give_is_tried_near_the_usual_one(usual, tried):
+    sized = f"#ifdef WIDTH\n#define TILE WIDTH\n#else\n#define TILE {usual}\n#endif\n{FILL}"
+    assert [each.name for each in build_variants(*pair(sized, "y[blockIdx.x] = TILE >= 0;"))] == [tried]

@@ -33,7 +33,7 @@ from kopt_daemon.llm.messages import (
 from kopt_daemon.llm.text_tools import written
 from kopt_daemon.search.agent.prompting import TURNS, describe_task, opening, system_prompt
 from kopt_daemon.search.agent.toolbox import Toolbox
-from kopt_daemon.search.agent.tools import EditTool, SubmitTool, SweepTool, TimeTool, ToolCallError
+from kopt_daemon.search.agent.tools import EditTool, SubmitTool, ToolCallError
 from kopt_daemon.search.agent.versions import ToolState
 from kopt_daemon.search.journal import Journal, is_at_limit
 from kopt_daemon.search.metering import MeteredModel
@@ -79,8 +79,7 @@ class ModelSession:
 class Conversation:
     def __init__(self, toolbox: Toolbox, session: ModelSession) -> None:
         self.toolbox, self._session, self._journal = toolbox, session, toolbox.target.trials.journal
-        usable = (each for each in toolbox.tools if toolbox.target.is_timed or each not in (SweepTool, TimeTool))
-        self._system, self._specs = system_prompt(toolbox.target), tuple(tool.spec() for tool in usable)
+        self._system, self._specs = system_prompt(toolbox.target), tuple(tool.spec() for tool in toolbox.tools)
         run = self._journal.run
         self._basis = digest(self._system, repr(self._specs), run.device.name, run.hint)
         self._history: tuple[ChatMessage, ...] = ()

@@ -11,10 +11,10 @@ from pathlib import PurePath
 from textwrap import shorten
 from typing import Any
 
-from kopt_daemon.core.errors import InputError, KilledError, KoptError
+from kopt_daemon.core.errors import InputError, KilledError, KoptError, Remedy
 from kopt_daemon.core.events import Stepped
 from kopt_daemon.core.plan import Tunable
-from kopt_daemon.core.run import Version
+from kopt_daemon.core.run import Problem, Version
 from kopt_daemon.core.source import Source
 from kopt_daemon.devices.concurrency import gather_or_cancel
 from kopt_daemon.llm.messages import ToolCall, ToolResult
@@ -24,7 +24,7 @@ from kopt_daemon.search.agent.lookup import look_up
 from kopt_daemon.search.agent.replacing import replaced
 from kopt_daemon.search.agent.target import AgentTarget
 from kopt_daemon.search.agent.tools import ToolCallError
-from kopt_daemon.search.agent.versions import NamedVersions, ToolState, brief
+from kopt_daemon.search.agent.versions import NamedVersions, ToolState, brief, for_model
 from kopt_daemon.search.budget import RemainingBudget
 from kopt_daemon.search.journal import gain, is_rejected
 from kopt_daemon.search.lessons import Method, RunLessons, rank_methods
@@ -48,7 +48,8 @@ class Toolbox:
         self.target, self.lessons, self.named, self.conversation = target, lessons, named, conversation
         self._budget, self._trials, self._journal = budget, target.trials, target.trials.journal
         recipe = (tools.RecipeTool,) if target.recipes else ()
-        self.tools: tuple[type[tools.Tool], ...] = (*tools.COMMON_TOOLS, *recipe, *target.inspections)
+        every = (*tools.COMMON_TOOLS, *recipe, *target.inspections)
+        self.tools = tuple(each for each in every if target.is_timed or each not in tools.TIMING_TOOLS)
 
     @property
     def state(self) -> ToolState:
@@ -69,6 +70,8 @@ class Toolbox:
     async def run(self, call: ToolCall, reasoning: str = "") -> ToolResult:
         """`reasoning` is the text that came with the call."""
         try:
+            if not self.target.is_timed and call.name in (each.name for each in tools.TIMING_TOOLS):
+                raise ToolCallError("No GPU is attached, so nothing can be timed. Choose by reasoning.")
             text, failed = await self._run(tools.read_call(call, self.tools), reasoning), False
         except ToolCallError as error:
             text, failed = str(error), True
@@ -109,7 +112,8 @@ class Toolbox:
         except KilledError:
             raise
         except KoptError as error:
-            raise ToolCallError(str(error)) from None
+            fix = " Give smaller `shapes`." * (error.remedy is Remedy.SHAPES)
+            raise ToolCallError(for_model(Problem.of(error).cause) + fix) from None
 
     async def propose(self, proposal: Proposal) -> str:
         """Edits and submits at once, for a reply that is just code. A `ToolCallError` says what to repair."""
@@ -193,7 +197,7 @@ class Toolbox:
         of_original = outcome.coverage and any(each.of_original for each in outcome.coverage.missed)
         source = self._trials.source if of_original else self._trials.source_of(version)
         more = (each.detail for each in outcome.checks if each.status == "failed" and each.detail not in outcome.reason)
-        reason = "\n".join((outcome.reason, *more))[:_LONGEST_REASON]
+        reason = for_model("\n".join((outcome.reason, *more)))[:_LONGEST_REASON]
         visible, lines = (await self.target.view(source)).lines[source.path], source.text.split("\n")
         file = re.escape(PurePath(self._trials.changes(version)[0].path).name)
         cited = dict.fromkeys(int(number) for number in re.findall(rf"{file}[:(](\d{{1,9}})", reason))
@@ -206,8 +210,6 @@ class Toolbox:
         return analysis.text if analysis else "It no longer builds: one of the project's headers has changed."
 
     async def _sweep(self, base: Version, choices: dict[str, tuple[str, ...]]) -> str:
-        if not self.target.is_timed:
-            raise ToolCallError("No GPU is attached, so no value can be timed against another. Choose by reasoning.")
         try:
             set_constants = await self.target.setter_for(base, choices)
         except InputError as error:
@@ -304,5 +306,5 @@ def _row(row: tuple[dict[str, str], Version | None]) -> str:
     if version is None:
         return f"{values}: not run, since it does not fit the device or the time was up"
     if version.outcome and not gain(version):
-        return f"{values}: {version.outcome.verdict}: {' '.join(version.outcome.reason.split())[:160]}"
+        return f"{values}: {version.outcome.verdict}: {' '.join(for_model(version.outcome.reason).split())[:160]}"
     return f"{values}: {gain(version):.2f}x"

@@ -59,7 +59,7 @@ class RecipeArgument(Frozen):
 
 class RecipeTool(Tool):
     """Make a new version of the original from one of kopt's recipes, which `lookup` lists. Its tile sizes are tried,
-    and the fastest is treated like an `edit`. To change it without retyping it, use `read`, `replace` and `sweep`."""
+    and the fastest is treated like an `edit`. To change it without retyping it, use `read`, then `replace`."""
 
     name = "recipe"
     read_only = False
@@ -145,6 +145,8 @@ class LookupTool(Tool):
 
 COMMON_TOOLS: tuple[type[Tool], ...] = (EditTool, SweepTool, SubmitTool, ReadTool, ProfileTool, LookupTool)
 """Every target has these."""
+TIMING_TOOLS: tuple[type[Tool], ...] = (SweepTool, TimeTool)
+"""These need a GPU."""
 TOOLS: tuple[type[Tool], ...] = (*COMMON_TOOLS, RecipeTool, TimeTool, AssemblyTool, ProbeTool)
 
 

@@ -4,6 +4,7 @@
 other conversations were timed, so a recorded reply means the same when it is replayed.
 """
 
+import re
 from collections import defaultdict
 
 from kopt_daemon.core.base import Frozen
@@ -12,6 +13,9 @@ from kopt_daemon.search.agent.tools import ToolCallError
 from kopt_daemon.search.journal import Journal, gain, is_rejected
 
 _MOST_NEWS = 24
+_FOR_USERS = re.compile(
+    r"(?<![\w-])--[a-z][a-z\d-]{2,}|`// kopt: (arg|shapes|assume|instance)|`kopt \w|capture the program"
+)
 
 
 class ToolState(Frozen):
@@ -80,8 +84,18 @@ class NamedVersions:
         return {f"{owner}.{at}": number for owner, state in states for at, number in enumerate(state.versions, 1)}
 
 
+def for_model(reason: str) -> str:
+    """Without the sentences that advise a flag, an annotation or a capture, none of which a model can give."""
+    lines = (re.split(r"(?<=\.) (?=[A-Z-])", line) for line in reason.split("\n"))
+    return "\n".join(
+        " ".join([first, *(each for each in rest if not _FOR_USERS.search(each))]) for first, *rest in lines
+    )
+
+
 def brief(version: Version) -> str:
     assert version.outcome, "only judged versions are told of"
     if is_rejected(version):
-        return f"{version.method}. {version.outcome.verdict}: {' '.join(version.outcome.reason.split())[:200]}"
+        return (
+            f"{version.method}. {version.outcome.verdict}: {' '.join(for_model(version.outcome.reason).split())[:200]}"
+        )
     return f"{version.method}. " + (f"{gain(version):.2f}x." if gain(version) else "Verified, not timed.")

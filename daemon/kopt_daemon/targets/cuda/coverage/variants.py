@@ -27,12 +27,10 @@ from kopt_daemon.toolchain.nvrtc import compile_program, supported_architectures
 from kopt_daemon.workload.prepare import prepare
 
 _ARCH = "__CUDA_ARCH__"
-
-"""Stands in for the list of a project that names none."""
 _SET_BY_COMPILER = re.compile(r"defined|__(CUDACC|NVCC|CUDACC_RTC)__|__cplusplus|__has_\w+|__cpp_\w+|and|or|not")
 _SLICED = re.compile(r'^#line (\d+) "(.*)"\n((?:(?!#line ).*\n)*)', re.MULTILINE)
 _ASSERT = re.compile(r"\bassert\s*\([^;]*;")
-_MARK = "7919013"
+_MARK = 7919013
 _MOST_CHANGED_MACROS, _MOST_ASSIGNMENTS = 3, 2000
 
 Assignment = tuple[tuple[str, int | None], ...]
@@ -95,9 +93,9 @@ def build_variants(original: CompiledKernel, candidate: CompiledKernel) -> list[
     variants, asks = [], _asks_architecture(candidate) or None
     seen: set[object] = {(*map(_text, usual), *_launches(original, candidate, original.project), False, None)}
     for assignment in dict.fromkeys(assignments):
-        flags = tuple(f"-U{name}" if value is None else f"-D{name}={value}" for name, value in assignment)
-        project = original.project.model_copy(update={"overrides": (*original.project.overrides, *flags)})
         number = dict(assignment).get(_ARCH)
+        size, resized = (0, set()) if number else _made_up_size(assignment, (original, candidate), usual)
+        flags, project = _with_macros(original.project, assignment, size or 1)
         arch = next((n for n in sorted(named) if number == 10 * arch_number(n)), f"sm_{(number or 0) // 10}")
         before, after = (_code(side, project, arch if number else _own_arch(side)) for side in (original, candidate))
         arch = arch if number else original.arch
@@ -106,9 +104,7 @@ def build_variants(original: CompiledKernel, candidate: CompiledKernel) -> list[
         if key not in seen:
             seen.add(key)
             changed = _only_in(after, before, usual[1]) or _only_in(before, after, usual[0])
-            if changed and not number:
-                changed = _beyond_a_size(changed, assignment, (original, candidate), usual)
-            variants.append(BuildVariant(flags, arch, project, changed))
+            variants.append(BuildVariant(flags, arch, project, tuple(each for each in changed if each not in resized)))
     return variants
 
 
@@ -118,27 +114,32 @@ def _asks_architecture(side: CompiledKernel) -> bool:
     return bool(operator and re.search(r"ComputeCapability|(ptx|binary)Version", operator.host.program.text))
 
 
-def _beyond_a_size(
-    changed: Sequence[SourceLine],
-    assignment: Assignment,
-    sides: Sequence[CompiledKernel],
-    usual: Sequence[dict[SourceLine, str]],
-) -> tuple[SourceLine, ...]:
-    """Leaves out the lines that differ only by a number that kopt made up, as `-DWIDTH=1` is for `#ifdef WIDTH` with
-    `#define TILE WIDTH`. The usual build has run them with the project's own number."""
-    flags = (
-        f"-U{name}" if value is None else f"-D{name}={_MARK if value == 1 else value}" for name, value in assignment
+def _with_macros(project: Project, assignment: Assignment, one: int) -> tuple[tuple[str, ...], Project]:
+    """`one` is given to each macro that the assignment sets to 1."""
+    flags = tuple(
+        f"-U{name}" if value is None else f"-D{name}={one if value == 1 else value}" for name, value in assignment
     )
-    project = sides[0].project.model_copy(update={"overrides": (*sides[0].project.overrides, *flags)})
-    sized, others = set(), set()
+    return flags, project.model_copy(update={"overrides": (*project.overrides, *flags)})
+
+
+def _made_up_size(
+    assignment: Assignment, sides: Sequence[CompiledKernel], usual: Sequence[dict[SourceLine, str]]
+) -> tuple[int, set[SourceLine]]:
+    """Where the macro only stands in for a number, as with `#ifdef WIDTH` and `#define TILE WIDTH`, no user means 1.
+    Returns half or twice the usual number, or 0, and the lines that differ only by it and so need not run."""
+    if 1 not in dict(assignment).values():
+        return 0, set()
+    project, numbers = _with_macros(sides[0].project, assignment, _MARK)[1], set[int]()
+    resized, others = set(), set()
     for side, lines in zip(sides, usual, strict=True):
         for place, text in _code(side, project, _own_arch(side)).items():
-            is_alike = re.fullmatch(re.escape(text).replace(_MARK, r"\d+"), lines.get(place, ""))
-            if not is_alike:
+            if not (alike := re.fullmatch(re.escape(text).replace(str(_MARK), r"(\d{1,9})"), lines.get(place, ""))):
                 others.add(place)
-            elif _MARK in text:
-                sized.add(place)
-    return tuple(place for place in changed if place not in sized - others)
+            elif alike.groups():
+                resized.add(place)
+                numbers.update(map(int, alike.groups()))
+    size = numbers.pop() if len(numbers) == 1 and min(numbers) > 1 else 0
+    return size // 2 if size % 4 == 0 else 2 * size, resized - others
 
 
 def _own_arch(side: CompiledKernel) -> str:

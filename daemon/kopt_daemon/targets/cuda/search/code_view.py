@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import PurePath
 
+from kopt_daemon.core.base import closure
 from kopt_daemon.core.build import CompiledKernel, compiled_path
-from kopt_daemon.core.lexicon import only_code
 from kopt_daemon.core.source import Kernel, Source
 from kopt_daemon.search.agent.target import CodeView
 from kopt_daemon.source.declarations.kernels import counterpart, find_kernels
@@ -23,6 +23,15 @@ _LINE_DIRECTIVE = re.compile(r'#line (\d+) "(.*)"')
 _LINES_ABOVE_A_LAUNCH = 30
 _LINES_BELOW_A_LAUNCH = 6
 _ELIDED = "    // ..."
+_STATEMENT = re.compile(r"(?=\S)(?:for\s*\([^;]*;[^;]*;|=\s*\{[^;]*|[^;{}])*+[;{}]")
+_VARIABLE = re.compile(
+    r"(?<![\w.>])(?!(?:const|unsigned|int|long|size_t|float|double|void|char|auto|dim3)\b)[A-Za-z_]\w*\b(?!\s*\()"
+)
+_SETS = (
+    r"(?<![\w.>])NAME(\.\w+)?\s*(([-+*/%|&]|<<|>>)?=(?!=)|\+\+|--)|(\+\+|--|[(,)]\s*&)\s*NAME\b(?!\[)|Memset\w*\(\s*NAME\b"
+    r"|^(?!return|else|delete)[\w:]+[\w:<>,* \t]*[\s*]NAME\s*[;,({]"
+)
+"""An assignment, a step, an address that is handed on, a memset or a declaration."""
 
 
 def code_view(original: CompiledKernel, source: Source) -> CodeView:
@@ -77,36 +86,48 @@ def _launch_constants(source: Source, kernel: Kernel) -> Iterator[str]:
 
 
 def _launchers(source: Source, kernel: Kernel) -> Iterator[tuple[str, list[int], str]]:
-    """The functions that launch the kernel, each with its file and lines. Of a long one: its signature, the variables
-    that the launch reads, and the lines around the launch."""
+    """The functions that launch the kernel, each with its file and lines. Of a long one, the lines around the launch
+    and what `_needed` adds."""
     for site in every_launch_site(source, kernel):
-        lines = site.source.text.replace("\r\n", "\n").split("\n")
-        above = range(max(site.line - _LINES_ABOVE_A_LAUNCH, 0), site.line)
-        below = range(site.line, min(site.line + _LINES_BELOW_A_LAUNCH, len(lines)))
-        signature = max((index for index in above if re.match(r"[A-Za-z_].*\(", lines[index])), default=None)
-        end = next((index for index in below if lines[index].startswith("}")), None)
-        if signature and lines[signature - 1].startswith("template"):
-            signature -= 1
-        first, last = above.start if signature is None else signature, below.stop if end is None else end + 1
-        defined = _definitions(site, kernel, "\n".join(lines[first : site.line])) if signature is None else ()
-        numbers = sorted({*range(first + 1, last + 1), *defined})
-        excerpt = []
-        for before, number in pairwise((numbers[0] - 1, *numbers)):
+        text, unit = site.source.text, recent_unit(site.source, kernel.project)
+        lines, function = text.replace("\r\n", "\n").split("\n"), unit.declaration_at(site.span.start)
+        whole = (function.start, function.end) if function and function.body else (site.span.start, site.span.end)
+        top, bottom, last = (line_of(text, at) for at in (whole[0], whole[1] - 1, site.span.end - 1))
+        around = range(max(site.line - _LINES_ABOVE_A_LAUNCH, top), min(last + _LINES_BELOW_A_LAUNCH, bottom) + 1)
+        numbers = set(around)
+        if function and function.body:
+            spans = [(function.start, function.body + 1), *_needed(site, unit.main.code, function.body)]
+            numbers.update(n for start, end in spans for n in range(line_of(text, start), line_of(text, end - 1) + 1))
+        excerpt, ordered = [], sorted(numbers)
+        for before, number in pairwise((ordered[0] - 1, *ordered)):
             excerpt += [*[_ELIDED] * (number > before + 1), lines[number - 1]]
-        yield site.source.path, numbers, "\n".join(excerpt + [_ELIDED] * (end is None))
+        yield site.source.path, ordered, "\n".join(excerpt + [_ELIDED] * (ordered[-1] < bottom))
 
 
-def _definitions(site: LaunchSite, kernel: Kernel, shown: str) -> Iterator[int]:
-    """The lines of the launching function's signature, and those that give the integers in `shown` their values."""
-    names, function = (
-        LaunchNames(site, kernel),
-        recent_unit(site.source, kernel.project).declaration_at(site.span.start),
-    )
-    spans = [(function.start, function.body + 1)] if function and function.body else []
-    for local in filter(None, map(names.locals.get, names.reads(only_code(shown), *_read_by(site)))):
-        spans += [local.statement, *(each.span for each in local.assignments if each.span[0] < site.span.start)]
-    for start, end in spans:
-        yield from range(line_of(site.source.text, start), line_of(site.source.text, end - 1) + 1)
+def _needed(site: LaunchSite, code: str, body: int) -> Iterator[tuple[int, int]]:
+    """The heads of the loops and branches around the launch, and the statements above it that declare, change,
+    allocate or clear a variable that any of these reads. `body` is where the function's body opens."""
+    statements, blocks = [], []
+    for found in _STATEMENT.finditer(code, body + 1, site.span.start):
+        statements.append(found)
+        if found[0].endswith("{"):
+            blocks.append(found)
+        elif found[0].endswith("}"):
+            del blocks[-1:]
+
+    # Another loop's counter may have the same name as one of these.
+    statements = [each for each in statements if each in blocks or not re.match(r"for\s*\(\s*\w+\s+\w", each[0])]
+
+    def setting(name: str) -> list[re.Match[str]]:
+        pattern = re.compile(_SETS.replace("NAME", re.escape(name)))
+        return [each for each in statements if pattern.search(each[0])]
+
+    def sources(name: str) -> list[str]:
+        return [other for each in setting(name) for other in _VARIABLE.findall(each[0])]
+
+    start = _VARIABLE.findall(" ".join((*_read_by(site), *(each[0] for each in blocks))))
+    names = closure(start, sources)
+    yield from (each.span() for each in (*blocks, *(one for name in names for one in setting(name))))
 
 
 def _read_by(site: LaunchSite) -> Iterator[str]:

@@ -30,7 +30,6 @@ _TELLING = re.compile(r"(?i)ld(?!c|\.param)|st|atom|red|bar|shfl|cp\.|\w*mma")
 """The opcodes that matter however few they are."""
 _LISTING_ROWS = 400
 _PROBE_ROWS = 120
-_NO_GPU = "No GPU is attached, so nothing can be timed."
 
 
 async def compiled(trials: KernelTrials, version: Version) -> CompiledKernel:
@@ -41,8 +40,6 @@ async def compiled(trials: KernelTrials, version: Version) -> CompiledKernel:
 
 
 async def time_at_shapes(trials: KernelTrials, tool: TimeTool, version: Version) -> str:
-    if not trials.executor.facts.is_gpu:
-        raise InputError(_NO_GPU)
     shapes = await _shapes(trials.original, tool.shapes)
     before = await trials.executor.bench(trials.original, shapes)
     after = await trials.executor.bench(await compiled(trials, version), shapes) if version.number else before
@@ -83,7 +80,7 @@ async def run_probe(trials: KernelTrials, tool: ProbeTool, _version: Version) ->
 
 async def _time_probe(trials: KernelTrials, probe: CompiledKernel, typed: str) -> str:
     if not trials.executor.facts.is_gpu:
-        return f"It compiles. {_NO_GPU}"
+        return "It compiles. No GPU is attached, so it cannot be timed."
     if typed.strip():
         shapes = await _shapes(probe, typed)
     else:
