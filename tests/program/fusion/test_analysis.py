@@ -1,9 +1,12 @@
 """What the text alone must show before launches are fused, or a statement between them goes."""
 
+from contextlib import nullcontext
+
 import pytest
 
 from kopt_daemon.program.fusion.finishing import finished
 from kopt_daemon.program.fusion.plain import overwrites_memset, plain_fusion
+from kopt_daemon.program.fusion.stand_in import UnfusableError
 from tests.program.fusion.made import PAIRS, PLUS_ONE, SYNC, TWICE, rows_of, stand_in_of
 
 TOP, FREE = "#include <cstdio>", "cudaFree(middle);"
@@ -12,6 +15,7 @@ TIMED_CHECK = (TOP, f"{TOP}\n#define CHECK(call) (call, last = clock())")
 AS_PARAMETERS = (
     ("int main(int argc, char** argv) {", "void run(int argc, char** argv, float* in, float* middle, float* out) {"),
     (", *in, *middle, *out;", ";"),
+    (FREE, "} int main() { float *a, *b, *c; cudaMalloc(&a, 4); cudaMalloc(&b, 4); c = a; run(0, 0, a, b, c);"),
 )
 STORE, SECOND = "if (i < n) y[i] = 2.0f * x[i];", "y[at] = x[at] + 1.0f;"
 
@@ -49,7 +53,7 @@ def test_launches_are_neighbours_only_if_nothing_can_tell_them_apart(tmp_path, s
         [(FREE, "inspect(&middle);")],
         [(FREE, "\n#ifdef DUMP\ndump(middle);\n#endif")],
         [(TOP, f"{TOP}\n#define DUMP dump(middle)")],
-        [("cudaMalloc(&middle, bytes);", "middle = in + n;")],
+        [("cudaMalloc(&middle, bytes);", "middle = in;")],
         [("cudaMalloc(&middle", "cudaMallocManaged(&middle")],
         [(SECOND, f"{SECOND} kept = &x[at];")],
         [(TOP, f"{TOP}\nfloat* middle;"), ("*in, *middle, *out;", "*in, *out; { float* middle; }")],
@@ -77,11 +81,44 @@ def test_an_intermediate_that_anything_else_may_see_is_still_written(tmp_path, e
         ([(STORE, "if (i < n) { if (x[i] < 0) return; y[i] = x[i]; }")], False),
         ([(STORE, "if (i < n) y[i] = x[i]; n = 0;")], False),
         ([("256>>>(middle", "128>>>(middle")], False),
-        ([("(middle, out, n)", "(middle + 1, out, n)")], False),
+        ([(FREE, "std::swap(in, out);")], True),
     ],
 )
 def test_a_fusion_is_plain_only_if_each_thread_keeps_to_its_own_element(tmp_path, edits, is_plain):
     assert bool(plain_fusion(stand_in_of(tmp_path, edits=edits))) == is_plain
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [
+        [("(middle, out, n)", "(middle + 1, out, n)")],
+        [("int blocks", "float* next = middle + 1; int blocks"), ("(middle, out, n)", "(next, out, n)")],
+        [("int blocks", "float* next = middle; ++next; int blocks"), ("(middle, out, n)", "(next, out, n)")],
+        [("int blocks", "float* next = middle; std::advance(next, 1); int blocks"), ("(middle, out", "(next, out")],
+        [*AS_PARAMETERS, ("a, b, c)", "a, b, &b[1])")],
+        [*AS_PARAMETERS, ("c = a;", "c = a + 1;")],
+        [*AS_PARAMETERS, ("int main()", "void exported()")],
+    ],
+)
+def test_pointers_that_might_overlap_in_part_are_not_fused(tmp_path, edits):
+    with pytest.raises(UnfusableError, match="might overlap"):
+        stand_in_of(tmp_path, edits=edits)
+
+
+@pytest.mark.parametrize(
+    ("declared", "parameter", "is_fused"),
+    [
+        ("struct View { int size; int area() { return size * size; } };", "View", True),
+        ("struct View { float* data; __device__ float at(int i) { return data[i]; } };", "View", False),
+        ("struct Row { float* data; }; struct View { Row rows[2]; };", "const View*", False),
+        ("typedef float* View;", "View", False),
+        ("", "cudaTextureObject_t", False),
+    ],
+)
+def test_memory_behind_another_argument_rules_fusion_out(tmp_path, declared, parameter, is_fused):
+    edits = [(TOP, f"{TOP}\n{declared}"), ("twice(", f"twice({parameter} view, "), ("(in, middle", "({}, in, middle")]
+    with nullcontext() if is_fused else pytest.raises(UnfusableError, match="reach memory"):
+        assert plain_fusion(stand_in_of(tmp_path, edits=edits))
 
 
 def test_scratch_that_is_stored_only_sometimes_stays_in_memory(tmp_path):

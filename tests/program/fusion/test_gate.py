@@ -10,6 +10,7 @@ pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.usefixtures(
 
 INDEX = "int i = blockIdx.x * blockDim.x + threadIdx.x; if (i >= n) return;"
 RECOMPUTED = "out[i] = 2.0f * x[i] + 2.0f * x[(i + 1) % n];"
+EITHER = "out[i] = 2.0f * x[i] + (a == b ? a : b);"
 
 
 async def judged(executor, stand_in, *bodies):
@@ -40,8 +41,15 @@ async def test_launches_of_two_geometries_may_become_one_that_needs_no_barrier(e
         ),
         (("cudaMemset(middle, 0, bytes + 4);", TWICE), [("cudaFree(middle);", "dump(middle);")], "y[i] = 2.0f * x[i];"),
         ((TWICE, "cudaMemcpy(out, middle, bytes, cudaMemcpyDeviceToDevice);"), (), "target[i] = x[i];"),
+        ((TWICE, PAIRS), (), "y[i] = 2.0f * x[i]; float a = y[(i + 1) % n], b = 2.0f * x[(i + 1) % n]; " + EITHER),
     ],
-    ids=["a seen intermediate", "scratch that carries a sum", "a memset's tail", "a copy"],
+    ids=[
+        "a seen intermediate",
+        "scratch that carries a sum",
+        "a memset's tail",
+        "a copy",
+        "a race that changes no result",
+    ],
 )
 async def test_all_that_the_program_can_see_is_compared(executor, tmp_path, statements, edits, body):
     (outcome,) = await judged(executor, stand_in_of(tmp_path, *statements, edits=edits), body)

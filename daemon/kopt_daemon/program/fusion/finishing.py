@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator, Sequence, Set
 
 from kopt_daemon.core.source import Kernel, Source
-from kopt_daemon.program.fusion.stand_in import StandIn, macro_names
+from kopt_daemon.program.fusion.pointers import macro_names
+from kopt_daemon.program.fusion.stand_in import StandIn
 from kopt_daemon.search.tuner.body import mentions
 from kopt_daemon.source.declarations.kernels import counterpart
 from kopt_daemon.source.edits.rewrite import edit_each_file, without_dead_code

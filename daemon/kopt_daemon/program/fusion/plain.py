@@ -10,7 +10,8 @@ from typing import NamedTuple
 from tree_sitter import Node
 
 from kopt_daemon.core.lexicon import only_code
-from kopt_daemon.program.fusion.stand_in import StandIn, StepKernel, macro_names
+from kopt_daemon.program.fusion.pointers import macro_names
+from kopt_daemon.program.fusion.stand_in import StandIn, StepKernel
 from kopt_daemon.search.tuner.body import (
     BUILTIN,
     INTEGERS,
@@ -27,13 +28,13 @@ from kopt_daemon.search.tuner.body import (
     unused_name,
 )
 from kopt_daemon.search.tuner.effects import WRITES, declared_in, is_thread_local, names_in, root_name, target_of
-from kopt_daemon.source.text.brackets import conjuncts, replace_names, strip_casts, wrapped
+from kopt_daemon.source.text.brackets import conjuncts, replace_names, wrapped
 from kopt_daemon.source.text.lines import Replacement, apply_replacements
 from kopt_daemon.source.text.syntax import descendants
 from kopt_daemon.source.text.tokens import identifiers, is_identifier, tokens
 
-_HIDDEN_MEMORY = re.compile(r"\b(tex|surf)\w*\s*[(<]|__(device|managed)__[^;(){}]*;|\*[^;(){}=]*;[^(){}]*\}\s*\w*;")
-"""A texture, a global variable or a struct's pointer, through which a thread could reach another's element."""
+_VARIABLE = re.compile(r"__(device|managed)__[^;(){}]*;")
+"""One in global memory, through which a thread could reach another's results."""
 
 
 class _NotPlainError(Exception):
@@ -68,7 +69,7 @@ class _Step:
         """`names` has the fused kernel's name for each parameter."""
         self.body = body = KernelBody(own.text, own.helpers)
         self.names, self._pointers, self.in_macros = names, pointers, macro_names(own.helpers)
-        _require(body.statements and is_thread_local(body) and not _HIDDEN_MEMORY.search(own.body + own.helpers))
+        _require(body.statements and is_thread_local(body) and not _VARIABLE.search(own.body + own.helpers))
         _require("#" not in tokens(own.body.replace("#pragma", "")) and not body.find("lambda_expression"))
         self.locals = declared_in(body, body.statements)
         _require(self.locals.isdisjoint(names) and self.in_macros.isdisjoint(pointers))
@@ -245,8 +246,9 @@ def overwrites_memset(stand_in: StandIn) -> bool:
     """
     with suppress(_NotPlainError):
         step, accesses = _read_step(stand_in, 1)
-        found = accesses.get(stand_in.steps[0].arguments[0], [])
-        if found and all(each.is_own and not each.reads for each in found):
+        target, private = stand_in.steps[0].arguments[0], stand_in.sequence.private
+        found, is_apart = accesses.get(target, []), target in private or accesses.keys() <= {target, *private}
+        if found and is_apart and all(each.is_own and not each.reads for each in found):
             return step.always_stores(root_name(step.body, found[0].node), step.work)
     return False
 
@@ -290,9 +292,6 @@ class _Fusion:
         """Whether it does no harm if the two are one buffer: each thread still keeps to its own element, or else the
         original has a race then."""
         one, two = (self._stand_in.parameters[at] for at in (written, other))
-        bases = [strip_casts(each.argument)[0] for each in (one, two)]
-        if re.search(r"[+&]|-(?!>)", " ".join(bases)) and not identifiers(bases[0]).isdisjoint(identifiers(bases[1])):
-            return False
 
         def conflicts(accesses: Sequence[_Access]) -> bool:
             return any(one.pointee != two.pointee or not each.is_own for each in accesses)

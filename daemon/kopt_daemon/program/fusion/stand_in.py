@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from itertools import pairwise
+from itertools import combinations, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from kopt_daemon.core.launch import LaunchSequence, SequenceStep
 from kopt_daemon.core.lexicon import COMMENT, only_code, without_comments
 from kopt_daemon.core.source import FileChange, Kernel, Source
 from kopt_daemon.program.fusion.neighbours import HostStep, Row
-from kopt_daemon.program.fusion.pointers import is_private, is_unseen
+from kopt_daemon.program.fusion.pointers import hides_pointers, is_private, is_unseen, is_whole, macro_names
 from kopt_daemon.search.tuner.body import KernelBody, mentions, unused_name
 from kopt_daemon.source.annotations.lines import lines_for
 from kopt_daemon.source.annotations.project_tables import table_lines
@@ -28,7 +28,7 @@ from kopt_daemon.source.text.lines import (
     indent_at,
     with_line_ends_of,
 )
-from kopt_daemon.source.text.tokens import identifiers, is_identifier, spell, tokens
+from kopt_daemon.source.text.tokens import is_identifier, spell, tokens
 
 _POSITIONS = {"threadIdx": "thread_index", "blockIdx": "block_index", "blockDim": "block_size", "gridDim": "grid_size"}
 _POSITION = re.compile(rf"\b({'|'.join(_POSITIONS)}|this_thread_block|this_grid)\b|%n?(tid|ctaid)")
@@ -101,6 +101,17 @@ class StandIn:
         self.parameters: list[FusedParameter] = []
         launches = {each: self._launch_step(each) for each in self.work if each.kernel}
         self.steps = tuple(launches.get(each) or self._memory_step(each) for each in self.work)
+        self._check_overlaps()
+
+    def _check_overlaps(self) -> None:
+        """One pointer into the middle of another's buffer works across launches, and no case of the gate has one."""
+        private, types = self.sequence.private, " ".join(each.type for each in self.parameters)
+        if hides_pointers(self._unit, types + self._template_arguments, [each.text for each in self.kernels.values()]):
+            raise UnfusableError("Their kernels reach memory through a struct, a table, a variable or a texture.")
+        shared = [each for at, each in enumerate(self.parameters) if each.is_pointer and at not in private]
+        for pair in (each for each in combinations(shared, 2) if any("const" not in tokens(one.type) for one in each)):
+            if not all(is_whole(row.unit, row.function, _bare(each.argument)) for row in self.rows for each in pair):
+                raise UnfusableError(f"`{pair[0].argument}` and `{pair[1].argument}` might overlap.")
 
     def _step_kernel(self, kernel: Kernel) -> StepKernel:
         symbols = symbols_of(self._unit)
@@ -353,9 +364,3 @@ def _unqualified(kind: str) -> list[str]:
 
 def _declares(kernel: Kernel, name: str) -> bool:
     return any(each.name == name for each in kernel.parameters)
-
-
-def macro_names(helpers: str) -> frozenset[str]:
-    """What the macros among a kernel's helpers name, other than their own parameters. It may be the kernel's."""
-    found = re.findall(r"#\s*define\s+\w+(\([^)]*\))?((?:\\\r?\n|.)*)", helpers)
-    return frozenset(name for parameters, body in found for name in identifiers(body) - identifiers(parameters))
