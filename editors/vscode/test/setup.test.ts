@@ -10,7 +10,9 @@ const files = { "transpose.cu": readFileSync(path.join(ROOT, "examples/transpose
 const INSTALL_MS = 900_000;
 
 test("with no server, the bundled wheel is installed on request, and its command optimizes", async () => {
-  await withWorkbench({ files, settings: () => ({ "kopt.serverPath": "" }) }, async (code) => {
+  // Python then compiles only the modules that it imports.
+  const env = { PIP_COMPILE: "0" };
+  await withWorkbench({ files, env, settings: () => ({ "kopt.serverPath": "" }) }, async (code) => {
     await code.open("transpose.cu");
     await code.notification("kopt needs its server").waitFor();
     await code.screenshot("first-run");

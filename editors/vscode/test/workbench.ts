@@ -1,7 +1,7 @@
 // Real VS Code for one test: code-server with the packaged extension, in Chromium, on a workspace of its own.
 import { ChildProcess, execFileSync, spawn } from "node:child_process";
 import { once } from "node:events";
-import { cpSync, mkdirSync, mkdtempSync, readFileSync, realpathSync, rmSync, writeFileSync } from "node:fs";
+import { cpSync, existsSync, mkdirSync, mkdtempSync, readFileSync, realpathSync, rmSync, statSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import * as path from "node:path";
 import { createInterface } from "node:readline";
@@ -13,6 +13,8 @@ export const ROOT = path.resolve("../..");
 const TOOLS = path.join(ROOT, ".tools");
 const CODE_SERVER = path.join(TOOLS, "editors/share/code-server/out/node/entry.js");
 const NODE = path.join(TOOLS, "editors/bin/node");
+const EXTENSIONS = path.join(TOOLS, "extensions");
+const VSIX = path.resolve("kopt.vsix");
 const PATIENCE_MS = Number(process.env.KOPT_TEST_PATIENCE ?? 180) * 1000;
 
 const SETTINGS = {
@@ -22,11 +24,23 @@ const SETTINGS = {
   "workbench.welcomePage.walkthroughs.openOnInstall": false,
   "extensions.ignoreRecommendations": true,
   "editor.minimap.enabled": false,
+  // With no GPU, Chromium draws each frame on the CPU.
+  "editor.cursorBlinking": "solid",
+  "workbench.reduceMotion": "on",
+  "git.enabled": false,
+  "remote.autoForwardPorts": false,
   "files.autoSave": "off",
   "security.workspace.trust.startupPrompt": "never",
   "kopt.device": "cpu",
   "kopt.serverPath": path.join(ROOT, ".venv/bin/kopt-lsp"),
 };
+
+/** Spinners and progress bars ignore `workbench.reduceMotion`. */
+const NO_ANIMATION = `{
+  const sheet = new CSSStyleSheet();
+  sheet.replaceSync("*, ::before { animation: none !important }");
+  document.adoptedStyleSheets = [sheet];
+}`;
 
 export interface Setup {
   files: Record<string, string>;
@@ -160,7 +174,8 @@ export class Workbench {
     await this.panel.locator("body.vscode-dark").waitFor();
     await this.screenshot(`${name}-narrow`);
     const fits = (root: { scrollWidth: number; clientWidth: number }) => root.scrollWidth <= root.clientWidth;
-    await until(`${name} to fit a narrow window`, () => this.panel.locator("html").evaluate(fits));
+    // A running search redraws the panel, which replaces its frame.
+    await until(`${name} to fit a narrow window`, () => this.panel.locator("html").evaluate(fits).catch(() => false));
     await this.page.setViewportSize(wide ?? { width: 1440, height: 860 });
   }
 
@@ -179,6 +194,17 @@ function write(file: string, text: string): void {
   writeFileSync(file, text);
 }
 
+/** The tests run one at a time, and share the extensions of each build. */
+function installOnce(install: () => void): void {
+  const stamp = path.join(EXTENSIONS, ".installed");
+  if (!existsSync(stamp) || statSync(stamp).mtimeMs < statSync(VSIX).mtimeMs) {
+    rmSync(EXTENSIONS, { recursive: true, force: true });
+    cpSync("test/model", path.join(EXTENSIONS, "kopt.test-model-0.0.0"), { recursive: true });
+    install();
+    write(stamp, "");
+  }
+}
+
 function startCodeServer(folder: string, setup: Setup, modelUrl: string): ChildProcess {
   const inherited = Object.entries(process.env).filter(([name]) => !/^(OPENAI|ANTHROPIC|LLM|VSCODE)_/.test(name));
   const env = {
@@ -193,9 +219,8 @@ function startCodeServer(folder: string, setup: Setup, modelUrl: string): ChildP
   write(path.join(folder, "data/User/settings.json"), JSON.stringify(settings));
   const machine = Object.entries(settings).filter(([name]) => name.startsWith("kopt."));
   write(path.join(folder, "data/Machine/settings.json"), JSON.stringify(Object.fromEntries(machine)));
-  cpSync("test/model", path.join(folder, "extensions/kopt.test-model-0.0.0"), { recursive: true });
-  const common = [CODE_SERVER, "--user-data-dir", `${folder}/data`, "--extensions-dir", `${folder}/extensions`];
-  execFileSync(NODE, [...common, "--install-extension", path.resolve("kopt.vsix")], { env });
+  const common = [CODE_SERVER, "--user-data-dir", `${folder}/data`, "--extensions-dir", EXTENSIONS];
+  installOnce(() => execFileSync(NODE, [...common, "--install-extension", VSIX], { env }));
   const flags = ["--auth", "none", "--bind-addr", "127.0.0.1:0", "--disable-telemetry", "--disable-update-check"];
   flags.push(...(setup.untrusted ? [] : ["--disable-workspace-trust"]));
   return spawn(NODE, [...common, ...flags], { env, detached: true, stdio: ["ignore", "pipe", "ignore"] });
@@ -226,6 +251,7 @@ export async function withWorkbench(setup: Setup, body: (code: Workbench) => Pro
   let server: ChildProcess | undefined;
   try {
     page.setDefaultTimeout(PATIENCE_MS);
+    await page.addInitScript(NO_ANIMATION);
     server = startCodeServer(folder, setup, await code.model.listen());
     await page.goto(`${await addressOf(server)}?folder=${folder}/kernels`);
     await body(code);
