@@ -13,13 +13,29 @@ from benchmarks.coverage import kernels_under
 from benchmarks.harness import open_device
 from kopt_daemon.core.build import CompiledKernel
 from kopt_daemon.core.errors import KoptError
+from kopt_daemon.core.hardware import WARP
 from kopt_daemon.core.outcome import GateOptions, Outcome
-from kopt_daemon.core.source import Project
+from kopt_daemon.core.source import Kernel, Project, Source
 from kopt_daemon.devices.executor import Executor
-from kopt_daemon.search.recipes.fitting import RecipeBook, RecipeEdit, may_fit
+from kopt_daemon.search.recipes.fitting import RecipeBook, RecipeEdit, may_fit, recognized
+from kopt_daemon.search.recipes.grid_stride import without_grid_stride
+from kopt_daemon.search.recipes.reading import KernelReading
+from kopt_daemon.search.tuner.draft import KernelDraft
+from kopt_daemon.search.tuner.space import normal_form_of
+from kopt_daemon.source.edits.launch_names import AXES
 from kopt_daemon.workload.shapes import typical_launch
 
 _SUFFIXES = (".cu", ".cuh", ".h", ".hpp")
+
+
+def is_promising(source: Source, kernel: Kernel) -> bool:
+    """Whether it may fit under some plan, which takes far longer to make than a fit. Every constant is taken for a
+    block of one warp, any buffer for a histogram's bins, and any 2D sum of products for a matrix product."""
+    form, bins = normal_form_of(source, kernel, kernel.project), {each.name: ("2", 2) for each in kernel.parameters}
+    draft = without_grid_stride(KernelDraft(form.kernel, None, "", bins, {}, form.helpers, (WARP, 1, 1)))
+    reading = KernelReading(draft, AXES, lambda size: WARP if re.fullmatch(r"\w+", size) else None)
+    has_product = any(len(each.factors) > 1 for each in reading.summations)
+    return bool(recognized(reading)) or (has_product and "blockIdx.y" in form.kernel)
 
 
 async def verdict(executor: Executor, original: CompiledKernel, edits: list[RecipeEdit]) -> str:
@@ -40,7 +56,11 @@ async def verdict(executor: Executor, original: CompiledKernel, edits: list[Reci
 async def survey(folder: Path, executor: Executor, options: argparse.Namespace, tally: Counter[str]) -> None:
     for source, kernel in kernels_under(folder, Project(root=str(folder)), Counter(), _SUFFIXES):
         tally.update({"kernels": 1, "with a loop or an atomic sum": may_fit(source, kernel)})
-        if not may_fit(source, kernel) or not re.search(options.kernel, kernel.name):
+        if (
+            not may_fit(source, kernel)
+            or not re.search(options.kernel, kernel.name)
+            or not is_promising(source, kernel)
+        ):
             continue
         try:
             original = await executor.prepare(source, kernel, kernel.project)
@@ -49,7 +69,7 @@ async def survey(folder: Path, executor: Executor, options: argparse.Namespace, 
             launch, sizes = typical_launch(original.builds[0], executor.facts), original.builds[0].plan.dimensions
             book = RecipeBook(original, launch.shape if launch else dict.fromkeys(sizes, 512))
             edits = book.fitting_edits()
-            tally.update({"of those planned": 1, "free to change the launch": book.is_usable, "fitted": bool(edits)})
+            tally.update(fitted=bool(edits))
             if edits and options.keep:
                 (options.keep / f"{kernel.name}.cu").write_text(edits[0].source.text)
             if edits:

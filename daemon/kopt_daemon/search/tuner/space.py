@@ -11,7 +11,7 @@ from kopt_daemon.core.lexicon import without_comments
 from kopt_daemon.core.outcome import Outcome
 from kopt_daemon.core.plan import Tunable
 from kopt_daemon.core.shape import Shape
-from kopt_daemon.core.source import Source
+from kopt_daemon.core.source import Kernel, Project, Source
 from kopt_daemon.diagnosis.ledger import block_fits
 from kopt_daemon.search.tuner import constants
 from kopt_daemon.search.tuner.assemble import assemble, fit_grid
@@ -132,14 +132,16 @@ class Space:
         return knobs
 
 
-def tuning_start(prepared: CompiledKernel, shape: Shape) -> TuningStart:
-    span = prepared.kernel.span
-    kernel = prepared.source.text[span.start : span.end].replace("\r\n", "\n")
-    symbols = symbols_of(recent_unit(prepared.source, prepared.project))
-    own = symbols.definition(prepared.kernel)
+def normal_form_of(source: Source, kernel: Kernel, project: Project) -> NormalForm:
+    symbols = symbols_of(recent_unit(source, project))
+    own = symbols.definition(kernel)
     used = sorted(symbols.needs(own) - set(own), key=lambda piece: (piece.file.path, piece.start))
     helpers = without_comments("\n".join(piece.device_text for piece in used)).replace("\r\n", "\n")
-    form = NormalForm(kernel, helpers)
+    return NormalForm(source.text[kernel.span.start : kernel.span.end].replace("\r\n", "\n"), helpers)
+
+
+def tuning_start(prepared: CompiledKernel, shape: Shape) -> TuningStart:
+    form = normal_form_of(prepared.source, prepared.kernel, prepared.project)
     launches = read_launches(prepared, shape, form.kernel)
     # Of a template's instances, the one with the largest items decides how many fit an access.
     sizes = dict(sorted((b.name, b.element.size * b.lanes) for each in prepared.builds for b in each.plan.buffers))
