@@ -159,5 +159,6 @@ def test_a_finished_fusion_keeps_an_error_check_and_a_kernel_that_is_still_launc
     )
     text = " ".join(finished(stand_in, *stand_in.source(plain_fusion(stand_in))).text.split())
     assert "{ twice_plus_one<<<blocks, 256>>>(in, n, out); cudaGetLastError(); }" in text
+    assert "// Fused from twice, then plus_one. __global__ void twice_plus_one(" in text
     assert "void twice(" in text and "void plus_one(" not in text
     assert plain_fusion(stand_in_of(tmp_path, TWICE, PAIRS)) is None

@@ -7,6 +7,7 @@ from kopt_daemon.core.source import Kernel, Source
 from kopt_daemon.program.fusion.pointers import macro_names
 from kopt_daemon.program.fusion.stand_in import StandIn
 from kopt_daemon.search.tuner.body import mentions
+from kopt_daemon.source.annotations.parser import with_comments
 from kopt_daemon.source.declarations.kernels import counterpart
 from kopt_daemon.source.edits.rewrite import edit_each_file, without_dead_code
 from kopt_daemon.source.launches.fixed_geometry import fixed_geometry_reason, unseen_launch_reason
@@ -29,7 +30,8 @@ def finished(stand_in: StandIn, source: Source, kernel: Kernel) -> Source:
             floor = len(code[: replaced.span.start].rstrip())
             start = comment_start(source.text, floor, replaced.span.start)
             source = source.edited(apply_replacements(source.text, [removal(source.text, start, replaced.span.end)]))
-    return source
+    steps = ", then ".join(each.kernel.name if each.kernel else f"a {each.kind}" for each in stand_in.work)
+    return source.edited(with_comments(source.text, counterpart(kernel, source) or kernel, [f"Fused from {steps}."]))
 
 
 def _count(sources: Sequence[Source], name: str) -> int:
