@@ -312,7 +312,7 @@ class _RowWriter:
         edits = list(self._results(found.inside))
         _require(all(body.text[start:end].endswith("[0]") for start, end, _ in edits))
         if found.stored and self._has_loaded:
-            yield "__syncthreads();"
+            yield "__syncthreads();  // Every thread has read what the next pass may overwrite."
         for stream in found.inputs:
             if stream.pointer not in kept and self._is_read_again(found, stream.pointer, later):
                 self._kept_names.append(self._reading.fresh(f"{stream.buffer}_row", *self._kept_names))
