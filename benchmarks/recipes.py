@@ -8,6 +8,7 @@ import asyncio
 import time
 import tomllib
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -86,7 +87,10 @@ async def measure(case: BuiltCase, executor: Executor, options: argparse.Namespa
 async def main(options: argparse.Namespace) -> None:
     async with open_device(options.device) as executor:
         print(executor.facts.name, flush=True)
-        cases = await asyncio.gather(*(build(name, executor) for name in options.cases or CASES))
+        building = asyncio.gather(*(build(name, executor) for name in options.cases or CASES))
+        if options.library:  # It takes seconds, which the builds can use.
+            await asyncio.to_thread(import_module, "benchmarks.library_calls")
+        cases = await building
         failed = [case.name for case in cases if not await measure(case, executor, options)]
     if failed:
         raise SystemExit(f"The gate refused: {', '.join(failed)}")

@@ -152,7 +152,20 @@ async def test_a_recipes_constants_can_be_swept(store, no_tuner):
 class TestOnAGpu:
     @pytest.mark.parametrize(
         "name",
-        ["hgemm", "sgemm", "causal", "rmsnorm", "nearest", "cumsum", "conv2d", "count", "histogram", "spmv", "gemv"],
+        [
+            "hgemm",
+            "batched",
+            "sgemm",
+            "causal",
+            "rmsnorm",
+            "nearest",
+            "cumsum",
+            "conv2d",
+            "count",
+            "histogram",
+            "spmv",
+            "gemv",
+        ],
     )
     async def test_a_recipe_passes_the_gate(self, executor, name):
         """gemm-mma is a part of gemm-wgmma."""
