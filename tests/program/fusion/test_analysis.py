@@ -4,7 +4,8 @@ from contextlib import nullcontext
 
 import pytest
 
-from kopt_daemon.program.fusion.finishing import finished
+from kopt_daemon.core.source import FileChange
+from kopt_daemon.program.fusion.finishing import finished, with_names_apart
 from kopt_daemon.program.fusion.plain import overwrites_memset, plain_fusion
 from kopt_daemon.program.fusion.stand_in import UnfusableError
 from tests.program.fusion.made import PAIRS, PLUS_ONE, SYNC, TWICE, rows_of, stand_in_of
@@ -151,6 +152,13 @@ def test_a_geometry_that_no_launch_reads_any_more_is_removed(tmp_path):
     fused = stand_in.source(f"{stand_in.heading()} {{ if (n) out[0] = x[0]; }}")
     text = finished(stand_in, *fused).text
     assert "twice_pairs<<<blocks, 256>>>(in, n, out);" in text and "halves" not in text
+
+
+def test_a_fusion_gives_way_where_another_edit_adds_the_same_name(tmp_path):
+    stand_in = stand_in_of(tmp_path)
+    source, _ = stand_in.source(f"constexpr int kLanes = 4;\n{stand_in.heading()} {{ out[0] = kLanes; }}")
+    other = FileChange(path=source.path, before="", after=f"constexpr int kLanes = 8;\n{stand_in.texts[source.path]}")
+    assert with_names_apart(stand_in, source, [other]).text == source.text.replace("kLanes", "kLanesFused")
 
 
 def test_a_finished_fusion_keeps_an_error_check_and_a_kernel_that_is_still_launched(tmp_path):

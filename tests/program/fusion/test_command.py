@@ -49,7 +49,9 @@ def test_a_models_fusion_and_a_needless_memset_are_proved_on_the_program(kopt):
 )
 def test_on_a_gpu_with_no_model(kopt, statements, kinds):
     write_program(kopt.folder, *statements)
-    result, fusions, _ = optimized(kopt, "--build", "nvcc -arch=native main.cu -o main", "--", "./main")
+    result, fusions, _ = optimized(
+        kopt, "--no-sanitizer", "--build", "nvcc -arch=native main.cu -o main", "--", "./main"
+    )
     assert list(fusions) == kinds and result["basis"] == "measured"
     assert all(each["verdict"] == "faster" or "dropped" in each["reason"] for each in result["fusions"]), result[
         "fusions"

@@ -3,20 +3,22 @@
 import re
 from collections.abc import Iterator, Sequence, Set
 
-from kopt_daemon.core.source import Kernel, Source
+from kopt_daemon.core.source import FileChange, Kernel, Source
 from kopt_daemon.program.fusion.pointers import macro_names
 from kopt_daemon.program.fusion.stand_in import StandIn
-from kopt_daemon.search.tuner.body import mentions
+from kopt_daemon.search.tuner.body import mentions, unused_name
 from kopt_daemon.source.annotations.parser import with_comments
 from kopt_daemon.source.declarations.kernels import counterpart
+from kopt_daemon.source.declarations.symbols import symbols_of
 from kopt_daemon.source.edits.rewrite import edit_each_file, without_dead_code
 from kopt_daemon.source.launches.fixed_geometry import fixed_geometry_reason, unseen_launch_reason
 from kopt_daemon.source.launches.sites import every_launch_site, with_users
 from kopt_daemon.source.preprocessing.preprocessor import mask_literals
 from kopt_daemon.source.preprocessing.unit import load_unit
-from kopt_daemon.source.text.brackets import Fragment, closing, split_fragments
+from kopt_daemon.source.text.brackets import Fragment, closing, replace_names, split_fragments
 from kopt_daemon.source.text.files import read_source
 from kopt_daemon.source.text.lines import Replacement, apply_replacements, comment_start, removal
+from kopt_daemon.source.text.tokens import identifiers
 
 
 def finished(stand_in: StandIn, source: Source, kernel: Kernel) -> Source:
@@ -32,6 +34,18 @@ def finished(stand_in: StandIn, source: Source, kernel: Kernel) -> Source:
             source = source.edited(apply_replacements(source.text, [removal(source.text, start, replaced.span.end)]))
     steps = ", then ".join(each.kernel.name if each.kernel else f"a {each.kind}" for each in stand_in.work)
     return source.edited(with_comments(source.text, counterpart(kernel, source) or kernel, [f"Fused from {steps}."]))
+
+
+def with_names_apart(stand_in: StandIn, source: Source, others: Sequence[FileChange]) -> Source:
+    """Renames what the fusion adds to the file wherever other edits, which it has not seen, add the same name."""
+    before, theirs = " ".join(stand_in.texts.values()), " ".join(each.after for each in others)
+    declared = {
+        name for piece in symbols_of(load_unit(source, stand_in.row.unit.project), False).pieces for name in piece.names
+    }
+    clashes = declared & identifiers(theirs) - identifiers(before)
+    everything = " ".join((theirs, *(each.text for each in source.views())))
+    names = {name: unused_name(f"{name}Fused", everything) for name in clashes}
+    return edit_each_file(source, lambda view: replace_names(view.text, names))
 
 
 def _count(sources: Sequence[Source], name: str) -> int:

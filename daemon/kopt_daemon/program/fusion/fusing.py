@@ -16,7 +16,7 @@ from kopt_daemon.core.run import Offer
 from kopt_daemon.core.settings import Settings
 from kopt_daemon.core.source import FileChange, Kernel, Source
 from kopt_daemon.program.builds import wait_for
-from kopt_daemon.program.fusion.finishing import finished
+from kopt_daemon.program.fusion.finishing import finished, with_names_apart
 from kopt_daemon.program.fusion.neighbours import HostStep, Row, find_rows
 from kopt_daemon.program.fusion.plain import overwrites_memset, plain_fusion
 from kopt_daemon.program.fusion.stand_in import StandIn, UnfusableError, edited_files
@@ -236,6 +236,8 @@ class Fusions:
             note(reason=why)
             return
         source = await asyncio.to_thread(finished, stand_in, source, kernel)
+        kept = (each for each in (*self._searches.edits.values(), *self._fused) if each not in rivals.values())
+        source = with_names_apart(stand_in, source, [change for each in kept for change in each.offer.changes])
         after = {each.path: each.text for each in source.views()}
         changes = tuple(FileChange(path=path, before=text, after=after[path]) for path, text in stand_in.texts.items())
         old = {
