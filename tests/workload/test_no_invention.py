@@ -3,6 +3,7 @@
 import pytest
 
 from kopt_daemon.core.errors import InputError
+from kopt_daemon.workload.binding import bind_plan
 from tests.targets.cuda.test_shapes import gate, kernel
 from tests.workload.planned import FILL, built, prepared
 
@@ -35,6 +36,12 @@ def launched(top, before, configuration, parameters=""):
 )
 def test_a_grid_that_the_file_does_not_show_is_refused(top, before, grid):
     assert "whose value its file does not show" in prepared(launched(top, before, f"{grid}, 64")).reason
+
+
+def test_a_launch_in_a_loop_is_not_made_where_the_loop_makes_no_turn():
+    plan = built(launched("", "for (int turn = 1; turn <= n / 16; ++turn)", "turn, 64")).plan
+    with pytest.raises(InputError, match="runs only where"):
+        bind_plan(plan, {"n": 15})
 
 
 def test_a_count_that_only_a_run_shows_is_a_dimension_if_the_kernel_is_told_it():

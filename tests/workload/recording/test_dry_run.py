@@ -120,6 +120,13 @@ def test_the_program_reads_only_its_data_and_a_crash_keeps_its_launches(tmp_path
     assert "Segmentation fault" in run.ending and "about to crash" in run.ending
 
 
+def test_a_driver_on_the_library_path_is_never_loaded(tmp_path, monkeypatch):
+    (tmp_path / "libcuda.so.1").write_text("the real driver")
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    (tmp_path / "main.cu").write_text("__global__ void once() {}\nint main() { once<<<1, 1>>>(); }")
+    assert dry_runs.dry_run(str(tmp_path / "main.cu"), Project(), CPU).capture.kernels
+
+
 def test_a_program_that_hangs_is_stopped(tmp_path, monkeypatch):
     (tmp_path / "main.cu").write_text("__global__ void never() {}\nint main() { for (volatile int i = 0; ; i = i); }")
     monkeypatch.setattr(dry_runs, "SECONDS", 0.5)

@@ -88,7 +88,7 @@ class Walk:
 
     def _iterate(self, loop: Statement) -> None:
         parts = loop.text.split(";") if loop.kind == "for" else ["", loop.text, ""]
-        if not self._iteration or len(parts) != 3:
+        if len(parts) != 3:
             return
         iterations, self._iteration = self._iteration, self._iteration // 2
         step = Statement("simple", loop.start, loop.end, parts[2].strip())

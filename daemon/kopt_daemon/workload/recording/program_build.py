@@ -48,7 +48,13 @@ def build_program(units: Sequence[TranslationUnit], arch: str, folder: Path) -> 
 
 def _link(files: Sequence[Path], folder: Path) -> None:
     compiler = find_compiler("A dry run")
-    options = ["-fopenmp", "-Wl,-z,muldefs,--no-demangle,-rpath,$ORIGIN", "-o", str(folder / PROGRAM)]
+    # An old-style rpath comes before LD_LIBRARY_PATH, where the real driver may be.
+    options = [
+        "-fopenmp",
+        "-Wl,-z,muldefs,--no-demangle,--disable-new-dtags,-rpath,$ORIGIN",
+        "-o",
+        str(folder / PROGRAM),
+    ]
     try:
         compiler.run(*files, *options)
     except BuildError as error:

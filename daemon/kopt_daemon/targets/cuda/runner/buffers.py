@@ -208,7 +208,7 @@ class CaseBuffers:
             region = self._pool.workspace.region(index, each.size)
             address = region.address + (region.size - each.size) // each.alignment * each.alignment
             self._addresses[each.name] = address
-            self._backend.memset(address, _UNWRITTEN, each.size + -each.size % each.alignment)
+            self._backend.memset(address, _UNWRITTEN, region.address + region.size - address)
             spans.append((each.name, address, each.size))
         return spans
 
