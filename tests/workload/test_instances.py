@@ -2,7 +2,7 @@
 
 import pytest
 
-from kopt_daemon.workload import prepare as route_builds
+from kopt_daemon.workload import route_builds
 from tests.workload.planned import prepared
 
 KERNEL = """

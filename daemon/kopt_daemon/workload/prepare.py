@@ -42,7 +42,13 @@ from kopt_daemon.workload.other_launches import pinned_launches, seen_launch, un
 from kopt_daemon.workload.planning import KernelCompiler, KernelError
 from kopt_daemon.workload.questions import ask
 from kopt_daemon.workload.recording.dry_run import dry_run
-from kopt_daemon.workload.route_builds import MAX_INSTANCES, Skipped, build_routes, has_small_launch
+from kopt_daemon.workload.route_builds import (
+    MAX_INSTANCES,
+    Skipped,
+    build_routes,
+    has_small_launch,
+    has_unbounded_indices,
+)
 from kopt_daemon.workload.sequence import as_sequence
 
 
@@ -117,6 +123,7 @@ def _best_planned(target: KernelCompiler, annotations: Annotations) -> dict[str,
         return recorded
     plans = [build.plan for build in inferred["builds"]]
     has_gaps = any(note.kind in ("guessed argument", "unverified") for plan in plans for note in plan.caveats)
+    has_gaps = has_gaps or has_unbounded_indices(inferred["builds"][0])
     has_indices = any(buffer.values for plan in plans for buffer in plan.buffers)
     has_open_sizes = target.card.is_gpu and plans[0].seen.keys() < set(plans[0].dimensions)
     with suppress(UnplannedError):

@@ -111,6 +111,16 @@ def has_small_launch(build: Build) -> bool:
     return False
 
 
+def has_unbounded_indices(build: Build) -> bool:
+    """Inference gives bytes their whole range, which need not suit those that steer an address or a loop."""
+    names = {each.name for each in build.plan.buffers if each.element.size == 1 and not each.values}
+    space = ShapeSpace(build, CPU) if names else None
+    if space is None or (shape := space.nearest(space.round())) is None or (launch := space.bound(shape)) is None:
+        return False
+    uses = trace_footprint(build.binary, launch).buffers
+    return any(uses[name].indexes or uses[name].bounds_loop for name in names & uses.keys())
+
+
 def _skip_reason(error: UnplannedError | KernelError, route: Route) -> UnplannedError:
     """PyTorch's 16-bit types convert more freely than their stand-ins, and a slice lacks another file's types."""
     if route.guess:

@@ -116,7 +116,7 @@ def test_only_the_unknown_buffers_are_named():
 
 def test_an_annotated_extent_lets_the_others_be_inferred():
     text = kernel("const float* x, float* y, int n, int m", "if (i < n) y[i] = x[i + (1 << m % 20)];", "(n + 63) / 64")
-    assert "the extent of `x`:" in prepared(text).reason
+    assert built(text).plan.is_traced
     assert built("// kopt: arg x[n + (1 << m % 20)]" + text).plan.buffers[1].extent == "n"
 
 

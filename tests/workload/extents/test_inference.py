@@ -232,6 +232,15 @@ def test_reads_that_a_hash_and_a_threshold_decide():
     check(infer("float* x, float* y, float p, int seed, int n", body), x="n", y="n")
 
 
+def test_an_index_that_wraps_around_reaches_the_end():
+    check(
+        infer("int* p, float* x, float* y, int n", FLAT + "if (i < n) y[i] = x[(n + p[i] - 1) % n];"),
+        p="n",
+        x="n",
+        y="n",
+    )
+
+
 def test_lengths_that_a_dimension_clamps():
     body = FLAT + "if (i < n) for (int j = 0; j < min(len[i], t); ++j) x[i * t + j] = 0;"
     found = infer("float* x, int* len, int n, int t", body)

@@ -164,14 +164,31 @@ class Prober:
             traces.append(trace_footprint(self.binary, launch.model_copy(update={"buffers": buffers})))
         return [each for each in traces if each.complete and not each.fault]
 
+    def _at_least_indices(self, launch: Launch, footprint: Footprint) -> list[Footprint]:
+        """A trace takes each index at its largest, but in `x[(n + i - 1) % n]` the least one reaches farthest."""
+        uses = ((each, footprint.buffers.get(each.name)) for each in launch.buffers if each.name in self._limits)
+        indices = {each.name for each, use in uses if use and use.indexes and not (use.bounds_loop or each.offsets)}
+        if not indices:
+            return []
+        least = (
+            each.model_copy(update={"values": (0, 1)}) if each.name in indices else each for each in launch.buffers
+        )
+        traced = self._footprint(launch.model_copy(update={"buffers": tuple(least)}))
+        return [traced] if traced.complete and not traced.fault else []
+
+    def _footprint(self, launch: Launch) -> Footprint:
+        key = (launch.buffers, launch.arguments, launch.geometry, self._deep)
+        if key not in self._footprints:
+            self._footprints[key] = trace_footprint(
+                self.binary, _with_offset_counts(launch, {}), self.ignored, self._deep
+            )
+            self.work += self._footprints[key].work + _WORK_PER_TRACE
+        return self._footprints[key]
+
     def _trace(self, launch: Launch, shape: Shape) -> Counts | None:
         if self.work > _WORK:
             raise NoFitError(TOO_LONG, kind="too long")
-        key = (launch.buffers, launch.arguments, launch.geometry, self._deep)
-        if (footprint := self._footprints.get(key)) is None:
-            traced = trace_footprint(self.binary, _with_offset_counts(launch, {}), self.ignored, self._deep)
-            footprint = self._footprints[key] = traced
-            self.work += footprint.work + _WORK_PER_TRACE
+        footprint = self._footprint(launch)
         self.unreached.update(footprint.unreached)
         self.buffers = self.buffers or {buffer.name: buffer for buffer in launch.buffers}
         for name, use in footprint.buffers.items():
@@ -185,7 +202,7 @@ class Prober:
         others = [*footprints_at_other_thresholds(self.binary, launch), *self._spread_out(launch, footprint)]
         others += self._at_last_positions(launch, footprint)
         self.work += sum(each.work for each in others)
-        for each in (footprint, *others):
+        for each in (footprint, *others, *self._at_least_indices(launch, footprint)):
             highs |= {name: max(use.high, highs.get(name, 0)) for name, use in each.buffers.items()}
         highs |= dict.fromkeys(self.ignored, 0)
         return {buffer.name: -(-highs.get(buffer.name, 0) // buffer.element.size) for buffer in launch.buffers}
