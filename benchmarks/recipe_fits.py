@@ -18,7 +18,7 @@ from kopt_daemon.core.outcome import GateOptions, Outcome
 from kopt_daemon.core.source import Kernel, Project, Source
 from kopt_daemon.devices.executor import Executor
 from kopt_daemon.search.recipes.fitting import RecipeBook, RecipeEdit, may_fit, recognized
-from kopt_daemon.search.recipes.grid_stride import without_grid_stride
+from kopt_daemon.search.recipes.loop_forms import with_plain_loops
 from kopt_daemon.search.recipes.reading import KernelReading
 from kopt_daemon.search.tuner.draft import KernelDraft
 from kopt_daemon.search.tuner.space import normal_form_of
@@ -32,7 +32,7 @@ def is_promising(source: Source, kernel: Kernel) -> bool:
     """Whether it may fit under some plan, which takes far longer to make than a fit. Every constant is taken for a
     block of one warp, any buffer for a histogram's bins, and any 2D sum of products for a matrix product."""
     form, bins = normal_form_of(source, kernel, kernel.project), {each.name: ("2", 2) for each in kernel.parameters}
-    draft = without_grid_stride(KernelDraft(form.kernel, None, "", bins, {}, form.helpers, (WARP, 1, 1)))
+    draft = with_plain_loops(KernelDraft(form.kernel, None, "", bins, {}, form.helpers, (WARP, 1, 1)))
     reading = KernelReading(draft, AXES, lambda size: WARP if re.fullmatch(r"\w+", size) else None)
     has_product = any(len(each.factors) > 1 for each in reading.summations)
     return bool(recognized(reading)) or (has_product and "blockIdx.y" in form.kernel)

@@ -7,7 +7,7 @@ import pytest
 from benchmarks.recipes import file_of
 from kopt_daemon.core.lexicon import without_comments
 from kopt_daemon.search.recipes.fitting import recognized
-from kopt_daemon.search.recipes.grid_stride import without_grid_stride
+from kopt_daemon.search.recipes.loop_forms import with_plain_loops
 from kopt_daemon.search.recipes.reading import KernelReading
 from kopt_daemon.search.tuner.draft import KernelDraft
 from kopt_daemon.search.tuner.layout import GridAxis, GridLayout
@@ -26,7 +26,7 @@ def operations(case, *changes):
     kernel = re.search(r"(?ms)^__global__.*?^}", text)
     form = NormalForm(kernel[0], without_comments(text[: kernel.start()]))
     layout, bins = TILES if case == "tiled" else None, {"bins": ("256", 256)}
-    draft = without_grid_stride(KernelDraft(form.kernel, layout, text, bins, {}, form.helpers, (256, 1, 1)))
+    draft = with_plain_loops(KernelDraft(form.kernel, layout, text, bins, {}, form.helpers, (256, 1, 1)))
     return recognized(KernelReading(draft, "xyz", lambda size: int(size) if size.isdecimal() else CONSTANTS.get(size)))
 
 
@@ -130,12 +130,18 @@ LIBRARY = """using Reduce = cub::BlockReduce<float, 256>;
     squares = Reduce(storage).Sum(squares);
     if (threadIdx.x == 0) all = squares;
     __syncthreads();"""
+ATOMIC = """__shared__ float all;
+    if (tid == 0) all = 0;
+    __syncthreads();
+    atomicAdd(&all, squares);
+    __syncthreads();"""
 PEAK, TOTAL = "peak = fmaxf(peak, src[i]);", "total += expf(src[i] - peak);"
 
 
 @pytest.mark.parametrize(
     ("case", "changes", "expected"),
     [
+        ("rmsnorm", (TREE, ATOMIC, "partial[0]", "all"), "all = 0;\nall += squares;"),
         ("rmsnorm", (TREE, SHUFFLES), "rsqrtf(squares / dim"),
         ("rmsnorm", (TREE, LIBRARY, "partial[0]", "all"), "all = squares;"),
         ("rmsnorm", ("* weight[i]", "* (weight ? weight[i] : 1)"), "(weight ? weight[i] : 1); }, in_row)"),
@@ -177,3 +183,14 @@ def test_other_spellings_of_a_border_and_of_a_compressed_row_are_recognized():
     loop = "for (int j = offsets[row]; j < offsets[row + 1]; ++j) sum += values[j] * x[columns[j]];"
     found = operations("spmv", loop, f"{named}\n        int c = columns[j];\n        sum += values[j] * x[c];\n    }}")
     assert found["sparse-rows"]["term"] == "int c = columns[j];\nreturn values[j] * x[c];"
+
+
+def test_a_sum_in_memory_and_a_threads_own_sum_before_an_atomic_are_recognized():
+    loop = "for (int i = 0; i < N; ++i) peak = fmaxf(peak, src[i]);"
+    steps = operations(
+        "softmax", loop, "for (int i = 0; i < N; ++i) sums[row] += src[i];", "int B,", "float* sums, int B,"
+    )
+    assert "if (threadIdx.x == 0) sums[row] += sum;" in steps["rows"]["steps"]
+    summed = ("    for (size_t", "    unsigned own = 0;\n    for (size_t", "atomicAdd(&bins[bytes[i]], 1u);\n    }")
+    found = operations("histogram", *summed, "own += bytes[i];\n    }\n    atomicAdd(bins, own);")
+    assert found["reduce"]["term"] == "return value;"

@@ -14,7 +14,7 @@ from kopt_daemon.search.recipes.atomics import recognize_histogram, recognize_re
 from kopt_daemon.search.recipes.attention import recognize_attention
 from kopt_daemon.search.recipes.catalogue import Recipe, Values, recipes
 from kopt_daemon.search.recipes.gemm import recognize_gemm
-from kopt_daemon.search.recipes.grid_stride import without_grid_stride
+from kopt_daemon.search.recipes.loop_forms import with_plain_loops
 from kopt_daemon.search.recipes.reading import KernelReading
 from kopt_daemon.search.recipes.row_sums import recognize_scan, recognize_sparse_rows
 from kopt_daemon.search.recipes.rows import recognize_rows
@@ -93,7 +93,7 @@ class RecipeBook:
         def constant(text: str) -> int | None:
             return None if names_in(text) & {*own, *names.locals, *start.draft.body.types} else names.value(text)
 
-        reading = KernelReading(without_grid_stride(start.draft), names.sizes(self._sites[0].grid.text), constant)
+        reading = KernelReading(with_plain_loops(start.draft), names.sizes(self._sites[0].grid.text), constant)
         found = recognized(reading)
         return {name: {key: replace_names(text, fields) for key, text in each.items()} for name, each in found.items()}
 

@@ -71,6 +71,8 @@ class _RowWriter:
         """A thread's number among those that share a row, or None if it has the row to itself."""
         self._scratch: set[str] = set()
         """The shared memory of the kernel's own reductions."""
+        self._shared: set[str] = set()
+        """Its shared scalars, of which each thread gets a copy."""
         self._partial: dict[str, str] = {}
         """The kind of each variable that holds one thread's part in the original, and the whole row's here."""
         self._held: dict[str, str] = {}
@@ -155,7 +157,10 @@ class _RowWriter:
             elif declared and self._is_scratch(statement, declared):
                 self._scratch.add(declared)
             elif declared and "__shared__" in body.of(statement):
+                self._shared.add(declared)
                 yield re.sub(r"\b(__shared__|static)\s*", "", body.of(statement))
+            elif added := self._adds_its_part(statement):
+                yield f"{added[1]} += {added[2]};"
             elif not self._replaces(statement):
                 yield from self._statement(statement, is_single)
 
@@ -164,6 +169,14 @@ class _RowWriter:
         if "__shared__" in text:
             return is_array or "TempStorage" in text
         return is_array and bool(names_in(text) & self._scratch)
+
+    def _adds_its_part(self, statement: Node) -> re.Match[str] | None:
+        """`atomicAdd(&total, part);` by every thread of the block."""
+        added = re.fullmatch(r"atomicAdd\(&(\w+), (\w+)\);", self._body.of(statement))
+        is_by_all = self._member == _THREAD and not self._row and statement.parent == self._body.block
+        return (
+            added if added and is_by_all and added[1] in self._shared and self._partial.get(added[2]) == SUM else None
+        )
 
     def _cooperates(self, node: Node) -> bool:
         text = self._body.of(node)
