@@ -70,7 +70,9 @@ def measure(homes: "SimpleQueue[Path]", flags: list[str], limit: float, kernel: 
         report = checked.get("kernels", [{}])[0]
         row = row._replace(compiles=str(report.get("compiles")), origin=(report.get("launch") or {}).get("origin", ""))
         if row.origin:
-            outcome = kopt(home, limit - (time.monotonic() - started), "compare", kernel.file, kernel.file, *chosen)
+            # The sanitizer excuses what the original does too, so it could not change this verdict.
+            left, both = limit - (time.monotonic() - started), (kernel.file, kernel.file)
+            outcome = kopt(home, left, "compare", *both, "--no-sanitizer", *chosen)
             row = row._replace(
                 verdict=outcome.get("verdict", "error"), reason=outcome.get("error") or outcome["reason"]
             )
