@@ -25,6 +25,8 @@ _STRAY_BYTES = 2**14
 _LANES = 4096
 _DEEP_LANES = 1 << 16
 _MOST_LANES = 1 << 20
+_MOST_VALUES = 1 << 27
+"""Each instruction may keep a value for each lane, so this bounds a trace's memory."""
 
 
 class AccessFault(NamedTuple):
@@ -74,13 +76,14 @@ def trace_footprint(binary: Binary, launch: Launch, sized: Collection[str] = (),
     if kernel is None:
         return Footprint(reason="the compiler gave no PTX for it")
     footprint, lanes = Footprint(), _LANES
+    most_lanes = min(_MOST_LANES, _MOST_VALUES // len(kernel.graph.kernel.instructions))
     while True:
         blocks, before = _sample(launch.geometry, lanes, kernel.reads_grid_size), _highs(footprint)
         blocks = sorted({*blocks, *_wide_edges(launch.geometry)}) if deep else blocks
         tracers = _trace(footprint, kernel, binary, launch, blocks, 2 * _BUDGET)
         # A grid-stride loop may end in any block, so take more of them until that finds nothing new.
         is_settled = not kernel.reads_grid_size or len(blocks) == math.prod(launch.geometry.grid)
-        if is_settled or before == _highs(footprint) or lanes >= _MOST_LANES or not footprint.complete:
+        if is_settled or before == _highs(footprint) or lanes >= most_lanes or not footprint.complete:
             break
         lanes *= 2
     footprint.reason = footprint.reason or next(_doubts(tracers), None)

@@ -76,6 +76,7 @@ class KernelCompiler:
     kernel: Kernel
     project: Project
     card: DeviceFacts
+    is_timed: bool = False
     effort: Effort = dataclasses.field(default_factory=Effort, compare=False)
 
     @property

@@ -52,12 +52,14 @@ from kopt_daemon.workload.route_builds import (
 from kopt_daemon.workload.sequence import as_sequence
 
 
-def prepare(source: Source, kernel: Kernel, project: Project, arch: str, facts: DeviceFacts = CPU) -> CompiledKernel:
+def prepare(
+    source: Source, kernel: Kernel, project: Project, arch: str, facts: DeviceFacts = CPU, is_timed: bool = True
+) -> CompiledKernel:
     kernel = kernel.model_copy(update={"project": project})
     source = with_users(source, kernel)
     for view in source.views():
         load_unit(view, project)  # Notices a changed header, for all that follows.
-    target = KernelCompiler(source, kernel, project, facts.for_arch(arch))
+    target = KernelCompiler(source, kernel, project, facts.for_arch(arch), is_timed and facts.is_gpu)
     annotations = read_annotations(source, kernel)
     misspelt = list(misspelt_tables(source, kernel))
     annotations.findings += [each for each in misspelt if each.severity == "error"]
@@ -125,7 +127,7 @@ def _best_planned(target: KernelCompiler, annotations: Annotations) -> dict[str,
     has_gaps = any(note.kind in ("guessed argument", "unverified") for plan in plans for note in plan.caveats)
     has_gaps = has_gaps or has_unbounded_indices(inferred["builds"][0])
     has_indices = any(buffer.values for plan in plans for buffer in plan.buffers)
-    has_open_sizes = target.card.is_gpu and plans[0].seen.keys() < set(plans[0].dimensions)
+    has_open_sizes = target.is_timed and plans[0].seen.keys() < set(plans[0].dimensions)
     with suppress(UnplannedError):
         if (has_gaps or has_indices or has_open_sizes) and (recorded := _from_dry_run(target, annotations)):
             # On the recorded buffers alone, integers are not drawn afresh, and sizes may be too large for the CPU.

@@ -335,7 +335,9 @@ def _prepare(
     """Another architecture's branches are compiled for this card. None if the variant cannot run on it."""
     kernel = counterpart(original.kernel.model_copy(update={"project": variant.project}), original.source)
     try:
-        before = prepare(original.source, kernel, variant.project, original.arch, original.card) if kernel else None
+        before = kernel and prepare(
+            original.source, kernel, variant.project, original.arch, original.card, is_timed=False
+        )
     except InputError:
         return None
     if before is None or not before.builds:
