@@ -334,13 +334,13 @@ def _prepare(
 ) -> tuple[CompiledKernel, CompiledKernel] | Outcome | None:
     """Another architecture's branches are compiled for this card. None if the variant cannot run on it."""
     kernel = counterpart(original.kernel.model_copy(update={"project": variant.project}), original.source)
+    if kernel is None:
+        return None
     try:
-        before = kernel and prepare(
-            original.source, kernel, variant.project, original.arch, original.card, is_timed=False
-        )
+        before = prepare(original.source, kernel, variant.project, original.arch, original.card, is_timed=False)
     except InputError:
         return None
-    if before is None or not before.builds:
+    if not before.builds:
         return None
     after = prepare_candidate(before, candidate.source.text, candidate.source.others)
     if isinstance(after, Outcome):
