@@ -5,7 +5,7 @@ import os
 import time
 from dataclasses import dataclass, field
 
-from kopt_daemon.core.program import ProgramReport
+from kopt_daemon.core.program import ProgramKernel, ProgramReport
 from kopt_daemon.core.run import Run, Usage
 from kopt_daemon.core.source import Kernel
 from kopt_lsp.snapshot import Snapshot
@@ -81,6 +81,11 @@ class ProgramState:
 
     def advance(self, step: str) -> None:
         self.step, self.step_started = step, time.monotonic()
+
+    def bound_of(self, kernel: ProgramKernel) -> str | None:
+        """A search with no model profiles nothing, but the explanation of its edit does."""
+        reports = self.reports.get(kernel.run_id or "")
+        return kernel.bound or (reports[0].diagnosis.bound if reports and reports[0].diagnosis else None)
 
     def share_of(self, kernel: Kernel) -> float | None:
         rows = (each for each in self.report.kernels if each.name == kernel.qualified_name) if self.report else ()

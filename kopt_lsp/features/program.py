@@ -62,14 +62,14 @@ def _view(server: KoptServer) -> Json:
         "running": state.task is not None,
         "result": format_verdict(offer.outcome) if offer else None,
         "times": describe_program_times(report) if report else [],
-        "kernels": [_row(each) for each in report.kernels[:_ROWS]] if report else [],
+        "kernels": [_row(each, state.bound_of(each)) for each in report.kernels[:_ROWS]] if report else [],
     }
 
 
-def _row(kernel: ProgramKernel) -> Json:
+def _row(kernel: ProgramKernel, bound: str | None) -> Json:
     parts = (
         format_share(kernel.share),
-        kernel.bound and f"{kernel.bound}-bound",
+        bound and f"{bound}-bound",
         format_change(kernel.speedup) if kernel.speedup else kernel.verdict,
     )
     place = {"uri": kernel.file and from_fs_path(kernel.file), "line": (kernel.line or 1) - 1}

@@ -12,7 +12,6 @@ from kopt_lsp.state import Search, Standing
 from kopt_lsp.status import status_of
 from kopt_lsp.view import KernelView
 
-SHOWN_FIGURES = 4
 SHOWN_STEPS = 3
 SHOWN_LINES = 4
 
@@ -46,7 +45,7 @@ def _why(before: KernelReport, after: KernelReport) -> Iterator[str]:
     basis = "" if comparison.is_measured else " (predicted)"
     yield from (f"Gone: {prose(each.message)}{basis}" for each in comparison.cured)
     yield from (f"New: {prose(each.message)}{basis}" for each in comparison.new)
-    yield from (f"{each.label}: {each.before} → {each.after}" for each in comparison.changed[:SHOWN_FIGURES])
+    yield from (f"{each.label}: {each.before} → {each.after}" for each in comparison.leading if each.is_noticeable)
 
 
 def _trust(outcome: Outcome) -> Iterator[str]:

@@ -144,4 +144,5 @@ async def test_each_edit_of_the_patch_is_profiled_beside_its_original(session, t
         session.daemon.gpu_free.set()
         page, status = await shown()
         assert ("Sectors a global store" in page, "Profiling a" in page) == (ending == "done", False)
+        assert ("memory-bound" in (await session.ask("kopt/program"))["kernels"][0]["summary"]) == (ending == "done")
         assert "(program)" not in [job["kernel"] for job in status["jobs"]]

@@ -19,6 +19,7 @@ def test_the_counters_that_changed_most_come_first():
     found = compare_versions(report("transpose", registers=16), report("transpose_tiled", shared_bytes=4096))
     rows = [(each.label, each.before, each.after) for each in found.figures]
     assert rows[:2] == [("Sectors a global store", "32.0", "4.0"), ("L2 busy", "87%", "30%")]
+    assert (found.leading, found.others) == (found.figures[:4], found.figures[4:])
     assert ("Wavefronts a shared access", "–", "16.5") in rows
     assert "Sectors a global load" not in [each.label for each in found.changed]
     assert (found.cured[0].code, found.new[0].code) == ("uncoalesced-access", "bank-conflict")

@@ -22,7 +22,7 @@ CEILINGS = Ceilings(bytes_per_second=4e12, fp32_per_second=5e13, launch_floor_us
 
 
 def timing(us):
-    return Timing(shape={"n": 64}, median_us=us, interval_us=(us * 0.99, us * 1.01), samples=50)
+    return Timing(shape={"n": 64}, median_us=us, interval_us=(us * 0.99, us * 1.01), samples=50, notes=("it is hot",))
 
 
 def headroom(operations):
@@ -73,9 +73,10 @@ def test_foreign_text_adds_no_element_and_no_attribute():
     assert not {"script", "a", "img", "link"} & {tag for tag, _ in plain}
 
 
-def test_a_result_names_its_compiler_flags_and_its_steps():
+def test_a_result_names_its_compiler_flags_its_steps_and_what_disturbed_its_timing():
     html = render_page(full_page("word"))
     assert "Compiler flags: <code>word</code>" in html and "it runs <code>word, word</code>" in html
+    assert html.count("Note: it is hot.") == 1
 
 
 def test_the_policy_admits_the_pages_own_style_and_nothing_else():

@@ -10,6 +10,7 @@ from kopt_daemon.diagnosis.totals import TOTALS
 from kopt_daemon.service.protocol import KernelReport
 
 NOTICEABLE = 0.05
+_LEADING = 4
 _ABSENT = "–"
 _NO_FAULTS = ("no-launch", "at-limit")
 _RESOURCES = (
@@ -27,6 +28,10 @@ class FigureChange:
     size: float
     """From 0 to 1: a share's difference, and any other figure's difference over the larger of the two."""
 
+    @property
+    def is_noticeable(self) -> bool:
+        return self.size >= NOTICEABLE
+
 
 @dataclass(frozen=True)
 class BeforeAndAfter:
@@ -41,7 +46,16 @@ class BeforeAndAfter:
 
     @property
     def changed(self) -> list[FigureChange]:
-        return [each for each in self.figures if each.size >= NOTICEABLE]
+        return [each for each in self.figures if each.is_noticeable]
+
+    @property
+    def leading(self) -> list[FigureChange]:
+        """The few that changed most. A profile has about twenty."""
+        return self.changed[:_LEADING] if len(self.figures) > _LEADING else list(self.figures)
+
+    @property
+    def others(self) -> list[FigureChange]:
+        return [each for each in self.figures if each not in self.leading]
 
 
 def compare_versions(before: KernelReport, after: KernelReport) -> BeforeAndAfter:

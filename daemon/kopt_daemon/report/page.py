@@ -102,6 +102,7 @@ def _templates() -> Environment:
         change=words.format_change,
         result=words.format_trial,
         verdict=words.format_verdict,
+        timing_notes=words.timing_notes,
         why_title=words.why_title,
         shapes=words.describe_shapes,
         coverage=words.describe_coverage,

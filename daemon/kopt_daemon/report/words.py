@@ -93,6 +93,12 @@ def describe_shapes(shapes: Sequence[Shape]) -> str:
     return f"Verified at {counted(len(shapes), 'shape')}, from {format_shape(shapes[0])} to {format_shape(shapes[-1])}"
 
 
+def timing_notes(outcome: Outcome) -> list[str]:
+    """What may have disturbed the comparison."""
+    timings = (timing for row in outcome.shapes for timing in (row.original, row.candidate))
+    return list(dict.fromkeys(note for timing in timings for note in timing.notes))
+
+
 def describe_coverage(coverage: Coverage) -> list[str]:
     """What ran, beyond the lines, which the check `coverage` counts."""
     listed = (("Instances", coverage.instances), ("Build variants", coverage.variants))

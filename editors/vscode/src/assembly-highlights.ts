@@ -29,12 +29,13 @@ const normal = (uri: string) => vscode.Uri.parse(uri).toString();
 const ranges = (lines: number[]) => lines.map((line) => new vscode.Range(line, 0, line, 0));
 const where = <T>(items: T[], test: (item: T) => unknown) => items.flatMap((item, line) => (test(item) ? [line] : []));
 
-/** Scrolls to the nearest line, unless one is in view. */
+/** Scrolls to the nearest run of lines, unless one of them is in view. */
 function reveal(editor: vscode.TextEditor, lines: number[]): void {
   const top = editor.visibleRanges[0]?.start.line ?? 0;
-  const [nearest] = ranges(lines.toSorted((a, b) => Math.abs(a - top) - Math.abs(b - top)));
-  if (nearest && !ranges(lines).some((line) => editor.visibleRanges.some((shown) => shown.contains(line)))) {
-    editor.revealRange(nearest, vscode.TextEditorRevealType.InCenter);
+  const [nearest] = lines.toSorted((a, b) => Math.abs(a - top) - Math.abs(b - top));
+  if (nearest !== undefined && !ranges(lines).some((line) => editor.visibleRanges.some((shown) => shown.contains(line)))) {
+    const end = (line: number, step: number): number => (lines.includes(line + step) ? end(line + step, step) : line);
+    editor.revealRange(new vscode.Range(end(nearest, -1), 0, end(nearest, 1), 0), vscode.TextEditorRevealType.InCenter);
   }
 }
 

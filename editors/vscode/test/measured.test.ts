@@ -1,12 +1,11 @@
-// What a measured kernel looks like, from the export of a real GPU run: transpose.cu profiled, optimized and profiled.
-import { cpSync, existsSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
+// What a measured kernel looks like, from the export of a real GPU run that tests/recordings/transpose-export.sh makes.
+import { cpSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
 import * as path from "node:path";
 import { test } from "node:test";
 import { ROOT, until, withWorkbench } from "./workbench";
 
 const EXPORT = path.join(ROOT, "tests/recordings/transpose-export");
 const files = { "transpose.cu": readFileSync(path.join(ROOT, "examples/transpose.cu"), "utf8") };
-const skip = !existsSync(EXPORT) && `${EXPORT} is missing`;
 
 /** A copy whose run is about this workspace's file. */
 function exportFor(folder: string): string {
@@ -18,7 +17,7 @@ function exportFor(folder: string): string {
   return copy;
 }
 
-test("latency, bottleneck, hot lines, history and why a result is faster, in both themes; restoring a version", { skip }, async () => {
+test("latency, bottleneck, hot lines, stalls, history and why a result is faster, in every look; restoring a version", async () => {
   await withWorkbench({ files }, async (code) => {
     code.kopt("import", exportFor(code.folder));
     await code.open("transpose.cu");
@@ -36,6 +35,7 @@ test("latency, bottleneck, hot lines, history and why a result is faster, in bot
     await code.panel.locator(".history .chart").waitFor();
     await code.panel.locator("#roofline").waitFor();
     await code.panel.locator(".why", { hasText: "measured by Nsight Compute" }).locator(".gone").first().waitFor();
+    await code.panel.locator(".why tr", { hasText: /Sectors a global store\s*32\.0\s*4\.0/ }).waitFor();
     await code.command("kopt: Show Assembly");
     await code.page.locator(".tab", { hasText: "transpose SASS" }).click();
     await code.command("View: Move Editor into Left Group");
@@ -47,16 +47,12 @@ test("latency, bottleneck, hot lines, history and why a result is faster, in bot
     await code.page.mouse.down();
     await code.page.mouse.move(source.x + 1020, source.y + 100);
     await code.page.mouse.up();
-    await code.page.locator('.monaco-editor[data-uri^="kopt-asm"] .view-line', { hasText: "LDG" }).waitFor();
+    await code.page.locator('.monaco-editor[data-uri^="kopt-asm"] .view-line', { hasText: /\d%\s+STG.*\/\/\s\w+/ }).waitFor();
     await code.page.mouse.move(0, 0);
     await code.page.locator(".monaco-hover:visible").waitFor({ state: "detached" });
-    await code.screenshot("measured-dark");
     // The README's picture, docs/images/editor.png.
     await code.screenshot("editor", code.page.locator(".part.editor"));
-    await code.command("Preferences: Toggle between Light/Dark Themes");
-    await code.panel.locator("body.vscode-light").waitFor();
-    await code.page.mouse.move(0, 0);
-    await code.screenshot("measured-light");
+    await code.inEveryLook("measured");
 
     await code.command("kopt: Restore an Earlier Version");
     await code.choice("by the tuner").click();

@@ -173,9 +173,10 @@ export class Workbench {
     await toggle("vs-dark");
     await this.panel.locator("body.vscode-dark").waitFor();
     await this.screenshot(`${name}-narrow`);
-    const fits = (root: { scrollWidth: number; clientWidth: number }) => root.scrollWidth <= root.clientWidth;
+    const fit = (parts: { scrollWidth: number; clientWidth: number }[]) =>
+      parts.length > 0 && parts.every((part) => part.scrollWidth <= part.clientWidth);
     // A running search redraws the panel, which replaces its frame.
-    await until(`${name} to fit a narrow window`, () => this.panel.locator("html").evaluate(fits).catch(() => false));
+    await until(`${name} to fit a narrow window`, () => this.panel.locator("html, .result, .why").evaluateAll(fit).catch(() => false));
     await this.page.setViewportSize(wide ?? { width: 1440, height: 860 });
   }
 

@@ -9,8 +9,8 @@ __global__ void transpose(const float* in, float* out, int rows, int cols) {
     #pragma unroll
     for (int step = 0; step < kTileSize; step += kTileRows) {
         const int line = threadIdx.y + step;
-        int col = blockIdx.y * kTileSize + line;
-        int row = blockIdx.x * kTileSize + threadIdx.x;
+        int col = blockIdx.x * kTileSize + line;
+        int row = blockIdx.y * kTileSize + threadIdx.x;
         if (row < rows && col < cols) {
             tile[line][threadIdx.x] = in[row * cols + col];
         }
@@ -19,8 +19,8 @@ __global__ void transpose(const float* in, float* out, int rows, int cols) {
     #pragma unroll
     for (int step = 0; step < kTileSize; step += kTileRows) {
         const int line = threadIdx.y + step;
-        int col = blockIdx.y * kTileSize + threadIdx.x;
-        int row = blockIdx.x * kTileSize + line;
+        int col = blockIdx.x * kTileSize + threadIdx.x;
+        int row = blockIdx.y * kTileSize + line;
         if (row < rows && col < cols) {
             out[col * rows + row] = tile[threadIdx.x][line];
         }
@@ -29,6 +29,6 @@ __global__ void transpose(const float* in, float* out, int rows, int cols) {
 
 void launch_transpose(const float* in, float* out, int rows, int cols, cudaStream_t stream) {
     dim3 block(kTileSize, kTileRows);
-    dim3 grid((rows + kTileSize - 1) / kTileSize, (cols + kTileSize - 1) / kTileSize);
+    dim3 grid((cols + kTileSize - 1) / kTileSize, (rows + kTileSize - 1) / kTileSize);
     transpose<<<grid, block, 0, stream>>>(in, out, rows, cols);
 }

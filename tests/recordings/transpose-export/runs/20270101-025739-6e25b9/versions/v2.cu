@@ -1,8 +1,8 @@
 #include <cuda_runtime.h>
 
 __global__ void transpose(const float* in, float* out, int rows, int cols) {
-    int col = blockIdx.y * blockDim.y + threadIdx.y;
-    int row = blockIdx.x * blockDim.x + threadIdx.x;
+    int col = blockIdx.x * blockDim.y + threadIdx.y;
+    int row = blockIdx.y * blockDim.x + threadIdx.x;
     if (row < rows && col < cols) {
         out[col * rows + row] = in[row * cols + col];
     }
@@ -10,6 +10,6 @@ __global__ void transpose(const float* in, float* out, int rows, int cols) {
 
 void launch_transpose(const float* in, float* out, int rows, int cols, cudaStream_t stream) {
     dim3 block(32, 32);
-    dim3 grid((rows + block.x - 1) / block.x, (cols + block.y - 1) / block.y);
+    dim3 grid((cols + block.x - 1) / block.x, (rows + block.y - 1) / block.y);
     transpose<<<grid, block, 0, stream>>>(in, out, rows, cols);
 }

@@ -3,7 +3,7 @@
 constexpr int kTileSize = 32;
 constexpr int kTileRows = 4;
 
-__global__ void __launch_bounds__(kTileSize * kTileRows, 1) transpose(const float* in, float* out, int rows, int cols) {
+__global__ void transpose(const float* in, float* out, int rows, int cols) {
     // Results cross a padded tile, so that a warp both reads and writes consecutive addresses.
     __shared__ float tile[kTileSize][kTileSize + 1];
     #pragma unroll
