@@ -30,9 +30,9 @@ async def _check_document(server: KoptServer, document: Document, delay: float) 
     server.changed(document)
     failures = 0
     for view in nearest_first(document):
-        # Comparing hundreds of kernels must not hold up a hover.
-        await asyncio.sleep(0)
         if view.site.id not in document.recheck and _is_checked(view):
+            # Comparing hundreds of kernels must not hold up a hover.
+            await asyncio.sleep(0)
             continue
         try:
             await _check(server, view)

@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from kopt_daemon.core.base import digest
@@ -87,11 +87,17 @@ class KernelCompiler:
         """`names` are the instance, then the variables that it shares with other code."""
         return read_signature(self.unit, self.kernel, names[0], names[1:])
 
-    def slice(self, names: Sequence[str]) -> Program:
-        return slice_program(self.source, self.kernel, self.project, names)
+    def slice(self, names: Sequence[str], appendix: str = "") -> Program:
+        if (key := (tuple(names), appendix)) not in self._slices:
+            self._slices[key] = slice_program(self.source, self.kernel, self.project, names, appendix)
+        return self._slices[key]
+
+    @cached_property
+    def _slices(self) -> dict[tuple[tuple[str, ...], str], Program]:
+        return {}
 
     def compile(self, names: Sequence[str], *entries: str) -> Binary:
-        program = slice_program(self.source, self.kernel, self.project, names, "\n".join(entries))
+        program = self.slice(names, "\n".join(entries))
         if entries:
             program = program.model_copy(update={"text": launcher_support() + program.text})
         result = compile_program(program, self.card.arch)
@@ -121,7 +127,7 @@ class KernelCompiler:
         left_out["shapes"] = {"__all__": {"may_shrink"}}
         # Without defaults, a field that a later release adds leaves stored fingerprints valid.
         stated = plan.model_dump_json(exclude=left_out, exclude_defaults=True)
-        with_launch = slice_program(self.source, self.kernel, self.project, names, entry)
+        with_launch = self.slice(names, entry)
         fingerprint = digest(code_fingerprint(with_launch.text), *names, *program.flags, stated)
         return Build(program=program, binary=binary, plan=plan, fingerprint=fingerprint, launcher=launcher)
 

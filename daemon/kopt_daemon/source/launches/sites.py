@@ -17,7 +17,7 @@ from kopt_daemon.core.base import closure
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.source import Kernel, Parameter, Project, Source, Span
 from kopt_daemon.source.declarations.declarators import DeclarationKind
-from kopt_daemon.source.declarations.kernels import find_kernels, parameter_types
+from kopt_daemon.source.declarations.kernels import kernels_of, parameter_types
 from kopt_daemon.source.declarations.symbols import declarations_of
 from kopt_daemon.source.host.elsewhere import definition_in, undefined_calls
 from kopt_daemon.source.preprocessing.headers import nearby_folders
@@ -67,8 +67,9 @@ def find_launch_sites(source: Source, kernel: Kernel) -> tuple[LaunchSite, ...]:
     """The launches of `kernel` in `source`, which need not be the file that defines it."""
     if kernel.name not in source.text:
         return ()
-    named = [site for site in launch_sites_of(recent_unit(source, kernel.project)) if _is_named(site, kernel)]
-    overloads = [each for each in find_kernels(source, kernel.project) if each.qualified_name == kernel.qualified_name]
+    unit = recent_unit(source, kernel.project)
+    named = [site for site in launch_sites_of(unit) if _is_named(site, kernel)]
+    overloads = [each for each in kernels_of(unit) if each.qualified_name == kernel.qualified_name]
     if len(overloads) > 1:
         named = [site for site in named if _matches(site, kernel) >= max(_matches(site, each) for each in overloads)]
     return tuple(site for site in named if _takes_as_many(kernel, site))
