@@ -29,7 +29,7 @@ class Options(Frozen):
     max_seconds: int = Field(default=0, ge=0)
     input_price: float = Field(default=0, ge=0)
     output_price: float = Field(default=0, ge=0)
-    debounce_ms: int = Field(default=100, ge=0, le=10_000)
+    debounce_ms: int = Field(default=50, ge=0, le=10_000)
     reviews_offers: bool = False
     """The client shows each result itself, takes `kopt/` notifications and answers `kopt/` requests."""
 
