@@ -84,7 +84,8 @@ class ProgramState:
 
     def bound_of(self, kernel: ProgramKernel) -> str | None:
         """A search with no model profiles nothing, but the explanation of its edit does."""
-        reports = self.reports.get(kernel.run_id or "")
+        is_fused = self.report and self.report.fusion_of(kernel.run_id)
+        reports = None if is_fused else self.reports.get(kernel.run_id or "")
         return kernel.bound or (reports[0].diagnosis.bound if reports and reports[0].diagnosis else None)
 
     def share_of(self, kernel: Kernel) -> float | None:

@@ -8,8 +8,9 @@ from typing import Any
 from pygls.uris import to_fs_path
 
 from kopt_daemon.core.errors import KoptError
+from kopt_daemon.core.program import Fusion
 from kopt_daemon.core.run import Usage
-from kopt_daemon.report.words import describe_program_times, format_verdict
+from kopt_daemon.report.words import describe_program_times, format_change, format_verdict
 from kopt_daemon.source.text.files import read_source
 from kopt_lsp.advice import describe
 from kopt_lsp.features.history import describe_version, other_versions
@@ -99,6 +100,8 @@ def program_html(state: ProgramState) -> str:
     report, run = state.report, state.reviewed
     headline, *notes = (describe_program_times(report) if report else None) or [""]
     searched = [each for each in report.kernels if each.run_id and each.reason] if report else []
+    fusions = report.fusions if report else ()
+    names = {each.run_id: each.name for each in fusions}
     comparisons = {run_id: compare_versions(*reports) for run_id, reports in state.reports.items()}
     proved = run.program.edited if run and run.program and run.program.basis == "measured" else []
     speedups = {each.run_id: each.speedup for each in proved}
@@ -107,20 +110,31 @@ def program_html(state: ProgramState) -> str:
         file=Path(report.commands.folder).name if report else "",
         headline=headline,
         status=state.status,
-        notes=notes,
-        search_notes=[f"{each.name}: {each.reason}" for each in searched],
+        notes=[*notes, *(_describe_fusion(each) for each in fusions if each.verdict == "faster")],
+        search_notes=[
+            *(f"{each.name}: {each.reason}" for each in searched),
+            *(_describe_fusion(each) for each in fusions if each.verdict != "faster"),
+        ],
         steps=state.steps,
         is_searching=state.is_searching,
         usage=Usage.total(state.usages.values()),
         offer=run.offer if run else None,
         offer_title="Result" if state.result else "Applied",
         edits=[
-            KernelEdit(each.kernel, each.offer, comparisons.get(each.run_id), speedups.get(each.run_id))
+            KernelEdit(
+                names.get(each.run_id, each.kernel), each.offer, comparisons.get(each.run_id), speedups.get(each.run_id)
+            )
             for each in state.edits
             if each.offer
         ],
     )
     return render_page(page)
+
+
+def _describe_fusion(fusion: Fusion) -> str:
+    what = f"{'Fusing' if fusion.kind == 'fusion' else 'Removing'} {fusion.name}"
+    gain = format_change(fusion.speedup) if fusion.speedup else "in the patch" * (fusion.verdict == "faster")
+    return f"{what} at {Path(fusion.file).name}:{fusion.line}: {' · '.join(filter(None, (gain, fusion.reason)))}"
 
 
 def _versions(view: KernelView) -> list[Json]:

@@ -69,8 +69,8 @@ def _view(server: KoptServer) -> Json:
 def _row(kernel: ProgramKernel, bound: str | None) -> Json:
     parts = (
         format_share(kernel.share),
-        bound and f"{bound}-bound",
         format_change(kernel.speedup) if kernel.speedup else kernel.verdict,
+        bound and f"{bound}-bound",
     )
     place = {"uri": kernel.file and from_fs_path(kernel.file), "line": (kernel.line or 1) - 1}
     return {"name": kernel.name, "summary": " · ".join(filter(None, parts)), "reason": kernel.reason, **place}
@@ -265,11 +265,12 @@ async def _with_searches(server: KoptServer, run: Run) -> tuple[ProgramReport, l
         with suppress(KoptError):  # The patch stands without them.
             if record := row.run_id and await server.daemon.call(LoadRunRequest(run=row.run_id)):
                 searches.append(record.run)
-                if diagnosis := record.versions[0].diagnosis:
+                if (diagnosis := record.versions[0].diagnosis) and not run.program.fusion_of(row.run_id):
                     rows[place] = rows[place].model_copy(update={"bound": diagnosis.bound})
                 if record.run.status == "waiting" and not record.run.offer:
                     rows[place] = rows[place].model_copy(update={"verdict": None, "reason": _WAITING})
-    return run.program.model_copy(update={"kernels": tuple(rows)}), searches
+    distinct = {each.run_id: each for each in searches}  # Fused kernels share one.
+    return run.program.model_copy(update={"kernels": tuple(rows)}), list(distinct.values())
 
 
 def _restore_once(server: KoptServer) -> None:

@@ -40,8 +40,9 @@ def _rewrites(server: KoptServer, run: Run) -> list[editing.Rewrite]:
     stored = tuple(each.with_keys_of(snapshot(each.path).source.text) for each in run.offer.changes)
     offer = run.offer.model_copy(update={"changes": stored})
     if (changes := rebase_program(offer, run.program, lambda path: snapshot(path).source.text)) is None:
+        edited = "files" if run.program.kept_fusions else "kernels or their launches"
         raise InputError(
-            "The program's patch is held, because one of its kernels or their launches was edited since. "
+            f"The program's patch is held, because one of its {edited} was edited since. "
             "Undo that edit and review it again, or optimize again."
         )
     return [(snapshot(each.path), each.after) for each in changes if each.after != each.before]

@@ -8,7 +8,7 @@ from pygls.uris import to_fs_path
 
 from kopt_daemon.core.errors import InputError, UnavailableError
 from kopt_daemon.core.outcome import Outcome, ShapeComparison, Timing
-from kopt_daemon.core.program import ProgramCommands, ProgramKernel, ProgramReport
+from kopt_daemon.core.program import Fusion, ProgramCommands, ProgramKernel, ProgramReport
 from kopt_daemon.diagnosis.diagnose import diagnose
 from kopt_daemon.program import measuring, optimizing
 from kopt_daemon.service.protocol import StoredDiagnosis
@@ -146,3 +146,31 @@ async def test_each_edit_of_the_patch_is_profiled_beside_its_original(session, t
         assert ("Sectors a global store" in page, "Profiling a" in page) == (ending == "done", False)
         assert ("memory-bound" in (await session.ask("kopt/program"))["kernels"][0]["summary"]) == (ending == "done")
         assert "(program)" not in [job["kernel"] for job in status["jobs"]]
+
+
+async def test_fused_kernels_are_reviewed_once_and_every_fusion_is_named(session, tmp_path, monkeypatch):
+    async def optimize_program(_job, _options):
+        kernels = [
+            ProgramKernel(name=n, share=0.5, total_us=2, launches=1, verdict="faster", run_id="run0") for n in "ab"
+        ]
+        fusions = [
+            Fusion(kind="fusion", name="a + b", file="k.cu", line=3, verdict="faster", speedup=2, run_id="run0"),
+            Fusion(kind="memset", name="the memset of y", file="k.cu", line=9, reason="It gains nothing."),
+        ]
+        commands = ProgramCommands(folder=str(tmp_path), run=("./app",))
+        report = ProgramReport(commands=commands, kernels=kernels, fusions=fusions)
+        return search.record.run.model_copy(update={"run_id": "whole", "program": report})
+
+    monkeypatch.setattr(optimizing, "optimize_program", optimize_program)
+    (tmp_path / "kopt.toml").write_text('[program]\nrun = "./app"')
+    await session.open_in_extension(measure="off", llm="none")
+    await session.run("kopt.optimize", "a")
+    (search,) = session.daemon.searches
+    search.offer()
+    search.finish()
+    await session.settle()
+    await session.run("kopt.optimize", "(program)")
+    page = (await session.ask("kopt/panel", uri="", kernel="(program)"))["html"]
+    assert page.count("a + b: Why it can be trusted") == 1
+    assert "Fusing a + b at k.cu:3: 2.00× faster" in page
+    assert "Removing the memset of y at k.cu:9: It gains nothing." in page

@@ -90,6 +90,10 @@ class ProgramReport(Frozen):
     def kept_fusions(self) -> list[Fusion]:
         return [each for each in self.fusions if each.verdict == "faster"]
 
+    def fusion_of(self, run_id: str | None) -> Fusion | None:
+        """The fusion that a search was for, if it was for no kernel of the program's own."""
+        return next((each for each in self.fusions if run_id and each.run_id == run_id), None)
+
 
 class Patch(Frozen):
     """Edits of several kernels, each on top of those before."""
