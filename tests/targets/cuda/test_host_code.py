@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.cases import CASES
 from benchmarks.harness import judge, prepare
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.launch import LaunchAttributes, Pointer
@@ -211,6 +212,18 @@ async def test_a_mistake_in_it_is_found_on_a_gpu(executor, tmp_path, original, c
     outcome = await judge(executor, await prepare(executor, tmp_path / "k.cu"), candidate, GateOptions(sanitizer=False))
     assert outcome.verdict == "wrong"
     assert words in outcome.reason
+
+
+@pytest.mark.gpu
+@pytest.mark.asyncio(loop_scope="module")
+@pytest.mark.parametrize("executor", ["0"], indirect=True)
+async def test_a_reduction_with_a_workspace_passes_on_a_gpu_and_builds(executor):
+    case = CASES / "two-kernels-workspace"
+    original, text = await prepare(executor, case / "original.cu"), (case / "candidate.cu").read_text()
+    outcome = await judge(executor, original, text, GateOptions())
+    assert not outcome.rejected, outcome.reason
+    assert {each.status for each in outcome.checks if each.name.endswith("check")} == {"passed"}
+    assert not await executor.breaks_build(original, original.source.edited(text))
 
 
 @pytest.mark.gpu

@@ -96,7 +96,8 @@ async def test_a_texture_becomes_a_buffer_with_its_layout(executor, recorded):
 async def test_a_dry_run_records_the_pointers_and_textures_that_a_gpu_showed(recorded):
     def described(capture):
         launches = {demangle(each.symbol).name: each.launch for each in capture.kernels}
-        layouts = [launches[name].textures[0].layout for name in ("fetch", "gradient")]
+        textures = [each for name in IN_TEXTURES for each in launches[name].textures]
+        layouts = [(each.layout, each.is_surface or each.saved) for each in textures]
         return layouts, [
             sorted(each.saved for each in launches[name].pointees) for name in ("sum_rows", "walk", "weigh")
         ]

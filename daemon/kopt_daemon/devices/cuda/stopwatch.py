@@ -42,6 +42,7 @@ class Stopwatch:
         ]
         self._elapsed = event_timer()
         self._last_busy = 0.0
+        self._allocations: dict[tuple[int, ...], float] = {(): 0.0}
 
     def _read(self, address: int, size: int) -> None:
         start = address // 16 * 16
@@ -90,6 +91,19 @@ class Stopwatch:
             microseconds += [1000 * self._elapsed(*events) for _, events in batch]
         self._last_busy = time.monotonic()
         return microseconds
+
+    def allocation_us(self, sizes: tuple[int, ...]) -> float:
+        """What the host takes to allocate and free these from a warm pool, which events do not see."""
+        if sizes not in self._allocations:
+            seconds = []
+            for _ in range(_BATCH):
+                started = time.perf_counter()
+                for address in [checked(driver.cuMemAllocAsync(max(size, 1), 0)) for size in sizes]:
+                    checked(driver.cuMemFreeAsync(address, 0))
+                seconds.append(time.perf_counter() - started)
+            self._backend.synchronize()
+            self._allocations[sizes] = 1e6 * statistics.median(seconds)
+        return self._allocations[sizes]
 
     def _median_seconds(self, kernel: str, geometry: LaunchConfig, arguments: list[bytes]) -> float:
         def launch() -> None:

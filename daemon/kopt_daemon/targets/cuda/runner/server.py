@@ -9,7 +9,7 @@ from kopt_daemon.core.build import Binary
 from kopt_daemon.core.device import CPU
 from kopt_daemon.core.element import Element
 from kopt_daemon.core.finding import Ceilings
-from kopt_daemon.core.launch import LaunchConfig
+from kopt_daemon.core.launch import LaunchConfig, Steps
 from kopt_daemon.devices.backend import Backend
 from kopt_daemon.devices.buffer_contents import Contents, Piece, read_piece
 from kopt_daemon.devices.support_kernels import cpu_support
@@ -269,5 +269,9 @@ class RunnerServer:
         launches = [(partial(reset, *each), partial(buffers.launch, *each)) for each in kernels]
         times = self._stopwatch.time(launches, [(view.address, view.size) for view in buffers.views.values() if warm])
         buffers.finish(self._loaded[roles[-1]])
-        series = tuple(tuple(t for t, timed in zip(times, order, strict=True) if timed == role) for role in roles)
-        return Samples(microseconds=series, notes=self._monitor.disturbances())
+        series = []
+        for role, geometry in geometries.items():
+            workspace = geometry.workspace if isinstance(geometry, Steps) else ()
+            allocating = self._stopwatch.allocation_us(tuple(each.size for each in workspace))
+            series.append(tuple(t + allocating for t, timed in zip(times, order, strict=True) if timed == role))
+        return Samples(microseconds=tuple(series), notes=self._monitor.disturbances())

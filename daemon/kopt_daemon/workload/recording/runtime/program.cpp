@@ -227,37 +227,14 @@ cudaError_t cudaMemcpyFromSymbol(void* to, const void* symbol, size_t size, size
     return storage ? cudaMemcpy(to, storage + offset, size, kind) : cudaErrorInvalidSymbol;
 }
 
-cudaChannelFormatDesc cudaCreateChannelDesc(int x, int y, int z, int w, cudaChannelFormatKind kind) { return {x, y, z, w, kind}; }
-
-// A linear resource starts as a pitched one does, with its bytes for the width. Over any other, only the handle is made.
-cudaError_t cudaCreateTextureObject(cudaTextureObject_t* handle, const cudaResourceDesc* memory, const cudaTextureDesc* reading,
-                                    const cudaResourceViewDesc* view) {
-    std::lock_guard guard(state().lock);
-    *handle = ++state().textures;
-    bool is_linear = memory->resType == cudaResourceTypeLinear;
-    if (view || !(is_linear || memory->resType == cudaResourceTypePitch2D)) return cudaSuccess;
-    auto [address, channels, width, height, pitch] = memory->res.pitch2D;
-    if (channels.f > cudaChannelFormatKindFloat) return cudaSuccess;
-    bool is_float = channels.f == cudaChannelFormatKindFloat;
-    int first = channels.f == cudaChannelFormatKindSigned ? CU_AD_FORMAT_SIGNED_INT8 : CU_AD_FORMAT_UNSIGNED_INT8;
-    auto format = CUarray_format(!is_float ? first + channels.x / 16 : channels.x == 16 ? CU_AD_FORMAT_HALF : CU_AD_FORMAT_FLOAT);
-    CUDA_RESOURCE_DESC resource{is_linear ? CU_RESOURCE_TYPE_LINEAR : CU_RESOURCE_TYPE_PITCH2D};
-    resource.res.pitch2D = {(CUdeviceptr)address, format, 1u + !!channels.y + !!channels.z + !!channels.w, width, height, pitch};
-    CUDA_TEXTURE_DESC sampling{};
-    for (int axis = 0; axis < 3; ++axis) sampling.addressMode[axis] = (CUaddress_mode)reading->addressMode[axis];
-    std::copy_n(reading->borderColor, 4, sampling.borderColor);
-    sampling.filterMode = (CUfilter_mode)reading->filterMode;
-    if (!is_float && reading->readMode == cudaReadModeElementType) sampling.flags |= CU_TRSF_READ_AS_INTEGER;
-    if (reading->normalizedCoords) sampling.flags |= CU_TRSF_NORMALIZED_COORDINATES;
-    if (reading->sRGB) sampling.flags |= CU_TRSF_SRGB;
-    state().recorder.textures.created(*handle, resource, &sampling);
-    return cudaSuccess;
-}
+#include "program_textures.h"
 
 // Each takes the same arguments as the call that waits, and then a stream.
 #define SAME_AS(name, waiting) __asm__(".globl " #name "\n.type " #name ", @function\n.set " #name ", " #waiting);
 SAME_AS(cudaMemcpyAsync, cudaMemcpy)
 SAME_AS(cudaMemcpy2DAsync, cudaMemcpy2D)
+SAME_AS(cudaMemcpy2DToArrayAsync, cudaMemcpy2DToArray)
+SAME_AS(cudaMemcpy3DAsync, cudaMemcpy3D)
 SAME_AS(cudaMemsetAsync, cudaMemset)
 SAME_AS(cudaMemcpyToSymbolAsync, cudaMemcpyToSymbol)
 SAME_AS(cudaMemcpyFromSymbolAsync, cudaMemcpyFromSymbol)
