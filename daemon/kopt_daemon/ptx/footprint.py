@@ -94,6 +94,23 @@ def trace_footprint(binary: Binary, launch: Launch, sized: Collection[str] = (),
     return footprint
 
 
+def is_sampled(geometry: LaunchConfig) -> bool:
+    """Whether `trace_footprint` may leave some blocks out."""
+    return len(_sample(geometry, _LANES, with_leading=False)) < math.prod(geometry.grid)
+
+
+def last_busy_footprint(binary: Binary, launch: Launch) -> Footprint:
+    """Of the last blocks that touch anything, which a bisection finds in a grid that is far larger than its work."""
+    grid = launch.geometry.grid
+
+    def is_idle(rank: int) -> bool:
+        return not _of_blocks(binary, launch, blocks_at(grid, [rank])).buffers
+
+    total = math.prod(grid)
+    end = bisect.bisect_left(range(total), True, key=is_idle) if is_idle(total - 1) else total
+    return _of_blocks(binary, launch, blocks_at(grid, range(max(end - 2, 0), max(end, 1))))
+
+
 def corner_footprint(binary: Binary, launch: Launch) -> Footprint:
     """As `trace_footprint`, of the blocks at the grid's corners alone."""
     return _of_blocks(binary, launch, _edges(launch.geometry.grid, 1))

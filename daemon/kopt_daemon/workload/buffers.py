@@ -14,6 +14,7 @@ from kopt_daemon.core.launch import Launch, Setup
 from kopt_daemon.core.plan import TRACED, Buffer, LaunchPlan, OtherLaunch, PlanNote, Range, Slot
 from kopt_daemon.core.shape import Shape, WeightedShape, format_shape
 from kopt_daemon.ptx.footprint import overrun_of
+from kopt_daemon.ptx.sliced import slice_kernel
 from kopt_daemon.source.annotations.checks import AnnotationError
 from kopt_daemon.source.annotations.parser import Annotations, ArgumentAnnotation
 from kopt_daemon.source.annotations.shapes import parse_shapes
@@ -62,7 +63,7 @@ def overrun(plan: LaunchPlan, binary: Binary, draft: PlanDraft) -> PlanNote | No
 _PROBE_SIZES = (256, 1024, 64, 32, 4096, 16, 8, 4, 2, 1, 768, 1000, 3)
 _SETUP_SIZES = {1: 65536, 2: 4096, 3: 256}
 """By the number of dimensions."""
-_BORDER = 1.125
+_BORDER, _MOST_MISSED = 1.125, 4
 _MANY_DIMENSIONS = 7
 """From here on, only a kernel's first launch gets formulas. The others, which are not timed, are traced."""
 _MOST_FITTED = 11
@@ -163,7 +164,24 @@ def with_extents(
         plan = _with_layouts(plan, binary)
     if note:
         return plan.noting(note)
+    plan = _with_guarded_parts(plan, binary, draft)
     return plan if plan.dimensions else _with_borders(plan, draft)
+
+
+def _with_guarded_parts(plan: LaunchPlan, binary: Binary, draft: PlanDraft) -> LaunchPlan:
+    """Where data decides what runs, a trace may miss a part of a buffer whose size the host fixes."""
+    if not ((kernel := slice_kernel(binary.ptx, binary.entry)) and kernel.has_guessed_branches):
+        return plan
+
+    def whole(buffer: Buffer) -> Buffer:
+        is_fixed = buffer.extent.isdecimal() and not (
+            buffer.axes or draft.inputs.decide(draft.allocated.get(buffer.name, ""))
+        )
+        items = allocated_items(buffer, draft) if is_fixed and draft.is_allocation_sure(buffer.name) else None
+        is_larger = items and int(buffer.extent) < items <= _MOST_MISSED * int(buffer.extent)
+        return buffer.model_copy(update={"extent": str(items)}) if is_larger else buffer
+
+    return plan.with_buffers(map(whole, plan.buffers))
 
 
 def _with_extents(

@@ -85,7 +85,8 @@ class KernelCompiler:
 
     def signature(self, names: Sequence[str]) -> Signature:
         """`names` are the instance, then the variables that it shares with other code."""
-        return read_signature(self.unit, self.kernel, names[0], names[1:])
+        whole = unit_in_context(self.source, self.project) if self.source.others else self.unit
+        return read_signature(whole, self.kernel, names[0], names[1:])
 
     def slice(self, names: Sequence[str], appendix: str = "") -> Program:
         if (key := (tuple(names), appendix)) not in self._slices:
@@ -156,8 +157,7 @@ class Planner:
         self._attributes = site_attributes(route, target.card)
         sliced = target.slice([launch.instance]).text
         self._names = [launch.instance, *filled_symbols(unit, sliced, annotations.arguments)]
-        whole = unit_in_context(target.source, target.project) if target.source.others else unit
-        self._declared = read_signature(whole, kernel, launch.instance, self._names[1:])
+        self._declared = target.signature(self._names)
         self._signature = self._declared if self._declared.is_sorted else self._compiled_signature()
         scope = kernel_scope(unit, kernel, launch.instance, target.card)
         self._annotations = with_constants(annotations, scope, self._signature)

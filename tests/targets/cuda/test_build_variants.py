@@ -46,3 +46,8 @@ def test_a_line_that_differs_only_by_a_made_up_size_need_not_run_with_it(other, 
 def test_a_size_that_a_flag_may_give_is_tried_near_the_usual_one(usual, tried):
     sized = f"#ifdef WIDTH\n#define TILE WIDTH\n#else\n#define TILE {usual}\n#endif\n{FILL}"
     assert [each.name for each in build_variants(*pair(sized, "y[blockIdx.x] = TILE >= 0;"))] == [tried]
+
+
+def test_a_build_that_leaves_the_kernel_out_is_no_obstacle():
+    variants = prepare_variants(*pair(f"#ifndef PORTABLE\n{FILL}#endif\n", "y[blockIdx.x] = 2 - 1;"))
+    assert [each for each in variants if each.changed] == []

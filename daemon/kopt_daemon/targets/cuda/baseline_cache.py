@@ -1,5 +1,6 @@
 """All that the gate learns about an original once, and reuses for each candidate."""
 
+import asyncio
 import itertools
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -16,6 +17,7 @@ from kopt_daemon.core.shape import Shape, format_shape
 from kopt_daemon.core.source import Kernel
 from kopt_daemon.devices.backend import KernelFaultError
 from kopt_daemon.devices.values import laid_out
+from kopt_daemon.ptx.footprint import trace_footprint
 from kopt_daemon.ptx.traits import compactions, has_sums
 from kopt_daemon.source.slices.precision import promotions
 from kopt_daemon.source.text.decoding import read_text
@@ -98,7 +100,10 @@ async def _learn_baseline(shape_search: ShapeSearch, kernel: Kernel, compiler: C
     await _choose_truth(baseline, kernel, compiler, [baseline.case(awkward), baseline.case(even)])
     await _find_unread(baseline, even)
     await baseline.expect(baseline.case(even))
-    if not await shape_search.runner.call(ORIGINAL_SECONDS, RunnerServer.rejects_blanks):
+    # Zeros from a kernel that reads nothing are its purpose, and no sign of unsuitable inputs.
+    footprint = await asyncio.to_thread(trace_footprint, shape_search.build.binary, even)
+    only_writes = footprint.complete and not any(use.read for use in footprint.buffers.values())
+    if not await shape_search.runner.call(ORIGINAL_SECONDS, RunnerServer.rejects_blanks, only_writes):
         raise InputError(
             f"At {format_shape(even.shape)}, the output of `{baseline.build.instance}` cannot be told from zeros or "
             f"from doing nothing, so no comparison with it can be trusted.",

@@ -13,7 +13,6 @@ from kopt_daemon.core.source import Source
 from kopt_daemon.source.annotations.parser import Annotations, read_annotations
 from kopt_daemon.source.declarations.declarators import DeclarationKind
 from kopt_daemon.source.declarations.kernels import counterpart
-from kopt_daemon.source.declarations.signature import read_signature
 from kopt_daemon.source.declarations.symbols import declarations_of
 from kopt_daemon.source.edits.file_access import file_violation
 from kopt_daemon.source.edits.rules import rule_violation
@@ -127,7 +126,7 @@ def _compile(
 ) -> Build:
     names, stated = (instance, *original.variables), original.plan.launcher
     assert stated
-    signature = read_signature(recent_unit(compiler.source, compiler.project), compiler.kernel, instance, names[1:])
+    signature = compiler.signature(names)
     binary = compiler.compile(names, signature.probe(), entry)
     if stored_types(binary.ptx) != stored_types(stated.ptx):
         raise InputError("It changes the type of a parameter or of a __constant__ variable. Keep them as they are.")

@@ -101,6 +101,11 @@ def _with_contents(buffer: Buffer, allocation: Allocation, shape: Shape, single:
         return buffer.model_copy(update={"captured": (given,)})
     if not _fits(allocation, saved):
         raise InputError(f"the captured `{buffer.name}` does not fit what kopt infers at {format_shape(shape)}.")
+    # Where no trace showed what bounds the indices, a dimension that they just reach does.
+    if buffer.values and buffer.values.high.isdecimal():
+        end = _largest(allocation, saved) + 1
+        if len(names := [name for name, size in shape.items() if size == end]) == 1:
+            buffer = buffer.model_copy(update={"values": buffer.values.model_copy(update={"high": names[0]})})
     return buffer.model_copy(update={"given": given})
 
 

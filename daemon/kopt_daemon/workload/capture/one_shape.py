@@ -7,7 +7,7 @@ from kopt_daemon.core.element import Element
 from kopt_daemon.core.launch import Allocation, Relocation
 from kopt_daemon.core.plan import Buffer, Launcher, LaunchPlan, PlanNote, Slot
 from kopt_daemon.core.shape import WeightedShape
-from kopt_daemon.ptx.footprint import Footprint, trace_footprint
+from kopt_daemon.ptx.footprint import Footprint, is_sampled, trace_footprint
 from kopt_daemon.ptx.sliced import slice_kernel
 from kopt_daemon.source.annotations.parser import Annotations
 from kopt_daemon.source.declarations.signature import Field
@@ -22,6 +22,7 @@ from kopt_daemon.workload.capture.stored_pointers import Pointees, StoredPointer
 from kopt_daemon.workload.planning import stated_fields
 
 _VECTOR_BYTES = 16
+_LARGEST_OWN = 1 << 30
 _GENERAL = "it stays right at every size, though the extents above are those of one captured launch"
 _ADDRESSES = (None, Element.I64, Element.U64)
 
@@ -51,6 +52,7 @@ class OneShape:
             **stated_fields(annotations, _GENERAL),
         )
         self._footprint: Footprint = trace_footprint(match.binary, bind_plan(self._draft, {}))
+        self._is_sampled = is_sampled(match.launch.geometry)
         self._kernel = slice_kernel(match.binary.ptx, match.binary.entry)
         self._has_guesses = bool(self._kernel and self._kernel.has_guessed_branches)
         uses = self._footprint.buffers.values()
@@ -156,8 +158,9 @@ class OneShape:
             lead += -lead % buffer.element.size
             if lead > memory.address - memory.base:
                 raise UnplannedError(f"The kernel reads before the allocation of `{name}`. Run compute-sanitizer.")
-        # A trace samples the grid, so an allocation that is not much larger is the safer of the two.
-        size = touched if is_traced and 2 * touched < memory.reach else self._room(name, touched)
+        # A trace samples a large grid, so it is trusted only where the allocation is far larger, and may be a pool.
+        is_own = memory.address == memory.base and memory.reach <= _LARGEST_OWN and self._is_sampled
+        size = touched if is_traced and 2 * touched < memory.reach and not is_own else self._room(name, touched)
         is_unseen = use is None and (may_be_missed or not self._footprint.complete) and name not in self._ends
         return Area(
             name,

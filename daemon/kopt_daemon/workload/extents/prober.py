@@ -15,6 +15,8 @@ from kopt_daemon.ptx.footprint import (
     BufferUse,
     Footprint,
     footprints_at_other_thresholds,
+    is_sampled,
+    last_busy_footprint,
     misbehaviour,
     trace_footprint,
 )
@@ -201,6 +203,8 @@ class Prober:
         highs: dict[str, int] = {}
         others = [*footprints_at_other_thresholds(self.binary, launch), *self._spread_out(launch, footprint)]
         others += self._at_last_positions(launch, footprint)
+        if not self.dimensions and is_sampled(launch.geometry):  # No fit over shapes would show a missed block.
+            others.append(last_busy_footprint(self.binary, _with_offset_counts(launch, {})))
         self.work += sum(each.work for each in others)
         for each in (footprint, *others, *self._at_least_indices(launch, footprint)):
             highs |= {name: max(use.high, highs.get(name, 0)) for name, use in each.buffers.items()}

@@ -163,8 +163,10 @@ def _text(lines: dict[SourceLine, str]) -> str:
 
 
 def _launches(original: CompiledKernel, candidate: CompiledKernel, project: Project) -> list[str]:
+    """Empty where the variant has no such kernel."""
     sides = (original, candidate)
-    return [kernel_key(side.source, side.kernel.model_copy(update={"project": project})) for side in sides]
+    kernels = (counterpart(side.kernel.model_copy(update={"project": project}), side.source) for side in sides)
+    return [kernel_key(side.source, each) if each else "" for side, each in zip(sides, kernels, strict=True)]
 
 
 def _only_in(

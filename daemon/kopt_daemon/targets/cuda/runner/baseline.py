@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _FEW_OUTPUTS = 256
 _TAIL = 1e-4
-_DRAWS = 8
+_DRAWS, _POISONS = 8, 3
 _LOST_DRAWS = 2
 _CHEAP_SECONDS = 0.05
 _HUGE = (Contents.HUGE, Contents.HUGE_POSITIVE, Contents.HUGE_NEGATIVE, Contents.OVERFLOWING, Contents.NEAR_LIMIT)
@@ -185,16 +185,22 @@ class Baseline:
                     self._lost_draws += _LOST_DRAWS * (tally.jumps > output.original.count / 2)
 
     def is_repeatable(self, scratch: Workspace) -> bool:
-        """Runs the original again in another thread order, and learns from its variation."""
-        try:
-            again = Baseline(self._original, scratch, self.case, schedule=self.case.seed | 2)
-        except KernelFaultError as fault:
-            if fault.fatal:
-                raise
-            return False
-        self.arrange(again.buffers)
-        self._learn_from(again.buffers.views)
-        return not any(tally.jumps for tally in self._distances(again.buffers.views, from_truth=False).values())
+        """Runs the original again in other thread orders, and learns from its variation.
+
+        Any three in a row have each of shared memory's poisons, and a race may show only now and then.
+        """
+        for turn in range(_DRAWS if self.observation.seconds < _CHEAP_SECONDS / _DRAWS else _POISONS):
+            try:
+                again = Baseline(self._original, scratch, self.case, schedule=(self.case.seed | 2) + turn)
+            except KernelFaultError as fault:
+                if fault.fatal:
+                    raise
+                return False
+            self.arrange(again.buffers)
+            self._learn_from(again.buffers.views)
+            if any(tally.jumps for tally in self._distances(again.buffers.views, from_truth=False).values()):
+                return False
+        return True
 
     def learn_more(self, scratch: Workspace) -> None:
         """One run may have been exact by luck. Finds how much rounding the problem itself amplifies.

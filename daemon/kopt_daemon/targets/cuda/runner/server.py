@@ -236,14 +236,14 @@ class RunnerServer:
         sample = {int(step * 0.6180339887 % 1 * groups) for step in range(1, _SAMPLES)} | {groups - 1}
         return tuple(filter(is_unread, range(groups))) if any(map(is_unread, sample)) else ()
 
-    def rejects_blanks(self) -> bool:
+    def rejects_blanks(self, may_be_zeros: bool = False) -> bool:
         """Whether the current case tells the original from a kernel that does nothing, and from one that zeroes."""
         buffers = self._baseline.buffers
         buffers.fill()
         rejects_no_op = self._baseline.difference() is not None
         for name in self._baseline.outputs:
             self._backend.memset(buffers.views[name].address, 0, buffers.views[name].size)
-        return rejects_no_op and self._baseline.difference() is not None
+        return rejects_no_op and (may_be_zeros or self._baseline.difference() is not None)
 
     def ignores_contents(self, buffer: str) -> bool:
         """Whether the original gives the current case's result even when this buffer starts out poisoned."""
