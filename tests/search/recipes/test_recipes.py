@@ -133,6 +133,11 @@ async def test_the_model_hears_of_a_recipe_and_uses_it_without_retyping(store, n
     assert made.startswith("1.1 is faster") and run.speedup == 2.0
 
 
+def test_attention_with_no_mask_has_no_branch_that_only_a_mask_reaches():
+    masked, causal = (case(name).edits("attention", {})[0].source.text for name in ("attention", "causal"))
+    assert all(each in masked and each not in causal for each in ("peak == hidden ?", "totals[r] == 0.0f ?"))
+
+
 def test_only_a_gpu_is_offered_tensor_cores():
     original = prepared(HALF_GEMM)
     assert book(HALF_GEMM).fitting and not RecipeBook(original, {"M": 64, "N": 64, "K": 64}, on_gpu=False).fitting
