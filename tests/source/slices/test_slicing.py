@@ -38,6 +38,11 @@ COMPILES = {
     "std::string name; }; template <> struct hash<int> { int seed = mix(1); }; }\n"
     "__device__ int hash(int v) { return v; }" + kernel_using("hash(1)"),
     "a qualified definition": "namespace a { __global__ void k(float*); }\n__global__ void a::k(float* x) { *x = 1; }",
+    "a folder named cuda": {
+        "a.cu": '#include "cuda/one.cuh"' + kernel_using("two()"),
+        "cuda/one.cuh": '#include "cuda/two.h"',
+        "cuda/two.h": "__device__ int two() { return 2; }",
+    },
     "host members": "struct S { float v; S() : v(rand()) {} __device__ S(int) {} void print() { std::cout << v; }\n"
     "private: void save(); public: __device__ float get() const; };\nvoid S::save() { fopen(); }\n"
     "__device__ float S::get() const { return v; }" + kernel_using("S(1).get()"),
