@@ -20,7 +20,8 @@ def register(server: KoptServer) -> None:
     def code_lens(params: types.CodeLensParams) -> EncodedList:
         document = server.documents.get(params.text_document.uri)
         shown = views(document) if document and document.is_open else ()
-        return EncodedList([_lenses(view, server.program.share_of(view.site.kernel)) for view in shown])
+        share_of, is_patched = server.program.share_of, server.program.applied is not None
+        return EncodedList([_lenses(view, share_of(view.site.kernel), is_patched) for view in shown])
 
     server.painters.append(
         lambda _document: server.ask_to_refresh(
@@ -29,17 +30,17 @@ def register(server: KoptServer) -> None:
     )
 
 
-def _lenses(view: KernelView, share: float | None) -> bytes:
+def _lenses(view: KernelView, share: float | None, is_patched: bool) -> bytes:
     """A large file has over a thousand lenses and is asked for them at every change, so each kernel keeps its last."""
     site, state = view.site, view.state
     # All that `entries` reads of a kernel with no job and no search. Each is replaced, never changed.
-    basis = (site, state.job, state.timed, state.diagnosis, state.review, state.report, state.result, share)
+    basis = (site, state.job, state.timed, state.diagnosis, state.review, state.report, state.result, share, is_patched)
     if state.lenses is None or state.job or state.search or not all(map(operator.is_, state.lenses[0], basis)):
         place = types.Range(start := site.snapshot.index.position(site.span.start), start)
         made = [types.CodeLens(place, commands.command(title, name, site)) for title, name in entries(view)]
         if share is not None:
             # Early, where a window that is shared with the panel still shows it.
-            title = f"{format_share(share)} of GPU time"
+            title = f"{'was ' if is_patched else ''}{format_share(share)} of GPU time"
             at = len(made) if state.searching else 1
             made.insert(at, types.CodeLens(place, commands.command(title, commands.HISTORY, site)))
         elif view.question and not state.job:

@@ -12,6 +12,7 @@ from kopt_daemon.core.program import Fusion, ProgramCommands, ProgramKernel, Pro
 from kopt_daemon.diagnosis.diagnose import diagnose
 from kopt_daemon.program import measuring, optimizing
 from kopt_daemon.service.protocol import StoredDiagnosis
+from kopt_lsp.program_state import AppliedPatch
 from tests.lsp.editor import running_editor
 from tests.lsp.scripted import GPU
 from tests.program.made import RUN, make_project, reply
@@ -174,3 +175,16 @@ async def test_fused_kernels_are_reviewed_once_and_every_fusion_is_named(session
     assert page.count("a + b: Why it can be trusted") == 1
     assert "Fusing a + b at k.cu:3: 2.00× faster" in page
     assert "Removing the memset of y at k.cu:9: It gains nothing." in page
+
+
+async def test_a_share_is_marked_as_old_once_the_patch_is_applied(session):
+    async def shares():
+        lenses = await session.ask("textDocument/codeLens", textDocument={"uri": session.uri})
+        return [each["command"]["title"] for each in lenses if "GPU time" in each["command"]["title"]]
+
+    await session.open_in_extension()
+    row = ProgramKernel(name="a", share=0.6, total_us=2, launches=1, file=str(session.path))
+    session.server.program.report = ProgramReport(commands=ProgramCommands(folder="/", run=("a",)), kernels=(row,))
+    assert await shares() == ["60% of GPU time"]
+    session.server.program.applied = AppliedPatch(run=None, originals=[])
+    assert await shares() == ["was 60% of GPU time"]
