@@ -130,6 +130,7 @@ async def call_every_tool(cli):
             ("edit", {"summary": "s", "replace": [{"old": store, "new": '#include ".env"\n'}]}, True),
             ("edit", {"summary": KEY, "replace": [{"old": store, "new": f"{store} 1 *"}], **original}, False),
             ("read", {"against": "original"}, False),
+            ("recipe", {"recipe": TOKEN}, True),
             ("probe", {"code": '#include ".env"\n__global__ void kopt_probe() {}'}, True),
             ("sweep", {"constants": f"A={TOKEN}"}, True),
             ("profile", {}, False),

@@ -47,7 +47,7 @@ class DeviceFacts(Frozen):
         if self.unconfined:
             raise UnavailableError(
                 f"This system cannot confine a model's code on the CPU device: {'; '.join(self.unconfined)}. "
-                "Use a GPU, Linux 5.13 or later, or user namespaces, or run the tuner alone with --llm none."
+                "Use a GPU, Linux 5.13 or later, or user namespaces, or set the model's provider to `none`."
             )
 
     def for_arch(self, arch: str) -> "DeviceFacts":

@@ -192,13 +192,15 @@ def _with_extents(
         return plan
     traced = _trace(plan, binary, effort)
     missing, is_seen = _missing(plan, traced), set(plan.seen) == set(plan.dimensions)
-    if not missing and (overruns or not (is_seen and _excludes(traced, plan.seen))):
-        return _completed(plan, traced)
     code = f"{annotations.source.text[annotations.kernel.span.start : annotations.kernel.span.end]} {draft.host_code}"
-    if missing and (divisors := quotients(code, plan.dimensions)):
+    # Lengths may seem unbounded only because their rows show at no other sizes than whole groups.
+    is_open = missing or any(each.values and each.values.trip_counts for each in traced.buffers.values())
+    if is_open and (divisors := quotients(code, plan.dimensions)):
         grouped = _trace(plan, binary, effort, divisors)
         if not _missing(plan, grouped) and not (is_seen and _excludes(grouped, plan.seen)):
             return _completed(plan, grouped)
+    if not missing and (overruns or not (is_seen and _excludes(traced, plan.seen))):
+        return _completed(plan, traced)
     # Where no formula fits, the program's own sizes still give one true launch.
     if is_seen and not annotations.shapes:
         fixed = _at_seen_shape(plan)

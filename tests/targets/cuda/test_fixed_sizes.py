@@ -27,7 +27,7 @@ async def test_a_large_one_is_verified_at_its_own_size(compare, executor):
 
 async def test_one_that_the_device_cannot_hold_is_no_fault_of_the_input(compare):
     with pytest.raises(UnavailableError, match=r"At its smallest, `sample` needs more than [\d,]+ MiB"):
-        await compare(SAMPLING.format(size="(1ll << 32)"))
+        await compare(SAMPLING.format(size="(1ll << 36)"))
 
 
 async def test_one_that_is_too_slow_for_the_cpu_device_asks_for_a_gpu(compare, executor, monkeypatch):

@@ -77,7 +77,7 @@ def _no_match(cluster: Cluster, device: str, workers: Sequence[WorkerInfo]) -> s
     wanted = f"device {device}" + (f" and `{cluster.gpu}`" if cluster.gpu else "")
     return (
         f"No worker of {cluster.scheduler} matches {wanted}. It has {listed}. "
-        "Start `kopt worker` from this version of kopt, or change --device or KOPT_CLUSTER_GPU."
+        "Start `kopt worker` from this version of kopt, or ask for another device."
     )
 
 

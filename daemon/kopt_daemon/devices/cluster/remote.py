@@ -102,7 +102,7 @@ class RemoteCard:
     async def call(self, method: str, *arguments: Any) -> Any:
         if method not in get_args(Method):
             raise UnavailableError(
-                "Python targets run on this machine's devices, not on a cluster. Pass --scheduler none."
+                "Python targets run on this machine's devices, not on a cluster. Set the scheduler to `none`."
             )
         if method == "profile":  # Its last argument is a callback, which stays here.
             return _without_report(await self._request("profile", arguments[:-1], arguments[-1]))

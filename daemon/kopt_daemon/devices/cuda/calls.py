@@ -31,7 +31,7 @@ _BROKEN = {
     "CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE": "This GPU cannot use cuda-compat. Take that off the library path",
     "CUDA_ERROR_STUB_LIBRARY": "A toolkit's stub of libcuda hides the driver. Take `stubs` off LD_LIBRARY_PATH",
     "CUDA_ERROR_SYSTEM_NOT_READY": "The GPUs are not ready. Start nvidia-fabricmanager",
-    "CUDA_ERROR_ECC_UNCORRECTABLE": "The GPU's memory has failed. Choose another with --device",
+    "CUDA_ERROR_ECC_UNCORRECTABLE": "The GPU's memory has failed. Use another device",
     "CUDA_ERROR_NO_BINARY_FOR_GPU": "The driver cannot load what the compiler built. Update the driver",
 }
 

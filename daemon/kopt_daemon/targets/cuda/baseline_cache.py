@@ -103,7 +103,8 @@ async def _learn_baseline(shape_search: ShapeSearch, kernel: Kernel, compiler: C
     # Zeros from a kernel that reads nothing are its purpose, and no sign of unsuitable inputs.
     footprint = await asyncio.to_thread(trace_footprint, shape_search.build.binary, even)
     only_writes = footprint.complete and not any(use.read for use in footprint.buffers.values())
-    if not await shape_search.runner.call(ORIGINAL_SECONDS, RunnerServer.rejects_blanks, only_writes):
+    may_be_zeros = only_writes and not plan.guess  # With a guessed type, the compiler may have dropped the reads.
+    if not await shape_search.runner.call(ORIGINAL_SECONDS, RunnerServer.rejects_blanks, may_be_zeros):
         raise InputError(
             f"At {format_shape(even.shape)}, the output of `{baseline.build.instance}` cannot be told from zeros or "
             f"from doing nothing, so no comparison with it can be trusted.",

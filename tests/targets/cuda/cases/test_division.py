@@ -12,8 +12,10 @@ gate = pytest.mark.asyncio(loop_scope="module")
 
 @gate
 async def test_exact_multiples_of_a_divisor(compare):
-    original = each_element("const int* x, int* y", "y[i] = x[i] / (60 * 3600) + (x[i] % (60 * 3600) > 0);")
-    assert_wrong(await compare(original, ("(x[i] % (60 * 3600) > 0)", "(x[i] > 0)")), "216000")
+    original = each_element(
+        "const int* x, int* y", "y[i] = x[i] / (24 * 3600 * 1000) + (x[i] % (24 * 3600 * 1000) > 0);"
+    )
+    assert_wrong(await compare(original, ("(x[i] % (24 * 3600 * 1000) > 0)", "(x[i] > 0)")), "86400000")
 
 
 @gate

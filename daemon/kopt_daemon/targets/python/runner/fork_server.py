@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from kopt_daemon.core.errors import KoptError, UnavailableError
+from kopt_daemon.core.errors import KoptError, Remedy, UnavailableError
 from kopt_daemon.devices.child import die_with_parent
 from kopt_daemon.devices.sandbox.isolation import SandboxConfig, isolate
 from kopt_daemon.targets.python.extension.hook import install, start_builder
@@ -39,7 +39,9 @@ def _preload(device: str) -> None:
     except Exception as error:
         raise UnavailableError(f"PyTorch cannot be imported ({error!r:.300}). Install it again.") from error
     if device != "cpu" and not torch.version.cuda:
-        raise UnavailableError(f"PyTorch {torch.__version__} has no CUDA. Install a CUDA build, or pass --device cpu.")
+        raise UnavailableError(f"PyTorch {torch.__version__} has no CUDA. Install a CUDA build.").advise(
+            Remedy.DEVICE, "Or pass --device cpu."
+        )
     for name in (REFERENCE_WORKER, CANDIDATE_WORKER):
         pkgutil.resolve_name(name)
     if _SPARE not in sys.argv:

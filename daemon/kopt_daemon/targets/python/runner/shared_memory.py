@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from kopt_daemon.core.errors import UnavailableError
+from kopt_daemon.core.errors import Remedy, UnavailableError
 from kopt_daemon.targets.python.runner.messages import Extent
 
 _GUARD_BYTES = 4096
@@ -81,8 +81,8 @@ class _GpuMapping:
             if not checked(driver.cuDeviceGetAttribute(attribute, 0)):
                 raise UnavailableError(
                     f"This GPU cannot share memory between processes ({need} is not supported), which judging "
-                    "Python code takes. On a vGPU, enable unified memory. Or use another GPU, or --device cpu."
-                )
+                    "Python code takes. On a vGPU, enable unified memory."
+                ).advise(Remedy.DEVICE, "Or use another GPU, or --device cpu.")
         by_descriptor = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
         on_device = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         if descriptor is None:
