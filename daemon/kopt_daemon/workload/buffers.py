@@ -3,7 +3,7 @@
 Where none of those gives it, the kernel is traced again at each shape.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 
@@ -13,8 +13,6 @@ from kopt_daemon.core.expression import evaluate, names_in, substitute
 from kopt_daemon.core.launch import Launch, Setup
 from kopt_daemon.core.plan import TRACED, Buffer, LaunchPlan, OtherLaunch, PlanNote, Range, Slot
 from kopt_daemon.core.shape import Shape, WeightedShape, format_shape
-from kopt_daemon.ptx.footprint import overrun_of
-from kopt_daemon.ptx.sliced import slice_kernel
 from kopt_daemon.source.annotations.checks import AnnotationError
 from kopt_daemon.source.annotations.parser import Annotations, ArgumentAnnotation
 from kopt_daemon.source.annotations.shapes import parse_shapes
@@ -23,7 +21,8 @@ from kopt_daemon.source.launches.draft import WHOLE_BUFFER, PlanDraft, copied_ra
 from kopt_daemon.source.launches.routes import UnplannedError
 from kopt_daemon.source.slices.special_values import quotients
 from kopt_daemon.source.text.brackets import wrapped
-from kopt_daemon.workload.binding import bind_plan, run_launcher, with_counts
+from kopt_daemon.workload.allocations import may_index, overrun, with_allocations, with_formulas, with_untraced_parts
+from kopt_daemon.workload.binding import bind_plan, run_launcher
 from kopt_daemon.workload.dimensions import Constraints, Strides
 from kopt_daemon.workload.extents.inference import (
     Effort,
@@ -34,36 +33,11 @@ from kopt_daemon.workload.extents.inference import (
     substituted_range,
 )
 from kopt_daemon.workload.extents.layouts import find_tracing
-from kopt_daemon.workload.extents.prober import UNBOUNDED, NoFitKind
-
-
-def allocated_items(buffer: Buffer, draft: PlanDraft) -> int | None:
-    """At the program's own sizes. A `sizeof` that only the compiler knows is taken to be of the buffer's item."""
-    item = buffer.lanes * buffer.element.size
-    size = draft.launch.scope.values.constant(draft.allocated.get(buffer.name, ""), hints=True, item_size=item)
-    return int(size) // item if size and size >= item else None
-
-
-def overrun(plan: LaunchPlan, binary: Binary, draft: PlanDraft) -> PlanNote | None:
-    """A warning, if the launch certainly passes the end of an allocation at the program's own sizes."""
-    sure = [each for each in plan.buffers if draft.is_allocation_sure(each.name)]
-    counts = {each.name: items * each.lanes for each in sure if (items := allocated_items(each, draft))}
-    if not counts or plan.turn or set(plan.seen) != set(plan.dimensions):
-        return None
-    try:
-        launch = bind_plan(plan, plan.seen)
-    except InputError:
-        return None
-    if fault := overrun_of(binary, with_counts(launch, {each.name: UNBOUNDED for each in launch.buffers} | counts)):
-        cause = f"The program overruns its own allocation at {format_shape(plan.seen)}: {fault}."
-        return PlanNote(kind="overrun", text=f"{cause} Check the kernel's bounds test, and the size.")
-    return None
-
+from kopt_daemon.workload.extents.prober import NoFitKind
 
 _PROBE_SIZES = (256, 1024, 64, 32, 4096, 16, 8, 4, 2, 1, 768, 1000, 3)
 _SETUP_SIZES = {1: 65536, 2: 4096, 3: 256}
 """By the number of dimensions."""
-_BORDER, _MOST_MISSED = 1.125, 4
 _MANY_DIMENSIONS = 7
 """From here on, only a kernel's first launch gets formulas. The others, which are not timed, are traced."""
 _MOST_FITTED = 11
@@ -164,31 +138,14 @@ def with_extents(
         plan = _with_layouts(plan, binary)
     if note:
         return plan.noting(note)
-    plan = _with_guarded_parts(plan, binary, draft)
-    return plan if plan.dimensions else _with_borders(plan, draft)
-
-
-def _with_guarded_parts(plan: LaunchPlan, binary: Binary, draft: PlanDraft) -> LaunchPlan:
-    """Where data decides what runs, a trace may miss a part of a buffer whose size the host fixes."""
-    if not ((kernel := slice_kernel(binary.ptx, binary.entry)) and kernel.has_guessed_branches):
-        return plan
-
-    def whole(buffer: Buffer) -> Buffer:
-        is_fixed = buffer.extent.isdecimal() and not (
-            buffer.axes or draft.inputs.decide(draft.allocated.get(buffer.name, ""))
-        )
-        items = allocated_items(buffer, draft) if is_fixed and draft.is_allocation_sure(buffer.name) else None
-        is_larger = items and int(buffer.extent) < items <= _MOST_MISSED * int(buffer.extent)
-        return buffer.model_copy(update={"extent": str(items)}) if is_larger else buffer
-
-    return plan.with_buffers(map(whole, plan.buffers))
+    return with_untraced_parts(plan, binary, draft)
 
 
 def _with_extents(
     plan: LaunchPlan, binary: Binary, draft: PlanDraft, annotations: Annotations, effort: Effort, overruns: bool
 ) -> LaunchPlan:
     """A program that `overruns` its allocations is no evidence that the kernel works at its sizes."""
-    if all(buffer.axes or buffer.symbol for buffer in plan.buffers) and not any(map(_may_index, plan.buffers)):
+    if all(buffer.axes or buffer.symbol for buffer in plan.buffers) and not any(map(may_index, plan.buffers)):
         return plan
     traced = _trace(plan, binary, effort)
     missing, is_seen = _missing(plan, traced), set(plan.seen) == set(plan.dimensions)
@@ -205,16 +162,16 @@ def _with_extents(
     if is_seen and not annotations.shapes:
         fixed = _at_seen_shape(plan)
         once = _trace(fixed, binary, effort) if plan.dimensions else traced
-        fixed = _with_allocations(fixed, _missing(fixed, once), draft)
+        fixed = with_allocations(fixed, _missing(fixed, once), draft)
         if not _missing(fixed, once):
             return _completed(fixed, once)
     if not missing:
         return _completed(plan, traced)
     # A table of a constant size, such as a histogram's bins, may be all that was in the way.
-    tabled = _with_allocations(plan, [each for each in missing if each.name in traced.unknown], draft, tables=True)
+    tabled = with_allocations(plan, [each for each in missing if each.name in traced.unknown], draft, tables=True)
     if tabled != plan and not _missing(tabled, again := _trace(tabled, binary, effort)):
         return _completed(tabled, again)
-    if traced.kind == "no formula" and not _missing(stated := _with_formulas(plan, missing, draft), traced):
+    if traced.kind == "no formula" and not _missing(stated := with_formulas(plan, missing, draft), traced):
         return _completed(stated, _trace(stated, binary, effort))
     if sized_by_tracing := _with_tracing(plan, binary, effort):
         return sized_by_tracing
@@ -243,7 +200,7 @@ def _with_tracing(plan: LaunchPlan, binary: Binary, effort: Effort) -> LaunchPla
     def launch_near(shape: Shape) -> Launch:
         return bind_plan(plan, constraints.satisfy(shape))
 
-    ranges = index_ranges(binary, launch_near, plan.dimensions, effort) if any(map(_may_index, plan.buffers)) else {}
+    ranges = index_ranges(binary, launch_near, plan.dimensions, effort) if any(map(may_index, plan.buffers)) else {}
     if ranges is None or not unsized or any(each.symbol and each.name in ranges for each in plan.buffers):
         return None
     ranges = {each.name: ranges[each.name] for each in plan.buffers if each.name in ranges and not each.values}
@@ -277,10 +234,6 @@ def with_setup_shape(plan: LaunchPlan) -> LaunchPlan:
 
 def _excludes(traced: Extents, shape: Shape) -> bool:
     return any(set(names_in(each)) <= set(shape) and not evaluate(each, shape) for each in traced.assumptions)
-
-
-def _may_index(buffer: Buffer) -> bool:
-    return buffer.values is None and not buffer.element.is_float and buffer.element.size > 1
 
 
 def _trace(plan: LaunchPlan, binary: Binary, effort: Effort, divisors: dict[str, str] | None = None) -> Extents:
@@ -368,45 +321,3 @@ def _at_seen_shape(plan: LaunchPlan) -> LaunchPlan:
 
 def _is_formula(slot: Slot) -> bool:
     return bool(slot.value and names_in(slot.value))
-
-
-def _with_allocations(
-    plan: LaunchPlan, missing: Sequence[Buffer], draft: PlanDraft, tables: bool = False
-) -> LaunchPlan:
-    """Integers whose use is unknown may be indices, and random ones would stray outside any allocation.
-
-    With `tables`, the rest is traced again, which shows the indices. Only sizes that no dimension changes count.
-    """
-    if any(map(_may_index, missing)) and not tables:
-        return plan
-    buffers = []
-    for buffer in plan.buffers:
-        is_wanted = buffer in missing and not (tables and draft.inputs.decide(draft.allocated.get(buffer.name, "")))
-        items = allocated_items(buffer, draft) if is_wanted else None
-        buffers.append(buffer.model_copy(update={"extent": str(items), "axes": (str(items),)}) if items else buffer)
-    return plan.with_buffers(buffers)
-
-
-def _with_formulas(plan: LaunchPlan, missing: Sequence[Buffer], draft: PlanDraft) -> LaunchPlan:
-    """The host's own arithmetic, for an extent with more terms than a fit finds, as a padded volume has."""
-
-    def sized(buffer: Buffer) -> Buffer:
-        size = draft.allocated_formula(buffer.name) if buffer in missing and not _may_index(buffer) else None
-        items = f"{wrapped(size or '')} / {buffer.lanes * buffer.element.size}"
-        return buffer.model_copy(update={"extent": items, "axes": (items,)}) if size else buffer
-
-    return plan.with_buffers(map(sized, plan.buffers))
-
-
-def _with_borders(plan: LaunchPlan, draft: PlanDraft) -> LaunchPlan:
-    """A stencil leaves out a corner or a row of what its caller allocates, and another version of it need not."""
-    geometry = run_launcher(plan.launcher, {})[0] if plan.launcher else None
-    if geometry is None or geometry.grid[1] * geometry.block[1] == 1:
-        return plan
-
-    def whole(buffer: Buffer) -> Buffer:
-        items = allocated_items(buffer, draft) if buffer.extent.isdecimal() and not buffer.axes else None
-        has_border = items and int(buffer.extent) < items <= int(buffer.extent) * _BORDER
-        return buffer.model_copy(update={"extent": str(items)}) if has_border else buffer
-
-    return plan.with_buffers(map(whole, plan.buffers))
