@@ -14,8 +14,9 @@ from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.shape import Shape, format_shape
 from kopt_daemon.ptx.footprint import misbehaviour
 from kopt_daemon.ptx.syntax import parse_module
-from kopt_daemon.workload.binding import Limit, Refusal, bind_plan, host_run, launcher_of, refusal, request_of
+from kopt_daemon.workload.binding import bind_plan, host_run, launcher_of, request_of
 from kopt_daemon.workload.dimensions import least_where
+from kopt_daemon.workload.refusals import Limit, Refusal, refusal
 from kopt_daemon.workload.shapes import ShapeSpace
 
 _MOST_ELEMENTS = 2**31 - 2**24

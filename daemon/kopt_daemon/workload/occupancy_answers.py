@@ -8,7 +8,7 @@ from kopt_daemon.core.hardware import MAX_BLOCK_THREADS, WARP
 from kopt_daemon.core.launch import LaunchConfig
 from kopt_daemon.core.occupancy import occupancy
 from kopt_daemon.source.host.values import OccupancyQuery, Values
-from kopt_daemon.workload.binding import kernel_fault
+from kopt_daemon.workload.refusals import kernel_fault
 
 _USUAL_THREADS = 256
 

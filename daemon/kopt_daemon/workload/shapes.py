@@ -12,8 +12,9 @@ from kopt_daemon.core.expression import names_in
 from kopt_daemon.core.launch import Launch
 from kopt_daemon.core.shape import Shape, format_shape
 from kopt_daemon.ptx.footprint import misbehaviour, trace_footprint
-from kopt_daemon.workload.binding import bind, kernel_fault, launcher_of
+from kopt_daemon.workload.binding import bind, launcher_of
 from kopt_daemon.workload.dimensions import Array, Constraints, Strides, usual_windows
+from kopt_daemon.workload.refusals import kernel_fault
 
 # A pattern gives one value to each dimension, in every rotation. Values past the third are small, to bound the volume.
 _ODD = (67, 33, 19, 5, 3)

@@ -5,8 +5,8 @@ import pytest
 from kopt_daemon.core.device import CPU
 from kopt_daemon.core.errors import UnavailableError
 from kopt_daemon.targets.cuda.candidate import prepare_candidate
-from kopt_daemon.workload.binding import Limit
 from kopt_daemon.workload.launch_range import LaunchRange
+from kopt_daemon.workload.refusals import Limit
 from kopt_daemon.workload.shapes import ShapeSpace
 from tests.targets.cuda.test_shapes import PEAKS, gate
 from tests.workload.planned import prepared

@@ -36,9 +36,10 @@ from kopt_daemon.targets.cuda.runner.client import KernelTimeoutError
 from kopt_daemon.targets.cuda.runner.messages import Case, Comparison
 from kopt_daemon.targets.cuda.runner.server import RunnerServer
 from kopt_daemon.targets.cuda.shape_search import ORIGINAL_SECONDS, QUICK_GPU_SECONDS, LaunchBudget
-from kopt_daemon.workload.binding import Limit, geometry_of, kernel_launches, refusal, steps_of, steps_refusal
-from kopt_daemon.workload.binding import kernel_fault as launch_fault
+from kopt_daemon.workload.binding import geometry_of, kernel_launches, steps_of
 from kopt_daemon.workload.launch_range import RefusedShape
+from kopt_daemon.workload.refusals import Limit, refusal, steps_refusal
+from kopt_daemon.workload.refusals import kernel_fault as launch_fault
 
 _VAST_SECONDS = 6.0
 _SLOWEST_VAST_SECONDS, _FORECAST_MARGIN, _FORECAST_SHRINKS = 4.0, 4, 3

@@ -21,7 +21,8 @@ from kopt_daemon.targets.cuda.overflow import adds_shorts
 from kopt_daemon.targets.cuda.runner.messages import Case
 from kopt_daemon.targets.cuda.runner.server import RunnerServer
 from kopt_daemon.targets.cuda.shape_search import ANNOTATE, ORIGINAL_SECONDS, LaunchBudget
-from kopt_daemon.workload.binding import bind, kernel_fault
+from kopt_daemon.workload.binding import bind
+from kopt_daemon.workload.refusals import kernel_fault
 
 _SPIKE = 48.0
 _SCALES = (0.25, 0.5, 2, 4)

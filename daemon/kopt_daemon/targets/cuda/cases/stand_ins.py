@@ -22,7 +22,8 @@ from kopt_daemon.targets.cuda.cases.in_place import hazard
 from kopt_daemon.targets.cuda.cases.shapes import resized
 from kopt_daemon.targets.cuda.runner.messages import Case
 from kopt_daemon.targets.cuda.shape_search import thread_count
-from kopt_daemon.workload.binding import bind_plan, geometry_fault, geometry_of, kernel_fault, with_counts
+from kopt_daemon.workload.binding import bind_plan, geometry_fault, geometry_of, with_counts
+from kopt_daemon.workload.refusals import kernel_fault
 
 _ODD_BLOCK = 3 * WARP
 _MOST_SHAPES = 6

@@ -23,8 +23,9 @@ from kopt_daemon.search.trials import Origin, Trials
 from kopt_daemon.search.tuner.constants import set_at, value_places
 from kopt_daemon.source.edits.rewrite import add_shared_opt_in
 from kopt_daemon.targets.cuda.operators import without_lines
-from kopt_daemon.workload.binding import Limit, geometry_of, refusal
+from kopt_daemon.workload.binding import geometry_of
 from kopt_daemon.workload.launch_range import LaunchRange, RefusedShape
+from kopt_daemon.workload.refusals import Limit, refusal
 from kopt_daemon.workload.shapes import ShapeSpace
 
 
