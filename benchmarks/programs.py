@@ -3,7 +3,8 @@
 python -m benchmarks.programs FOLDER... [--count N] [--build CMD] [--max-seconds S] [-- FLAG...]
 
 Each folder holds a Makefile with a `run` target, whose first command is the program. It is copied, and left as it is.
-The flags after `--` go to `kopt optimize`. A program that builds and runs counts, with 1.00x if kopt fails on it.
+The flags after `--` go to `kopt optimize`, with the program's name for `{}`. A program that builds and runs counts,
+with 1.00x if kopt fails on it. Each has a daemon and a store of its own.
 """
 
 import argparse
@@ -24,7 +25,7 @@ from typing import Any, NamedTuple
 from benchmarks.harness import KOPT
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.known_keys import KEY_NAMES
-from kopt_daemon.program.running import Finished, run_command
+from kopt_daemon.program.running import run_command
 from kopt_daemon.program.scratch import ScratchCopy
 
 _HOT_SHARE = 0.1
@@ -40,8 +41,11 @@ class Program:
     name: str
     folder: Path
     command: tuple[str, ...]
-    verdicts: Counter[str] | None = None
-    """The words by which the original reports on its own results."""
+    printed: str = ""
+    """By the original."""
+
+    def beside(self, suffix: str) -> Path:
+        return self.folder.with_name(f"{self.name}.{suffix}")
 
 
 class Row(NamedTuple):
@@ -55,23 +59,26 @@ class Row(NamedTuple):
     note: str
 
 
-def _verdicts(done: Finished) -> Counter[str]:
-    return Counter(word.lower() for word in _VERDICT.findall(done.output))
+def _verdicts(printed: str) -> Counter[str]:
+    """The words by which a program reports on its own results."""
+    return Counter(word.lower() for word in _VERDICT.findall(printed))
 
 
 def _skip(name: str, why: str) -> None:
     print(f"{name} is left out: {why}", file=sys.stderr, flush=True)
 
 
-async def _built(source: Path, work: Path, build: list[str], cores: asyncio.Semaphore) -> Program | None:
+async def _built(source: Path, work: Path, options: argparse.Namespace, cores: asyncio.Semaphore) -> Program | None:
     """In a copy among links to the folder's neighbours, whose headers and data it may use."""
-    copy = ScratchCopy(source, work / source.name)
+    copy, build = ScratchCopy(source, work / source.name), options.build
     async with cores:
         await asyncio.to_thread(copy.fill, source)
         done = await run_command(build, copy.top, _BUILD_SECONDS, {})
         listed = await run_command([*build, "--dry-run", "--silent", "run"], copy.top, _BUILD_SECONDS, {})
     lines = [line.strip() for line in listed.output.splitlines() if "./" in line and "nvcc" not in line]
-    if why := done.failure or listed.failure or (not lines and "its `run` target starts no program"):
+    if command := options.commands.get(source.name):
+        lines = [command]
+    if why := done.failure or (not lines and "its `run` target starts no program"):
         _skip(source.name, why)
         return None
     needs_shell = re.search(r"[<>|;&$*]|^\w+=", lines[0])
@@ -81,7 +88,7 @@ async def _built(source: Path, work: Path, build: list[str], cores: asyncio.Sema
 async def _runs(program: Program, seconds: float) -> bool:
     try:
         done = await run_command(program.command, program.folder, seconds, {})
-        why, program.verdicts = done.failure, _verdicts(done)
+        why, program.printed = done.failure, done.output
     except InputError as error:
         why = str(error)
     if why:
@@ -91,10 +98,11 @@ async def _runs(program: Program, seconds: float) -> bool:
 
 async def _kopt(program: Program, seconds: float, *arguments: str) -> dict[str, Any]:
     """Its progress goes to a file beside the result, since `run_command` joins both streams."""
-    result, log = (program.folder.with_name(f"{program.name}.{suffix}") for suffix in ("json", "log"))
+    result, log = program.beside("json"), program.beside("log")
     line = f"exec {shlex.join((KOPT, *arguments))} >{shlex.quote(str(result))} 2>>{shlex.quote(str(log))}"
     keys = {name: os.environ[name] for name in KEY_NAMES if name in os.environ}
-    done = await run_command(("sh", "-c", line), program.folder, seconds, keys)
+    home = dict.fromkeys(("KOPT_HOME", "KOPT_LOCK_DIR"), str(program.beside("home")))
+    done = await run_command(("sh", "-c", line), program.folder, seconds, keys | home)
     try:
         return dict(json.loads(result.read_text()))
     except ValueError:
@@ -118,17 +126,19 @@ async def _patched(program: Program, run_id: str, options: argparse.Namespace) -
     if (await run_command([*options.build, "--always-make"], program.folder, _BUILD_SECONDS, {})).failure:
         return "not built"
     done = await run_command(program.command, program.folder, 2 * options.run_seconds, {})
-    return "failed" if done.failure or _verdicts(done) != program.verdicts else "passed"
+    program.beside("after").write_text(done.output)
+    return "failed" if done.failure or _verdicts(done.output) != _verdicts(program.printed) else "passed"
 
 
 async def _measure(program: Program, options: argparse.Namespace) -> Row:
     loop = asyncio.get_running_loop()
-    flags = ("--build", shlex.join(options.build), "--max-seconds", str(options.max_seconds), *options.flags)
+    flags = ["--build", shlex.join(options.build), "--max-seconds", str(options.max_seconds)]
+    flags += (each.replace("{}", program.name) for each in options.flags)
+    program.beside("before").write_text(program.printed)
     begun = loop.time()
     result = await _kopt(program, _OVERRUN * options.max_seconds, "optimize", "--json", *flags, "--", *program.command)
     seconds = round(loop.time() - begun)
-    if options.keep:
-        (options.keep / f"{program.name}.json").write_text(json.dumps(result, indent=1))
+    program.beside("result").write_text(json.dumps(result, indent=1))
     # A failed search leaves no table, so the kernels are then ranked by a capture.
     ranked = result
     if "kernels" not in ranked:
@@ -159,14 +169,21 @@ async def _benchmark(sources: list[Path], work: Path, options: argparse.Namespac
     async def measure(program: Program) -> None:
         async with card:
             if await _runs(program, options.run_seconds):
-                rows.append(row := await _measure(program, options))
+                try:
+                    rows.append(row := await _measure(program, options))
+                finally:
+                    await _kopt(program, _REPLAY_SECONDS, "daemon", "stop")
                 print("\t".join(map(str, {**row._asdict(), "gain": f"{row.gain:.2f}x"}.values())), flush=True)
 
     while sources and (lacking := options.count - len(rows)):
         batch, sources = sources[:lacking], sources[lacking:]
-        built = await asyncio.gather(*(_built(each, work, options.build, cores) for each in batch))
+        built = await asyncio.gather(*(_built(each, work, options, cores) for each in batch))
         await asyncio.gather(*map(measure, filter(None, built)))
     return rows
+
+
+def _read_commands(path: str) -> dict[str, str]:
+    return dict(line.split("\t", 1) for line in Path(path).read_text().splitlines())
 
 
 def main() -> None:
@@ -178,18 +195,19 @@ def main() -> None:
     parser.add_argument("--max-seconds", type=int, default=600, metavar="S", help="kopt's budget for each program")
     parser.add_argument("--run-seconds", type=float, default=60, metavar="S", help="leave out a program that is slower")
     parser.add_argument("--jobs", type=int, default=1, help="programs that share the card, which makes times rough")
-    parser.add_argument("--keep", type=Path, metavar="DIR", help="write each result here, with its patch")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="work here, and leave results, logs and outputs")
+    parser.add_argument(
+        "--commands", type=_read_commands, default={}, metavar="TSV", help="names, with commands to run instead"
+    )
     split = [*sys.argv, "--"].index("--")
     options = parser.parse_args(sys.argv[1:split], argparse.Namespace(flags=sys.argv[split + 1 :]))
     makefiles = sorted({each.resolve() / "Makefile" for each in options.folders})
     sources = [each.parent for each in makefiles if each.is_file() and _RUN_TARGET.search(each.read_text("latin-1"))]
     if not sources:
         parser.error("none of the folders holds a Makefile with a `run` target")
-    if options.keep:
-        options.keep.mkdir(parents=True, exist_ok=True)
     random.Random(options.seed).shuffle(sources)
     with tempfile.TemporaryDirectory(prefix="kopt-programs-") as work:
-        rows = asyncio.run(_benchmark(sources, Path(work).resolve(), options))
+        rows = asyncio.run(_benchmark(sources, (options.keep or Path(work)).resolve(), options))
     if not rows:
         sys.exit("None of the programs builds and runs.")
     _summarize(rows)
