@@ -101,7 +101,7 @@ async def _kopt(program: Program, seconds: float, *arguments: str) -> dict[str, 
     result, log = program.beside("json"), program.beside("log")
     line = f"exec {shlex.join((KOPT, *arguments))} >{shlex.quote(str(result))} 2>>{shlex.quote(str(log))}"
     keys = {name: os.environ[name] for name in KEY_NAMES if name in os.environ}
-    home = dict.fromkeys(("KOPT_HOME", "KOPT_LOCK_DIR"), str(program.beside("home")))
+    home = {"KOPT_HOME": str(program.beside("home"))}
     done = await run_command(("sh", "-c", line), program.folder, seconds, keys | home)
     try:
         return dict(json.loads(result.read_text()))

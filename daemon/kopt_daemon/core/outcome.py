@@ -94,6 +94,8 @@ class GateOptions(Frozen):
     sanitizer: bool = True
     screening: bool = False
     """A search's first look: few cases and few samples. Nothing may be offered on such an outcome."""
+    for_offer: bool = False
+    """Only a faster candidate is of use, so no other waits for compute-sanitizer."""
     timed: bool = True
     """False for another build variant, which is only verified."""
     audit: bool = False

@@ -248,6 +248,8 @@ class LaunchPlan(Frozen):
     """How often a host loop around the launch has gone round."""
     guess: str = ""
     """The type that kopt tried besides `float`, where nothing chooses one."""
+    repeats_capture: bool = False
+    """It is inferred for a launch that another plan replays from a capture, at one shape."""
     caveats: tuple[PlanNote, ...] = ()
     others: tuple[OtherLaunch, ...] = ()
     """The launches that this plan's cases stand in for. With none, an `unverified` note stands for any geometry."""
@@ -264,7 +266,7 @@ class LaunchPlan(Frozen):
     @property
     def is_optional(self) -> bool:
         """Whether it only adds to another plan, and so is left out if the original does not work under it."""
-        return bool(self.turn or self.guess)
+        return bool(self.turn or self.guess or self.repeats_capture)
 
     @property
     def notes(self) -> tuple[str, ...]:

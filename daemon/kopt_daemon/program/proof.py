@@ -17,6 +17,8 @@ from kopt_daemon.program.builds import WAIT, PatchError, ProgramBuilds, TimedRun
 from kopt_daemon.report.words import format_change
 
 _FEWEST_ROUNDS, _MOST_ROUNDS, _ROUNDS_SECONDS = 3, 7, 20.0
+_SETTLED = 1.03
+"""More rounds change little where each edit's gains so far differ by less."""
 _WALL_TOLERANCE = 1.05
 _OUTSIDE = frozenset(get_args(OutsideKind))
 
@@ -78,7 +80,7 @@ class Proof:
             try:
                 await self._builds.try_patch(patch, any(each.changes_code for each in edits))
                 async with lock_gpu(self._device.uuid) if self._device.is_gpu else nullcontext():
-                    pairs = await self._alternate()
+                    pairs = await self._alternate(edits)
             except PatchError as error:
                 await self._drop_culprit(edits, error)
                 continue
@@ -121,14 +123,17 @@ class Proof:
                 failing, error = middle, earlier
         self._dropped[edits[failing - 1]] = f"Its edit was dropped. {error}"
 
-    async def _alternate(self) -> list[tuple[TimedRun, TimedRun]]:
+    async def _alternate(self, edits: Sequence[Edit]) -> list[tuple[TimedRun, TimedRun]]:
         """Each goes first in turn, so that a card that warms up favours neither."""
         pairs, rounds = [], rounds_for(self._builds.took["run"])
         for number in range(rounds):
             order = (self._builds.time_patched, self._builds.time_original)[:: -1 if number % 2 else 1]
-            self._say(f"Timing both programs, round {number + 1} of {rounds}")
+            self._say(f"Timing both programs, round {number + 1} of at most {rounds}")
             first, second = [await run() for run in order]
             pairs.append((first, second) if number % 2 else (second, first))
+            gains = (_gains(pairs, edit.names) for edit in edits)
+            if len(pairs) >= _FEWEST_ROUNDS and all(max(each) <= _SETTLED * min(each) for each in gains):
+                break
         return pairs
 
 

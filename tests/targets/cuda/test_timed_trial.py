@@ -38,3 +38,18 @@ async def test_a_faster_kernel_is_timed_twice_and_its_caveats_are_given(compare,
     assert outcome.reason.startswith("2.00x the original's speed (interval 2.00 to 2.00; 2.00 ms to 1.00 ms at n=1000)")
     assert ". Note: this is at the launch floor" in outcome.reason
     assert ". Not run: " in outcome.reason
+
+
+@pytest.mark.parametrize(("epsilon", "detail"), [(0.02, "skipped by --no-sanitizer"), (1.5, "it is not faster")])
+async def test_only_a_faster_finalist_gets_as_far_as_the_sanitizer(compare, monkeypatch, epsilon, detail):
+    create = CudaTrial.__init__
+
+    def as_finalist(trial, baselines, candidate, probed, options, _timer, emulator):
+        options = options.model_copy(update={"for_offer": True, "epsilon": epsilon, "sanitizer": False})
+        create(trial, baselines, candidate, probed, options, Timer(TwiceAsFast(baselines[0].runner), 900.0), emulator)
+
+    monkeypatch.setattr(CudaTrial, "__init__", as_finalist)
+    monkeypatch.setattr(CudaTrial, "check_further", CudaTrial._sanitize)
+    monkeypatch.setattr(CudaTrial, "_require_bounds_check", lambda _trial, _check: None)
+    outcome = await compare(elementwise("y[i] = x[i] * 2.0f;"), ("x[i] * 2.0f", "x[i] + x[i]"), shapes="n=1000")
+    assert Check(name="compute-sanitizer", status="not run", detail=detail) in outcome.checks

@@ -222,3 +222,29 @@ async def test_each_recorded_launch_from_an_unseen_site_is_verified(executor, wr
     capture(tmp_path, "_Z4blurPKfPfi", 8, 64, [floats(500), floats(500), 500], variables=taps, others=others)
     prepared = await prepare(executor, path)
     assert (await compare(executor, prepared, ("= blockIdx.x *", "= blockIdx.x % 32 *"))).verdict == "wrong"
+
+
+UNIT = """
+__global__ void follow(const float* x, float* y, int n, int step) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i >= n) return;
+    y[i] = x[i] * 2.0f + step;
+    if (x[i] * x[i] != 49.0f) __trap();
+}
+void launch(const float* x, float* y, int n) {
+    for (int step = 0; step < 100; ++step) follow<<<(n + 63) / 64, 64>>>(x, y, n, step + n);
+}
+"""
+
+
+async def test_a_capture_serves_where_the_inferred_inputs_of_its_launch_fail(executor, write, tmp_path):
+    arrays = [np.full(500, 7, np.float32), np.zeros(500, np.float32)]
+    capture(tmp_path, "_Z6followPKfPfii", 8, 64, [*arrays, 500, 537])
+    prepared = await prepare(executor, write(UNIT))
+    right = await compare(executor, prepared, ("x[i] * 2.0f", "(x[i] + x[i])"))
+    assert right.verdict == "correct", right.reason
+    assert ("other shapes", "not run") in [(each.name, each.status) for each in right.checks]
+    assert (await compare(executor, prepared, ("2.0f", "3.0f"))).verdict == "wrong"
+    moved = await compare(executor, prepared, ("(n + 63) / 64, 64", "(n + 127) / 128, 128"))
+    assert moved.verdict == "unverified"
+    assert "only at the captured shape" in moved.reason

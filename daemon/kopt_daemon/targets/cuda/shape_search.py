@@ -26,6 +26,8 @@ from kopt_daemon.workload.shapes import ShapeSpace
 ORIGINAL_SECONDS = 60.0
 QUICK_GPU_SECONDS = 10.0
 """For a launch that should take well under a second. An original whose own counter overflows there never ends."""
+_HANG_SECONDS, _HANG_FACTOR, _FILLED_A_SECOND = 3.0, 200, 1 << 28
+"""On a GPU, an original hangs if it takes this much, beyond so many times its usual time and that to fill its bytes."""
 _MOST_BLOCK_THREADS = 1024
 _SETUP_SECONDS = 1.0
 """What a `setup` function may take for a shape that kopt chose."""
@@ -74,6 +76,8 @@ class ShapeSearch:
         small, long = ((0.02, 64), (0.15, 256)) if on_gpu else ((0.03, 8), (1.5, 64))
         self.small_budget, self.long_budget = (LaunchBudget(time, least + (mib << 20)) for time, mib in (small, long))
         self._seconds: dict[str, float | None] = {}
+        self._usual = {format_shape(shape): took / 1e6 for shape, took in build.plan.captured_us}
+        """The original's seconds at a shape: in the program, or else in its first run here."""
         self._fault: tuple[Launch, KernelFaultError] | None = None
 
     async def free_bytes(self) -> int:
@@ -98,7 +102,18 @@ class ShapeSearch:
         return case
 
     async def observe(self, case: Case, seconds: float = ORIGINAL_SECONDS) -> Observation:
-        return await self.runner.call(seconds, RunnerServer.run_original, await self.with_inputs_held(case))
+        held = await self.with_inputs_held(case)
+        observation = await self.runner.call(self.patience(case.launch, seconds), RunnerServer.run_original, held)
+        if observation.written:
+            self._usual.setdefault(format_shape(case.launch.shape), observation.seconds)
+        return observation
+
+    def patience(self, launch: Launch, most: float) -> float:
+        """Many cases may hang an original, as drawn integers do a lock, and each would cost `most` seconds."""
+        usual = self._usual.get(format_shape(launch.shape))
+        if usual is None or not self.on_gpu:
+            return most
+        return min(most, _HANG_SECONDS + _HANG_FACTOR * usual + launch.size / _FILLED_A_SECOND)
 
     async def working_case(self, launch: Launch, *, timed: bool) -> tuple[Case, Observation]:
         """A case in which the original writes something, and finite values if any inputs give them."""

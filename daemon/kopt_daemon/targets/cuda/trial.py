@@ -6,11 +6,12 @@ from kopt_daemon.core.build import CompiledKernel
 from kopt_daemon.core.errors import InputError, Remedy, UnavailableError
 from kopt_daemon.core.launch import Launch, Steps
 from kopt_daemon.core.outcome import Check, Coverage, GateOptions, Outcome
+from kopt_daemon.core.plan import LaunchPlan
 from kopt_daemon.core.shape import Shape, format_shape
 from kopt_daemon.core.wording import counted
 from kopt_daemon.devices.buffer_contents import Contents
 from kopt_daemon.gate.rejection import Cause, RejectedError
-from kopt_daemon.gate.sampling import Combination, Estimate, aggregate
+from kopt_daemon.gate.sampling import Combination, Estimate, aggregate, decide
 from kopt_daemon.gate.trial import Speedups, describe_not_run, run_trial
 from kopt_daemon.targets.cuda.baseline_cache import BaselineCache
 from kopt_daemon.targets.cuda.cases.generators import When
@@ -29,10 +30,15 @@ from kopt_daemon.targets.cuda.shape_search import ANNOTATE, given_shapes_of
 from kopt_daemon.targets.cuda.step_profile import step_name
 from kopt_daemon.targets.cuda.timing import Timer
 from kopt_daemon.targets.cuda.verification import Verified, Verifier, geometry_in, reseeded
-from kopt_daemon.workload.binding import bind
+from kopt_daemon.workload.binding import bind, geometry_of
 from kopt_daemon.workload.launch_range import RefusedShape
+from kopt_daemon.workload.shapes import typical_launch
 
 _SCREENING_CASES = 2
+
+
+def _subject(plan: LaunchPlan) -> str:
+    return "later turns of the host's loop" if plan.turn else "other types" if plan.guess else "other shapes"
 
 
 class CudaTrial:
@@ -53,19 +59,16 @@ class CudaTrial:
         self._facts = self._runner.info.facts
         self._probed, self._kernel = probed, candidate.kernel
         self._coverage: Coverage | None = None
+        self._is_of_no_use = False
         self._witnesses: dict[Verifier, list[Case]] = {}
         self._indices = [index for index, baseline in enumerate(baselines) if not baseline.left_out]
         self._verifiers = [Verifier(baselines[each], candidate.builds[each], self.screening) for each in self._indices]
         self._first = self._verifiers[0]
         """That of the build which is timed."""
+        pairs = zip(baselines, candidate.builds, strict=True)
+        self._left_out = [(baseline, build) for baseline, build in pairs if baseline.left_out]
         self._checks = [
-            Check(
-                name="later turns of the host's loop" if each.build.plan.turn else "other types",
-                status="not run",
-                detail=each.left_out,
-            )
-            for each in baselines
-            if each.left_out
+            Check(name=_subject(each.build.plan), status="not run", detail=each.left_out) for each, _ in self._left_out
         ]
 
     async def run(self) -> Outcome:
@@ -77,6 +80,18 @@ class CudaTrial:
     async def verify(self) -> None:
         for verifier in reversed(self._verifiers):
             await self._verify(verifier)
+        self._require_same_geometry()
+
+    def _require_same_geometry(self) -> None:
+        """Of a launch that only its capture could run: one shape says too little of a new grid."""
+        for baseline, build in self._left_out:
+            launch = baseline.build.plan.repeats_capture and typical_launch(baseline.build, self._facts)
+            if launch and (build.operator or geometry_of(build, launch.shape) != launch.geometry):
+                raise RejectedError(
+                    Cause.UNCHECKED,
+                    f"It changes the launch, which could be tried only at the captured shape. {baseline.left_out}. "
+                    "Keep the launch, or give a `setup` function.",
+                )
 
     async def _verify(self, verifier: Verifier) -> None:
         cases = verifier.baseline.cases[: _SCREENING_CASES if self.screening else None]
@@ -120,6 +135,7 @@ class CudaTrial:
         aggregator: Combination = self._options.aggregator
         aggregator = "total time" if is_captured and aggregator == "mean" else aggregator
         overall = aggregate(ratios, [timed.weight for timed in self._options.shapes], aggregator)
+        self._is_of_no_use = self._options.for_offer and decide(overall, self.epsilon) != "faster"
         return Speedups(shapes, overall, aggregator, "the original's speed")
 
     async def check_further(self) -> None:
@@ -229,6 +245,9 @@ class CudaTrial:
         self._coverage = coverage.model_copy(update={"missed": (*coverage.missed, *missed)})
 
     async def _sanitize(self) -> None:
+        if self._is_of_no_use:
+            self._checks.append(Check(name="compute-sanitizer", status="not run", detail="it is not faster"))
+            return
         if not self._options.sanitizer:
             self._checks.append(Check(name="compute-sanitizer", status="not run", detail="skipped by --no-sanitizer"))
             self._require_bounds_check(self._checks[-1])

@@ -49,6 +49,8 @@ class Captured:
     """Each with its instance."""
     routes: set[int] = field(default_factory=set)
     """Those that the builds stand for, which need no inference."""
+    _held_routes: set[int] = field(default_factory=set)
+    """Those that they stand for only at the captured shape."""
     _followed: dict[str, tuple[OneShape, Shape]] = field(default_factory=dict)
     """By the instance's symbol."""
     _uninferred: set[str] = field(default_factory=set)
@@ -56,6 +58,11 @@ class Captured:
 
     def plan(self, planner: Planner, compiled: Compiled) -> LaunchPlan:
         """For another route: inferred or, where that fails or has failed, on its instance's captured buffers."""
+        plan = self._plan(planner, compiled)
+        repeats = compiled.launcher.route in self._held_routes and not planner.iteration
+        return plan.model_copy(update={"repeats_capture": repeats})
+
+    def _plan(self, planner: Planner, compiled: Compiled) -> LaunchPlan:
         entry = compiled.binary.entry
         if entry in self._uninferred and (plan := self._on_captured_buffers(planner, compiled)):
             return plan
@@ -89,7 +96,7 @@ class Captured:
             if single.aliased:
                 self.builds.append(_under_site(target, match, site, single.aliased, source))
             self._followed[match.binary.entry] = single, site.shape
-            self.routes |= set() if site.is_open else site.routes
+            (self._held_routes if site.is_open else self.routes).update(site.routes)
             return
         if match.predates(target):
             fix = "save it" if match.stored.is_dry else "capture again"

@@ -112,7 +112,8 @@ class CaseContext:
         """Makes the first two cases, and learns what the generators share."""
         self.cases = [self.case(awkward), self.case(even)]
         self.small = await self.launches(self.space.small(), self.shape_search.small_budget)
-        self.deadline = 10 + 200 * (await self.shape_search.observe(self.awkward)).seconds
+        seconds = (await self.shape_search.observe(self.awkward)).seconds
+        self.deadline = self.shape_search.patience(awkward, 10 + 200 * seconds)
         buffers = (await self.shape_search.supplied(self.awkward)).launch.buffers
         drawn = (each for each in buffers if not (each.given or each.values or each.integer_lanes))
         self.inputs = [each for each in drawn if self.awkward.contents_of(each.name) is not Contents.POISON]

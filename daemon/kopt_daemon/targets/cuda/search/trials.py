@@ -138,7 +138,9 @@ class KernelTrials(Trials[CompiledKernel]):
 
     def _options(self, screening: bool, sanitizer: bool = False) -> GateOptions:
         comparing = self.journal.settings.model_dump(include={"epsilon", "aggregator"})
-        return GateOptions(shapes=self.journal.shapes, sanitizer=sanitizer, screening=screening, **comparing)
+        return GateOptions(
+            shapes=self.journal.shapes, sanitizer=sanitizer, for_offer=sanitizer, screening=screening, **comparing
+        )
 
     async def _judge(self, built: CompiledKernel, screening: bool, sanitizer: bool = False) -> Outcome:
         try:
