@@ -22,10 +22,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.harness import KOPT
+from benchmarks.harness import KOPT, open_device
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.known_keys import KEY_NAMES
-from kopt_daemon.program.running import run_command
+from kopt_daemon.devices.device_lock import lock_gpu
+from kopt_daemon.program.running import Finished, run_command
 from kopt_daemon.program.scratch import ScratchCopy
 
 _HOT_SHARE = 0.1
@@ -41,8 +42,6 @@ class Program:
     name: str
     folder: Path
     command: tuple[str, ...]
-    printed: str = ""
-    """By the original."""
 
     def beside(self, suffix: str) -> Path:
         return self.folder.with_name(f"{self.name}.{suffix}")
@@ -59,9 +58,9 @@ class Row(NamedTuple):
     note: str
 
 
-def _verdicts(printed: str) -> Counter[str]:
+def _verdicts(done: Finished) -> Counter[str]:
     """The words by which a program reports on its own results."""
-    return Counter(word.lower() for word in _VERDICT.findall(printed))
+    return Counter(word.lower() for word in _VERDICT.findall(done.output))
 
 
 def _skip(name: str, why: str) -> None:
@@ -87,8 +86,7 @@ async def _built(source: Path, work: Path, options: argparse.Namespace, cores: a
 
 async def _runs(program: Program, seconds: float) -> bool:
     try:
-        done = await run_command(program.command, program.folder, seconds, {})
-        why, program.printed = done.failure, done.output
+        why = (await run_command(program.command, program.folder, seconds, {})).failure
     except InputError as error:
         why = str(error)
     if why:
@@ -121,20 +119,27 @@ async def _replayed(program: Program, kernel: dict[str, Any]) -> tuple[bool, boo
 
 async def _patched(program: Program, run_id: str, options: argparse.Namespace) -> str:
     """A check of its own, after kopt's: the program must end well, and report on its results as before."""
+
+    async def run(suffix: str) -> Finished:
+        """Keeps what it prints. That may be its own timer, so it has the card to itself."""
+        async with lock_gpu(options.gpu):
+            done = await run_command(program.command, program.folder, 2 * options.run_seconds, {})
+        program.beside(suffix).write_text(done.output)
+        return done
+
+    before = await run("before")
     if not (await _kopt(program, _REPLAY_SECONDS, "apply", "--json", run_id)).get("applied"):
         return "not applied"
     if (await run_command([*options.build, "--always-make"], program.folder, _BUILD_SECONDS, {})).failure:
         return "not built"
-    done = await run_command(program.command, program.folder, 2 * options.run_seconds, {})
-    program.beside("after").write_text(done.output)
-    return "failed" if done.failure or _verdicts(done.output) != _verdicts(program.printed) else "passed"
+    after = await run("after")
+    return "failed" if after.failure or _verdicts(after) != _verdicts(before) else "passed"
 
 
 async def _measure(program: Program, options: argparse.Namespace) -> Row:
     loop = asyncio.get_running_loop()
     flags = ["--build", shlex.join(options.build), "--max-seconds", str(options.max_seconds)]
     flags += (each.replace("{}", program.name) for each in options.flags)
-    program.beside("before").write_text(program.printed)
     begun = loop.time()
     result = await _kopt(program, _OVERRUN * options.max_seconds, "optimize", "--json", *flags, "--", *program.command)
     seconds = round(loop.time() - begun)
@@ -164,6 +169,8 @@ async def _benchmark(sources: list[Path], work: Path, options: argparse.Namespac
     """All programs are built before any is run, unless too few of them run."""
     rows: list[Row] = []
     cores, card = asyncio.Semaphore(os.cpu_count() or 1), asyncio.Semaphore(options.jobs)
+    async with open_device("0") as executor:
+        options.gpu = executor.facts.uuid
     print("\t".join(Row._fields), flush=True)
 
     async def measure(program: Program) -> None:
@@ -194,7 +201,7 @@ def main() -> None:
     parser.add_argument("--build", type=shlex.split, default=["make"], metavar="CMD", help="such as `make ARCH=sm_90`")
     parser.add_argument("--max-seconds", type=int, default=600, metavar="S", help="kopt's budget for each program")
     parser.add_argument("--run-seconds", type=float, default=60, metavar="S", help="leave out a program that is slower")
-    parser.add_argument("--jobs", type=int, default=1, help="programs that share the card, which makes times rough")
+    parser.add_argument("--jobs", type=int, default=1, help="programs at once, which take turns on the card")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="work here, and leave results, logs and outputs")
     parser.add_argument(
         "--commands", type=_read_commands, default={}, metavar="TSV", help="names, with commands to run instead"
