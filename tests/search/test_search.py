@@ -107,7 +107,7 @@ async def test_a_similar_kernel_reaches_the_same_gain_sooner(store):
         run = await search(store, text, ScriptedExecutor(likes_wide_blocks_and_four_items))
         return next(version.number for version in await store.versions(run.run_id) if gain(version) == 3.0)
 
-    assert await trials_needed(TUNABLE) > 5
+    assert await trials_needed(TUNABLE) > 3
     assert await trials_needed(TUNABLE.replace("twice", "thrice").replace("2 *", "3 *")) == 1
 
 

@@ -135,3 +135,82 @@ __global__ void momentum(T* weight, T* speed, const unsigned char* frozen, int n
 void run_momentum(int* weight, int* speed, const unsigned char* frozen, int n) {
     momentum<int><<<3, 32>>>(weight, speed, frozen, n);
 }
+
+struct Body { float x, mass; };
+
+__device__ float pull(const Body& other, float x) { return other.mass / sqrt(pow(other.x - x, 2) + 0.25); }
+
+__global__ void gravity(const Body* bodies, float* force, float* strongest, int* source, float width, int n) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    int j;
+    float f;
+    if (i < n) {
+        float total = 1.0f, most = -1.0f;
+        int at = -1;
+        for (j = 0; j < n; j++) {
+            f = bodies[j].mass;
+            total += pull(bodies[j], bodies[i].x) / (1.0f + width * width);
+            if (f > most) {
+                most = f;
+                at = j;
+            }
+        }
+        force[i] = total;
+        strongest[i] = most;
+        source[i] = at;
+    }
+}
+
+void run_gravity(const Body* bodies, float* force, float* strongest, int* source, float width, int n) {
+    gravity<<<n / 32 + 1, 32>>>(bodies, force, strongest, source, width, n);
+}
+
+#define EACH(i, n) for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < (n); i += blockDim.x * gridDim.x)
+
+__global__ void totals(const int* x, int* sum, int* largest, int n) {
+    EACH(i, n) {
+        if (x[i] & 1) atomicAdd(sum, x[i] & 7);
+        atomicMax(&largest[0], x[i]);
+    }
+}
+
+void run_totals(const int* x, int* sum, int* largest, int n) { totals<<<(n + 63) / 64, 64>>>(x, sum, largest, n); }
+
+__global__ void center(const short* in, short* out, int rows, int length) {
+    __shared__ int total;
+    const short* row = in + blockIdx.x * length;
+    if (threadIdx.x == 0) total = 0;
+    __syncthreads();
+    int sum = 0;
+    for (int c = threadIdx.x; c < length; c += blockDim.x) sum += row[c];
+    atomicAdd(&total, sum);
+    __syncthreads();
+    for (int c = threadIdx.x; c < length; c += blockDim.x) {
+        int at = blockIdx.x * length + c;
+        out[at] = row[c] - total / length;
+    }
+}
+
+void run_center(const short* in, short* out, int rows, int length) { center<<<rows, 32>>>(in, out, rows, length); }
+
+__global__ void row_sums(const int* a, int* __restrict__ sums, int rows, int length) {
+    int r = blockIdx.x * 32 + threadIdx.x;
+    if (r >= rows) return;
+    sums[r] = 1;
+    for (int c = 0; c < length; ++c) sums[r] += a[r * length + c] & 15;
+}
+
+void run_row_sums(const int* a, int* sums, int rows, int length) {
+    row_sums<<<(rows + 31) / 32, 32>>>(a, sums, rows, length);
+}
+
+__global__ void invert(const unsigned char* in, unsigned char* out, int w, int h) {
+    int x = blockIdx.x * blockDim.x + threadIdx.x;
+    int y = blockIdx.y * blockDim.y + threadIdx.y;
+    int at = y * w + x;
+    if (x < w && y < h) out[at] = 255 - in[at];
+}
+
+void run_invert(const unsigned char* in, unsigned char* out, int w, int h) {
+    invert<<<dim3((w + 3) / 4, (h + 7) / 8), dim3(4, 8)>>>(in, out, w, h);
+}

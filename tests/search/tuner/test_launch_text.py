@@ -73,7 +73,7 @@ def program(kernel, statements):
          "int b = 64;|k<<<(n + 255) / 256, 256>>>(x, y, n);|j<<<1, b>>>();"),
         (LINE, "int g = t;|j<<<g, 1>>>();|if (x) {|g = (n + 63) / 64;|k<<<g, 64>>>(x, y, n);|}", WIDER,
          "int g = t;|j<<<g, 1>>>();|if (x) {|g = (n + 255) / 256;|k<<<g, 256>>>(x, y, n);|}"),
-        (BY_MACRO, "k<<<SMS, 64>>>(x, y, n);", WIDER, "k<<<SMS, 256>>>(x, y, n);"),
+        (BY_MACRO, "k<<<SMS, 64>>>(x, y, n);", {"grid-scale": "2"}, "k<<<SMS * 2, 64>>>(x, y, n);"),
         (STRIDED, "k<<<SMS * 4, 64>>>(x, y, n);", {"grid-scale": "2"}, "k<<<(SMS * 4) * 2, 64>>>(x, y, n);"),
         (ROWS, "int b = 64;|size_t bytes = b * sizeof(*x);|k<<<n, b, bytes>>>(x, y, n);", WIDER,
          "int b = 256;|size_t bytes = b * sizeof(*x);|k<<<n, b, bytes>>>(x, y, n);"),
@@ -112,9 +112,9 @@ async def test_a_constant_that_the_new_launch_has_no_use_for_is_removed(tmp_path
     "config",
     [
         {"block-shape": "64x4"},
-        {"swap-axes": "on"},
-        {"swap-axes": "on", "block-shape": "8x16", "coarsen-by": "y4"},
-        {"swap-axes": "on", "stage-store": "8"},
+        {"swap-axes": "y"},
+        {"swap-axes": "y", "block-shape": "8x16", "coarsen-by": "y4"},
+        {"swap-axes": "y", "stage-store": "8"},
     ],
     ids=str,
 )

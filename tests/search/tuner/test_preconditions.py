@@ -1,5 +1,6 @@
 """Each transformation fires on a kernel that suits it, and not on one a small edit away that it would break."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -49,6 +50,12 @@ TILE = (
     "__shared__ float t[T][T];|int a = blockIdx.x * T + threadIdx.x;|int b = blockIdx.y * T + threadIdx.y;|"
     "t[threadIdx.y][threadIdx.x] = x[b * n + a];|__syncthreads();|y[b * n + a] = t[threadIdx.x][threadIdx.y];"
 )
+BEST = I + (
+    "if (i >= n) return;|float v = 0;|float best = 0;|int at = 0;|"
+    "for (int c = 0; c < m; ++c) { v = x[i * m + c]; if (v > best) { best = v; at = c; } }|y[i] = at;"
+)
+EACH_ADDS = STRIDE + "{ atomicAdd(y, x[i]); }"
+ROW_SUM = "float s = 0;|for (int c = threadIdx.x; c < m; c += blockDim.x) s += x[c];|atomicAdd(y, s);"
 COUNT = I + "if (i < n) atomicAdd(&y[i % 8], x[i]);"
 
 CASES = [
@@ -68,8 +75,8 @@ CASES = [
     ("coarsen-by", "x4 with loads first", LINE, MAP, "if (i < n) {", "if (i < n) { float v = next(x);"),
     ("stage-store", "8", PLANE, FLIP, "y[i * m + j]", "y[(int)atomicAdd(x, 1)]"),
     ("stage-store", "8", PLANE, FLIP, "= x[", "= lane_id() + x["),
-    ("swap-axes", "on", PLANE, FLIP, "x[j * n + i]", "__shfl_xor_sync(~0u, x[j * n + i], 1)"),
-    ("swap-axes", "on", PLANE, FLIP, "= x[", "= lane_id() + x["),
+    ("swap-axes", "y", PLANE, FLIP, "x[j * n + i]", "__shfl_xor_sync(~0u, x[j * n + i], 1)"),
+    ("swap-axes", "y", PLANE, FLIP, "= x[", "= lane_id() + x["),
     ("block-shape", "64", LINE, MAP, "y[i] = x[i]", "y[i] = x[blockIdx.x]"),
     ("block-shape", "64", LINE, MAP, "y[i] = x[i]", "y[i] = x[threadIdx.x]"),
     ("block-shape", "64", LINE, TREE, "blockDim.x / 2", "64"),
@@ -80,20 +87,40 @@ CASES = [
     ("grid-scale", "2", FIXED, TOTAL, "atomicAdd(y, s)", "y[blockIdx.x * blockDim.x + threadIdx.x] = s"),
     ("vectorize", "16", FIXED, TOTAL, "atomicAdd(y, s)", "y[blockIdx.x * blockDim.x + threadIdx.x] = s"),
     ("vectorize", "16", FIXED, TOTAL, "s += x[i];", "{ s += x[i]; y[i] = s; }"),
-    ("vectorize", "16", LINE, "float s = 0;|" + MAP, "y[i] = x[i];", "s += x[i]; y[i] = s;"),
     ("vectorize", "16", LINE, MAP, "y[i] = x[i];", "bump(y[i]);"),
-    ("vectorize", "16", LINE, "float* z = y;|" + MAP, "y[i] = x[i];", "y[i] = 1; x[i] = z[i];"),
     ("register-tile", "2x4", PLANE, PRODUCT, "j >= m)", "j >= m OR j > i)"),
     ("register-tile", "2x4", PLANE, PRODUCT, "j >= m)", "j >= i)"),
+    ("register-tile", "4", LINE, BEST, "c < m", "c < i"),
+    ("register-tile", "4", LINE, BEST, "at = c;", "at = c; break;"),
+    ("register-tile", "4", LINE, BEST, "at = c;", "y[i] += c;"),
+    ("register-tile", "4", LINE, BEST, "at = c;", "at = c++;"),
+    ("warp-tail", "on", LINE, TREE, "threadIdx.x < h", "threadIdx.x < 2 * h"),
+    ("warp-tail", "on", LINE, TREE, "h /= 2", "h -= 2"),
     ("register-tile", "2x4", PLANE, PRODUCT, "x[i * m + k]", "next(x)"),
     ("register-tile", "2x4", PLANE, PRODUCT, "y[i * m + j] = s", "y += i * m;|y[j] = s"),
-    ("warp-per-row", "on", LINE, ROW, "= x[i * m + c] / s", "= y[i * m + c - 1] / s"),
-    ("warp-per-row", "on", LINE, ROW, "= x[i * m + c] / s", "= x[i * m + c + 1] - x[i * m + c]"),
-    ("warp-per-row", "on", LINE, ROW, "y[i * m + c] =", "y[i * m + c / 2] ="),
-    ("warp-per-row", "on", LINE, ROW, "y[i * m + c] = x[i * m + c] / s;", "s += y[i * m + c];|y[i] = s;"),
-    ("warp-per-row", "on", LINE, ROW, "/ s;", "/ s;|x[i] = y[i * m + 5];"),
-    ("warp-per-row", "on", LINE, ROW, "c < m; ++c) s", "c < m && s < 9; ++c) s"),
-    ("warp-per-row", "on", LINE, ROW, "s += x[i * m + c]", "s += next(x)"),
+    ("warp-per-row", "32", LINE, ROW, "s += x[i * m + c]", "s += next(x)"),
+    ("warp-per-row", "8", LINE, BEST, "v > best", "v >= best"),
+    ("warp-per-row", "8", LINE, BEST, "at = c;", "at = c * 2;"),
+    ("warp-per-row", "8", LINE, BEST, "at = c;", "at = c; break;"),
+    ("warp-per-row", "8", LINE, BEST, "v = x[i * m + c]", "v = x[i * m + c] - best"),
+    ("warp-per-row", "8", LINE, BEST, "v = x[i * m + c]", "v = x[i * m + c] + v"),
+    ("warp-per-row", "8", LINE, BEST, "y[i] = at", "y[i] = at + v"),
+    ("warp-per-row", "8", LINE, BEST, "float best", "int best"),
+    ("shrink-grid", "4", LINE, STRIDE + "y[i] = x[i];", STRIDE, I + "if (i < n) "),
+    ("shrink-grid", "4", LINE, I + "for (int j = i; j < n; j += blockDim.x * gridDim.x) y[j] = m;", "= m", "= i"),
+    ("merge-atomics", "thread", FIXED, EACH_ADDS, "atomicAdd(y,", "x[i] = atomicAdd(y,"),
+    ("merge-atomics", "thread", FIXED, EACH_ADDS, "(y,", "(y + i,"),
+    ("merge-atomics", "thread", FIXED, EACH_ADDS, "x[i]);", "x[i] - *y);"),
+    ("merge-atomics", "thread", FIXED, EACH_ADDS, "x[i]);", "x[i]); __threadfence();"),
+    ("merge-atomics", "thread", FIXED, EACH_ADDS, "x[i]);", "x[i]); if (m) return;"),
+    ("merge-atomics", "thread", FIXED, EACH_ADDS, "x[i]);", "x[i]); while (atomicAdd(x, 0.0f) < 1) {}"),
+    ("merge-atomics", "warp", LINE, I + "if (i < n) atomicAdd(y + i / m, x[i]);", "i / m", "i"),
+    ("vectorize", "16", PLANE, IJ + "if (i < n && j < m) y[j * n + i] = 0;", "j * n + i", "i * m + j"),
+    ("vectorize-rows", "16", PER_ROW, SHARED_ROW, "c += blockDim.x", "c += 64"),
+    ("vectorize-rows", "16", PER_ROW, SHARED_ROW, "= 0;", "= threadIdx.x;"),
+    ("vectorize-rows", "16", PER_ROW, SHARED_ROW, "for", "if (threadIdx.x > m) return;|for"),
+    ("vectorize-rows", "16", PER_ROW, SHARED_ROW, "= 0;", "= 0;|y[blockIdx.x * m + threadIdx.x] += 1;"),
+    ("vectorize-rows", "16", PER_ROW, ROW_SUM, "atomicAdd(y, s)", "y[threadIdx.x] = s"),
     ("fold-rows", "4", TILED, TILE, "__syncthreads();", "a += 1;|__syncthreads();"),
     ("fold-rows", "4", TILED, TILE, "__syncthreads();|y[b * n + a] =",
      "float v = y[a];|__syncthreads();|y[b * n + a] = v +"),
@@ -121,6 +148,29 @@ def test_a_transformation_checks_its_own_preconditions(name, value, layout, suit
     assert BY_NAME[name](draft(layout, suited.replace(old, new)), value) is None
 
 
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("= x[i * m + c] / s", "= y[i * m + c - 1] / s"),
+        ("= x[i * m + c] / s", "= x[i * m + c + 1] - x[i * m + c]"),
+        ("y[i * m + c] =", "y[i * m + c / 2] ="),
+        ("/ s;", "/ s;|x[i] = y[i * m + 5];"),
+        ("c < m; ++c) s", "c < m && s < 9; ++c) s"),
+    ],
+)
+def test_lanes_share_only_the_loops_whose_turns_are_independent(old, new):
+    def shared(statements):
+        return BY_NAME["warp-per-row"](draft(LINE, statements), "32").kernel.count("c += 32")
+
+    assert (shared(ROW), shared(ROW.replace(old, new))) == (2, 1)
+
+
+def test_a_sum_stays_in_memory_unless_no_other_pointer_can_see_it():
+    summing = draft(LINE, I + "for (int c = 0; c < m; ++c) y[i] += x[c];")
+    assert BY_NAME["register-sums"](summing, "on") is None
+    assert "y_sum += x[c];" in BY_NAME["register-sums"](replace(summing, has_own_buffers=True), "on").kernel
+
+
 def test_bins_are_not_copied_by_a_block_with_several_rows():
     assert BY_NAME["private-bins"](replace(draft(LINE, COUNT), block=(32, 4, 1)), "on") is None
 
@@ -128,6 +178,11 @@ def test_bins_are_not_copied_by_a_block_with_several_rows():
 def test_launch_bounds_need_a_size_that_follows_the_launch():
     assert "__launch_bounds__(128, 1)" in BY_NAME["launch-bounds"](draft(LINE, MAP), "loose").kernel
     assert BY_NAME["launch-bounds"](draft(FIXED, MAP), "loose") is None
+
+
+def test_an_array_with_a_second_name_stays_narrow():
+    twice = draft(LINE, "float* z = y;|" + MAP.replace("y[i] = x[i];", "y[i] = 1; x[i] = z[i];"))
+    assert re.findall(r"Pack<float> (\w+)_pack", BY_NAME["vectorize"](twice, "16").kernel) == ["x"]
 
 
 def test_an_array_that_stays_narrow_is_kept_apart_from_a_pack_that_it_could_be():

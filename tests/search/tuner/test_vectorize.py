@@ -50,7 +50,7 @@ def test_only_an_access_that_always_happens_is_widened(work, loaded, stored):
         f"{INDEX} if (i < n) y[i] = x[i] + threadIdx.x;",
         f"{INDEX} if (i < n) {{ y[i] = 0; i /= 2; x[i] = 0; }}",
         f"{INDEX} if (i < n) y[i] = __shfl_sync(~0u, x[i], 0);",
-        f"{INDEX} float v = x[i]; if (i < n) y[i] = v;",
+        f"{INDEX} float v = x[i]; if (i < n + v) y[i] = v;",
         f"{INDEX} atomicAdd(x, 1); if (i < n) y[i] = 0;",
         f"{INDEX} for (int j = i; j < n; j += blockDim.x) y[j] = x[j];",
         f"{INDEX} for (int j = i; j < n; j += blockDim.x * gridDim.x) y[j] = x[j] + i;",

@@ -5,7 +5,7 @@ import itertools
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from kopt_daemon.core.build import CompiledKernel
@@ -25,6 +25,8 @@ _PASSES = 3
 _BATCH = 12
 _PATIENCE = 2
 """Sampled batches in a row that may bring nothing."""
+_SAMPLING_SECONDS = 14.0
+"""Only the descent, which finds nearly all of the gain, may go on for longer."""
 _AS_WRITTEN = ""
 _VALUES_A_KNOB = 3
 _MOST_JUDGED = 3
@@ -89,14 +91,18 @@ class TimedSearch:
         self._origin = origin
         self._deadline = time.monotonic() + seconds
         self._gains: dict[frozenset[tuple[str, str]], float] = {frozenset(): gain(base)}
+        self._effective: dict[frozenset[tuple[str, str]], frozenset[tuple[str, str]]] = {}
+        """Each setting without the knobs that had no effect, which could get in the way of a later move."""
         self._found = {base.number: base}
         self._best: Config = {}
 
     async def run(self, hints: Iterable[Config] = ()) -> list[Version]:
         """Every version that was screened, the base included."""
+        started = time.monotonic()
         choices = {knob.name: (_AS_WRITTEN, *knob.values) for knob in self._space.knobs}
         await self._visit([{k: v for k, v in hint.items() if v in choices.get(k, ())} for hint in hints])
         await self._descend()
+        self._deadline = min(self._deadline, started + _SAMPLING_SECONDS)
         if math.prod(map(len, choices.values())) <= _SMALL_SPACE:
             await self._visit([dict(zip(choices, row, strict=True)) for row in itertools.product(*choices.values())])
         elif not self._out_of_time():
@@ -104,22 +110,33 @@ class TimedSearch:
         return list(self._found.values())
 
     async def _descend(self) -> None:
+        # A slow kernel may get few trials, so each knob has one before any has a second.
+        knobs = sorted(self._space.knobs, key=lambda knob: knob.stage)
+        await self._try_moves([(knob.name, value) for knob in knobs for value in knob.likely[:1]], knobs)
         for _ in range(_PASSES):
             start = self._best
             for stage in STAGES:
-                await self._try_stage(stage)
+                own = [knob for knob in knobs if knob.stage == stage]
+                moves = [(knob.name, value) for knob in own for value in (*knob.likely, _AS_WRITTEN)]
+                await self._try_moves(moves, own)
             if self._best == start:
                 return
 
-    async def _try_stage(self, stage: int) -> None:
-        """Tries each of a stage's knobs alone, then all that helped together."""
+    async def _try_moves(self, moves: Sequence[tuple[str, str]], knobs: Sequence[Knob]) -> None:
+        """Tries each move alone, then all that helped together, and with that the knobs beside their partners."""
         start = self._best
-        knobs = [knob for knob in self._space.knobs if knob.stage == stage]
-        moves = [(knob.name, value) for knob in knobs for value in (*knob.values, _AS_WRITTEN)]
         gains = await self._visit([{**start, name: value} for name, value in moves])
         bar = self._gains[_key(start)] * self._trials.journal.noise
         helped = sorted((reached, move) for reached, move in zip(gains, moves, strict=True) if reached > bar)
-        await self._visit([{**start, **dict(move for _, move in helped)}])
+        together = {**start, **dict(move for _, move in helped)}
+        await self._visit([together, *({**together, **each} for each in self._with_partners(knobs))])
+
+    def _with_partners(self, knobs: Sequence[Knob]) -> Iterator[Config]:
+        offered = {(knob.name, value) for knob in self._space.knobs for value in knob.likely}
+        for knob in knobs:
+            for partner in knob.transformation.partners if knob.transformation else ():
+                if partner.items() <= offered:
+                    yield from ({**partner, knob.name: value} for value in knob.likely)
 
     async def _sample(self, choices: dict[str, tuple[str, ...]]) -> None:
         sampler = await asyncio.to_thread(_Sampler, choices, self._gains)
@@ -137,7 +154,7 @@ class TimedSearch:
         gains = [self._gains.get(key, 0.0) for key in keys]
         top = max(range(len(keys)), key=gains.__getitem__, default=None)
         if top is not None and gains[top] > self._gains[_key(self._best)] * self._trials.journal.noise:
-            self._best = dict(keys[top])
+            self._best = dict(self._effective.get(keys[top], keys[top]))
         return gains
 
     async def _try(self, key: frozenset[tuple[str, str]]) -> None:
@@ -148,6 +165,9 @@ class TimedSearch:
         if version:
             self._found[version.number] = version
         self._gains[key] = gain(version) if version else 0.0
+        if variant:
+            self._effective[key] = _key(variant.config)
+            self._gains.setdefault(_key(variant.config), self._gains[key])
 
     def _out_of_time(self) -> bool:
         return time.monotonic() > self._deadline

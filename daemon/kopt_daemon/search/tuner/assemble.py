@@ -104,7 +104,7 @@ def with_declarations(above: str, lines: Sequence[str], line_end: str) -> str:
             top = start
         end = start
     gap = [""] if above[:top].removesuffix("\n").rpartition("\n")[2].strip() else []
-    return above[:top] + "".join(line + line_end for line in (*gap, *lines, "")) + above[top:]
+    return above[:top] + "".join(line.replace("\n", line_end) + line_end for line in (*gap, *lines, "")) + above[top:]
 
 
 _OF_GRID = re.compile(r"\b(blockIdx|gridDim)\.([xyz])\b")

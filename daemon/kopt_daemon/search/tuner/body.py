@@ -72,16 +72,7 @@ class KernelBody:
     @cached_property
     def types(self) -> dict[str, str]:
         """The type of each parameter and variable, with `*` for an array too. Empty if a name has several."""
-        types: dict[str, str] = {}
-        for node in descendants(self.block.parent or self.block, "declaration", "parameter_declaration"):
-            for each in node.children_by_field_name("declarator"):
-                declarator = (
-                    each.child_by_field_name("declarator") if each.type == "init_declarator" else None
-                ) or each
-                stars = "*" * len(list(descendants(declarator, "pointer_declarator", "array_declarator")))
-                name, kind = self.of(next(descendants(each, "identifier"), None)), type_name(self.field(node, "type"))
-                types[name] = kind + stars if types.get(name, kind + stars) == kind + stars else ""
-        return types
+        return declared_types(descendants(self.block.parent or self.block, "declaration", "parameter_declaration"))
 
     def type_of(self, node: Node | None) -> str:
         """The type of a variable, an element or integer arithmetic. Empty where it is not known."""
@@ -146,6 +137,10 @@ class KernelBody:
         return [replacing(each, new) for each in uses]
 
     @property
+    def line_end(self) -> str:
+        return "\r\n" if "\r\n" in self.text else "\n"
+
+    @property
     def end(self) -> int:
         """Where the last statement, and any comment after it, ends."""
         return len(self.text[: self.block.end_byte - 1].rstrip())
@@ -156,6 +151,10 @@ class KernelBody:
         indented = ["\t" + line if line.strip() else "" for line in lines]
         return re.sub(r"(?m)^\t+", lambda tabs: self.indent * len(tabs[0]), "\n".join(indented)).lstrip()
 
+    def helper(self, template: str, **values: object) -> str:
+        """C++ for the file's top level."""
+        return self.render(template, **values).replace("\n" + self.indent, "\n")
+
     def _margin(self, node: Node) -> str:
         return self.text[self.text.rfind("\n", 0, node.start_byte) + 1 : node.start_byte]
 
@@ -164,6 +163,28 @@ class KernelBody:
 def _templates() -> jinja2.Environment:
     loader = jinja2.FileSystemLoader(Path(__file__).with_name("templates"))
     return jinja2.Environment(loader=loader, undefined=jinja2.StrictUndefined, trim_blocks=True)
+
+
+def declared_types(declarations: Iterable[Node]) -> dict[str, str]:
+    """The type of each name that they declare, with `*` for an array too. Empty if a name has several."""
+    types: dict[str, str] = {}
+    for node in declarations:
+        for each in node.children_by_field_name("declarator"):
+            declarator = (each.child_by_field_name("declarator") if each.type == "init_declarator" else None) or each
+            stars = "*" * len(list(descendants(declarator, "pointer_declarator", "array_declarator")))
+            name = text_of(next(descendants(each, "identifier", "field_identifier"), None))
+            kind = type_name(field_of(node, "type")) + stars
+            types[name] = kind if types.get(name, kind) == kind else ""
+    return types
+
+
+def text_of(node: Node | None) -> str:
+    """For a node of any tree. Characters beyond ASCII are lost, so `KernelBody.of` is for text that is written back."""
+    return node.text.decode() if node and node.text else ""
+
+
+def field_of(node: Node, name: str) -> str:
+    return text_of(node.child_by_field_name(name))
 
 
 def children(node: Node) -> list[Node]:

@@ -36,7 +36,8 @@ def root_name(body: KernelBody, node: Node) -> str:
 
 
 def is_memory(body: KernelBody, target: Node) -> bool:
-    return any(sign in body.of(target) for sign in ("[", "*", "->"))
+    """A call such as `A(i, j)` is a macro or an accessor for an element."""
+    return target.type == "call_expression" or any(sign in body.of(target) for sign in ("[", "*", "->"))
 
 
 def declared_in(body: KernelBody, nodes: Iterable[Node]) -> set[str]:
@@ -58,6 +59,23 @@ def carried_variables(body: KernelBody, nodes: Iterable[Node]) -> set[str]:
     addresses = (each for node in nodes for each in descendants(node, "pointer_expression"))
     changed |= {body.field(each, "argument") for each in addresses if re.fullmatch(r"&\s*\w+", body.of(each))}
     return changed - declared_in(body, nodes)
+
+
+def stores_in(body: KernelBody, node: Node) -> list[Node]:
+    """The targets of the writes that other threads could see."""
+    own = {
+        root_name(body, each)
+        for declaration in body.find("declaration")
+        if "__shared__" not in body.of(declaration)
+        for each in descendants(declaration, "array_declarator")
+    }
+    targets = (target_of(each) for each in descendants(node, *WRITES))
+    return [each for each in targets if is_memory(body, each) and root_name(body, each) not in own]
+
+
+def varying_in(body: KernelBody, loop: Node) -> set[str]:
+    """The thread's variables that may differ from one turn of the loop to the next."""
+    return declared_in(body, [loop]) | carried_variables(body, [loop])
 
 
 @lru_cache(maxsize=8)
@@ -92,8 +110,12 @@ def reads_position(helpers: str) -> bool:
     return bool(_POSITION.search(helpers) or COOPERATION.search(helpers))
 
 
-def takes_references(helpers: str) -> bool:
-    """Whether one of the kernel's functions or macros could assign to what it is given."""
+def takes_references(helpers: str, text: str | None = None) -> bool:
+    """Whether one of the kernel's functions or macros could assign to what it is given, or one that `text` calls."""
+    if text is not None:
+        called = "|".join(re.findall(r"\b(?!if|for|while)(\w+)\s*(?:<[^;()]*>\s*)?\(", text)) or "$^"
+        heads = re.findall(rf"[\w>*&]\s+(?:{called})\s*\([^;{{]*\{{|#\s*define\s+(?:{called})\((?:\\\n|.)*", helpers)
+        helpers = "\n".join(heads) + "\n" + "\n".join(re.findall(r"\boperator\b[^;{]*\{", helpers))
     macros = re.findall(r"#\s*define\s+\w+\((?:\\\n|.)*", helpers)
     return bool(_BY_REFERENCE.search(helpers) or any(re.search(r"[^=!<>]=(?!=)|\+\+|--", each) for each in macros))
 

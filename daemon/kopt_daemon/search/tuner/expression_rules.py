@@ -51,6 +51,8 @@ def drop_parentheses(body: KernelBody, node: Node) -> str | None:
     if inner.type != "binary_expression" or own not in _PRECEDENCE or outer.type not in _SPACED:
         return None
     gap = _PRECEDENCE[own] - (-1 if outer.type == "conditional_expression" else _PRECEDENCE.get(around, 9))
+    if own in _MIRRORED and around in _MIRRORED:
+        return None
     is_left = children(outer)[0] == node
     return body.of(inner) if gap > 0 or (gap == 0 and (own == around if around in ("&&", "||") else is_left)) else None
 

@@ -14,12 +14,13 @@ from kopt_daemon.search.tuner.body import (
     KernelBody,
     ancestors,
     children,
-    is_thread_index,
+    mentions,
     summands,
 )
 from kopt_daemon.search.tuner.draft import KernelDraft
 from kopt_daemon.search.tuner.effects import (
     WRITES,
+    declared_in,
     dependents,
     is_memory,
     names_in,
@@ -34,6 +35,7 @@ from kopt_daemon.source.text.syntax import descendants, parse_code
 _BLOCKS_1D = ("256", "128", "512", "64", "32", "1024")
 _BLOCKS_2D = ("32x8", "32x4", "16x16", "8x32", "64x4", "32x16", "16x8", "8x16", "128x2", "16x32", "4x64", "2x64")
 BLOCKS = _BLOCKS_1D + _BLOCKS_2D
+_MOST_ALONG_Z = 64
 _BY_WARP = re.compile(
     r"__(shfl|ballot|any|all|match|reduce|syncwarp|activemask)|\b(wmma|volatile|asm|cg|cub|cooperative_groups)\b"
 )
@@ -44,7 +46,25 @@ def owns_block(draft: KernelDraft) -> bool:
     return draft.layout is not None and not draft.layout.is_given
 
 
+def with_block_dim(draft: KernelDraft) -> KernelDraft:
+    """Where the kernel names its block's size only to place its threads, `blockDim` takes the constant's place."""
+    kernel, layout = draft.kernel, draft.layout
+    for index, axis in enumerate(layout.axes if layout else ()):
+        name, of_grid = axis.threads_name, rf"(?:blockIdx|gridDim)\.{AXES[index]}"
+        if name is None and not axis.extent and axis.follows is None:
+            name = axis.stated
+        if layout is None or name is None or not re.fullmatch(r"\w+", name) or name == "1":
+            continue
+        size = f"blockDim.{AXES[index]}"
+        placed = re.sub(rf"({of_grid} \* ){name}\b|\b{name}( \* {of_grid})", rf"\1{size}\2", kernel)
+        if placed != kernel and not mentions(placed + re.sub(rf"\b{name}\b", "", draft.helpers, count=1), name):
+            kernel = placed
+            layout = layout.with_axis(index, replace(axis, follows=index, threads_name=None, tile_name=None))
+    return replace(draft, kernel=kernel, layout=layout) if kernel != draft.kernel else draft
+
+
 def resize_block(draft: KernelDraft, value: str) -> KernelDraft | None:
+    draft = with_block_dim(draft)
     assert draft.layout
     old = draft.layout.block
     sizes = [int(size) for size in value.split("x")]
@@ -89,6 +109,17 @@ def scale_grid(draft: KernelDraft, value: str) -> KernelDraft | None:
     return replace(draft, layout=draft.layout.with_axis(0, replace(axis, blocks=blocks))) if blocks else None
 
 
+def can_shrink_grid(draft: KernelDraft) -> bool:
+    return draft.layout is not None and bool(draft.layout.axes[0].extent) and fits_any_grid(draft)
+
+
+def shrink_grid(draft: KernelDraft, value: str) -> KernelDraft:
+    """A grid that covers its items gives a grid-stride loop one turn. With fewer blocks, each thread takes several."""
+    assert draft.layout
+    axis = draft.layout.axes[0]
+    return replace(draft, layout=draft.layout.with_axis(0, replace(axis, tile=axis.tile * int(value), tile_name=None)))
+
+
 def can_swap_axes(draft: KernelDraft) -> bool:
     """Other threads will share a warp, and only the kernel's own text is renamed."""
     whole = re.search(r"\b(threadIdx|blockIdx|blockDim|gridDim)\b(?!\.[xyz]\b)", draft.kernel)
@@ -98,22 +129,23 @@ def can_swap_axes(draft: KernelDraft) -> bool:
     )
 
 
-def swap_axes(draft: KernelDraft, _value: str) -> KernelDraft:
-    """Gives x's role to y and y's to x, so that the threads of a warp walk along the other dimension.
+def swap_axes(draft: KernelDraft, value: str) -> KernelDraft | None:
+    """Exchanges the roles of x and of y or z, so that the threads of a warp walk along another dimension.
 
-    `fit_grid` turns the grid back at the end, since its y is the shorter axis.
+    `fit_grid` turns the grid back at the end, since its x is the only long axis.
     """
     assert draft.layout
-    layout = draft.layout
-    other = {"x": "y", "y": "x", "z": "z"}
-    x, y, z = (replace(axis, follows={0: 1, 1: 0}.get(axis.follows, axis.follows)) if axis.follows is not None else axis
-               for axis in layout.axes)  # fmt: skip
-    kernel = BUILTIN.sub(lambda match: f"{match[1]}.{other[match[2]]}", draft.kernel)
-    return replace(draft, kernel=kernel, layout=replace(layout, axes=(y, x, z)))
+    layout, index = draft.layout, AXES.index(value)
+    if layout.block[index] == 1 or (value == "z" and layout.block[0] > _MOST_ALONG_Z):
+        return None
+    other = {0: index, index: 0, 3 - index: 3 - index}
+    axes = [layout.axes[other[each]] for each in range(len(AXES))]
+    axes = [axis if axis.follows is None else replace(axis, follows=other[axis.follows]) for axis in axes]
+    kernel = BUILTIN.sub(lambda match: f"{match[1]}.{AXES[other[AXES.index(match[2])]]}", draft.kernel)
+    return replace(draft, kernel=kernel, layout=replace(layout, axes=tuple(axes)))
 
 
 _COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
-_LOOP_MACRO = re.compile(r"(?m)#\s*define\s+\w+\([^)]*\)\s*for\s*\([^=;]*=([^;]*);[^;]*;[^;=]*\+=([^;\n]*)\)\s*$")
 _WITHIN_A_WARP = re.compile(r"\s*(%\s*(32|warpSize|WARP_?SIZE|kWarpSize)|&\s*(31|0x1[fF]))\b")
 
 
@@ -121,8 +153,6 @@ def fits_any_block(draft: KernelDraft, index: int) -> bool:
     """Along one axis: its threads are numbered across the grid, or share their block's work by `blockDim`."""
     assert draft.layout
     name, bodies = AXES[index], [draft.body, *_functions(draft.helpers)]
-    if index == 0 and _strides_by_macro(draft):
-        return True
     if not draft.body.statements or any(_counts_on_threads(body, name) for body in bodies):
         return False
     across = [AXES[number] for number, axis in enumerate(draft.layout.axes) if axis.follows == index]
@@ -138,13 +168,22 @@ def fits_any_grid(draft: KernelDraft) -> bool:
     """Along x: a loop strides over the whole grid, and no result belongs to one block or thread."""
     body = draft.body
     if not (loops := _striding_loops(body, "blockIdx.x", "gridDim.x")):
-        return _strides_by_macro(draft)
+        return False
     position = dependents(body, ["blockIdx.x"])
     for target in map(target_of, body.find(*WRITES)):
         in_loop = any(each in loops for each in ancestors(target))
         if is_memory(body, target) and not in_loop and names_in(body.of(target)) & position:
             return False
-    return True
+    return not any(_reads_own_state(body, loop, position) for loop in loops)
+
+
+def _reads_own_state(body: KernelBody, loop: Node, position: set[str]) -> bool:
+    """Whether a turn depends on which thread takes it, as it does on a generator that the thread's index seeds."""
+    inside = loop.child_by_field_name("body") or loop
+    updates = (each for each in descendants(loop, "assignment_expression") if body.field(each, "operator") == "+=")
+    own = {root_name(body, target_of(each)) for each in updates} | declared_in(body, [loop])
+    seeded = {root_name(body, each) for each in body.declarators if names_in(body.field(each, "value")) & position}
+    return bool(names_in(body.of(inside)) & seeded - own)
 
 
 def _functions(helpers: str) -> list[KernelBody]:
@@ -163,19 +202,6 @@ def _step(body: KernelBody, loop: Node) -> str:
 def _striding_loops(body: KernelBody, start: str, step: str) -> list[Node]:
     steps = dependents(body, [step]) - dependents(body, [start])
     return [loop for loop in body.find(*LOOPS) if start in body.text and names_in(_step(body, loop)) & steps]
-
-
-def _strides_by_macro(draft: KernelDraft) -> bool:
-    """Whether the kernel knows its threads only through a macro for a grid-stride loop, as Caffe's kernels do."""
-    rest = draft.kernel + draft.helpers.replace("\\\n", " ")
-    loops = [
-        each
-        for each in _LOOP_MACRO.finditer(rest)
-        if is_thread_index(each[1], "x") and summands(each[2]) == ["blockDim.x*gridDim.x"]
-    ]
-    for loop in loops:
-        rest = rest.replace(loop[0], "")
-    return bool(loops) and not reads_position(rest)
 
 
 def _only_places_threads(body: KernelBody, axis: str) -> bool:

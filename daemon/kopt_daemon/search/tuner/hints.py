@@ -9,7 +9,7 @@ from kopt_daemon.search.tuner.draft import KernelDraft
 from kopt_daemon.source.text.syntax import descendants
 
 _SHARED_ROWS = re.compile(r"__shared__[^;=(]*?\w\s*(?:\[[^\]]+\]\s*)+\[([^\]]+)\]")
-_THREADS_A_MULTIPROCESSOR = 2048
+RESIDENT_THREADS = {"loose": 0, "full": 2048, "half": 1024, "three-quarter": 1536, "quarter": 512}
 
 
 def is_parsed(draft: KernelDraft) -> bool:
@@ -68,12 +68,12 @@ def can_bound_launch(draft: KernelDraft) -> bool:
 
 
 def bound_launch(draft: KernelDraft, value: str) -> KernelDraft | None:
-    """Lets the compiler spend registers freely (`loose`), or holds it to those that fill a multiprocessor (`full`)."""
+    """Lets the compiler spend registers freely (`loose`), or holds it to those that fill a multiprocessor in part."""
     assert draft.layout
     if (result_type := re.search(r"\bvoid\b", draft.kernel[: draft.body.block.start_byte])) is None:
         return None
     known = [axis.threads_name or axis.stated or "" for axis in draft.layout.axes]
     named = [size if re.fullmatch(r"[\w\s*/]+", size) else f"({size})" for size in known if size != "1"]
     threads = str(draft.layout.threads) if all(map(str.isdecimal, named)) else " * ".join(named)
-    blocks = 1 if value == "loose" else min(_THREADS_A_MULTIPROCESSOR // draft.layout.threads, 16)
+    blocks = min(max(RESIDENT_THREADS[value] // draft.layout.threads, 1), 16)
     return draft.edited((result_type.end(), result_type.end(), f" __launch_bounds__({threads}, {blocks})"))

@@ -99,6 +99,8 @@ class LaunchTerms:
             less_one = division and parsed.operands(division[0], "-")
             if division and less_one and parsed.of(less_one[1]) == "1":
                 return Quotient(parsed.of(less_one[0]), parsed.of(division[1]), True, is_positive=True)
+            if division and (self.value(parsed.of(division[1])) or 0) > 1:  # `n / 256 + 1` covers one item more.
+                return Quotient(f"{wrapped(parsed.of(division[0]))} + 1", parsed.of(division[1]), True)
         if (division := parsed.operands(node, "/")) is None:
             return None
         whole, tile = parsed.of(division[0]), parsed.of(division[1])
@@ -108,6 +110,8 @@ class LaunchTerms:
             rest = parsed.text[left.end_byte : _unwrapped(division[0]).end_byte]
             if count and self.value(f"0{rest}") == count - 1:
                 return Quotient(parsed.of(left), tile, True)
+            if count and self.value(f"0{rest}") == count:
+                return Quotient(f"{parsed.of(left)} + 1", tile, True)
         return Quotient(whole, tile, False) if left == division[0] and count else None
 
     def _called(self, parsed: "_Parsed", call: Node) -> Quotient | None:

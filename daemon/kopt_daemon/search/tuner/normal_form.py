@@ -1,7 +1,7 @@
 """The one spelling of a kernel that transformations see, and the way back to its author's.
 
-In the normal form, comments are numbers and a struct parameter is its fields. `_RULES` does the rest: to support
-another spelling, add a rule there, and no transformation needs to know it.
+In the normal form, comments are numbers, a struct parameter is its fields and a loop's macro is expanded. `_RULES`
+does the rest: to support another spelling, add a rule there, and no transformation needs to know it.
 """
 
 import difflib
@@ -17,7 +17,7 @@ from kopt_daemon.search.tuner import expression_rules as expressions
 from kopt_daemon.search.tuner import statement_rules as statements
 from kopt_daemon.search.tuner.body import KernelBody, mentions, replacing, unused_name
 from kopt_daemon.search.tuner.effects import names_in
-from kopt_daemon.source.text.brackets import is_wrapped, replace_names, split_list
+from kopt_daemon.source.text.brackets import call_arguments, closing, is_wrapped, replace_names, split_list
 from kopt_daemon.source.text.lines import Replacement, apply_replacements
 
 _Rule = Callable[[KernelBody, Node], str | statements.Edits | None]
@@ -56,6 +56,7 @@ _MOST_PASSES = 40
 _MOST_CHECKS = 24
 """Each check of a restored spelling normalizes the whole kernel again."""
 _PLACEHOLDER = re.compile(rf"//(\d+)|/\*(\d+)\*/|{LITERAL}")
+_LOOP_MACRO = re.compile(r"#\s*define\s+(\w+)\(([^()]*)\)[\s\\]*(for\s*\((?:\\\n|[^\n#{])*\))[ \t]*(?=\n|\Z)")
 _TYPE_WORDS = {"const", "auto", "int", "unsigned", "long", "size_t", "float", "double", "static_cast"}
 
 
@@ -67,7 +68,13 @@ class NormalForm:
         self._parameters: dict[str, str] = {}
         self.fields: dict[str, str] = {}
         """The name in the normal form of each field of a parameter, such as `p.n`."""
-        self._written = self._with_fields(re.sub(f"(?P<comment>{COMMENT})|{LITERAL}", self._numbered, written))
+        self._loops: dict[str, str] = {}
+        """Each use of a macro for a loop's header, by its expansion."""
+        written = re.sub(f"(?P<comment>{COMMENT})|{LITERAL}", self._numbered, written)
+        for macro in _LOOP_MACRO.finditer(helpers):
+            written = self._with_loop(written, macro)
+            helpers = helpers.replace(macro[0], "") if mentions(helpers, macro[1]) == 1 else helpers
+        self._written = self._with_fields(written)
         self.kernel = _normalize(self._written, helpers)
         self.helpers = _without_inlined(helpers, self._written, self.kernel)
 
@@ -92,6 +99,8 @@ class NormalForm:
         for fields, parameter in self._parameters.items():
             text = text.replace(fields, parameter, 1)
         text = replace_names(text, {name: field for field, name in self.fields.items()})
+        for expansion, use in self._loops.items():
+            text = text.replace(expansion, use)
         return _PLACEHOLDER.sub(lambda at: self._comments[int(at[1] or at[2])] if at[1] or at[2] else at[0], text)
 
     def _code(self, kernel: str) -> list[str]:
@@ -103,6 +112,19 @@ class NormalForm:
             return match[0]
         self._comments.append(match[0])
         return ("//{}" if match[0].startswith("//") else "/*{}*/").format(len(self._comments) - 1)
+
+    def _with_loop(self, text: str, macro: re.Match[str]) -> str:
+        """Expands a macro such as `CUDA_KERNEL_LOOP(i, n)`, which the parser cannot read."""
+        header = " ".join(macro[3].replace("\\", " ").split())
+        while use := re.search(rf"\b{macro[1]}\s*\(", text):
+            end = closing(text, use.end() - 1) + 1
+            values = dict(zip(split_list(macro[2]), call_arguments(text, use.end() - 1), strict=False))
+            expansion = replace_names(header, values)
+            if mentions(expansion, macro[1]):
+                break
+            self._loops[expansion] = text[use.start() : end]
+            text = text[: use.start()] + expansion + text[end:]
+        return text
 
     def _with_fields(self, text: str) -> str:
         """Scalar replacement of each struct parameter that is used only field by field."""

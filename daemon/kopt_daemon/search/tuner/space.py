@@ -1,6 +1,7 @@
 """The knobs that apply to one kernel, and the file that each setting of them gives."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,15 +15,23 @@ from kopt_daemon.core.shape import Shape
 from kopt_daemon.core.source import Kernel, Project, Source
 from kopt_daemon.diagnosis.ledger import block_fits
 from kopt_daemon.search.tuner import constants
+from kopt_daemon.search.tuner.aliasing import has_own_buffers
+from kopt_daemon.search.tuner.as_written import WrittenFunctions
 from kopt_daemon.search.tuner.assemble import assemble, fit_grid
 from kopt_daemon.search.tuner.draft import KernelDraft
 from kopt_daemon.search.tuner.launches import TunableLaunches, read_launches
 from kopt_daemon.search.tuner.normal_form import NormalForm
 from kopt_daemon.search.tuner.privatize import stated_bins
 from kopt_daemon.search.tuner.transformations import PARTITION, TRANSFORMATIONS, Transformation
+from kopt_daemon.source.declarations.kernels import counterpart
 from kopt_daemon.source.declarations.symbols import symbols_of
 from kopt_daemon.source.preprocessing.unit import recent_unit
+from kopt_daemon.source.text.brackets import template_arguments
 from kopt_daemon.workload.binding import geometry_of
+
+_FEW_BLOCKS, _MANY_BLOCKS = 0.75, 64
+"""For each multiprocessor."""
+_SMALL_BLOCK = 128
 
 Config = Mapping[str, str]
 """The knobs that are turned; the rest stay as written."""
@@ -40,6 +49,17 @@ class Knob:
     """None for a constant of the user's own."""
     removes: tuple[str, ...] = ()
     """The codes of the findings that it may remove."""
+    unlikely: tuple[str, ...] = ()
+    """The values that leave multiprocessors idle, or add small blocks to a grid that has plenty."""
+
+    @property
+    def likely(self) -> tuple[str, ...]:
+        return tuple(value for value in self.values if value not in self.unlikely)
+
+    @property
+    def is_written(self) -> bool:
+        """Whether it edits the author's text, ahead of the normal form."""
+        return self.transformation is None or self.transformation.as_written
 
 
 @dataclass(frozen=True)
@@ -71,6 +91,12 @@ class Space:
         self._base = base
         self._shape = shape
         self._starts = {base.source: tuning_start(base, self._shape)}
+        self._blocks = 0
+        with suppress(InputError):
+            self._blocks = math.prod(geometry_of(base.builds[0], shape).grid)
+        start = self._starts[base.source].draft
+        written = base.source.text[base.kernel.span.start : base.kernel.span.end]
+        self._written = WrittenFunctions(base, replace(start, kernel=written, layout=None))
         self.knobs = (*self._constant_knobs(declared, constants.device_code(base)), *self._transformation_knobs())
 
     async def render(self, config: Config) -> Variant | None:
@@ -78,14 +104,23 @@ class Space:
         turned = [knob for knob in self.knobs if knob.name in config]
         values = {knob.name: config[knob.name] for knob in turned if knob.transformation is None}
         base = self._base
-        if values:
+        edited, applied = await asyncio.to_thread(self._edited, turned, values, config)
+        if edited != base.source:
             # A constant may feed the launch, so the transformations need the layout that it gives.
-            edited = await asyncio.to_thread(constants.set_constants, base.source, base.kernel, values)
             built = await self._build(edited)
             if not isinstance(built, CompiledKernel):
                 return None
             base = built
+        turned = [knob for knob in turned if not knob.is_written or knob.name in applied]
         return await asyncio.to_thread(self._transform, base, turned, config)
+
+    def _edited(self, turned: list[Knob], values: dict[str, str], config: Config) -> tuple[Source, set[str]]:
+        """The file after the knobs that need no normal form, and those of them that had an effect."""
+        steps = [(knob.transformation, config[knob.name]) for knob in turned if knob.transformation and knob.is_written]
+        source, applied = self._written.rewritten(steps)
+        if values and (kernel := counterpart(self._base.kernel, source)):
+            return constants.set_constants(source, kernel, values), applied | values.keys()
+        return source, applied
 
     def _transform(self, base: CompiledKernel, turned: list[Knob], config: Config) -> Variant | None:
         if base.source not in self._starts:
@@ -94,7 +129,8 @@ class Space:
         draft = start.draft
         applied = []
         for knob in turned:
-            if rewritten := knob.transformation(draft, config[knob.name]) if knob.transformation else draft:
+            step = None if knob.is_written else knob.transformation
+            if rewritten := step(draft, config[knob.name]) if step else draft:
                 draft = rewritten
                 applied.append(knob)
         if draft.layout and not block_fits(base.card, draft.layout.threads, 0):
@@ -123,13 +159,36 @@ class Space:
         return fit_grid(draft, start, original or start.layout) if draft.layout and start.layout else (draft, 1)
 
     def _transformation_knobs(self) -> list[Knob]:
-        start = self._starts[self._base.source].draft
         knobs = []
         for each in TRANSFORMATIONS:
-            drafts = {choice: each.apply(start, choice) for choice in each.choices} if each.precondition(start) else {}
-            if values := tuple(choice for choice, draft in drafts.items() if draft and self._fit(draft, start)):
-                knobs.append(Knob(each.name, values, each.stage, each.label, each, each.removes))
+            if drafts := {choice: draft for choice in each.choices if (draft := self._tried(each, choice))}:
+                unlikely = tuple(choice for choice, draft in drafts.items() if self._misfits_card(draft))
+                knobs.append(Knob(each.name, tuple(drafts), each.stage, each.label, each, each.removes, unlikely))
         return knobs
+
+    def _tried(self, transformation: Transformation, choice: str) -> KernelDraft | None:
+        """None unless it has an effect on the kernel, at least after one of its partners."""
+        start = self._starts[self._base.source].draft
+        if transformation.as_written:
+            return start if self._written.rewritten([(transformation, choice)])[1] else None
+        for partner in ({}, *transformation.partners):
+            draft = start
+            for each in (each for each in TRANSFORMATIONS if each.name in partner):
+                draft = each(draft, partner[each.name]) or draft
+            if (not partner or draft is not start) and (result := transformation(draft, choice)):
+                return result if self._fit(result, start) else None
+        return None
+
+    def _misfits_card(self, draft: KernelDraft) -> bool:
+        old, new = self._starts[self._base.source].draft.layout, draft.layout
+        if old is None or new is None or not self._blocks:
+            return False
+        pairs = [(old.axes[axis.origin], axis) for axis in new.axes]
+        growth = math.prod(before.span * after.blocks / (after.span * before.blocks) for before, after in pairs)
+        each = self._blocks * growth / max(self._base.card.multiprocessors, 1)
+        if growth < 1:
+            return each < _FEW_BLOCKS
+        return growth > 1 and each > _MANY_BLOCKS and new.threads < _SMALL_BLOCK
 
 
 def normal_form_of(source: Source, kernel: Kernel, project: Project) -> NormalForm:
@@ -152,4 +211,14 @@ def tuning_start(prepared: CompiledKernel, shape: Shape) -> TuningStart:
     with suppress(InputError):
         block = geometry_of(prepared.builds[0], shape).block
     draft = KernelDraft(form.kernel, layout, prepared.source.text, stated_bins(prepared), in_order, form.helpers, block)
+    draft = replace(draft, instances=_instances(prepared), has_own_buffers=has_own_buffers(prepared))
     return TuningStart(form, draft, launches)
+
+
+def _instances(prepared: CompiledKernel) -> dict[str, frozenset[str]]:
+    arguments = [template_arguments(each.instance) for each in prepared.builds]
+    return {
+        parameter.name: frozenset(each[index] for each in arguments)
+        for index, parameter in enumerate(prepared.kernel.template_parameters)
+        if all(index < len(each) for each in arguments)
+    }

@@ -164,7 +164,7 @@ def guard_by_early_return(body: KernelBody, node: Node) -> Edits:
     if not work or other or not is_last or node in body.guards or not _can_flatten(body, work):
         return ()
     is_first = all(each.type == "declaration" or each in body.guards for each in body.statements[:-1])
-    if not (is_first and _bounded_index(body, _operands(body, test, "&&")[0], "<")) and not any(
+    if not (is_first and _bounded_index(body, operands(body, test, "&&")[0], "<")) and not any(
         descendants(work, *LOOPS)
     ):
         return ()
@@ -175,14 +175,14 @@ def one_bounds_guard(body: KernelBody, node: Node) -> Edits:
     """The bounds of a thread's indices are tested in one guard, below the indices, and nothing else is."""
     if node not in body.guards or (test := condition_of(node)) is None:
         return ()
-    tests = _operands(body, test, "||")
+    tests = operands(body, test, "||")
     if 0 < (count := _leading_bounds(body, tests)) < len(tests):
         return [replacing(node, f"{_guard(body, tests[:count])}\n{body.indent}{_guard(body, tests[count:])}")]
     rest = body.statements[body.statements.index(node) + 1 :]
     indices = [each for each in rest[:1] if each.type == "declaration" and _is_index_declaration(body, each)]
     following = next(iter(rest[len(indices) :]), None)
     if following in body.guards and following and (second := condition_of(following)):
-        tests += _operands(body, second, "||")
+        tests += operands(body, second, "||")
         if _leading_bounds(body, tests) == len(tests):
             lines = f"\n{body.indent}".join([*map(body.of, indices), _guard(body, tests)])
             return [replacing(node, lines), *map(body.removing, (*indices, following))]
@@ -207,7 +207,7 @@ def negated(body: KernelBody, node: Node) -> str:
     if operator == "!":
         return body.of(parts[0])
     if operator in ("&&", "||"):
-        sides = [negated(body, each) for each in _operands(body, node, operator)]
+        sides = [negated(body, each) for each in operands(body, node, operator)]
         return f" {_OPPOSITES[operator]} ".join(f"({each})" if "||" in each else each for each in sides)
     kinds = {body.types.get(name, "int").rstrip("*") for name in names_in(body.of(node))}
     if operator in _OPPOSITES and kinds <= {*INTEGERS, "short", "char"} and not _FLOATING.search(body.of(node)):
@@ -222,10 +222,10 @@ def _nested(body: KernelBody, guard: Node) -> Replacement:
     return guard.start_byte, end, f"if ({condition}) {{{work}\n{margin}}}"
 
 
-def _operands(body: KernelBody, node: Node, operator: str) -> list[Node]:
+def operands(body: KernelBody, node: Node, operator: str) -> list[Node]:
     if body.field(node, "operator") != operator:
         return [node]
-    return [each for part in children(node) for each in _operands(body, part, operator)]
+    return [each for part in children(node) for each in operands(body, part, operator)]
 
 
 def _bounded_index(body: KernelBody, test: Node, operator: str) -> str | None:

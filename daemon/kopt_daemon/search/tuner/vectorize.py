@@ -1,53 +1,45 @@
 """Wide accesses: each thread moves several neighbouring items of an array with one load or store."""
 
-import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tree_sitter import Node
 
 from kopt_daemon.search.tuner.body import (
     COOPERATION,
-    LOOPS,
     KernelBody,
-    ancestors,
     bare,
     children,
+    condition_of,
     is_thread_index,
     mentions,
     replacing,
     summands,
     thread_index,
-    unused_name,
 )
 from kopt_daemon.search.tuner.draft import KernelDraft
 from kopt_daemon.search.tuner.effects import (
     WRITES,
     carried_variables,
+    declared_in,
     dependents,
     is_memory,
     names_in,
     only_declare,
     reads_position,
-    root_name,
     takes_references,
     target_of,
     without_unused,
 )
-from kopt_daemon.search.tuner.statement_rules import nest_guards
-from kopt_daemon.source.text.lines import Replacement
+from kopt_daemon.search.tuner.statement_rules import nest_guards, operands
+from kopt_daemon.search.tuner.streams import Stream, find_streams, packed_work, with_pack, work_text
+from kopt_daemon.source.text.brackets import wrapped
+from kopt_daemon.source.text.lines import Replacement, apply_replacements
 from kopt_daemon.source.text.syntax import descendants
 
 _ALONG_X = re.compile(r"\b(threadIdx|blockIdx|blockDim|gridDim)\.x\b")
 _JUMPS = re.compile(r"\b(return|break|continue|goto|asm)\b|(?m:^\s*#\s*(if|el|endif|define))")
-_STRAIGHT = (
-    *("compound_statement", "expression_statement", "declaration", "init_declarator", "condition_clause"),
-    *("assignment_expression", "update_expression", "unary_expression", "cast_expression", "parenthesized_expression"),
-    *("call_expression", "argument_list", "initializer_list", "field_expression", "pointer_expression"),
-    *("subscript_expression", "subscript_argument_list", "else_clause"),
-)
-"""Nodes that always evaluate each of their parts."""
 
 
 @dataclass(frozen=True)
@@ -60,17 +52,6 @@ class Elementwise:
     work: Node
     declaration: Node | None
     """The index's own, above a guard."""
-
-
-@dataclass(frozen=True)
-class Stream:
-    """A pointer that the work uses only as `name[index]`, and on every path: no access is invented for it."""
-
-    name: str
-    type: str
-    uses: tuple[Node, ...]
-    writes: tuple[Node, ...]
-    loaded: bool
 
 
 def _find_elementwise(body: KernelBody, threads: str | None) -> Elementwise | None:
@@ -97,7 +78,7 @@ def _guarded(body: KernelBody, threads: str | None) -> Elementwise | None:
     bound = _bound(body, guard.child_by_field_name("condition"), index)
     above = [body.of(node) for node in body.statements[:-1] if node != declaration]
     # A thread now stands for several, so nothing else may happen once for each.
-    plain = all(node.type == "declaration" for node in body.statements[:-1])
+    plain = all(node.type == "declaration" or node in body.guards for node in body.statements[:-1])
     alone = len(declaration.children_by_field_name("declarator")) == 1 and not mentions(" ".join(above), index)
     if not (bound and work and plain and alone):
         return None
@@ -138,73 +119,21 @@ def _bound(body: KernelBody, condition: Node | None, index: str) -> str | None:
     return bound if text in (f"{index} < {bound}", f"!({index} >= {bound})") else None
 
 
-def _find_stream(body: KernelBody, found: Elementwise, name: str) -> Stream | None:
-    written = body.pointee(name)
-    subscripts = descendants(found.work, "subscript_expression")
-    uses = tuple(node for node in subscripts if body.of(node) == f"{name}[{found.index}]")
-    if not written or "volatile" in written or not uses or len(uses) != mentions(body.of(found.work), name):
-        return None
-    wholes = [_with_fields(use) for use in uses]
-    if any(_is_referred_to(body, whole) for whole in wholes) or not _always(body, found.work, uses):
-        return None
-    writes = tuple(whole.parent for whole in wholes if whole.parent and _is_target(whole))
-    replaced = all(_is_target(use) and use.parent and body.field(use.parent, "operator") == "=" for use in uses)
-    return Stream(name, " ".join(word for word in written.split() if word != "const"), uses, writes, not replaced)
-
-
-def _with_fields(use: Node) -> Node:
-    return _with_fields(use.parent) if use.parent and use.parent.type == "field_expression" else use
-
-
-def _is_target(node: Node) -> bool:
-    parent = node.parent
-    if parent and parent.type == "assignment_expression":
-        return parent.child_by_field_name("left") == node
-    return parent is not None and parent.type == "update_expression"
-
-
-def _is_referred_to(body: KernelBody, node: Node) -> bool:
-    parent = next(each for each in ancestors(node) if each.type != "parenthesized_expression")
-    if parent.type == "init_declarator":
-        return body.field(parent, "declarator").startswith("&")
-    return parent.type == "pointer_expression"
-
-
-def _always(body: KernelBody, node: Node | None, uses: tuple[Node, ...]) -> bool:
-    """Whether evaluating the node reaches one of the uses, whichever way its branches go."""
-    if node is None or node in uses:
-        return node is not None
-    if node.type in ("if_statement", "conditional_expression"):
-        test, *ways = (node.child_by_field_name(part) for part in ("condition", "consequence", "alternative"))
-        return _always(body, test, uses) or all(_always(body, way, uses) for way in ways)
-    if node.type == "binary_expression":
-        parts = children(node)[:1] if body.field(node, "operator") in ("&&", "||", "and", "or") else children(node)
-    else:
-        parts = children(node) if node.type in _STRAIGHT else []
-    return any(_always(body, part, uses) for part in parts)
-
-
-_WIDEST_INSTRUCTION = 16
-
-
 def vectorize(draft: KernelDraft, value: str) -> KernelDraft | None:
     """`value` is the bytes that a thread takes from the array with the largest items."""
     assert draft.layout
     layout, axis = draft.layout, draft.layout.axes[0]
-    draft = replace(draft, kernel=nest_guards(draft.body))
+    draft = replace(draft, kernel=_with_one_guard(draft.body, axis.threads_name))
     body = draft.body
     found = _find_elementwise(body, axis.threads_name)
     if found is None or not _items_are_independent(draft, found):
         return None
-    narrow = (name for name, size in draft.item_bytes.items() if size < _WIDEST_INSTRUCTION and size.bit_count() == 1)
-    streams = [stream for name in narrow if (stream := _find_stream(body, found, name))]
-    count = int(value) // max((draft.item_bytes[stream.name] for stream in streams), default=int(value))
+    streams = find_streams(draft, found.work, found.index)
+    count = int(value) // max((stream.item_bytes for stream in streams), default=int(value))
     shrinks = bool(axis.extent) and axis.tile == axis.threads > 1 and found.statement == body.statements[-1]
     if count < 2 or (found.declaration and not shrinks):
         return None
-    draft, lanes = draft.with_constant("kLanes", count)
-    values = {"type": unused_name("T", draft.macros), "lanes": lanes}
-    draft, pack = draft.with_declaration("Pack", lambda name: body.render("pack", name=name, **values))
+    draft, lanes, pack = with_pack(draft, count)
     edits: list[Replacement] = [replacing(found.statement, _tiles(draft, found, streams, lanes, pack))]
     draft = draft.edited(*edits, *([body.removing(found.declaration)] if found.declaration else []))
     layout = layout.with_axis(0, replace(axis, repeats=(lanes, count))) if shrinks else layout
@@ -219,19 +148,6 @@ def _items_are_independent(draft: KernelDraft, found: Elementwise) -> bool:
         return False
     others = [node for node in body.statements if node not in (found.statement, found.declaration)]
     outside, work = "\n".join(map(body.of, others)), body.of(found.work)
-    # Another name for an array would miss what is still in a pack.
-    pointers = (
-        each
-        for node in others
-        for each in descendants(node, "init_declarator")
-        if "*" in body.field(each, "declarator")
-    )
-    if any(
-        mentions(work, root_name(body, each))
-        and names_in(body.field(each, "value")) & names_in(work) & draft.item_bytes.keys()
-        for each in pointers
-    ):
-        return False
     carried = carried_variables(body, [found.work])
     if found.declaration:
         return not carried and only_declare(body, others)
@@ -249,52 +165,34 @@ def _items_are_independent(draft: KernelDraft, found: Elementwise) -> bool:
 
 
 def _tiles(draft: KernelDraft, found: Elementwise, streams: Sequence[Stream], lanes: str, pack: str) -> str:
-    body = draft.body
-    names = {name: draft.local_name(name) for name in ("aligned", "tile", "start", "first", "lane")}
-    packs = {stream.name: draft.local_name(f"{stream.name}_pack") for stream in streams}
-    in_packs = [replacing(use, f"{packs[each.name]}.item[{names['lane']}]") for each in streams for use in each.uses]
-    wide = _work(body, found, in_packs)
-    tests = [f"(size_t){stream.name} % sizeof({pack}<{stream.type}>) == 0" for stream in streams]
-    return body.render(
+    return draft.body.render(
         "vectorize",
-        **names,
-        found=found,
-        bound=found.bound if re.fullmatch(r"[\w.]+", found.bound) else f"({found.bound})",
-        tests=[*tests, *_kept_apart(draft, found, streams)],
-        streams=streams,
-        packs=packs,
-        pack=pack,
-        lanes=lanes,
-        wide=wide,
-        needs_index=mentions(wide, found.index),
-        narrow=_work(body, found, []),
+        **{name: draft.local_name(name) for name in ("aligned", "tile", "start")},
+        **packed_work(draft, found.work, found.index, streams, lanes, pack),
+        index_type=found.index_type,
+        is_guarded=found.declaration is not None,
+        bound=wrapped(found.bound),
+        narrow=work_text(draft.body, found.work),
     )
 
 
-def _work(body: KernelBody, found: Elementwise, edits: Sequence[Replacement]) -> str:
-    work = found.work
-    if work.type != "compound_statement":
-        return body.excerpt(work.start_byte, work.end_byte, edits)
-    return body.excerpt(work.start_byte + 1, work.end_byte - 1, edits).replace("\n" + body.indent, "\n")
-
-
-def _kept_apart(draft: KernelDraft, found: Elementwise, streams: Sequence[Stream]) -> Iterator[str]:
-    """A caller may pass one buffer twice. What follows a store must then see it, which a loaded pack would not."""
-    header, sizes = draft.kernel[: draft.body.block.start_byte], draft.item_bytes
-    body, wide = draft.body, {each.name for each in streams}
-    accesses = [
-        each for each in descendants(found.work, "subscript_expression") if mentions(body.of(each), found.index)
-    ]
-    # An array that stays narrow can meet a pack only at the item's own index.
-    uses = {name: [each for each in accesses if body.of(each) == f"{name}[{found.index}]"] for name in sizes}
-    writes = list(descendants(found.work, *WRITES))
-    shared = [name for name in sizes if uses[name] and not re.search(rf"__restrict(__)?\s+(const\s+)?{name}\b", header)]
-    in_loop = any(descendants(found.work, *LOOPS))
-
-    def follows(stored: str, other: str) -> bool:
-        own = (each for each in writes if root_name(body, target_of(each)) == stored)
-        return any(in_loop or use.start_byte >= write.end_byte for write in own for use in uses[other])
-
-    for one, other in itertools.combinations(shared, 2):
-        if wide & {one, other} and sizes[one] == sizes[other] and (follows(one, other) or follows(other, one)):
-            yield f"(size_t){one} != (size_t){other}"
+def _with_one_guard(body: KernelBody, threads: str | None) -> str:
+    """The kernel with all that depends on the index along x inside one `if`, and the other axes' bounds above it."""
+    own, guard = thread_index(body, "x", threads), next(iter(body.guards), None)
+    if own is None or guard is None or (test := condition_of(guard)) is None:
+        return nest_guards(body)
+    index = body.field(own[1], "declarator")
+    derived = dependents(body, [index])
+    above = (each for each in body.statements if each.start_byte < guard.start_byte and each != own[0])
+    moved = [each for each in above if each.type == "declaration" and names_in(body.of(each)) & derived]
+    tests = [body.of(each) for each in operands(body, test, "||")]
+    others = [each for each in tests if not names_in(each) & derived]
+    lines = [f"if ({' || '.join(each for each in tests if each not in others)}) return;", *map(body.of, moved)]
+    if len(others) == len(tests) or not declared_in(body, moved).isdisjoint(names_in(body.of(test))):
+        return nest_guards(body)
+    edits = [*map(body.removing, moved), replacing(guard, f"\n{body.indent}".join(lines))]
+    nested = KernelBody(nest_guards(KernelBody(apply_replacements(body.text, edits), body.helpers)), body.helpers)
+    if not others or not nested.statements:
+        return nested.text
+    at = nested.statements[-1].start_byte
+    return f"{nested.text[:at]}if ({' || '.join(others)}) return;\n{body.indent}{nested.text[at:]}"

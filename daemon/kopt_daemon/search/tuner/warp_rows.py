@@ -1,14 +1,18 @@
-"""Turns a kernel in which one thread loops over a row into one in which a warp does, reducing with shuffles."""
+"""Turns a kernel in which one thread loops over a row into one in which a warp, or part of one, does.
+
+All lanes run the statements down to the last shared loop, and end with the same values. One lane runs the rest.
+"""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import replace
 
 from tree_sitter import Node
 
 from kopt_daemon.core.hardware import WARP
 from kopt_daemon.search.tuner.body import (
+    COOPERATION,
+    INTEGERS,
     LOOPS,
     KernelBody,
     ancestors,
@@ -16,78 +20,105 @@ from kopt_daemon.search.tuner.body import (
     replacing,
     summands,
     thread_index,
+    type_name,
 )
 from kopt_daemon.search.tuner.draft import KernelDraft
 from kopt_daemon.search.tuner.effects import (
-    WRITES,
-    is_memory,
-    is_thread_local,
-    local_arrays,
+    carried_variables,
+    has_side_effects,
+    names_in,
+    reads_position,
     root_name,
-    target_of,
+    stores_in,
+    takes_references,
 )
+from kopt_daemon.search.tuner.geometry import with_block_dim
+from kopt_daemon.search.tuner.reductions import find_reductions
 from kopt_daemon.source.edits.geometry_locals import may_change
-from kopt_daemon.source.text.brackets import replace_names
+from kopt_daemon.source.text.brackets import replace_names, wrapped
 from kopt_daemon.source.text.lines import Replacement
 from kopt_daemon.source.text.syntax import descendants
 
-_JUMPS = ("break_statement", "return_statement", "goto_statement")
-_EXTREMES = r"f?(?:max|min)f?"
+LANES = ("32", "8", "4")
+_SHORTEST_LOOP = 8
 
 
 def can_share_rows(draft: KernelDraft) -> bool:
-    body, layout = draft.body, draft.layout
-    if layout is None or layout.is_given or not body.loops or not is_thread_local(body):
+    body, layout = draft.body, with_block_dim(draft).layout
+    if layout is None or layout.is_given or not body.loops or body.find("goto_statement"):
+        return False
+    if COOPERATION.search(draft.kernel) or reads_position(draft.helpers):
         return False
     axis = layout.axes[0]
-    return axis.tile == layout.threads == axis.threads and not axis.threads % WARP and _lanes_keep_apart(body)
+    return axis.follows == 0 and (not axis.extent or axis.tile == axis.threads) and not axis.threads % WARP
 
 
-def warp_per_row(draft: KernelDraft, _value: str) -> KernelDraft | None:
+def warp_per_row(draft: KernelDraft, value: str) -> KernelDraft | None:
+    """`value` is the lanes that share a row."""
+    draft = with_block_dim(draft)
     assert draft.layout
-    body, layout, axis = draft.body, draft.layout, draft.layout.axes[0]
+    body, layout, axis, lanes = draft.body, draft.layout, draft.layout.axes[0], int(value)
     if (index := thread_index(body, "x")) is None:
         return None
     lane = draft.local_name("lane")
-    edits = [
-        replacing(index[1].children[-1], f"blockIdx.x * (blockDim.x / {WARP}) + threadIdx.x / {WARP}"),
-        (index[0].start_byte, index[0].start_byte, f"const int {lane} = threadIdx.x % {WARP};\n{body.indent}"),
-    ]
-    for statement in body.statements:
-        more = _share_loop(draft, statement, lane) if statement in body.loops else _store_once(body, statement, lane)
-        if more is None:
-            return None
-        edits += more
-    return replace(draft.edited(*edits), layout=layout.with_axis(0, replace(axis, tile=axis.tile // WARP)))
+    mask = "0xffffffffu" if lanes == WARP else draft.local_name("row_lanes")
+    if (edits := _shared(draft, lane, lanes, mask)) is None:
+        return None
+    declared = f"const int {lane} = threadIdx.x % {lanes};\n{body.indent}"
+    if lanes < WARP and any(mask in text for _, _, text in edits):
+        declared += f"const unsigned {mask} = {2**lanes - 1:#x}u << (threadIdx.x % {WARP} - {lane});\n{body.indent}"
+    top = min(index[0].start_byte, *(start for start, _, _ in edits))
+    if top < index[0].start_byte:
+        top = body.statements[0].start_byte
+    row = replacing(index[1].children[-1], f"blockIdx.x * (blockDim.x / {lanes}) + threadIdx.x / {lanes}")
+    axis = replace(axis, tile=axis.tile // lanes) if axis.extent else replace(axis, blocks=axis.blocks * lanes)
+    return replace(draft.edited((top, top, declared), row, *edits), layout=layout.with_axis(0, axis))
 
 
-def _lanes_keep_apart(body: KernelBody) -> bool:
-    """Whether no iteration of a loop reads or writes what another one writes, even with one buffer for two pointers."""
+def _shared(draft: KernelDraft, lane: str, lanes: int, mask: str) -> list[Replacement] | None:
+    """The edits that share as many of the loops as can be. None if that is none."""
+    body = draft.body
+    found, edits, loops = None, list[Replacement](), list[Node]()
+    for count, statement in enumerate(body.statements, 1):
+        if has_side_effects(body.of(statement), draft.helpers) or takes_references(draft.helpers, body.of(statement)):
+            break
+        shared = _share_loop(draft, statement, lane, lanes, mask) if statement in body.loops else None
+        if (more := shared or _store_once(body, statement, lane)) is None:
+            break
+        edits, loops = edits + more, loops + [statement] * bool(shared)
+        if shared and _lanes_keep_apart(body, body.statements[:count], loops):
+            # The other lanes' loads must be done before the first lane stores.
+            ending = [f"__syncwarp({mask});"] * (mask not in shared[-1][2]) + [f"if ({lane} != 0) return;"]
+            text = "".join(f"\n{body.indent}{each}" for each in ending if body.statements[count:])
+            found = [*edits, (statement.end_byte, statement.end_byte, text)]
+    return found
+
+
+def _lanes_keep_apart(body: KernelBody, head: list[Node], loops: list[Node]) -> bool:
+    """Whether no lane reads or writes what another one writes, even with one buffer for two pointers."""
+
+    def place(element: Node) -> str:
+        """Equal for two accesses that the same lane makes, if they are of the same element."""
+        statement = next(each for each in ancestors(element) if each in body.statements)
+        if statement in loops:
+            return f"{body.field(statement, 'initializer')} {body.field(statement, 'update')} " + str(
+                _terms(body, element, statement)
+            )
+        return "first lane" if statement not in head or stores_in(body, statement) else "every lane"
+
     written: dict[str, set[str]] = defaultdict(set)
-    for write in body.find(*WRITES):
-        target = target_of(write)
-        if not is_memory(body, target):
-            continue
-        element = next(descendants(target, "subscript_expression"), None)
-        if element is None or root_name(body, target) in local_arrays(body):
+    for statement in head:
+        for target in stores_in(body, statement):
+            element = next(descendants(target, "subscript_expression"), None)
+            if element is None or (statement in loops and not _has_own_elements(body, statement, element)):
+                return False
+            written[root_name(body, target)].add(place(element))
+    for name, places in written.items():
+        accesses = [each for each in body.find("subscript_expression") if body.field(each, "argument") == name]
+        is_indexed = body.pointee(name) is None or len(accesses) == mentions(body.of(body.block), name)
+        if len(places | set(map(place, accesses))) > 1 or not is_indexed:
             return False
-        loop = next((each for each in ancestors(write) if each in body.loops), None)
-        if loop and not _has_own_elements(body, loop, element):
-            return False
-        written[root_name(body, target)].add(_place(body, element))
-    # A later statement sees a store only if the same lane makes both.
-    accesses = body.find("subscript_expression")
-    return all(
-        len(places | {_place(body, each) for each in accesses if root_name(body, each) == name}) == 1
-        for name, places in written.items()
-    )
-
-
-def _place(body: KernelBody, element: Node) -> str:
-    """The index, with where its loop starts; outside a loop, the statement."""
-    statement = next(each for each in ancestors(element) if each in body.statements)
-    start = body.field(statement, "initializer") if statement.type == "for_statement" else str(statement.start_byte)
-    return f"{start} {_terms(body, element, statement)}"
+    return True
 
 
 def _terms(body: KernelBody, element: Node, statement: Node) -> list[str]:
@@ -119,57 +150,55 @@ def _has_own_elements(body: KernelBody, loop: Node, stored: Node) -> bool:
 
 def _store_once(body: KernelBody, statement: Node, lane: str) -> list[Replacement] | None:
     """Every lane runs the statements between loops, but only one may store."""
-    if not any(is_memory(body, target_of(effect)) for effect in descendants(statement, *WRITES)):
+    if not stores_in(body, statement):
         return []
-    if statement.type != "expression_statement":
+    if statement.type != "expression_statement" or carried_variables(body, [statement]):
         return None
     return [(statement.start_byte, statement.start_byte, f"if ({lane} == 0) ")]
 
 
-def _share_loop(draft: KernelDraft, loop: Node, lane: str) -> list[Replacement] | None:
+def _share_loop(draft: KernelDraft, loop: Node, lane: str, lanes: int, mask: str) -> list[Replacement] | None:
     body = draft.body
-    start = re.fullmatch(r"[\w: ]+ (\w+) = (.+);", body.field(loop, "initializer"))
-    initializer, update, inside = (loop.child_by_field_name(name) for name in ("initializer", "update", "body"))
-    if not (start and initializer and update and inside) or any(descendants(inside, *_JUMPS)):
+    start = re.fullmatch(r"([\w: ]+) (\w+) = ([^,]+);", body.field(loop, "initializer"))
+    initializer, update = (loop.child_by_field_name(name) for name in ("initializer", "update"))
+    if not (start and initializer and update) or body.of(update) != f"++{start[2]}" or _leaves(loop):
         return None
-    counter = start[1]
-    reductions = _reductions(body, inside, counter)
-    if reductions is None or body.of(update) != f"++{counter}" or not _is_bounded(body, loop, counter, reductions):
+    kind, counter, first = start.groups()
+    bound = re.fullmatch(rf"{counter} <=? ([^&|?]+)", body.field(loop, "condition"))
+    if not bound or names_in(bound[1]) & {counter, *carried_variables(body, [loop])}:
         return None
-    first = lane if start[2] == "0" else f"{start[2]} + {lane}"
-    edits = [replacing(initializer, f"{start[0][: start.start(2)]}{first};"), replacing(update, f"{counter} += {WARP}")]
+    is_wide = draft.types.built_in(type_name(kind)) in INTEGERS or kind in draft.instances
+    if not is_wide or (bound[1].isdecimal() and first.isdecimal() and int(bound[1]) - int(first) < _SHORTEST_LOOP):
+        return None
+    if (reductions := find_reductions(draft, loop, counter)) is None or not (reductions or stores_in(body, loop)):
+        return None
+    above = loop.prev_named_sibling
+    top = above.start_byte if above and above.type == "preproc_call" else loop.start_byte
+    sums = [each.name for each in reductions if each.operation in ("+=", "^=") and not _is_zero(body, each.name, loop)]
+    first = lane if first == "0" else f"{wrapped(first) if re.search('[<>?&|^]', first) else first} + {lane}"
+    edits = [
+        *((top, top, f"if ({lane} != 0) {name} = 0;\n{body.indent}") for name in sums),
+        replacing(initializer, f"{kind} {counter} = {first};"),
+        replacing(update, f"{counter} += {lanes}"),
+    ]
     if reductions:
-        text = body.render("warp_reduce", reductions=reductions, offset=draft.local_name("offset"))
+        names = (name for each in reductions for name in (each.name, each.position))
+        others = {name: draft.local_name(f"other_{name.replace('.', '_')}") for name in names}
+        values = {"offset": draft.local_name("offset"), "others": others, "lanes": lanes, "mask": mask}
+        text = body.render("warp_reduce", reductions=reductions, **values)
         edits.append((loop.end_byte, loop.end_byte, f"\n{body.indent}{text}"))
     return edits
 
 
-def _is_bounded(body: KernelBody, loop: Node, counter: str, reductions: Iterable[str]) -> bool:
-    bound = re.fullmatch(rf"{counter}\s*<=?([^&|]+)", body.field(loop, "condition"))
-    return bound is not None and not any(mentions(bound[1], name) for name in (counter, *reductions))
+def _leaves(loop: Node) -> bool:
+    """Whether a turn may end the loop."""
+    scopes = (
+        next(each for each in ancestors(jump) if each.type in (*LOOPS, "switch_statement"))
+        for jump in descendants(loop, "break_statement")
+    )
+    return loop in scopes or any(descendants(loop, "return_statement"))
 
 
-def _reductions(body: KernelBody, inside: Node, counter: str) -> dict[str, str] | None:
-    """Each variable that the loop carries with its operation, or None if iterations depend on each other otherwise."""
-    text = body.of(inside)
-    local = {body.field(node, "declarator").strip("*& ") for node in descendants(inside, "init_declarator")}
-    reductions = {}
-    for effect in descendants(inside, *WRITES):
-        name = body.of(target_of(effect))
-        if name in local or (
-            is_memory(body, target_of(effect)) and any(mentions(name, used) for used in (counter, *local))
-        ):
-            continue
-        extreme = re.match(rf"\w+\s*=\s*({_EXTREMES})\s*\(", body.of(effect))
-        # Each lane starts from the variable's value, so a sum must still be zero.
-        zeroed = re.search(rf"[\w,]\s+{re.escape(name)}\s*=\s*0[.0f]*\s*[;,]", body.text[: inside.start_byte])
-        zeroed = zeroed if zeroed and not may_change(body.text[zeroed.end() : inside.start_byte], name) else None
-        if not name.isidentifier():
-            return None
-        if extreme and mentions(text, name) == 2 == mentions(body.of(effect), name):
-            reductions[name] = extreme[1]
-        elif zeroed and body.field(effect, "operator") == "+=" and mentions(text, name) == 1:
-            reductions[name] = "+"
-        else:
-            return None
-    return reductions
+def _is_zero(body: KernelBody, name: str, loop: Node) -> bool:
+    zeroed = re.search(rf"\w\s+{re.escape(name)} = 0[.0f]*;", body.text[: loop.start_byte])
+    return zeroed is not None and not may_change(body.text[zeroed.end() : loop.start_byte], name)

@@ -252,6 +252,17 @@ def _shared_code(old: FileParts, new: FileParts) -> Iterator[str]:
                     )
 
 
+def private_helpers(source: Source, kernel: Kernel) -> list[Piece]:
+    """The functions in the kernel's file that only it uses, which a candidate may therefore change."""
+    version = FileParts(source, kernel)
+    needed = version.symbols.needs(version.own)
+    functions = [each for each in version.helpers if each in needed and each.is_function and each.declarator.has_body]
+    for user in _other_users(version) if functions else ():
+        used = version.symbols.needs((), user.code)
+        functions = [each for each in functions if each not in used or each.start >= user.end]
+    return [each for each in functions if each.declaration and each.declaration.expansion is None]
+
+
 def _can_rebind(piece: Piece) -> bool:
     """A new macro or overload changes what existing code means; a new constant or type cannot."""
     return piece.declaration is None or piece.kind is DeclarationKind.FUNCTION

@@ -54,7 +54,7 @@ from kopt_daemon.workload.binding import bind, geometry_of
 from kopt_daemon.workload.shapes import typical_launch
 
 METHODS = catalogue(Path(__file__).with_name("methods.toml"))
-_TUNER_SECONDS = 14.0
+_TUNER_SECONDS = 45.0
 _POLISH_SECONDS = 8.0
 _PROFILE_SECONDS = 10.0
 """A profile may take this long under any budget."""
