@@ -150,8 +150,10 @@ class Trials(ABC, Generic[BuiltT]):
             waiting = [version for version in waiting if self.beats_offer(version, margin)]
             if not waiting:
                 break
-            # Whatever broke one finalist is likely to break those that set the same parameters.
-            unlike = [v for v in waiting if not any(bad.parameters.keys() <= v.parameters.keys() for bad in rejected)]
+            # Whatever broke the finalists is likely to break those that set the parameters which they all did.
+            suspects = [set(bad.parameters) for bad in rejected]
+            suspects += filter(None, [set.intersection(*suspects)] if suspects else [])
+            unlike = [v for v in waiting if not any(each <= v.parameters.keys() for each in suspects)]
             finalist = self._simplest_of_the_fastest(unlike or waiting)
             waiting.remove(finalist)
             confirmed = await self.confirm(finalist, margin)

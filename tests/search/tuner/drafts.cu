@@ -214,3 +214,13 @@ __global__ void invert(const unsigned char* in, unsigned char* out, int w, int h
 void run_invert(const unsigned char* in, unsigned char* out, int w, int h) {
     invert<<<dim3((w + 3) / 4, (h + 7) / 8), dim3(4, 8)>>>(in, out, w, h);
 }
+
+__global__ void count_low(const int* keys, int* out, int rows, int length) {
+    for (int r = blockIdx.x * blockDim.x + threadIdx.x; r < rows; r += gridDim.x * blockDim.x) {
+        int sum = 0;
+        for (int c = 0; c < length; ++c) sum += keys[r * length + c] & 3;
+        out[r] = sum;
+    }
+}
+
+void run_count_low(const int* keys, int* out, int rows, int length) { count_low<<<2, 32>>>(keys, out, rows, length); }

@@ -74,12 +74,12 @@ def merge_atomics(draft: KernelDraft, choice: str) -> KernelDraft | None:
 
 
 def _may_collide(draft: KernelDraft, place: Node) -> bool:
-    """Whether a whole warp could have one address: it is not simply offset by the thread's index."""
+    """Whether lanes could share an address: it is not simply offset by the thread's index."""
     body = draft.body
     own = dependents(body, ["threadIdx.x"])
-    divided = (each for each in body.find("init_declarator") if re.search(r"/|>>", field_of(each, "value")))
+    divided = (each for each in body.find("init_declarator") if re.search(r"[/\[]|>>", field_of(each, "value")))
     coarse = dependents(body, (root_name(body, each) for each in divided))
-    return not names_in(text_of(place)) & own - coarse or bool(re.search(r"/|>>", text_of(place)))
+    return not names_in(text_of(place)) & own - coarse or bool(re.search(r"/|>>|[+\[].*\[", text_of(place)))
 
 
 def _statements(draft: KernelDraft, kind: str) -> Iterator[Node]:

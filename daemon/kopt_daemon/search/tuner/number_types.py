@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tree_sitter import Node
 
+from kopt_daemon.core.expression import try_evaluate
 from kopt_daemon.search.tuner.body import (
     BUILTIN,
     INTEGERS,
@@ -18,7 +19,7 @@ from kopt_daemon.search.tuner.body import (
     text_of,
     type_name,
 )
-from kopt_daemon.source.text.brackets import is_wrapped, replace_names, split_list
+from kopt_daemon.source.text.brackets import is_wrapped, replace_names, split_list, without_casts
 from kopt_daemon.source.text.syntax import descendants, parse_code
 
 MATH = re.compile(
@@ -34,6 +35,7 @@ _NARROW = re.compile(r"bool|(un)?signed (char|short)( int)?|u?(char|short)|short
 _VECTOR = re.compile(r"(float|double|u?(?:char|short|int|long))[1-4]")
 _LIBRARY_DOUBLES = re.compile(r"M_(PI(_[24])?|[12]_PI|E|LN2|LN10|LOG2E|LOG10E|SQRT2|SQRT1_2|2_SQRTPI)")
 _MOST_EXPANSIONS = 6
+_LONGEST_EXPANSION = 2000
 
 
 class Precision(IntEnum):
@@ -192,6 +194,17 @@ class NumberTypes:
             for each in found
         )
         return kinds.pop() if len(kinds) == 1 and is_plain else ""
+
+    def value(self, text: str) -> int | None:
+        """That of an integer constant, the largest if it differs between instances."""
+        constants = re.findall(r"\bconst(?:expr)?\s[\w ]*?(\w+)\s*=([^;,{]+)[;,]", self._body.helpers + self._body.text)
+        values = {name: f"({value})" for name, value in constants}
+        values |= {name: value for name, (parameters, value) in self._known.macros.items() if parameters is None}
+        values |= {name: max(each, key=lambda at: (len(at), at)) for name, each in self._instances.items()}
+        for _ in range(_MOST_EXPANSIONS):
+            text = replace_names(text, values)[:_LONGEST_EXPANSION]
+        number = try_evaluate(without_casts(text))
+        return int(number) if number is not None and number == int(number) else None
 
     def is_own(self, name: str) -> bool:
         """Whether the project defines a function or macro of this name, which hides the library's."""

@@ -16,8 +16,10 @@ from kopt_daemon.search.tuner.body import (
     LOOPS,
     KernelBody,
     ancestors,
+    is_thread_index,
     mentions,
     replacing,
+    returns_as_continues,
     summands,
     thread_index,
     type_name,
@@ -59,7 +61,7 @@ def warp_per_row(draft: KernelDraft, value: str) -> KernelDraft | None:
     assert draft.layout
     body, layout, axis, lanes = draft.body, draft.layout, draft.layout.axes[0], int(value)
     if (index := thread_index(body, "x")) is None:
-        return None
+        return _in_grid_stride_loop(draft, value)
     lane = draft.local_name("lane")
     mask = "0xffffffffu" if lanes == WARP else draft.local_name("row_lanes")
     if (edits := _shared(draft, lane, lanes, mask)) is None:
@@ -67,12 +69,33 @@ def warp_per_row(draft: KernelDraft, value: str) -> KernelDraft | None:
     declared = f"const int {lane} = threadIdx.x % {lanes};\n{body.indent}"
     if lanes < WARP and any(mask in text for _, _, text in edits):
         declared += f"const unsigned {mask} = {2**lanes - 1:#x}u << (threadIdx.x % {WARP} - {lane});\n{body.indent}"
-    top = min(index[0].start_byte, *(start for start, _, _ in edits))
-    if top < index[0].start_byte:
-        top = body.statements[0].start_byte
+    top = (body.statements[0] if min(edits)[0] < index[0].start_byte else index[0]).start_byte
     row = replacing(index[1].children[-1], f"blockIdx.x * (blockDim.x / {lanes}) + threadIdx.x / {lanes}")
     axis = replace(axis, tile=axis.tile // lanes) if axis.extent else replace(axis, blocks=axis.blocks * lanes)
     return replace(draft.edited((top, top, declared), row, *edits), layout=layout.with_axis(0, axis))
+
+
+def _in_grid_stride_loop(draft: KernelDraft, value: str) -> KernelDraft | None:
+    """Shares the rows of a kernel that takes one item, and puts the loop over its items back around that."""
+    body, loop = draft.body, draft.body.statements[-1]
+    parts = (body.field(loop, each).rstrip(";") for each in ("initializer", "condition", "update"))
+    header = re.fullmatch(r"([\w: ]+) (\w+) = (.+); (\2 < [^;]+); \2 \+= (.+)", "; ".join(parts))
+    if not header or not is_thread_index(header[3], "x") or summands(header[5]) != ["blockDim.x*gridDim.x"]:
+        return None
+    work = loop.children[-1]
+    if any(each.type != "declaration" for each in body.statements[:-1]) or carried_variables(body, [work]):
+        return None
+    if _leaves(loop) or any(descendants(work, "continue_statement")):
+        return None
+    kind, row, start, test, _ = header.groups()
+    one = f"{kind} {row} = {start};\n{body.indent}{body.inside(work, body.indent)}"
+    if (shared := warp_per_row(draft.edited(replacing(loop, one)), value)) is None:
+        return None
+    inner = shared.body
+    first = next(each for each in inner.statements if inner.of(each).startswith(f"{kind} {row} = "))
+    turn = inner.excerpt(first.end_byte, inner.end, returns_as_continues(inner) or ())
+    values = {"start": inner.of(first), "test": test, "row": row, "lanes": value, "work": turn}
+    return shared.edited((first.start_byte, inner.end, inner.render("row_stride", **values)))
 
 
 def _shared(draft: KernelDraft, lane: str, lanes: int, mask: str) -> list[Replacement] | None:
