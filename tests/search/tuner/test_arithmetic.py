@@ -6,6 +6,7 @@ from kopt_daemon.search.tuner.draft import KernelDraft
 from tests.search.tuner.tuned import BY_NAME, Tuned
 
 HELPERS = "#define HALF 0.5\n#define LOOSE w + w\ntypedef float real;\nstruct P { int x; double d; float f; };"
+HELPERS += "\n#define AT(i) y[(i) * 2]"
 HEAD = "__global__ void k(float* y, int* c, real* r, P p, float w, double d, int n) {"
 HEAD += " int i = threadIdx.x; float v = y[i]; "
 LOOP = "for (int j = 0; j < n; ++j) "
@@ -18,6 +19,9 @@ CASES = [
     ("multiply-powers", "d = pow(n, 2);", "d = square((double)n);"),
     ("multiply-powers", "d = pow(v, 2.0);", "d = square((double)v);"),
     ("multiply-powers", "y[i] = powf(2, v);", "y[i] = exp2f(v);"),
+    ("multiply-powers", "d = pow(d, 12) - pow(d, -6);", "d = power<12>(d) - (1 / power<6>(d));"),
+    ("multiply-powers", "c[i] = pow(2, n);", "c[i] = ldexp(1.0, n);"),
+    ("multiply-powers", "y[i] = pow(AT(i), 2);", "y[i] = square(AT(i));"),
     ("multiply-powers", "c[i] = pow(10, n);", SAME),
     ("multiply-powers", "y[i] = powf(v, w);", SAME),
     ("multiply-powers", "y[i] = pow(unknown, 2);", SAME),

@@ -31,6 +31,7 @@ from kopt_daemon.search.tuner.effects import (
 from kopt_daemon.search.tuner.number_types import (
     ARITHMETIC,
     MATH,
+    ROUNDING,
     SELECTING,
     TO_FLOAT,
     NumberTypes,
@@ -44,19 +45,19 @@ from kopt_daemon.source.text.syntax import descendants
 _POWERS = {
     2.0: "{x} * {x}",
     3.0: "{x} * {x} * {x}",
-    4.0: "({x} * {x}) * ({x} * {x})",
     -1.0: "1 / {x}",
     -2.0: "1 / ({x} * {x})",
     1.5: "{x} * sqrt({x})",
     -1.5: "rsqrt({x}) * rsqrt({x}) * rsqrt({x})",
 }
-_POWER_HELPERS = {2.0: "square", 3.0: "cube", 4.0: "fourth_power", -1.0: "inverse", -2.0: "inverse_square"}
+_POWER_HELPERS = {2.0: "square", 3.0: "cube", -1.0: "inverse", -2.0: "inverse_square"}
 _POWER_HELPERS |= {1.5: "sqrt_cubed", -1.5: "rsqrt_cubed"}
+_INTEGER_POWERS = range(3, 15)
 _ROOTS = {0.5: "sqrt", -0.5: "rsqrt"}
 _EXPONENTIALS = {2.0: "exp2", 10.0: "exp10"}
 _POSTFIX = ("identifier", "number_literal", "subscript_expression", "field_expression", "parenthesized_expression")
 _NORMAL_FLOATS = (1.2e-38, 3.4e38)
-_TAKES_REALS = re.compile(r"make_(float|double)[1-4]|atomicAdd|__float2(half|bfloat16)(_rn)?|is(nan|inf|finite)")
+_TO_INTEGER = re.compile(r"__(float|double)(2u?(int|ll)|_as_)|\bl{1,2}(rint|round)f?$")
 _SHUFFLE = re.compile(r"__shfl\w*")
 
 
@@ -103,7 +104,9 @@ def _power(draft: KernelDraft, call: Node) -> KernelDraft | None:
         kind = types.of(base)
     suffix = "f" if kind == "float" else ""
     if function := _EXPONENTIALS.get(_value(base) or 0):
-        # exp2 may be a rounding off where pow is exact, so an integer's powers stay.
+        if function == "exp2" and types.precision(exponent) is Precision.INTEGER and kind in ("float", "double"):
+            return draft.edited(replacing(call, f"ldexp{suffix}(1.0{suffix}, {draft.body.of(exponent)})"))
+        # These may be a rounding off where pow is exact, as it is for an integer.
         if not (types.is_real(exponent) and _stays_real(draft, call)):
             return None
         return draft.edited(replacing(call, f"{function}{suffix}({_converted(draft, exponent, kind)})"))
@@ -113,7 +116,13 @@ def _power(draft: KernelDraft, call: Node) -> KernelDraft | None:
     if function := _ROOTS.get(power):
         return draft.edited(replacing(call, f"{function}{suffix}({operand})"))
     if power not in _POWERS:
-        return None
+        if abs(power) not in _INTEGER_POWERS:
+            return None
+        draft, helper = draft.with_declaration(
+            "power", lambda name: draft.body.helper("integer_power", name=name, type=draft.generic)
+        )
+        product = f"{helper}<{abs(power):.0f}>({operand})"
+        return draft.edited(replacing(call, product if power > 0 else f"(1 / {product})"))
     if power in (2, 3) and operand.isidentifier() and not types.is_own(operand):
         product = _POWERS[power].format(x=operand)
         is_operand = call.parent and call.parent.type.endswith("_expression") and call.parent.type not in WRITES
@@ -266,12 +275,12 @@ def _onward(draft: KernelDraft, node: Node) -> list[Node | str] | None:
         return [user]
     if user.type == "call_expression" and types.keeps_type(user):
         return [user]
-    if operator in ("<", "<=", ">", ">=") or user.type == "expression_statement" or _TAKES_REALS.fullmatch(name):
+    if operator in ("<", "<=", ">", ">=") or user.type == "expression_statement":
         return []
     if operator in ("==", "!="):
         return [] if 0 in map(_value, children(user)) else None
-    kind = _converted_to(draft, node)
-    if types.precision_of(kind) < Precision.FLOAT and kind != "auto":
+    is_rounded = ROUNDING.fullmatch(name) or _TO_INTEGER.search(name) or user.type == "subscript_argument_list"
+    if is_rounded or types.precision_of(_converted_to(draft, node)) is Precision.INTEGER:
         return None
     if user.type == "init_declarator":
         return [field_of(user, "declarator")]
@@ -279,7 +288,7 @@ def _onward(draft: KernelDraft, node: Node) -> list[Node | str] | None:
         return [user, _place(target_of(user))]
     if user.type == "call_expression" and not types.cast_by(user):
         return None if types.precision(user) is Precision.INTEGER else [user] if types.is_real(user) else []
-    return [] if user.type == "return_statement" else [user]
+    return [user] if user.type.endswith("_expression") else []
 
 
 RECIPROCALS = ("in loops", "throughout")

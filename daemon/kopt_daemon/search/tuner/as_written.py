@@ -7,6 +7,7 @@ from kopt_daemon.core.build import CompiledKernel
 from kopt_daemon.core.source import Source
 from kopt_daemon.search.tuner.assemble import with_declarations
 from kopt_daemon.search.tuner.draft import KernelDraft
+from kopt_daemon.search.tuner.loop_macros import LoopMacros
 from kopt_daemon.search.tuner.transformations import Transformation
 from kopt_daemon.source.edits.rules import private_helpers
 from kopt_daemon.source.preprocessing.unit import recent_unit
@@ -14,14 +15,16 @@ from kopt_daemon.source.text.lines import Replacement, apply_replacements
 
 
 class WrittenFunctions:
-    def __init__(self, base: CompiledKernel, kernel: KernelDraft) -> None:
-        self._source, span = base.source, base.kernel.span
-        helpers = [(each.start, each.end) for each in private_helpers(base.source, base.kernel)]
+    def __init__(self, base: CompiledKernel, kernel: KernelDraft, helpers: str) -> None:
+        """`kernel` gives what is known of the kernel. `helpers` is all that it uses, without comments."""
+        self._source, own = base.source, (base.kernel.span.start, base.kernel.span.end)
+        spans = [own, *((each.start, each.end) for each in private_helpers(base.source, base.kernel))]
+        self._loops = {span: LoopMacros(base.source.text[slice(*span)], helpers) for span in spans}
+        known = replace(kernel, layout=None, helpers=helpers)
+        other = KernelDraft("", None, kernel.file, helpers=helpers)
         self._drafts = {
-            (start, end): KernelDraft(base.source.text[start:end], None, kernel.file, helpers=kernel.helpers)
-            for start, end in helpers
+            span: replace(known if span == own else other, kernel=loops.text) for span, loops in self._loops.items()
         }
-        self._drafts[span.start, span.end] = kernel
         self._inactive = recent_unit(base.source, base.project).main.inactive
 
     def rewritten(self, steps: Iterable[tuple[Transformation, str]]) -> tuple[Source, set[str]]:
@@ -36,7 +39,7 @@ class WrittenFunctions:
                     draft = new
                     applied.add(transformation.name)
             if draft.kernel != written.kernel:
-                edits.append((start, end, draft.kernel))
+                edits.append((start, end, self._loops[start, end].restore(draft.kernel)))
             declarations = draft.constants
         text = apply_replacements(self._source.text, edits)
         first, line_end = edits[0][0] if edits else 0, "\r\n" if "\r\n" in text else "\n"

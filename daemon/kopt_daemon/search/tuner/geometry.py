@@ -117,6 +117,8 @@ def shrink_grid(draft: KernelDraft, value: str) -> KernelDraft:
     """A grid that covers its items gives a grid-stride loop one turn. With fewer blocks, each thread takes several."""
     assert draft.layout
     axis = draft.layout.axes[0]
+    # With a block for each item, the grid never followed the block's size.
+    axis = replace(axis, follows=None) if axis.tile < axis.threads else axis
     return replace(draft, layout=draft.layout.with_axis(0, replace(axis, tile=axis.tile * int(value), tile_name=None)))
 
 

@@ -21,6 +21,10 @@ def is_parsed(draft: KernelDraft) -> bool:
     return bool(draft.body.statements)
 
 
+def is_helper(draft: KernelDraft) -> bool:
+    return is_parsed(draft) and "__global__" not in draft.kernel[: draft.body.block.start_byte]
+
+
 def pad_shared(draft: KernelDraft, value: str) -> KernelDraft | None:
     """Widens the rows of shared arrays, so that the elements of a column fall in different banks."""
     rows = [match for match in _SHARED_ROWS.finditer(draft.kernel) if "+" not in match[1]]
@@ -50,7 +54,7 @@ def unroll_loops(draft: KernelDraft, value: str) -> KernelDraft | None:
     """Unrolls the innermost loops that touch memory, which puts more loads in flight."""
     body = draft.body
     edits = [
-        (loop.start_byte, loop.start_byte, f"#pragma unroll {value}\n{body.margin(loop)}")
+        (loop.start_byte, loop.start_byte, f"#pragma unroll {value}{body.line_end}{body.margin(loop)}")
         for loop in body.find("for_statement")
         if body.starts_line(loop)
         and len(list(descendants(loop, *LOOPS))) == 1

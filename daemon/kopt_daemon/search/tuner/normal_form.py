@@ -17,7 +17,8 @@ from kopt_daemon.search.tuner import expression_rules as expressions
 from kopt_daemon.search.tuner import statement_rules as statements
 from kopt_daemon.search.tuner.body import KernelBody, mentions, replacing, unused_name
 from kopt_daemon.search.tuner.effects import names_in
-from kopt_daemon.source.text.brackets import call_arguments, closing, is_wrapped, replace_names, split_list
+from kopt_daemon.search.tuner.loop_macros import LoopMacros
+from kopt_daemon.source.text.brackets import is_wrapped, replace_names, split_list
 from kopt_daemon.source.text.lines import Replacement, apply_replacements
 
 _Rule = Callable[[KernelBody, Node], str | statements.Edits | None]
@@ -56,32 +57,27 @@ _MOST_PASSES = 40
 _MOST_CHECKS = 24
 """Each check of a restored spelling normalizes the whole kernel again."""
 _PLACEHOLDER = re.compile(rf"//(\d+)|/\*(\d+)\*/|{LITERAL}")
-_LOOP_MACRO = re.compile(r"#\s*define\s+(\w+)\(([^()]*)\)[\s\\]*(for\s*\((?:\\\n|[^\n#{])*\))[ \t]*(?=\n|\Z)")
 _TYPE_WORDS = {"const", "auto", "int", "unsigned", "long", "size_t", "float", "double", "static_cast"}
 
 
 class NormalForm:
     def __init__(self, written: str, helpers: str) -> None:
         """`helpers` is the functions, types, macros and constants that the kernel uses, without comments."""
-        self._all_helpers = helpers
+        self.all_helpers = helpers
         self._comments: list[str] = []
         self._parameters: dict[str, str] = {}
         self.fields: dict[str, str] = {}
         """The name in the normal form of each field of a parameter, such as `p.n`."""
-        self._loops: dict[str, str] = {}
-        """Each use of a macro for a loop's header, by its expansion."""
-        written = re.sub(f"(?P<comment>{COMMENT})|{LITERAL}", self._numbered, written)
-        for macro in _LOOP_MACRO.finditer(helpers):
-            written = self._with_loop(written, macro)
-            helpers = helpers.replace(macro[0], "") if mentions(helpers, macro[1]) == 1 else helpers
-        self._written = self._with_fields(written)
+        self._loops = LoopMacros(re.sub(f"(?P<comment>{COMMENT})|{LITERAL}", self._numbered, written), helpers)
+        helpers = self._loops.helpers
+        self._written = self._with_fields(self._loops.text)
         self.kernel = _normalize(self._written, helpers)
         self.helpers = _without_inlined(helpers, self._written, self.kernel)
 
     def restore(self, transformed: str) -> str:
         """A transformed kernel, spelt as its author did wherever the transformations left it alone."""
         new, normal, written = (
-            KernelBody(each, self._all_helpers) for each in (transformed, self.kernel, self._written)
+            KernelBody(each, self.all_helpers) for each in (transformed, self.kernel, self._written)
         )
         if new.of(new.block) == normal.of(normal.block):
             text = apply_replacements(transformed, [replacing(new.block, written.of(written.block))])
@@ -99,32 +95,18 @@ class NormalForm:
         for fields, parameter in self._parameters.items():
             text = text.replace(fields, parameter, 1)
         text = replace_names(text, {name: field for field, name in self.fields.items()})
-        for expansion, use in self._loops.items():
-            text = text.replace(expansion, use)
+        text = self._loops.restore(text)
         return _PLACEHOLDER.sub(lambda at: self._comments[int(at[1] or at[2])] if at[1] or at[2] else at[0], text)
 
     def _code(self, kernel: str) -> list[str]:
         """Equal for two spellings of one kernel. Pragmas go, since the parser refuses one after a bare `if`."""
-        return _normalize(re.sub(r"#pragma unroll \d+\s+(?=for\b)", "", kernel), self._all_helpers).split()
+        return _normalize(re.sub(r"#pragma unroll \d+\s+(?=for\b)", "", kernel), self.all_helpers).split()
 
     def _numbered(self, match: re.Match[str]) -> str:
         if not match["comment"]:
             return match[0]
         self._comments.append(match[0])
         return ("//{}" if match[0].startswith("//") else "/*{}*/").format(len(self._comments) - 1)
-
-    def _with_loop(self, text: str, macro: re.Match[str]) -> str:
-        """Expands a macro such as `CUDA_KERNEL_LOOP(i, n)`, which the parser cannot read."""
-        header = " ".join(macro[3].replace("\\", " ").split())
-        while use := re.search(rf"\b{macro[1]}\s*\(", text):
-            end = closing(text, use.end() - 1) + 1
-            values = dict(zip(split_list(macro[2]), call_arguments(text, use.end() - 1), strict=False))
-            expansion = replace_names(header, values)
-            if mentions(expansion, macro[1]):
-                break
-            self._loops[expansion] = text[use.start() : end]
-            text = text[: use.start()] + expansion + text[end:]
-        return text
 
     def _with_fields(self, text: str) -> str:
         """Scalar replacement of each struct parameter that is used only field by field."""
@@ -133,9 +115,9 @@ class NormalForm:
             r"(?<=[(,\s])(?:(?:const|struct|__grid_constant__)\s+)*(\w+)\s+(\w+)(?=\s*[,)/])", header
         ):
             struct, name = parameter.groups()
-            members, uses = _members(self._all_helpers, struct), re.findall(rf"(?<![\w.>]){name}\.(\w+)", code)
+            members, uses = _members(self.all_helpers, struct), re.findall(rf"(?<![\w.>]){name}\.(\w+)", code)
             if uses and len(uses) == mentions(code, name) and members.keys() >= set(uses):
-                names = {each: unused_name(f"{name}_{each}", text + self._all_helpers) for each in dict.fromkeys(uses)}
+                names = {each: unused_name(f"{name}_{each}", text + self.all_helpers) for each in dict.fromkeys(uses)}
                 fields = ", ".join(f"{members[each]} {new}" for each, new in names.items())
                 self._parameters[fields] = parameter[0]
                 header = re.sub(rf"\b{re.escape(parameter[0])}\b", fields, header, count=1)

@@ -63,6 +63,11 @@ def arguments_of(call: Node) -> list[Node]:
     return children(children(call)[-1])
 
 
+def _callee(call: Node) -> str:
+    """Its name, without template arguments that are numbers."""
+    return re.sub(r"<[\d, ]+>$", "", field_of(call, "function"))
+
+
 def unwrapped(node: Node) -> Node:
     return unwrapped(children(node)[0]) if node.type == "parenthesized_expression" else node
 
@@ -172,13 +177,13 @@ class NumberTypes:
 
     def parameter(self, call: Node, index: int) -> str:
         """The type of a helper's parameter."""
-        found = self._known.functions.get(field_of(call, "function"), [])
+        found = self._known.functions.get(_callee(call), [])
         listed = children(next(descendants(found[0], "parameter_list"))) if len(found) == 1 else []
         return next(iter(declared_types(listed[index : index + 1]).values()), "")
 
     def keeps_type(self, call: Node) -> bool:
         """Whether it calls a template such as `T square(T x)`."""
-        found = self._known.functions.get(field_of(call, "function"), [])
+        found = self._known.functions.get(_callee(call), [])
         if len(found) != 1 or not found[0].parent or len(arguments_of(call)) != 1:
             return False
         kind = type_name(field_of(found[0], "type"))
@@ -267,7 +272,7 @@ class NumberTypes:
             given = dict(zip(split_list(parameters or ""), map(text_of, arguments), strict=False))
             expanded = replace_names(value, given) if parameters else f"{value}{field_of(call, 'arguments')}"
             return self._of_expansion(expanded, depth)
-        if name in self._known.functions:
+        if _callee(call) in self._known.functions:
             return self.of(arguments[0], depth) if self.keeps_type(call) else self.result(name)
         if math := MATH.fullmatch(name) or ROUNDING.fullmatch(name):
             if math[2]:

@@ -94,9 +94,8 @@ class Space:
         self._blocks = 0
         with suppress(InputError):
             self._blocks = math.prod(geometry_of(base.builds[0], shape).grid)
-        start = self._starts[base.source].draft
-        written = base.source.text[base.kernel.span.start : base.kernel.span.end]
-        self._written = WrittenFunctions(base, replace(start, kernel=written, layout=None))
+        start = self._starts[base.source]
+        self._written = WrittenFunctions(base, start.draft, start.form.all_helpers)
         self.knobs = (*self._constant_knobs(declared, constants.device_code(base)), *self._transformation_knobs())
 
     async def render(self, config: Config) -> Variant | None:

@@ -67,6 +67,8 @@ TRANSFORMATIONS = (
                    STRUCTURE, "a tree's last steps in one warp", as_written=True),
     Transformation("unroll-fully", _ON, hints.is_parsed, hints.unroll_fully,
                    HINTS, "constant loops unrolled", as_written=True),
+    Transformation("unroll-helpers", ("4", "8"), hints.is_helper, hints.unroll_loops,
+                   HINTS, "helpers' loops unrolled by {}", as_written=True),
     Transformation("restrict", _ON, lambda draft: draft.has_own_buffers, aliasing.restrict_pointers,
                    STRUCTURE, "pointers restricted", partners=_COARSENED, as_written=True),
     Transformation("register-sums", _ON, hints.is_parsed, accumulators.sum_in_registers,
