@@ -155,6 +155,10 @@ def test_a_transformation_checks_its_own_preconditions(name, value, layout, suit
         ("= x[i * m + c] / s", "= x[i * m + c + 1] - x[i * m + c]"),
         ("y[i * m + c] =", "y[i * m + c / 2] ="),
         ("/ s;", "/ s;|x[i] = y[i * m + 5];"),
+        (
+            "for (int c = 0; c < m; ++c) y[i * m + c] = x[i * m + c] / s;",
+            "float* row = y + i * m;|for (int c = 0; c < m; ++c) row[c] = s;|x[i] = y[i * m + 5];",
+        ),
         ("c < m; ++c) s", "c < m && s < 9; ++c) s"),
     ],
 )
@@ -175,9 +179,9 @@ def test_bins_are_not_copied_by_a_block_with_several_rows():
     assert BY_NAME["private-bins"](replace(draft(LINE, COUNT), block=(32, 4, 1)), "on") is None
 
 
-def test_launch_bounds_need_a_size_that_follows_the_launch():
+def test_launch_bounds_follow_the_launch_or_allow_any_block():
     assert "__launch_bounds__(128, 1)" in BY_NAME["launch-bounds"](draft(LINE, MAP), "loose").kernel
-    assert BY_NAME["launch-bounds"](draft(FIXED, MAP), "loose") is None
+    assert "__launch_bounds__(1024, 2)" in BY_NAME["launch-bounds"](draft(FIXED, MAP), "full").kernel
 
 
 def test_an_array_with_a_second_name_stays_narrow():

@@ -24,6 +24,7 @@ from kopt_daemon.search.tuner.effects import (
     is_pure,
     names_in,
     root_name,
+    stores_in,
     takes_references,
     varying_in,
 )
@@ -168,7 +169,8 @@ def _may_wait(draft: KernelDraft, update: _Update, updates: list[_Update], loop:
     body, place, text = draft.body, update.place, text_of(loop)
     if not loop.parent or loop.parent.type != "compound_statement" or takes_references(draft.helpers, text):
         return False
-    if not is_pure(place) or text_of(place).count("[") > 1 or names_in(text_of(place)) & varying_in(body, loop):
+    stored = {root_name(body, each) for each in stores_in(body, loop)} - {root_name(body, place)}
+    if not is_pure(place) or names_in(text_of(place)) & (varying_in(body, loop) | stored):
         return False
     if any(descendants(loop, "return_statement", "goto_statement")) or COOPERATION.search(text + draft.helpers):
         return False

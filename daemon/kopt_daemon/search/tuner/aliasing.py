@@ -67,6 +67,7 @@ def restrict_pointers(draft: KernelDraft, _choice: str) -> KernelDraft | None:
         if not re.search(r"restrict|volatile", text_of(each), re.IGNORECASE)
         for name in list(descendants(each, "identifier"))[:1]
     ]
-    if len(parameters) < 2 or not names:
+    # Blocks that talk through memory count on loads that the compiler could then leave out.
+    if len(parameters) < 2 or not names or re.search(r"__threadfence|this_grid", draft.kernel + draft.helpers):
         return None
     return draft.edited(*((each.start_byte, each.start_byte, "__restrict__ ") for each in names))

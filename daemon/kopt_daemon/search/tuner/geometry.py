@@ -53,7 +53,12 @@ def with_block_dim(draft: KernelDraft) -> KernelDraft:
         name, of_grid = axis.threads_name, rf"(?:blockIdx|gridDim)\.{AXES[index]}"
         if name is None and not axis.extent and axis.follows is None:
             name = axis.stated
-        if layout is None or name is None or not re.fullmatch(r"\w+", name) or name == "1":
+        if (
+            layout is None
+            or name is None
+            or not re.fullmatch(r"\w+", name)
+            or not 1 < axis.threads == draft.types.value(name)
+        ):
             continue
         size = f"blockDim.{AXES[index]}"
         placed = re.sub(rf"({of_grid} \* ){name}\b|\b{name}( \* {of_grid})", rf"\1{size}\2", kernel)

@@ -6,9 +6,11 @@ import re
 
 from tree_sitter import Node
 
+from kopt_daemon.core.hardware import MAX_BLOCK_THREADS
 from kopt_daemon.core.lexicon import only_code
 from kopt_daemon.search.tuner.body import LOOPS, KernelBody, ancestors
 from kopt_daemon.search.tuner.draft import KernelDraft
+from kopt_daemon.search.tuner.layout import GridLayout
 from kopt_daemon.source.text.syntax import descendants
 
 _SHARED_ROWS = re.compile(r"__shared__[^;=(]*?\w\s*(?:\[[^\]]+\]\s*)+\[([^\]]+)\]")
@@ -97,20 +99,24 @@ def _turns(draft: KernelDraft, loop: Node) -> int | None:
 
 
 def can_bound_launch(draft: KernelDraft) -> bool:
-    """A larger block than the bound fails to launch, so the bound must follow whatever the launch does."""
-    layout = draft.layout
-    if layout is None or layout.is_given or "__launch_bounds__" in draft.kernel:
-        return False
-    return all(axis.threads_name or axis.stated for axis in layout.axes)
+    return not re.search(r"__launch_bounds__|__maxnreg__", draft.kernel + draft.helpers)
 
 
 def bound_launch(draft: KernelDraft, value: str) -> KernelDraft | None:
     """Lets the compiler spend registers freely (`loose`), or holds it to those that fill a multiprocessor in part."""
-    assert draft.layout
     if (result_type := re.search(r"\bvoid\b", draft.kernel[: draft.body.block.start_byte])) is None:
         return None
-    known = [axis.threads_name or axis.stated or "" for axis in draft.layout.axes]
+    written, threads = _largest_block(draft.layout)
+    blocks = min(max(RESIDENT_THREADS[value] // threads, 1), 16)
+    if blocks == 1 and value != "loose":
+        return None
+    return draft.edited((result_type.end(), result_type.end(), f" __launch_bounds__({written}, {blocks})"))
+
+
+def _largest_block(layout: GridLayout | None) -> tuple[str, int]:
+    """A larger block than the bound fails to launch, so the bound follows the launch, or else is CUDA's own limit."""
+    if layout is None or layout.is_given or not all(axis.threads_name or axis.stated for axis in layout.axes):
+        return str(MAX_BLOCK_THREADS), MAX_BLOCK_THREADS
+    known = [axis.threads_name or axis.stated or "" for axis in layout.axes]
     named = [size if re.fullmatch(r"[\w\s*/]+", size) else f"({size})" for size in known if size != "1"]
-    threads = str(draft.layout.threads) if all(map(str.isdecimal, named)) else " * ".join(named)
-    blocks = min(max(RESIDENT_THREADS[value] // draft.layout.threads, 1), 16)
-    return draft.edited((result_type.end(), result_type.end(), f" __launch_bounds__({threads}, {blocks})"))
+    return str(layout.threads) if all(map(str.isdecimal, named)) else " * ".join(named), layout.threads

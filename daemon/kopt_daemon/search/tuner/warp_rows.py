@@ -36,6 +36,7 @@ from kopt_daemon.search.tuner.effects import (
 )
 from kopt_daemon.search.tuner.geometry import with_block_dim
 from kopt_daemon.search.tuner.reductions import find_reductions
+from kopt_daemon.search.tuner.streams import origins
 from kopt_daemon.source.edits.geometry_locals import may_change
 from kopt_daemon.source.text.brackets import replace_names, wrapped
 from kopt_daemon.source.text.lines import Replacement
@@ -109,7 +110,7 @@ def _shared(draft: KernelDraft, lane: str, lanes: int, mask: str) -> list[Replac
         if (more := shared or _store_once(body, statement, lane)) is None:
             break
         edits, loops = edits + more, loops + [statement] * bool(shared)
-        if shared and _lanes_keep_apart(body, body.statements[:count], loops):
+        if shared and _lanes_keep_apart(draft, body.statements[:count], loops):
             # The other lanes' loads must be done before the first lane stores.
             ending = [f"__syncwarp({mask});"] * (mask not in shared[-1][2]) + [f"if ({lane} != 0) return;"]
             text = "".join(f"\n{body.indent}{each}" for each in ending if body.statements[count:])
@@ -117,8 +118,9 @@ def _shared(draft: KernelDraft, lane: str, lanes: int, mask: str) -> list[Replac
     return found
 
 
-def _lanes_keep_apart(body: KernelBody, head: list[Node], loops: list[Node]) -> bool:
+def _lanes_keep_apart(draft: KernelDraft, head: list[Node], loops: list[Node]) -> bool:
     """Whether no lane reads or writes what another one writes, even with one buffer for two pointers."""
+    body, parameters = draft.body, origins(draft)
 
     def place(element: Node) -> str:
         """Equal for two accesses that the same lane makes, if they are of the same element."""
@@ -139,9 +141,15 @@ def _lanes_keep_apart(body: KernelBody, head: list[Node], loops: list[Node]) -> 
     for name, places in written.items():
         accesses = [each for each in body.find("subscript_expression") if body.field(each, "argument") == name]
         is_indexed = body.pointee(name) is None or len(accesses) == mentions(body.of(body.block), name)
-        if len(places | set(map(place, accesses))) > 1 or not is_indexed:
+        if len(places | set(map(place, accesses))) > 1 or not is_indexed or _has_alias(body, parameters, name):
             return False
     return True
+
+
+def _has_alias(body: KernelBody, parameters: dict[str, str], name: str) -> bool:
+    """Whether the kernel reaches the pointer's array under another name too."""
+    indexed = {body.field(each, "argument") for each in body.find("subscript_expression", "pointer_expression")}
+    return any(each != name and parameters[each] == parameters.get(name) for each in indexed & parameters.keys())
 
 
 def _terms(body: KernelBody, element: Node, statement: Node) -> list[str]:
