@@ -94,7 +94,9 @@ async def test_a_launch_keeps_its_names_and_its_formula(tmp_path, kernel, before
     ids=["by a caller", "by the build", "by each launch"],
 )
 async def test_a_block_that_others_choose_is_neither_changed_nor_counted_on(tmp_path, above, statements):
-    assert set(Tuned(tmp_path, program(above + LINE, statements)).knobs) == {"vectorize", "coarsen-by"}
+    knobs = Tuned(tmp_path, program(above + LINE, statements)).knobs
+    assert set(knobs) == {"vectorize", "coarsen-by", "launch-bounds"}
+    assert knobs["launch-bounds"] == ("loose", "full")
 
 
 async def test_a_constant_that_only_gives_the_block_takes_the_new_size(tmp_path):
