@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.shape import WeightedShape
 from kopt_daemon.core.source import Project, Source
 from kopt_daemon.source.declarations.kernels import find_kernels, without_harness
@@ -92,6 +93,18 @@ def test_a_runner_is_planned_as_its_original_was(example):
     original = planned((EXAMPLES / f"{example}.cu").read_text() if example else AWKWARD)
     text, shape = runner_of(original)
     assert launch_of(planned(text), shape) == launch_of(original, shape)
+
+
+def test_a_runner_keeps_what_a_helper_computes_at_the_runs_shapes():
+    helper = "template <class K> void go(K k, float* x, int n) { k<<<(n + 9) / 10, 32>>>(x, n / 2); }"
+    kernel = "__global__ void mark(float* x, int n) { if (blockIdx.x < n) x[blockIdx.x] = n; }"
+    original = planned(f"{kernel}\n{helper}\nvoid run(float* x, int n) {{ go(mark, x, n); }}")
+    (name,) = original.builds[0].plan.dimensions
+    shapes = [WeightedShape(shape={name: size}) for size in (95, 400)]
+    runner = planned(standalone_runner(original, original, shapes))
+    assert [launch_of(runner, each.shape) for each in shapes] == [launch_of(original, each.shape) for each in shapes]
+    with pytest.raises(InputError, match="runs only where"):
+        launch_of(runner, {name: 96})
 
 
 def test_a_handwritten_runner_is_planned_from_its_main():

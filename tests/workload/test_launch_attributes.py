@@ -43,16 +43,14 @@ def test_a_call_of_the_runtime_is_planned(code, attributes):
     assert (geometry.grid, geometry.block, geometry.attributes) == ((16, 1, 1), (64, 1, 1), attributes)
 
 
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [
-        ("x = kPair;", "x = n % 2 + 1;"),
-        ("config.numAttrs = 1;", "config.numAttrs = 1; if (n > 9) config.blockDim = 32;"),
-        ("config.numAttrs = 1;", "config.numAttrs = 1; adjust(&config);"),
-    ],
-)
-def test_a_configuration_that_may_vary_is_not_guessed(old, new):
-    assert "kopt capture" in prepared(FILL + host(CONFIGURED.replace(old, new))).reason
+def test_attributes_may_follow_the_shape():
+    build = built(FILL + host(CONFIGURED.replace("x = kPair;", "x = n > 9 ? 2 : 1;")))
+    assert [bind(build, {"n": n}).geometry.attributes.cluster for n in (9, 10)] == [(1, 1, 1), (2, 1, 1)]
+
+
+def test_a_configuration_that_an_unknown_function_changes_is_not_guessed():
+    text = host(CONFIGURED.replace("config.numAttrs = 1;", "config.numAttrs = 1; adjust(&config);"))
+    assert "kopt capture" in prepared(f"void adjust(void*);{FILL}{text}").reason
 
 
 def test_an_annotated_launch_stays_cooperative():

@@ -53,7 +53,7 @@ def test_a_wrong_annotation_is_an_error_on_its_line(line, message):
 
 UNPLANNED = {
     "no site": (FILL, "found no `fill<<<"),
-    "address": (FILL + "void f(void** a) { cudaLaunchKernel((void*)fill, 1, 1, a); }", "line 5 launches it"),
+    "address": (FILL + "void f(void** a) { cudaLaunchKernel((void*)fill, 1, 1, a); }", "cannot run the launch at"),
     "open grid": (FILL + "void f(float* x, int n, dim3 g) { fill<<<g, 32>>>(x, n); }", "depends on `g`"),
     "unknown helper": (FILL + "void f(float* x, int n) { fill<<<pick(n), 32>>>(x, n); }", "pick"),
     "no instance": ("template <class T> __global__ void k(T* x) { x[threadIdx.x] = 1; }", "found no"),

@@ -72,7 +72,7 @@ template <Kind K> void run(float* x) { go(k<K, twice, float>, x); }
 """
     (tmp_path / "k.cuh").write_text(text)
     assert len(prepared(text, tmp_path, "k.cuh").builds) == 2
-    text = text.replace("f<<<1, 1>>>(x);", "void* all[] = {&x}; cudaLaunchKernel((void*)f, 1, 1, all);")
+    text = text.replace("f<<<1, 1>>>(x);", "void later(void*); later((void*)f);")
     (tmp_path / "k.cuh").write_text(text)
     instances = pasted(text, tmp_path, "k.cuh")[1].removeprefix("instance ").split("; ")
     assert sorted(instances) == ["k<(Kind)2, &twice, float>", "k<(Kind)7, &twice, float>"]

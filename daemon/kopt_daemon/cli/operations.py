@@ -111,7 +111,7 @@ async def _host_compiler(_session: Session) -> str:
 
     command, wanted = find_compiler().command, shlex.split(os.environ.get("CXX", ""))
     note = "; CXX is passed over, as it names no GCC" if wanted and shutil.which(wanted[0]) != command[0] else ""
-    return f"{' '.join(command)}, for the CPU device, dry runs and new host code{note}"
+    return f"{' '.join(command)}, for the CPU device, dry runs, indirect launches and new host code{note}"
 
 
 async def _model(session: Session) -> str:

@@ -83,11 +83,13 @@ class CompileFailure(Frozen):
 
 
 class HostCode(Frozen):
-    """A candidate's host code, as text that each machine builds for itself."""
+    """Host code, as text that each machine builds for itself."""
 
     program: Program
     arch: str = ""
     """Set where it takes nvcc, as device-wide CUB does. Otherwise its kernels have no bodies, and g++ builds it."""
+    is_original: bool = False
+    """It is cut out of the project's own launchers. What it may not call is then stubbed, and not refused."""
 
 
 class HostBranch(Frozen):

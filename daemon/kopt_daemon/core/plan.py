@@ -144,6 +144,27 @@ class Condition(Frozen):
     text: str
 
 
+class LauncherCall(Frozen):
+    """Host code that the recorder runs at each shape, for the geometry and for some of a launcher's outputs."""
+
+    text: str
+    flags: tuple[str, ...]
+    device: str
+    """What the recorder is told of the card and the kernels."""
+    kernels: tuple[str, ...]
+    cut: int
+    """Which of the text's statements it is."""
+    symbol: str
+    inputs: tuple[int | float, ...]
+    """For those that the launcher does not compute."""
+    results: tuple[tuple[str, int, int, Element], ...]
+    """Each output that it gives: its name, which of the recorded values holds it, at what offset, and its type."""
+
+    @staticmethod
+    def input_name(index: int) -> str:
+        return f"call.input{index}"
+
+
 class Launcher(Frozen):
     """The host's launch arithmetic as a PTX entry, which stores the geometry and then each of `outputs`."""
 
@@ -160,6 +181,7 @@ class Launcher(Frozen):
     block_sizes: tuple[tuple[str, str], ...] = ()
     """Inputs that kopt chose for the caller, such as a block's size, with the name that overrides it in a shape."""
     attributes: LaunchAttributes = LaunchAttributes()
+    call: LauncherCall | None = None
     route: int | None = 0
     """Which of the ways to the kernel's launches this is; None for a captured launch that follows none."""
     twins: tuple["Launcher", ...] = ()

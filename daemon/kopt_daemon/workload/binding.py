@@ -29,6 +29,7 @@ from kopt_daemon.core.plan import OPT_IN, TRACED, Buffer, Launcher, LaunchPlan, 
 from kopt_daemon.core.shape import Shape, format_shape
 from kopt_daemon.ptx import evaluate_entry
 from kopt_daemon.ptx.footprint import Footprint, covering_footprint
+from kopt_daemon.workload.recording.launcher_call import recorded_launch
 from kopt_daemon.workload.steps import HostRun, run_host_code
 
 GEOMETRY_NAMES = tuple(f"{part}.{axis}" for part in ("gridDim", "blockDim") for axis in "xyz")
@@ -156,8 +157,12 @@ def _touched(
 def run_launcher(launcher: Launcher, shape: Shape) -> tuple[LaunchConfig, dict[str, Number]]:
     """The geometry, unchecked, and the value of every name that the plan's expressions may use."""
     geometry, results = _run(launcher.ptx, launcher.entry, _inputs(launcher, shape), launcher.attributes)
-    sizes = dict(zip(GEOMETRY_NAMES, geometry.grid + geometry.block, strict=True))
-    return geometry, {**dict(zip(launcher.outputs, results, strict=True)), **sizes, **shape}
+    outputs = dict(zip(launcher.outputs, results, strict=True))
+    if call := launcher.call:
+        inputs = (outputs.get(call.input_name(index), value) for index, value in enumerate(call.inputs))
+        geometry, recorded = recorded_launch(call, tuple(inputs))
+        outputs |= recorded
+    return geometry, {**outputs, **dict(zip(GEOMETRY_NAMES, geometry.grid + geometry.block, strict=True)), **shape}
 
 
 def _inputs(launcher: Launcher, shape: Shape) -> tuple[int, ...]:

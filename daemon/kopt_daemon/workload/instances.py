@@ -11,8 +11,8 @@ from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.source import Kernel, Source
 from kopt_daemon.source.annotations.parser import read_annotations
 from kopt_daemon.source.declarations.kernels import instantiations
-from kopt_daemon.source.launches.routes import find_routes, guessed_instance
-from kopt_daemon.source.launches.sites import every_launch_site, using_views, with_users
+from kopt_daemon.source.launches.routes import guessed_instance
+from kopt_daemon.source.launches.sites import using_views, with_users
 from kopt_daemon.source.preprocessing.unit import load_unit, recent_unit
 from kopt_daemon.workload.built_instances import built_instances
 from kopt_daemon.workload.planning import KernelCompiler, KernelError
@@ -55,9 +55,9 @@ def _known_instances(target: KernelCompiler) -> Iterator[str]:
     if annotations.instances:
         yield from (each.text for each in annotations.instances)
         return
-    for route in find_routes(source, kernel, every_launch_site(source, kernel), annotations)[:_MOST_ROUTES]:
+    for route in target.routes(annotations)[:_MOST_ROUTES]:
         with suppress(InputError):
-            yield route.follow(annotations, target.card).instance
+            yield route.launched(annotations, target.card)
     names, types = [each.name for each in kernel.template_parameters], [each.type for each in kernel.parameters]
     for view in using_views(source, kernel):
         for each in instantiations(recent_unit(view, kernel.project), kernel.name, names, types):

@@ -46,11 +46,13 @@ from kopt_daemon.workload.buffers import (
     with_setup,
     with_setup_shape,
 )
+from kopt_daemon.workload.called_launches import CalledLaunch
 from kopt_daemon.workload.capture.demangle import demangle
 from kopt_daemon.workload.dimensions import given_shapes
 from kopt_daemon.workload.extents.inference import Effort
-from kopt_daemon.workload.launch_attributes import site_attributes, unseen_attributes
+from kopt_daemon.workload.launch_attributes import unseen_attributes
 from kopt_daemon.workload.occupancy_answers import answer_occupancy
+from kopt_daemon.workload.routes import routes_to
 from kopt_daemon.workload.untyped import with_elements
 
 
@@ -97,6 +99,16 @@ class KernelCompiler:
     def _slices(self) -> dict[tuple[tuple[str, ...], str], Program]:
         return {}
 
+    def routes(self, annotations: Annotations) -> list[Route]:
+        key = bool(annotations.launch), tuple(each.text for each in annotations.instances)
+        if key not in self._routes:
+            self._routes[key] = routes_to(self.source, self.kernel, annotations, self.card)
+        return self._routes[key]
+
+    @cached_property
+    def _routes(self) -> dict[tuple[bool, tuple[str, ...]], list[Route]]:
+        return {}
+
     def compile(self, names: Sequence[str], *entries: str) -> Binary:
         program = self.slice(names, "\n".join(entries))
         if entries:
@@ -123,13 +135,15 @@ class KernelCompiler:
     ) -> Build:
         """The build's program leaves the entries out: the CPU device, the truth and the model want the kernel alone."""
         program = self.slice(names)
-        incidental = {"ptx", "code", "route", "twins"}
+        incidental = {"ptx", "code", "call", "route", "twins"}
         left_out: dict[str, Any] = {"launcher": incidental, "caveats": True, "others": True, "fixed_geometry": True}
         left_out["shapes"] = {"__all__": {"may_shrink"}}
         # Without defaults, a field that a later release adds leaves stored fingerprints valid.
         stated = plan.model_dump_json(exclude=left_out, exclude_defaults=True)
         with_launch = self.slice(names, entry)
-        fingerprint = digest(code_fingerprint(with_launch.text), *names, *program.flags, stated)
+        call = (own := launcher or plan.launcher) and own.call
+        called = (call.text, str(call.cut)) if call else ()
+        fingerprint = digest(code_fingerprint(with_launch.text), *names, *program.flags, stated, *called)
         return Build(program=program, binary=binary, plan=plan, fingerprint=fingerprint, launcher=launcher)
 
 
@@ -154,11 +168,13 @@ class Planner:
         unit = target.unit
         launch = route.follow(annotations, target.card)
         answer_occupancy(launch.scope.values, lambda: target.compile([launch.instance]), target.card)
-        self._attributes = site_attributes(route, target.card)
+        self._attributes = route.attributes
         sliced = target.slice([launch.instance]).text
         self._names = [launch.instance, *filled_symbols(unit, sliced, annotations.arguments)]
         self._declared = target.signature(self._names)
-        self._signature = self._declared if self._declared.is_sorted else self._compiled_signature()
+        # A recorded struct is bytes, in which only the compiler can place the fields.
+        has_bytes = isinstance(launch, CalledLaunch) and any(a.sort == "struct" for a in self._declared.parameters)
+        self._signature = self._declared if self._declared.is_sorted and not has_bytes else self._compiled_signature()
         scope = kernel_scope(unit, kernel, launch.instance, target.card)
         self._annotations = with_constants(annotations, scope, self._signature)
         check_targets(self._annotations, self._signature)
@@ -174,7 +190,8 @@ class Planner:
     def identity(self) -> str:
         """Equal for two routes that would be verified alike."""
         draft = self.draft
-        return repr((self._names, draft.entry()[1], draft.values, draft.assumptions, draft.fills, self._attributes))
+        launch = (draft.entry()[1], draft.launch.behaviour(draft.outputs), self._attributes)
+        return repr((self._names, launch, draft.values, draft.assumptions, draft.fills))
 
     def stand_for(self, alike: "Planner", route: int) -> None:
         """Notes a route of the same identity, which is then verified through this one."""
@@ -209,7 +226,8 @@ class Planner:
             self._attributes if self._site else unseen_attributes(self._target.source, self._target.kernel, binary)
         )
         compiled = {"ptx": binary.ptx, "code": entry, "twins": tuple(self._twins.values()), "attributes": attributes}
-        return Compiled(binary, self._launcher(route).model_copy(update=compiled))
+        call = draft.launch.call(draft.outputs, self._declared.resolved(stored_types(binary.ptx)), binary)
+        return Compiled(binary, self._launcher(route).model_copy(update=compiled | {"call": call}))
 
     def _launcher(self, route: int) -> Launcher:
         draft = self.draft

@@ -31,7 +31,7 @@ from kopt_daemon.source.declarations.symbols import declarations_of
 from kopt_daemon.source.launches.draft import PlanDraft
 from kopt_daemon.source.launches.fixed_geometry import fixed_geometry_reason, place_of, unseen_launch_reason
 from kopt_daemon.source.launches.inputs import guessed_launch
-from kopt_daemon.source.launches.routes import Route, UnplannedError, find_routes, guessed_instance
+from kopt_daemon.source.launches.routes import Route, UnplannedError, guessed_instance
 from kopt_daemon.source.launches.sites import every_launch_site, with_users
 from kopt_daemon.source.preprocessing.unit import load_unit
 from kopt_daemon.workload.capture.builds import captured_builds
@@ -152,7 +152,7 @@ def _planned(
 ) -> dict[str, Any]:
     source, kernel = target.source, target.kernel
     sites = every_launch_site(source, kernel)
-    routes = find_routes(source, kernel, sites, annotations)
+    routes = target.routes(annotations)
     unseen = fixed_geometry_reason(source, kernel) or unseen_launch_reason(source, kernel)
     fixed = unseen or (None if sites else "no launch of it is visible to rewrite")
     try:
@@ -164,7 +164,7 @@ def _planned(
         is_doubtful = _is_in_name(kernel, error) or _has_guessed_type(target, annotations, routes)
         raise _wrong_instance(kernel, annotations) if is_doubtful else error from None
     if builds or not skipped:
-        require_cluster_size(source, kernel, builds, bool(sites))
+        require_cluster_size(source, kernel, builds, routes)
     if not builds:
         raise skipped[0].error if skipped else _no_site(target, annotations)
     held = {"fixed_geometry": captured.why_fixed(builds) or _unverified_launch(builds, routes, skipped)}
@@ -220,11 +220,11 @@ def _with_wrong_annotations(
 
 def _resources(target: KernelCompiler, annotations: Annotations, built: Sequence[str] = ()) -> Resources | None:
     """A kernel with no plan is still compiled, for its errors and its registers. None if it has no known instance."""
-    source, kernel = target.source, target.kernel
+    kernel = target.kernel
     known = [*(each.text for each in annotations.instances), *built][:1]
-    for route in () if known else find_routes(source, kernel, every_launch_site(source, kernel), annotations)[:1]:
+    for route in () if known else target.routes(annotations)[:1]:
         with suppress(UnplannedError):
-            known.append(route.instance or route.follow(annotations, target.card).instance)
+            known.append(route.instance or route.launched(annotations, target.card))
     try:
         return target.compile(known or [guessed_instance(kernel)]).resources
     except KernelError as error:

@@ -77,7 +77,7 @@ def _planners(
         try:
             if route.explicit and route.site is None and instance in met:
                 continue
-            instance = route.follow(annotations, target.card).instance
+            instance = route.launched(annotations, target.card)
             if instance not in met or not (route.explicit or index >= _MAX_ROUTES):
                 met.add(instance)
                 planner = Planner(target, route, annotations)

@@ -4,7 +4,6 @@ import itertools
 import math
 import struct
 from collections.abc import Iterator, Mapping
-from enum import IntEnum
 from typing import NamedTuple
 
 from kopt_daemon.core.build import Build, Operator
@@ -28,7 +27,14 @@ from kopt_daemon.core.launch import (
 )
 from kopt_daemon.devices.values import pack_argument
 from kopt_daemon.workload.recording.host_build import instance_of
-from kopt_daemon.workload.recording.host_process import HostTrace, process_of
+from kopt_daemon.workload.recording.host_process import (
+    CallKind,
+    CallMode,
+    HostTrace,
+    RecordedLaunch,
+    process_of,
+    recorded_calls,
+)
 
 _WORD = 8
 _SPARE_WORKSPACE = 256 << 20
@@ -37,7 +43,6 @@ _SPACING = 1 << 44
 """Between the addresses that stand for buffers. No number that a kernel is likely to get looks like one."""
 # These are as in steps.cpp.
 _STREAM, _FIRST_BUFFER, _FIRST_WORKSPACE = (region * _SPACING for region in (0x6B5CF, 0x6B5D0, 0x6B7D0))
-_Call = IntEnum("_Call", "LAUNCH ALLOCATE FREE SET COPY")
 _TENSOR_MAP, _TENSOR_MAP_MARK = struct.Struct("<8sQ5Q4Q5H5B2B4B"), b"koptTmap"
 
 
@@ -62,7 +67,7 @@ def run_host_code(build: Build, launch: Launch, inputs: tuple[int, ...], offsets
     process = process_of(build.operator)
     steps = call.steps(trace := process.call(call.stream, call.words))
     if process.keeps_state:  # A one-time lookup is harmless, but the code must do the same after other calls.
-        later = process.call(call.stream, call.words, is_later=True)
+        later = process.call(call.stream, call.words, CallMode.LATER)
         steps, trace = _agreed(steps, call.steps(later)), trace._replace(probes=trace.probes | later.probes)
     return _runs.keep(key, HostRun(steps, trace))
 
@@ -104,43 +109,28 @@ class _StepReader:
     def __init__(self, call: _HostCall, trace: HostTrace) -> None:
         launch, addresses = call.launch, dict(call.addresses)
         self._operator, self._stream, self._launch, self._addresses = call.operator, call.stream, launch, addresses
-        self._words = iter(trace.calls)
+        self._calls = recorded_calls(trace.calls)
         self._live = {addresses[each.name] // _SPACING: each for each in launch.buffers}
         self._typed = {pack_argument(each, addresses): each for each in launch.arguments if isinstance(each, Value)}
         self.workspace: list[Allocation] = []
 
-    def _take(self, count: int) -> list[int]:
-        if len(words := list(itertools.islice(self._words, count))) < count:
-            raise InputError("it writes to memory that is not its own")
-        return words
-
-    def _bytes(self) -> bytes:
-        (size,) = self._take(1)
-        return b"".join(word.to_bytes(_WORD, "little") for word in self._take(-(-size // _WORD)))[:size]
-
     def steps(self) -> Iterator[KernelStep | MemoryStep]:
-        for call in self._words:
-            if self._take(1) != [self._stream]:
+        for call in self._calls:
+            if call.stream != self._stream:
                 raise InputError("it queues work on another stream than the original's launch")
-            match call:
-                case _Call.LAUNCH:
-                    yield self._kernel_step()
-                case _Call.ALLOCATE:
-                    self._allocate(*self._take(2))
-                case _Call.FREE:
-                    self._free(*self._take(1))
-                case _Call.SET | _Call.COPY:
-                    yield from self._memory_step(call == _Call.COPY, *self._take(3))
+            if isinstance(call, RecordedLaunch):
+                yield self._kernel_step(call)
+            elif call.kind == CallKind.ALLOCATE:
+                self._allocate(*call.words)
+            elif call.kind == CallKind.FREE:
+                self._free(*call.words)
+            else:
+                yield from self._memory_step(call.kind == CallKind.COPY, *call.words)
         if any(each in self._live.values() for each in self.workspace):
             raise InputError("it does not free its workspace with cudaFreeAsync")
 
-    def _kernel_step(self) -> KernelStep:
-        *sizes, shared, is_cooperative, overlaps, opt_in, count = self._take(14)
-        attributes = {"cluster": sizes[6:] if sizes[6] else None, "cooperative": bool(is_cooperative)}
-        geometry = LaunchConfig.model_validate(
-            {"grid": sizes[:3], "block": sizes[3:6], "shared_bytes": shared, "attributes": attributes}
-        )
-        symbol = self._bytes().decode(errors="replace")
+    def _kernel_step(self, launch: RecordedLaunch) -> KernelStep:
+        _, symbol, geometry, overlaps, opt_in, passed = launch
         own = (name for name, binary in self._operator.binaries.items() if binary.entry == symbol)
         instance = next(own, None) or instance_of(symbol)
         if instance not in self._operator.binaries.keys() | self._operator.library.keys():
@@ -148,7 +138,7 @@ class _StepReader:
         # A library's kernels wait for each other by themselves, so they can as well run one after the other.
         if overlaps and instance in self._operator.binaries:
             raise InputError("it lets a kernel start before the last has ended, which kopt cannot verify")
-        arguments = tuple(self._argument(self._bytes()) for _ in range(count))
+        arguments = tuple(map(self._argument, passed))
         return KernelStep(instance=instance, geometry=geometry, arguments=arguments, opt_in=opt_in)
 
     def _argument(self, data: bytes) -> Argument:

@@ -48,6 +48,7 @@ class Declared(NamedTuple):
     constant: bool
     items: tuple[str, ...] = ()
     """An array's initializer."""
+    is_array: bool = False
 
 
 @lru_cache(maxsize=1024)
@@ -134,7 +135,8 @@ def _declarator(base: str, stars: int, text: str, name: str, constant: bool) -> 
     rest = text[found.end() :].strip() if found else ""
     if rest.startswith("["):
         listed = _LISTED.fullmatch(rest)
-        return Declared(name, base + "*" * (stars + 1), None, constant, tuple(split_list(listed[1]) if listed else ()))
+        items = tuple(split_list(listed[1]) if listed else ())
+        return Declared(name, base + "*" * (stars + 1), None, constant, items, is_array=True)
     value = rest.removeprefix("=").strip()
     if value.startswith("{") or rest.startswith("("):
         inner = value[1:-1]

@@ -121,7 +121,7 @@ class Names:
         while index < len(words):
             is_member = words[max(index - 1, 0)] in (".", "->")
             if is_identifier(words[index]) and words[index] not in _KEYWORDS and not is_member:
-                name_end, end = _chain(words, index)
+                name_end, end = chain_ends(words, index)
                 yield from self._operand(words[index:name_end], words[name_end:end])
                 index = end
             else:
@@ -250,7 +250,7 @@ def _is_number(body: tuple[str, ...]) -> bool:
     return is_whole and not any(map(is_identifier, body))
 
 
-def _chain(words: list[str], start: int) -> tuple[int, int]:
+def chain_ends(words: list[str], start: int) -> tuple[int, int]:
     """Where a qualified name ends, and where the members, calls and subscripts after it end."""
     index, name_end = start + 1, None
     while index < len(words):

@@ -47,6 +47,8 @@ class HostVariable:
     """What an opaque call is given."""
     is_typical: bool = False
     """Its value is one of several that it may take: a default, or an answer that differs from card to card."""
+    needs_run: bool = False
+    """It is the result of one of the project's functions, which the recorder can call."""
     query: OccupancyQuery | None = None
     """The call that sets it. The answer needs the compiled kernel, so the value comes later."""
 

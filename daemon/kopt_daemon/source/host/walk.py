@@ -1,6 +1,7 @@
 """Follows a host function from its first statement to one point, noting what a launch there would inherit."""
 
 import re
+from typing import NamedTuple
 
 from kopt_daemon.source.declarations.declarators import DeclarationKind
 from kopt_daemon.source.declarations.outline import Declaration
@@ -19,6 +20,7 @@ from kopt_daemon.source.host.names import (
 )
 from kopt_daemon.source.host.values import NUMBER_TYPE, HostVariable, Role, is_placeholder
 from kopt_daemon.source.preprocessing.macros import expand
+from kopt_daemon.source.preprocessing.unit import Unit
 from kopt_daemon.source.text.brackets import call_arguments, closing, is_wrapped, split_list, strip_casts
 from kopt_daemon.source.text.tokens import identifiers, joined, split_commas, tokens
 
@@ -34,7 +36,13 @@ _EXIT = re.compile(r"(?:std::)?(?:return|exit|throw|\w*abort)\b", re.IGNORECASE)
 _ADDRESS = re.compile(rf"[(,)]\s*&\s*({_TARGET})\s*(?=[,)])")
 _CALL = re.compile(r"(\w+)\s*\(")
 _EXTRACTION = re.compile(r"[\w:]+((?:\s*>>\s*\w+)+)")
-_MAX_CALL_DEPTH = _MAX_AXES = 3
+_MAX_AXES = 3
+
+
+class Visit(NamedTuple):
+    statement: Statement
+    locals: dict[str, HostVariable]
+    """What names mean just before it."""
 
 
 class Walk:
@@ -46,6 +54,8 @@ class Walk:
         self.names, self._dispatched, self._iteration = names, dispatched, iteration
         self.loop_carried: set[HostVariable] = set()
         """The numbers that those iterations changed."""
+        self.visits: list[Visit] = []
+        """The statements on the way to the target, without those around it. The last may start at the target."""
         self.guards: list[str] = []
         self.memsets: list[HostMemset] = []
         self.opt_ins: list[OptIn] = []
@@ -57,15 +67,16 @@ class Walk:
         """The host array that is copied to each `__constant__` array."""
         self._code = names.unit.main.code
         self._declared: set[str] = set()
-        self._depth = 0
 
     def run_to(self, start: int, end: int, target: int) -> None:
         self._descend(parse_statements(self._code, start, end), target)
 
     def _descend(self, statements: tuple[Statement, ...], target: int) -> None:
         for statement in statements:
+            if statement.end <= target or statement.start == target:
+                self.visits.append(Visit(statement, dict(self.names.locals)))
             if statement.end > target:
-                return self._enter(statement, target) if statement.start <= target else None
+                return self._enter(statement, target) if statement.start < target else None
             self._run(statement)
         return None
 
@@ -221,7 +232,6 @@ class Walk:
             return
         if not self._runtime_call(text) and "(" in text:
             self._forget(text)
-            self._follow_references(text)
         if extraction := _EXTRACTION.fullmatch(text):
             for name in re.findall(r"\w+", extraction[1]):
                 self._drop_placeholder(name)
@@ -305,77 +315,57 @@ class Walk:
         return False
 
     def _forget(self, text: str) -> None:
-        """A call that kopt does not follow may write through an address, or refill a buffer that was cleared."""
+        """A call may write through an address or a reference, or refill a buffer that was cleared."""
+        names = self.names
         if self.memsets and not read_declaration(text):
-            mentioned = {self.names.locals.get(name) for name in identifiers(text)}
-            reads = self.names.values.reads
+            mentioned = {names.locals.get(name) for name in identifiers(text)}
+            reads = names.values.reads
             self.memsets = [each for each in self.memsets if mentioned.isdisjoint(_with_owners(reads(each.pointer)))]
-        self._overwritten(text, _ADDRESS.findall(text))
+        calls = [(call[1], call_arguments(text, call.end() - 1)) for call in _CALL.finditer(text)]
+        self._overwritten(text, _ADDRESS.findall(text), any(_has_body(names.unit, name) for name, _ in calls))
         for array in re.findall(r"[(,]\s*(\w+)\s*(?=[,)])", text):
-            self.names.forget_items(array)
+            names.forget_items(array)
+        for name, arguments in calls:
+            named = declarations_of(names.unit, name, DeclarationKind.FUNCTION)
+            functions = [pair for pair in named if len(parameters_of(pair[1])) >= len(arguments)]
+            for file, function in sorted(functions, key=lambda pair: pair[1].body is None)[:1]:
+                body = None if function.body is None else file.code[function.body : function.end]
+                places = [at for at, each in enumerate(arguments) if _is_reference_to_number(function, at)]
+                outputs = [arguments[at] for at in places if _may_set(function, at, body)]
+                self._overwritten(" ".join(arguments), outputs, body is not None)
+                for at in places:
+                    self._drop_placeholder(arguments[at])
+            if not functions and not names.lookup(name) and name != "dim3":
+                unset = [each for each in arguments if (old := names.locals.get(each)) and old.value == "dim3()"]
+                self._overwritten(text, unset, False)
 
-    def _overwritten(self, call: str, outputs: list[str]) -> None:
+    def _overwritten(self, call: str, outputs: list[str], can_run: bool) -> None:
         """What a call may have set. A former value is a default, unless the call computes the new one."""
         is_computed = computes_from_numbers(call, outputs, self.names)
         for name in outputs:
             if (old := self.names.locals.get(name)) and old.role != "constant":
                 is_default = "*" not in old.type and not is_placeholder(old, self.names.unit.main.code)
                 role: Role = "result" if is_computed and NUMBER_TYPE.fullmatch(old.type) else "local"
-                self.names.bind(name, old.type, role, None).hint = old.symbol if is_default else None
+                new = self.names.bind(name, old.type, role, None)
+                new.hint, new.needs_run = old.symbol if is_default else None, can_run and role == "result"
 
     def _drop_placeholder(self, name: str) -> None:
         if (old := self.names.locals.get(name)) and is_placeholder(old, self.names.unit.main.code):
             self.names.bind(name, old.type, "local", None)
 
-    def _follow_references(self, text: str) -> None:
-        """A function may set sizes through its reference parameters."""
-        for call in _CALL.finditer(text):
-            arguments = call_arguments(text, call.end() - 1)
-            named = declarations_of(self.names.unit, call[1], DeclarationKind.FUNCTION)
-            functions = [pair for pair in named if len(parameters_of(pair[1])) >= len(arguments)]
-            for file, function in sorted(functions, key=lambda pair: pair[1].body is None)[:1]:
-                outputs = {
-                    place: name
-                    for place, name in enumerate(arguments)
-                    if name in self.names.locals and _is_reference_to_number(function, place)
-                }
-                is_readable = file is self.names.unit.main and self._depth < _MAX_CALL_DEPTH
-                if outputs and not (is_readable and self._call(function, arguments, outputs)):
-                    body = None if function.body is None else file.code[function.body : function.end]
-                    unread = [name for place, name in outputs.items() if _may_set(function, place, body)]
-                    self._overwritten(" ".join(arguments), unread)
-                    for name in outputs.values():
-                        self._drop_placeholder(name)
-            if not functions and not self.names.lookup(call[1]) and call[1] != "dim3":
-                unset = [name for name in arguments if (old := self.names.locals.get(name)) and old.value == "dim3()"]
-                self._overwritten(text, unset)
 
-    def _call(self, function: Declaration, arguments: list[str], outputs: dict[int, str]) -> bool:
-        """Runs the function on the arguments. False where that tells nothing, or it may return early."""
-        names, parameters = self.names, parameters_of(function)
-        if function.body is None or function.declarator.template or not all(parameters):
-            return False
-        statements = parse_statements(names.unit.main.code, function.body + 1, function.end - 1)
-        if any(re.match(r"return\b", leaf.text) for each in statements[:-1] for leaf in each.leaves()):
-            return False
-        callee = Walk(Names(names.values, names.unit, function, function.body, names.card), self._dispatched)
-        callee.names.globals, callee._depth = names.globals, self._depth + 1
-        given, known = [names.translate(each) for each in arguments], set(names.values.variables.values())
-        for place, declared in enumerate(filter(None, parameters)):
-            value = given[place] if place < len(given) else declared.value and callee.names.translate(declared.value)
-            callee.names.bind(declared.name, callee.names.type(declared.type), "local", value)
-        before = list(callee.names.locals.items())
-        for statement in statements:
-            callee._run(statement)
-        results = {name: callee.names.locals[before[place][0]] for place, name in outputs.items()}
-        results = {name: each for name, each in results.items() if each not in dict(before).values()}
-        reached = names.values.reach(each.symbol for each in results.values())
-        # Sizes that are read or made up there are as free as unset ones.
-        if not results or (known.isdisjoint(reached) and not any(names.locals[name].value for name in results)):
-            return False
-        for name, result in results.items():
-            self.names.bind(name, names.locals[name].type, "local", result.symbol if result.value else None)
-        return True
+def _has_body(unit: Unit, name: str) -> bool:
+    return any(each.declarator.has_body for _, each in declarations_of(unit, name, DeclarationKind.FUNCTION))
+
+
+def may_need_run(unit: Unit, code: str) -> bool:
+    """A quick test: whether the code calls a function that could give a variable `needs_run`."""
+    for name in set(_CALL.findall(code)):
+        for _, function in declarations_of(unit, name, DeclarationKind.FUNCTION):
+            words = function.declarator.parameters
+            if function.body and ("&" in words or re.search(rf"\b{name}\s*\((?:[^;]*,)?\s*&", code)):
+                return True
+    return False
 
 
 def _is_from_outside(variable: HostVariable) -> bool:

@@ -29,6 +29,8 @@ _BYTE = re.compile(r"\b(char|u?int8_t)\b")
 
 def _passed_values(launch: HostLaunch, signature: Signature) -> dict[str, str]:
     """The expression that the launch passes for each parameter and struct field."""
+    if (recorded := launch.recorded_arguments(signature)) is not None:
+        return recorded
     passed, names = {}, launch.scope.names
     for parameter, written in zip(signature.parameters, launch.arguments, strict=False):
         if parameter.sort != "struct":
@@ -94,6 +96,7 @@ class PlanDraft:
             self.inputs.notes.append(PlanNote(text=text))
         if opt_in := launch.opt_in(self.inputs.variables):
             self.outputs[OPT_IN] = opt_in
+        self.outputs |= launch.call_inputs(self.inputs.variables, self.outputs)
 
     def passed_by(self, launch: HostLaunch) -> dict[str, str]:
         """This launch's arguments, or those of another launch of the same instance."""

@@ -14,7 +14,7 @@ from kopt_daemon.core.source import Kernel, Source
 from kopt_daemon.source.annotations.project_tables import table_lines
 from kopt_daemon.source.declarations.declarators import DeclarationKind
 from kopt_daemon.source.declarations.symbols import declarations_of, symbols_of
-from kopt_daemon.source.launches.indirect import indirect_launches
+from kopt_daemon.source.launches.calls import call_sites
 from kopt_daemon.source.launches.sites import (
     MAX_FILE_BYTES,
     defines_namesake,
@@ -68,7 +68,7 @@ def _unrewritable_launch(source: Source, kernel: Kernel) -> str | None:
         return f"another kernel launches it, at {place_of(source, nested.line, kernel)}"
     if sites and not any(declarations_of(unit, kernel.name)):
         return f"{place_of(source, sites[0].line, kernel)} launches it without including its declaration"
-    line = _indirect_use(unit, kernel) or next((site.line for site in indirect_launches(source, kernel)), None)
+    line = _indirect_use(unit, kernel) or next((site.line for site in call_sites(source, kernel)), None)
     if line := line or _unread_launch(unit, kernel) or _inactive_launch(unit.main, kernel):
         return f"{place_of(source, line, kernel)} launches it in a way that kopt cannot rewrite"
     return None

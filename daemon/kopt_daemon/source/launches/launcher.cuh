@@ -95,6 +95,9 @@ template <class T> __device__ __forceinline__ void store_result(long long*& out,
     }
 }
 
+// Stands for a number that the recorder gives instead. The compiler cannot take it for a constant.
+template <int Place, int Offset, class... Inputs> __device__ long long recorded(long long* out, Inputs...) { return (long long)out; }
+
 template <class A, class B> __device__ constexpr auto min(A a, B b) { return b < a ? b : a; }
 template <class A, class B> __device__ constexpr auto max(A a, B b) { return a < b ? b : a; }
 template <class A, class B> __device__ constexpr auto ceil_div(A a, B b) { return (a + b - 1) / b; }

@@ -22,7 +22,7 @@ CALLS = (
 """What such code may call of the runtime. A call that fails ends the recording."""
 RETURN_ON_ERROR = re.compile(r"(!=\s*(?:cudaSuccess|CUDA_SUCCESS)\s*\)\s*\{?\s*)return\b[^;\n]*;")
 """A case that reaches such a `return` is rejected."""
-_ENTRY = 'extern "C" __attribute__((flatten, visibility("default"))) void kopt_call'
+ENTRY = 'extern "C" __attribute__((flatten, visibility("default"))) void kopt_call'
 _POSTFIX = re.compile(r"[A-Za-z_]\w*(?: (?:(?:\.|->|::) \w+|\[\]|\(\)|<>(?= [(:])))*")
 
 
@@ -62,7 +62,7 @@ def recording_entry(
     return inputs, "\n".join(
         (
             *(f"namespace {name} {{" for name in scope),
-            f"{_ENTRY}(const long long* kopt_words, cudaStream_t kopt_stream) {{",
+            f"{ENTRY}(const long long* kopt_words, cudaStream_t kopt_stream) {{",
             *lines,
             *definitions,
             "[&]() -> void {",

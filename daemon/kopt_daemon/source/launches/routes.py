@@ -4,11 +4,13 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
+from kopt_daemon.core.build import Binary
 from kopt_daemon.core.device import CPU, DeviceFacts
 from kopt_daemon.core.errors import InputError, Remedy
-from kopt_daemon.core.plan import UNKNOWN_OPT_IN
+from kopt_daemon.core.launch import LaunchAttributes
+from kopt_daemon.core.plan import UNKNOWN_OPT_IN, LauncherCall
 from kopt_daemon.core.source import Kernel, Source
 from kopt_daemon.source.annotations.parser import Annotations
 from kopt_daemon.source.declarations.declarators import DeclarationKind
@@ -19,11 +21,13 @@ from kopt_daemon.source.host.dispatch import dispatch_in
 from kopt_daemon.source.host.names import read_opt_in
 from kopt_daemon.source.host.scope import Call, HostScope, call_chains, follow, function_at
 from kopt_daemon.source.host.values import HostVariable
-from kopt_daemon.source.launches.indirect import indirect_launches, is_written_out
 from kopt_daemon.source.launches.sites import LaunchSite, find_launch_sites, using_views
 from kopt_daemon.source.preprocessing.unit import Unit, recent_unit
 from kopt_daemon.source.text.brackets import call_arguments, conjuncts, split_list, strip_casts, template_arguments
 from kopt_daemon.source.text.tokens import spell, tokens
+
+if TYPE_CHECKING:
+    from kopt_daemon.source.declarations.signature import Signature
 
 _ITERATIONS = (2, 9, 1)
 """Host loop iterations to verify. By 9, a stride that doubles has outgrown a block. 1 is for a loop of two."""
@@ -74,6 +78,22 @@ class HostLaunch:
         """The best spelling that needs no more than the `given` variables."""
         return next((each for each in self.opt_ins if not self.scope.values.free([each], given)), None)
 
+    def recorded_arguments(self, signature: "Signature") -> dict[str, str] | None:
+        """For a launch that was run: the expression for each parameter and struct field."""
+        return None
+
+    def call_inputs(self, given: Collection[HostVariable], outputs: Mapping[str, str]) -> dict[str, str]:
+        """What the launcher must compute besides `outputs`, for `call` to take."""
+        return {}
+
+    def behaviour(self, outputs: Mapping[str, str]) -> int | None:
+        """Equal for two launches whose `call` answers alike."""
+        return None
+
+    def call(self, outputs: Mapping[str, str], signature: "Signature", binary: Binary) -> LauncherCall | None:
+        """The host code to run at each shape, where no expression gives some part of the launch."""
+        return None
+
 
 @dataclass(frozen=True)
 class Route:
@@ -103,25 +123,44 @@ class Route:
             return f"{self.site.source.path}:{self.site.line}"
         return f"{self.kernel.file}:{self.kernel.line}"
 
+    @property
+    def attributes(self) -> LaunchAttributes:
+        return LaunchAttributes()
+
+    def scope(self, card: DeviceFacts) -> HostScope:
+        presets = zip(self.chain[0].template_arguments, template_arguments(self.instance), strict=False)
+        return self.scope_at(self.chain, self.unit, card, dict(presets))
+
+    def _instance(self, scope: HostScope, annotations: Annotations) -> str:
+        call, given = self.chain[0], template_arguments(self.instance)
+        header = annotations.source.text[annotations.kernel.span.start : annotations.kernel.name_span.start]
+        return _instance(self.kernel, header, scope, given or call.template_arguments, call.arguments)
+
+    def _launch(self, scope: HostScope, instance: str, opt_ins: Sequence[str]) -> HostLaunch:
+        assert self.site
+        site, call = self.site, self.chain[0]
+        parts = (site.grid.text, site.block.text, site.shared.text if site.shared else "0")
+        configuration = tuple(map(scope.names.translate, parts))
+        fixed = scope.values.reach(map(scope.names.translate, call.template_arguments))
+        foreign, place = site.source.path != self.kernel.file, f"{site.source.path}:{site.line}"
+        return HostLaunch(scope, configuration, call.arguments, instance, foreign, place, fixed, opt_ins)
+
+    def launched(self, annotations: Annotations, card: DeviceFacts) -> str:
+        """The instance. Raises `UnplannedError`."""
+        return self.follow(annotations, card).instance
+
     def follow(self, annotations: Annotations, card: DeviceFacts) -> HostLaunch:
         """Each call gives a fresh scope, which the caller may change."""
-        call, given = self.chain[0], template_arguments(self.instance)
-        presets = dict(zip(call.template_arguments, given, strict=False))
-        scope = self.scope_at(self.chain, self.unit, card, presets)
-        header = annotations.source.text[annotations.kernel.span.start : annotations.kernel.name_span.start]
-        instance = _instance(self.kernel, header, scope, given or call.template_arguments, call.arguments)
+        scope = self.scope(card)
+        instance = self._instance(scope, annotations)
         opt_ins: Sequence[str] = _opted_in_bytes(self.kernel, self.site, scope, instance) if self.site else ()
         if self.site and not annotations.launch:
-            site = self.site
-            parts = (site.grid.text, site.block.text, site.shared.text if site.shared else "0")
-            configuration = tuple(map(scope.names.translate, parts))
+            launch = self._launch(scope, instance, opt_ins)
             if self.iteration:
-                _check_iteration(scope, [*configuration, *map(scope.names.translate, call.arguments)])
-            if self.iteration == 1 and not _has_ended(follow(self.chain, self.unit, card, presets, self.dispatched, 2)):
+                _check_iteration(scope, [*launch.configuration, *map(scope.names.translate, launch.arguments)])
+            if self.iteration == 1 and not _has_ended(replace(self, iteration=2).scope(card)):
                 raise RedundantError("A later iteration covers it.")
-            fixed = scope.values.reach(map(scope.names.translate, call.template_arguments))
-            foreign, place = site.source.path != self.kernel.file, f"{site.source.path}:{site.line}"
-            return HostLaunch(scope, configuration, call.arguments, instance, foreign, place, fixed, opt_ins)
+            return launch
         if not annotations.launch:
             raise UnplannedError(
                 f"`{instance}` is instantiated, but kopt sees no launch that fits it.",
@@ -163,11 +202,8 @@ def kernel_scope(unit: Unit, kernel: Kernel, instance: str, card: DeviceFacts) -
 
 def find_routes(source: Source, kernel: Kernel, sites: Sequence[LaunchSite], annotations: Annotations) -> list[Route]:
     instances = [each.text for each in annotations.instances] or [""]
-    indirect = (site for view in using_views(source, kernel) for site in indirect_launches(view, kernel))
     routes = []
-    for site in [*(each for each in sites if not each.in_macro), *indirect]:
-        if is_written_out(site, kernel):
-            continue
+    for site in sites:
         unit = recent_unit(site.source, kernel.project)
         chains = call_chains(site, unit, kernel.project)
         routes += [Route(kernel, unit, site, chain, each) for chain in chains for each in instances]
@@ -260,7 +296,7 @@ def _instance(kernel: Kernel, header: str, scope: HostScope, written: Sequence[s
     values = []
     for text in written:
         if (spelled := _spelled_argument(scope, scope.names.translate(text))) is None:
-            raise _open_argument(kernel, text)
+            raise open_argument(kernel, text)
         values.append(spelled)
     parameter_types = [parameter.type for parameter in kernel.parameters]
     argument_types = [scope.values.type_of(scope.names.translate(text)) for text in arguments]
@@ -270,7 +306,7 @@ def _instance(kernel: Kernel, header: str, scope: HostScope, written: Sequence[s
         elif "..." in parameter.type or re.search(rf"\b{parameter.name}\s*=", header):
             break
         else:
-            raise _open_argument(kernel, parameter.name)
+            raise open_argument(kernel, parameter.name)
     return f"{kernel.qualified_name}<{', '.join(values)}>"
 
 
@@ -279,7 +315,7 @@ def _spelled_argument(scope: HostScope, text: str) -> str | None:
     return spelled and (spell(tokens(spelled)) if value is None or spelled in ("true", "false") else str(value))
 
 
-def _open_argument(kernel: Kernel, name: str) -> UnplannedError:
+def open_argument(kernel: Kernel, name: str) -> UnplannedError:
     return UnplannedError(
         f"kopt cannot tell the template argument `{name}` from the launch.",
         f"instance {guessed_instance(kernel)}",

@@ -52,9 +52,6 @@ class LaunchSite:
     stream: Fragment | None
     arguments: tuple[Fragment, ...]
     in_macro: bool
-    cluster: tuple[str, ...] = ()
-    """The size along each axis, as written."""
-    cooperative: bool = False
 
     def passed(self, kernel: Kernel) -> list[tuple[Parameter, str]]:
         """Each parameter and template parameter that the launch gives a value, with that value as written."""

@@ -7,29 +7,37 @@ from kopt_daemon.core.build import Program
 from kopt_daemon.core.source import Project, Source
 from kopt_daemon.source.declarations.declarators import DeclarationKind, declared_name
 from kopt_daemon.source.declarations.symbols import Piece, Symbols, symbols_of, usage_of
-from kopt_daemon.source.launches.sites import launch_sites_of
 from kopt_daemon.source.preprocessing.expansion import Token, expanded
 from kopt_daemon.source.preprocessing.preprocessor import blank_ranges
-from kopt_daemon.source.preprocessing.unit import Unit, load_unit, unit_in_context
+from kopt_daemon.source.preprocessing.unit import Unit, unit_in_context
 from kopt_daemon.source.slices.slicing import Renderer, libraries_of, located, tested_around
-from kopt_daemon.source.text.lines import apply_replacements
-from kopt_daemon.source.text.tokens import closing, split_commas, tokens
+from kopt_daemon.source.text.tokens import closing, identifiers, is_identifier, matching_opener, split_commas, tokens
 
+_KERNEL = DeclarationKind.KERNEL
 _ARCH_DEFINITION = re.compile(r"(?m)^#define __CUDA_ARCH\w* .*")
 
 
-def host_slice(source: Source, project: Project, kernels: Collection[str], entry: str, *, is_whole: bool) -> Program:
-    """Unless it `is_whole`, it lacks what only the kernels' bodies need."""
+def host_slice(
+    source: Source, project: Project, kernels: Collection[str], entry: str, *, is_whole: bool, is_original: bool = False
+) -> Program:
+    """Unless it `is_whole`, it lacks what only the kernels' bodies need. Only an original may write to globals."""
     unit = unit_in_context(source, project)
     symbols = symbols_of(unit)
-    launched = {piece for name in kernels for piece in symbols.named(name, DeclarationKind.KERNEL)}
+    launched = {piece for name in kernels for piece in symbols.named(name, _KERNEL)}
     conditions = "\n".join(each.argument for file in unit.files for group in file.open_groups for each in group)
     kept = launched | symbols.needs(launched if is_whole else (), conditions)
     code = "\n".join((entry, *(piece.text.partition("{")[0] for piece in launched)))
-    while more := (symbols.needs((), code, host=True) | symbols.needs((), tested_around(unit, kept))) - kept:
+
+    def needed() -> set[Piece]:
+        # An original may choose among kernels.
+        launched.update(each for name in identifiers(code) if is_original for each in symbols.named(name, _KERNEL))
+        return launched | symbols.needs((), code, host=True) | symbols.needs((), tested_around(unit, kept))
+
+    while more := needed() - kept:
         kept |= more
-        code = "\n".join((code, *(_host_text(piece, code) for piece in kept - launched)))
-    text = f'{_HostRenderer(unit, symbols, kept, code).text()}#line 1 "kopt"\n{entry}\n'
+        headings = (piece.text.partition("{")[0] for piece in launched if is_original)
+        code = "\n".join((code, *headings, *(_host_text(piece, code) for piece in kept - launched)))
+    text = f'{_HostRenderer(unit, symbols, kept, code, is_original).text()}#line 1 "kopt"\n{entry}\n'
     return Program(text=text, names=(), flags=unit.flags.options, libraries=libraries_of(unit))
 
 
@@ -45,13 +53,13 @@ def _host_text(piece: Piece, user: str) -> str:
 
 
 class _HostRenderer(Renderer):
-    def __init__(self, unit: Unit, symbols: Symbols, kept: Collection[Piece], code: str) -> None:
+    def __init__(self, unit: Unit, symbols: Symbols, kept: Collection[Piece], code: str, may_write: bool) -> None:
         super().__init__(unit, symbols, kept, code)
-        self._code = code
+        self._code, self._may_write = code, may_write
 
     def _piece(self, piece: Piece) -> str:
         text = _host_text(piece, self._code)
-        if piece.kind is DeclarationKind.VARIABLE and not piece.declarator.on_device:
+        if piece.kind is DeclarationKind.VARIABLE and not (piece.declarator.on_device or self._may_write):
             # The rest of the program would see a write. `const` goes before the name, so that it binds to a pointer.
             text = re.sub(rf"(?<!const )\b(?={'|'.join(piece.names)}\b)", "const ", text, count=1)
         elif text == piece.device_text and piece.declarator.on_device:
@@ -83,37 +91,87 @@ def device_functions(words: Sequence[Token]) -> Iterator[tuple[int, int, int]]:
 
 def without_device_code(words: Sequence[Token]) -> list[Token]:
     """A kernel's body becomes a call that records its launch, and that of a function for the GPU alone a trap."""
+    words = _with_kernels_defined(words)
     result, position = list[Token](), 0
     for start, opening, end in device_functions(words):
-        heading = words[start:opening]
+        heading = list(words[start:opening])
         if "__global__" in heading:
-            body = f"void* kopt_arguments[] = {{{''.join(_addresses(heading))} 0}}; kopt_launch_caller(kopt_arguments);"
+            names = _name_parameters(heading)
+            listed = ("".join(form.format(*each) for each in names) for form in ("(void*)&{}{}, ", "sizeof({}){}, "))
+            body = "void* kopt_arguments[] = {{{} 0}}; size_t kopt_sizes[] = {{{} 0}};".format(*listed)
+            body += " kopt_launch_caller(kopt_arguments, kopt_sizes);"
         elif {"__host__", "constexpr"}.isdisjoint(heading):
             body = "__builtin_trap();"
         else:
             continue
-        result += [*words[position : opening + 1], *(Token(each, words[opening].place) for each in tokens(body))]
+        result += [*words[position:start], *heading, *(Token(a, words[opening].place) for a in ("{", *tokens(body)))]
         position = end
     return [*result, *words[position:]]
 
 
-def _addresses(heading: Sequence[str]) -> Iterator[str]:
-    """An unnamed parameter does not compile here, which leaves the code to nvcc."""
+def _with_kernels_defined(words: Sequence[Token]) -> list[Token]:
+    """The first prototype of a kernel that another file defines gets a body."""
+    result, headings = list(words), []
+    for start in (at for at, word in enumerate(words) if word == "__global__"):
+        end = next((at for at in range(start, len(words)) if words[at] in ("{", ";")), start)
+        if words[end - 1] == ")" and "template" not in words[max(start - 2, 0) : start]:
+            headings.append((words[matching_opener(words, end - 1) - 1], end))
+    defined = {name for name, end in headings if words[end] == "{"}
+    for end in sorted({name: end for name, end in reversed(headings) if name not in defined}.values(), reverse=True):
+        result[end : end + 1] = (Token(each, words[end].place) for each in "{}")
+    return result
+
+
+def _name_parameters(heading: list[Token]) -> list[tuple[str, str]]:
+    """Gives each a name in the heading, and returns that with `...` for a pack."""
     opening = next(at for at, word in enumerate(heading) if word == "(" and closing(heading, at) >= len(heading) - 2)
-    for part in split_commas(heading[opening + 1 : closing(heading, opening)]):
+    names, at = list[tuple[str, str]](), opening + 1
+    for part in split_commas(heading[at : closing(heading, opening)]):
         if part and part != ["void"]:
             index = declared_name(part)
-            yield f"(void*)&{'' if index is None else part[index]}{'...' * ('...' in part)}, "
+            is_named = index and not set(part[:index]) <= {"const", "struct"} and part[index - 1] != "::"
+            name = part[index] if index and is_named and "*" not in part[index:][:2] else f"kopt_unnamed{len(names)}"
+            if name not in part:
+                heading.insert(at + [*part, "="].index("="), Token(name, heading[at].place))
+                at += 1
+            names.append((name, "..." * ("..." in part)))
+        at += len(part) + 1
+    return names
 
 
-def with_plain_calls(text: str) -> str:
+def with_plain_calls(words: Sequence[Token]) -> list[Token]:
     """`kernel<<<...>>>(...)` as g++ can take it."""
-    replacements = []
-    for site in launch_sites_of(load_unit(Source(path="host.cu", text=text), None)):
-        start, end = site.configuration.start, site.configuration.end
-        callee = text[site.span.start : start].rstrip().removesuffix("<<<")
-        call = f"{callee}{text[text.index('(', end) : site.span.end]}"
-        replacements.append(
-            (site.span.start, site.span.end, f"(__cudaPushCallConfiguration({text[start:end]}), {call})")
-        )
-    return apply_replacements(text, replacements)
+    result = list(words)
+    for at in reversed(range(len(result))):
+        first = at + (2 if result[at : at + 2] == ["<<", "<"] else 1)
+        if "".join(result[at:first]) != "<<<" or result[at - 1] == "operator":
+            continue
+        last = first
+        while last < len(result) and result[last : last + 4] != [">", ">", ">", "("]:
+            last = (closing(result, last) if result[last] in ("(", "[", "{") else last) + 1
+        if last < len(result):
+            start, end = _callee_start(result, at), closing(result, last + 3) + 1
+            opening, comma, final = (
+                [Token(word, result[place].place) for word in tokens(text)]
+                for text, place in (("(__cudaPushCallConfiguration(", start), ("),", start), (")", end - 1))
+            )
+            configuration = [Token(word, result[start].place) for word in result[first:last]]
+            result[start:end] = [*opening, *configuration, *comma, *result[start:at], *result[last + 3 : end], *final]
+    return result
+
+
+def _callee_start(words: Sequence[str], end: int) -> int:
+    """Of `ops::scale<4>`, `table[i].kernel`, `pick(n)` or `(*kernel)`."""
+    while words[end - 1] in (")", "]", ">"):
+        end = matching_opener(words, end - 1)
+        if words[end] == "(" and not _is_name(words[end - 1]) and words[end - 1] not in ("]", ">"):
+            return end
+    if not _is_name(words[end - 1]):
+        return end
+    if words[end - 2] == "::" and not (_is_name(words[end - 3]) or words[end - 3] == ">"):
+        return end - 2
+    return _callee_start(words, end - 2) if words[end - 2] in ("::", ".", "->") else end - 1
+
+
+def _is_name(word: str) -> bool:
+    return is_identifier(word) and word not in ("if", "else", "for", "while", "do", "return")

@@ -1,15 +1,17 @@
 """Compiles an edited file under the original's plan: a candidate chooses its geometry, and never its own test."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 from kopt_daemon.core.build import Build, CompiledKernel
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.launch import LaunchConfig
 from kopt_daemon.core.outcome import Check, Outcome
 from kopt_daemon.core.plan import OPT_IN, Launcher
-from kopt_daemon.core.source import Source
+from kopt_daemon.core.source import Kernel, Source
 from kopt_daemon.source.annotations.parser import Annotations, read_annotations
 from kopt_daemon.source.declarations.declarators import DeclarationKind
 from kopt_daemon.source.declarations.kernels import counterpart
@@ -18,8 +20,7 @@ from kopt_daemon.source.edits.file_access import file_violation
 from kopt_daemon.source.edits.rules import rule_violation
 from kopt_daemon.source.host.values import HostVariable
 from kopt_daemon.source.launches.launcher import constant_entry, given_variables, launch_entry
-from kopt_daemon.source.launches.routes import HostLaunch, Route, find_routes
-from kopt_daemon.source.launches.sites import every_launch_site
+from kopt_daemon.source.launches.routes import HostLaunch, Route
 from kopt_daemon.source.preprocessing.unit import recent_unit
 from kopt_daemon.source.text.tokens import tokens
 from kopt_daemon.targets.cuda.operators import may_replace_launch, operator_builds, original_routes
@@ -27,8 +28,18 @@ from kopt_daemon.toolchain.compiler_log import later_errors
 from kopt_daemon.workload.binding import geometry_of, request_of
 from kopt_daemon.workload.buffers import probe_shapes
 from kopt_daemon.workload.planning import KernelCompiler, KernelError, LauncherError, stored_types
+from kopt_daemon.workload.routes import CalledRoute
 
-_Given = tuple[tuple[str, str], ...]
+
+class _Entry(NamedTuple):
+    given: tuple[tuple[str, str], ...]
+    code: str
+    outputs: Mapping[str, str] = {}
+    launch: HostLaunch | None = None
+
+    @property
+    def identity(self) -> object:
+        return self.code, [*dict(self.given).values()], self.launch and self.launch.behaviour(self.outputs)
 
 
 def prepare_candidate(original: CompiledKernel, text: str, others: Sequence[Source] = ()) -> CompiledKernel | Outcome:
@@ -71,9 +82,9 @@ def _refuse_new_outputs(original: CompiledKernel, compiler: KernelCompiler, buil
 def _builds(original: CompiledKernel, compiler: KernelCompiler) -> tuple[Build, ...]:
     annotations = read_annotations(original.source, original.kernel)
     before = original_routes(original)
-    routes = find_routes(
-        compiler.source, compiler.kernel, every_launch_site(compiler.source, compiler.kernel), annotations
-    )
+    # Finding a launch by running it is slow, and an edit of the kernel's body alone cannot change it.
+    is_same = any(isinstance(each, CalledRoute) for each in before) and _differ_in_body(original, compiler)
+    routes = before if is_same else compiler.routes(annotations)
     if len(routes) != len(before):
         raise InputError("It adds or removes a launch of the kernel. Keep each launch, and change only its geometry.")
     if annotations.instances and _written_instances(before) != _written_instances(routes):
@@ -85,6 +96,17 @@ def _builds(original: CompiledKernel, compiler: KernelCompiler) -> tuple[Build, 
     return tuple(_build(compiler, build, routes, annotations) for build in original.builds)
 
 
+def _differ_in_body(original: CompiledKernel, compiler: KernelCompiler) -> bool:
+    """Whether nothing else differs. A directive in a body would reach the code below it."""
+
+    def rest(source: Source, kernel: Kernel) -> object:
+        start, end = source.text.find("{", kernel.name_span.end), kernel.span.end
+        directives = re.findall(r"#\s*(?!\s|pragma).*", source.text[start:end])
+        return source.text[:start], directives, source.text[end:], source.others
+
+    return rest(original.source, original.kernel) == rest(compiler.source, compiler.kernel)
+
+
 def _written_instances(routes: Sequence[Route]) -> list[list[str]]:
     return [tokens(",".join(route.chain[0].template_arguments)) for route in routes]
 
@@ -93,46 +115,43 @@ def _build(compiler: KernelCompiler, original: Build, routes: Sequence[Route], a
     plan, stated = original.plan, original.plan.launcher
     assert stated
     if stated.route is None:
-        return _compile(compiler, original, original.instance, (), constant_entry(geometry_of(original, {})))
+        return _compile(compiler, original, original.instance, _Entry((), constant_entry(geometry_of(original, {}))))
     launch = routes[stated.route].follow(annotations, compiler.card)
-    given, entry = _entry(stated, launch)
-    build = _compile(compiler, original, launch.instance, given, entry, bool(launch.opt_ins))
+    entry = _entry(stated, launch)
+    build = _compile(compiler, original, launch.instance, entry)
     # The rules compare text. A constant that the kernel shares with its launch shows only in the values.
     for before, after in _differences(original, build) if plan.fixed_geometry else ():
         raise InputError(f"It changes the launch from {before} to {after}, which is fixed: {plan.fixed_geometry}.")
     for twin in stated.twins:
         assert twin.route is not None
         other = routes[twin.route].follow(annotations, compiler.card)
-        other_given, other_entry = _entry(twin, other)
+        second = _entry(twin, other)
         is_alike = (other.instance, bool(other.opt_ins)) == (launch.instance, bool(launch.opt_ins)) and (
-            (other_entry, [*dict(other_given).values()]) == (entry, [*dict(given).values()])
-            or _ask_alike(
-                build, _compile(compiler, original, other.instance, other_given, other_entry, bool(other.opt_ins))
-            )
+            second.identity == entry.identity or _ask_alike(build, _compile(compiler, original, other.instance, second))
         )
         if not is_alike:
             raise InputError(f"The launches at {launch.place} and {other.place} were alike. Change them alike.")
     return build
 
 
-def _entry(stated: Launcher, launch: HostLaunch) -> tuple[_Given, str]:
+def _entry(stated: Launcher, launch: HostLaunch) -> _Entry:
     given = _inputs(stated, launch)
-    inputs, entry = launch_entry(launch, given, [opt_in] if (opt_in := launch.opt_in(given)) else [])
-    return tuple((each.key, dict(stated.inputs)[each.key]) for each in inputs), entry
+    outputs = {OPT_IN: opt_in} if (opt_in := launch.opt_in(given)) else {}
+    outputs |= launch.call_inputs(given, outputs)
+    inputs, code = launch_entry(launch, given, list(outputs.values()))
+    return _Entry(tuple((each.key, dict(stated.inputs)[each.key]) for each in inputs), code, outputs, launch)
 
 
-def _compile(
-    compiler: KernelCompiler, original: Build, instance: str, given: _Given, entry: str, opts_in: bool = False
-) -> Build:
+def _compile(compiler: KernelCompiler, original: Build, instance: str, entry: _Entry) -> Build:
     names, stated = (instance, *original.variables), original.plan.launcher
     assert stated
     signature = compiler.signature(names)
-    binary = compiler.compile(names, signature.probe(), entry)
+    binary = compiler.compile(names, signature.probe(), entry.code)
     if stored_types(binary.ptx) != stored_types(stated.ptx):
         raise InputError("It changes the type of a parameter or of a __constant__ variable. Keep them as they are.")
-    own = {"ptx": binary.ptx, "code": entry, "inputs": given, "outputs": (OPT_IN,) * opts_in, "twins": ()}
-    launcher = stated.model_copy(update=own)
-    return compiler.build(names, entry, binary, original.plan, launcher)
+    own = {"ptx": binary.ptx, "code": entry.code, "inputs": entry.given, "outputs": tuple(entry.outputs), "twins": ()}
+    call = entry.launch and entry.launch.call(entry.outputs, signature, binary)
+    return compiler.build(names, entry.code, binary, original.plan, stated.model_copy(update=own | {"call": call}))
 
 
 def _inputs(stated: Launcher, launch: HostLaunch) -> list[HostVariable]:

@@ -41,7 +41,7 @@ def compile_host_code(compiler: KernelCompiler, kernels: Collection[str], entry:
     if word := next(filter(_FORBIDDEN.fullmatch, words), None):
         raise InputError(f"Its host code uses `{word}`, which kopt cannot record. Remove that.")
     probed, statements = with_host_probes(words)
-    code = HostCode(program=program.model_copy(update={"text": with_plain_calls(written_out(probed))}))
+    code = HostCode(program=program.model_copy(update={"text": written_out(with_plain_calls(probed))}))
     library = build_host_code(code)
     if (
         isinstance(library, CompileFailure)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from kopt_daemon.core.base import digest
 from kopt_daemon.core.build import Binary, Build, CompiledKernel, Operator
+from kopt_daemon.core.device import DeviceFacts
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.plan import Launcher, Slot
 from kopt_daemon.core.source import Kernel, Source, Span
@@ -16,8 +17,7 @@ from kopt_daemon.source.edits.operator_rules import LaunchRegion, operator_regio
 from kopt_daemon.source.host.scope import call_chains
 from kopt_daemon.source.launches.launcher import given_variables
 from kopt_daemon.source.launches.recording import recording_entry
-from kopt_daemon.source.launches.routes import Route, find_routes
-from kopt_daemon.source.launches.sites import every_launch_site
+from kopt_daemon.source.launches.routes import Route
 from kopt_daemon.source.preprocessing.unit import recent_unit
 from kopt_daemon.source.slices.slicing import code_fingerprint
 from kopt_daemon.source.text.brackets import split_list
@@ -28,6 +28,7 @@ from kopt_daemon.workload.binding import launcher_of
 from kopt_daemon.workload.capture.demangle import demangle
 from kopt_daemon.workload.planning import KernelCompiler, KernelError
 from kopt_daemon.workload.recording.host_build import ENCODE_TENSOR_MAP, instance_of
+from kopt_daemon.workload.routes import routes_to
 
 _LINE_INFORMATION = re.compile(r"(?m)^\s*(\.loc|\.file|//).*\n|\.section\s+\.debug[\s\S]*")
 _DRIVER_CALL = re.compile(r"\bcu(?!Float|Double|Complex|C(?:real|imag|add|sub|mul|div|abs|fma|onj))[A-Z]\w*\s*\(")
@@ -44,12 +45,12 @@ def without_lines(ptx: str) -> str:
 
 
 def original_routes(original: CompiledKernel) -> Sequence[Route]:
-    return _routes(original.source, original.kernel, original.builds[0].fingerprint)
+    return _routes(original.source, original.kernel, original.card, original.builds[0].fingerprint)
 
 
 @lru_cache(maxsize=8)
-def _routes(source: Source, kernel: Kernel, _fingerprint: str) -> Sequence[Route]:
-    return find_routes(source, kernel, every_launch_site(source, kernel), read_annotations(source, kernel))
+def _routes(source: Source, kernel: Kernel, card: DeviceFacts, _fingerprint: str) -> Sequence[Route]:
+    return routes_to(source, kernel, read_annotations(source, kernel), card)
 
 
 def may_replace_launch(original: CompiledKernel) -> bool:

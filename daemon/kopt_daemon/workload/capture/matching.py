@@ -21,8 +21,7 @@ from kopt_daemon.source.declarations.kernels import counterpart
 from kopt_daemon.source.declarations.signature import POINTER_BYTES, Field, Signature
 from kopt_daemon.source.declarations.symbols import declarations_of
 from kopt_daemon.source.launches.launcher import constant_entry
-from kopt_daemon.source.launches.routes import RedundantError, UnplannedError, find_routes
-from kopt_daemon.source.launches.sites import every_launch_site
+from kopt_daemon.source.launches.routes import UnplannedError
 from kopt_daemon.source.text.files import read_source
 from kopt_daemon.source.text.tokens import identifiers
 from kopt_daemon.workload.capture.demangle import DemangledName, demangle
@@ -36,6 +35,7 @@ from kopt_daemon.workload.capture.store import (
 )
 from kopt_daemon.workload.capture.stored_pointers import member_at
 from kopt_daemon.workload.planning import KernelCompiler, KernelError, LauncherError, stored_types
+from kopt_daemon.workload.routes import routes_to
 from kopt_daemon.workload.untyped import with_elements
 
 _WIDE_LOAD = re.compile(r"\bld\.(?!param|local|shared)[\w.]*[bu]64\b")
@@ -79,8 +79,8 @@ def _launch_code(source: Source, target: KernelCompiler) -> list[str]:
     if (kernel := counterpart(target.kernel, source)) is None:
         return []
     annotations, code = read_annotations(source, kernel), []
-    for route in find_routes(source, kernel, every_launch_site(source, kernel), annotations):
-        with suppress(RedundantError):
+    for route in routes_to(source, kernel, annotations, target.card):
+        with suppress(UnplannedError):
             launch = route.follow(annotations, target.card)
             texts = [*launch.configuration, *map(launch.scope.names.translate, launch.arguments)]
             texts += [each.value for each in launch.scope.values.reach(texts) if each.value]

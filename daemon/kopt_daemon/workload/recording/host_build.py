@@ -1,8 +1,9 @@
-"""Builds a candidate's host code as a library for the recorder, and refuses what it may not call."""
+"""Builds host code as a library for the recorder. What it may not call is refused, or for an original, stubbed."""
 
 import io
 import re
 import tempfile
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, lru_cache
@@ -27,7 +28,7 @@ from kopt_daemon.workload.capture.demangle import demangle
 ENCODE_TENSOR_MAP = "cuTensorMapEncodeTiled"
 
 _RUNTIME = Path(__file__).with_name("runtime")
-_USER = "New host code"
+_USER = "Running host code"
 # -Og folds constants and drops dead code, but neither copies nor joins branches.
 _FLAGS = (
     *("-Og", "-w", "-fPIC", "-fvisibility=hidden", "-ffunction-sections", "-fdata-sections", "-fno-strict-aliasing"),
@@ -45,6 +46,14 @@ _ALLOWED = re.compile(
     r"|v?f?printf|v?sn?printf|f?puts|f?put(c|char)|fwrite|fflush|perror|std(err|out)|abort|exit|__assert_fail"
     r"|_Z(?!.*(6chrono|random_device|thread|fstream|filebuf|filesystem|3cin))\w*(St|S[saio]|__cxxabi)\w*|_Z[nd][wal]\w+"
 )
+_LOCKS = re.compile(r"pthread_(mutex|rwlock)_\w+")
+_STUBS = {
+    r"cuda(\w+Synchronize|Event(Create|Record|Destroy)\w*|Stream(Create|Destroy|Wait)\w*|Free|FuncSet\w+Config)|nvtx\w+"
+    r"|v?f?printf|f?puts|f?put(c|char)|fwrite|fflush|getenv": "kopt_return_zero",
+    "abort|exit|__assert_fail": "kopt_abort",
+    "cudaMalloc": "kopt_allocate",
+}
+"""For an original's calls: see runtime/original_prelude.h."""
 _WAITS = re.compile(r"Synchronize|^cuda(Malloc|Free|Memcpy)$")
 _INCIDENTAL = re.compile(r"\.note|\.nv|__nv")
 _PROBE = re.compile(r"_ZN4kopt5reachILi(\d+)E")
@@ -66,24 +75,29 @@ class HostLibrary(Frozen):
         return frozenset(int(found[1]) for found in map(_PROBE.match, self.functions) if found)
 
 
+class _Kept(Frozen):
+    built: HostLibrary | CompileFailure
+
+
 @lru_cache(maxsize=16)
 def build_host_code(code: HostCode) -> HostLibrary | CompileFailure:
     compiler = find_compiler(_USER)
     file = state_folder("cache", "host") / compiler.key(_runtime_digest(), code.model_dump_json())
     with suppress(OSError, ValueError):
         mark_used(file)
-        return HostLibrary.model_validate_json(file.read_bytes())
+        return _Kept.model_validate_json(file.read_bytes()).built
     with tempfile.TemporaryDirectory(prefix="kopt-") as temporary, ThreadPoolExecutor(1) as pool:
         pool.submit(recorder)
         built = _build(compiler, code, Path(temporary))
-    if isinstance(built, HostLibrary):
-        keep_text(file, built.model_dump_json())
+    if isinstance(built, HostLibrary) or (code.is_original and built.line):
+        keep_text(file, _Kept(built=built).model_dump_json())
     return built
 
 
 def _build(compiler: HostCompiler, code: HostCode, folder: Path) -> HostLibrary | CompileFailure:
     program, library, kernels = code.program, folder / "host.so", None
     checked = "".join(f'#define {name}(...) kopt::succeeded({name}(__VA_ARGS__), "{name} fails")\n' for name in CALLS)
+    checked = "" if code.is_original else checked
     # A variable that is never set must not pass for zero.
     flags = [*_FLAGS, *["-ftrivial-auto-var-init=pattern"] * (compiler.major >= 12)]
     prelude = _RUNTIME / "host_prelude.h"
@@ -104,13 +118,37 @@ def _build(compiler: HostCompiler, code: HostCode, folder: Path) -> HostLibrary 
         (folder / "host.cpp").write_text(checked + program.text, encoding="utf-8", errors="replace")
         inputs = [*flags, "-pipe", "-include", header, folder / "host.cpp"]
     try:
+        if code.is_original:
+            compiler.run(*inputs, "-fpermissive", "-fno-diagnostics-show-caret", "-c", "-o", folder / "host.o")
+            compiler.run(folder / "host.o", *_LINK, "-o", library)
+            inputs = [folder / "host.o", *_stubs(library.read_bytes())]
         compiler.run(*inputs, *_LINK, "-o", library)
     except BuildError as error:
         return read_failure(str(error))
-    return _read(library.read_bytes(), kernels)
+    return _read(library.read_bytes(), kernels, code.is_original)
 
 
-def _read(image: bytes, kernels: Binary | None) -> HostLibrary:
+def _stubs(image: bytes) -> Iterator[str]:
+    """The linker's options for the functions that the library calls, and that it must not or cannot load."""
+    elf: Any = ELFFile(io.BytesIO(image))
+    symbols = elf.get_section_by_name(".dynsym")
+    for call in elf.get_section_by_name(".rela.plt").iter_relocations():
+        symbol = symbols.get_symbol(call["r_info_sym"])
+        if symbol["st_shndx"] == "SHN_UNDEF" and (stub := _stub_for(symbol.name)):
+            yield f"-Wl,--defsym,{symbol.name}={stub}"
+
+
+def _stub_for(name: str) -> str | None:
+    if stub := next((_STUBS[each] for each in _STUBS if re.fullmatch(each, name)), None):
+        return stub
+    if _ALLOWED.fullmatch(name) or _LOCKS.fullmatch(name):
+        return None
+    # With no parameter and no object to change, all that it does is its result, which the probes vary.
+    is_getter = demangle(name).parameters == "" and not re.match("_ZN(?!K)", name)
+    return "kopt_return_unknown" if is_getter else "kopt_missing"
+
+
+def _read(image: bytes, kernels: Binary | None, is_original: bool) -> HostLibrary:
     elf: Any = ELFFile(io.BytesIO(image))
     functions, imports = {}, set()
     for symbol in elf.get_section_by_name(".symtab").iter_symbols():
@@ -121,6 +159,10 @@ def _read(image: bytes, kernels: Binary | None) -> HostLibrary:
     for symbol in elf.get_section_by_name(".dynsym").iter_symbols():
         imports |= {symbol.name} if symbol.name and symbol["st_shndx"] == "SHN_UNDEF" else set()
     for name in sorted(each for each in imports if not _ALLOWED.fullmatch(each)):
+        if is_original and _LOCKS.fullmatch(name):
+            continue
+        if is_original:
+            raise InputError(f"it uses `{demangle(name).instance}`, which another file defines")
         fix = f"New host code may compute, use std:: and device-wide CUB, and call: {', '.join(CALLS)}."
         waits = " It would make the host wait." * bool(_WAITS.search(name))
         fix = "Use cudaMallocAsync." if name == "cudaMalloc" else fix
@@ -139,7 +181,18 @@ def instance_of(symbol: str) -> str:
 def recorder() -> Path:
     """The program that loads such a library and calls it."""
     sources = (str(_RUNTIME / name) for name in ("runtime.cpp", "steps.cpp"))
-    arguments = ["-std=c++17", "-O1", "-w", "-rdynamic", *_includes(), *sources, "-Wl,--no-as-needed", "-ldl", "-lm"]
+    arguments = [
+        "-std=c++17",
+        "-O1",
+        "-w",
+        "-U_FORTIFY_SOURCE",
+        "-rdynamic",
+        *_includes(),
+        *sources,
+        "-Wl,--no-as-needed",
+        "-ldl",
+        "-lm",
+    ]
     return find_compiler(_USER).build_once("recorder", arguments, _runtime_digest())
 
 

@@ -11,7 +11,7 @@ from kopt_daemon.core.build import Build, CompiledKernel
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.expression import FUNCTIONS, NAME, names_in
 from kopt_daemon.core.plan import Buffer, Launcher, LaunchPlan, Slot, StructSlots
-from kopt_daemon.core.shape import WeightedShape
+from kopt_daemon.core.shape import Shape, WeightedShape
 from kopt_daemon.core.source import Kernel, Parameter, Source
 from kopt_daemon.source.annotations.parser import with_comments
 from kopt_daemon.source.annotations.shapes import spell_shapes
@@ -22,6 +22,7 @@ from kopt_daemon.source.slices.slicing import slice_program
 from kopt_daemon.source.text.brackets import template_arguments
 from kopt_daemon.source.text.tokens import identifiers
 from kopt_daemon.toolchain.nvcc import arch_option
+from kopt_daemon.workload.binding import launcher_of, run_launcher
 
 _PLAIN_NUMBER = re.compile(r"(?:(?:const|signed|unsigned|int|long|short|char|float|double|bool|[\w:]+_t)\s*)+")
 
@@ -29,7 +30,7 @@ _PLAIN_NUMBER = re.compile(r"(?:(?:const|signed|unsigned|int|long|short|char|flo
 class Arithmetic:
     """One launcher's statements, with its inputs written in the dimensions."""
 
-    def __init__(self, launcher: Launcher, prefix: str) -> None:
+    def __init__(self, launcher: Launcher, prefix: str, shapes: Sequence[Shape]) -> None:
         code = launcher.code.replace("kopt_value", prefix)
         entry = read_entry(code)
         inputs = [host_expression(value, {}) for _, value in launcher.inputs]
@@ -37,6 +38,12 @@ class Arithmetic:
         self.definitions = [re.sub(r"kopt_input(\d+)", lambda m: inputs[int(m[1])], line) for line in entry.definitions]
         self.outputs = dict(zip(launcher.outputs, entry.outputs, strict=True))
         self._symbol = re.compile(rf"\b{prefix}\d+\b")
+        if launcher.call:  # The project's host code stays behind, so the runner gets its answers at these shapes.
+            runs = [run_launcher(launcher, shape) for shape in shapes]
+            parts = zip(*((f"dim3{a.grid}", f"dim3{a.block}", a.shared_bytes) for a, _ in runs), strict=True)
+            self.configuration = [_by_shape(shapes, each) for each in parts]
+            for name, *_ in launcher.call.results:
+                self.outputs[name] = _by_shape(shapes, [values[name] for _, values in runs])
 
     def needed_by(self, texts: Iterable[str]) -> list[str]:
         wanted, kept = set(self._symbol.findall(" ".join(texts))), []
@@ -46,6 +53,15 @@ class Arithmetic:
                 wanted.update(used)
                 kept.append(line)
         return kept[::-1]
+
+
+def _is_at(shape: Shape) -> str:
+    return " && ".join(f"{name} == {size}" for name, size in shape.items()) or "1"
+
+
+def _by_shape(shapes: Sequence[Shape], values: Sequence[object]) -> str:
+    choices = (f"{_is_at(shape)} ? {value} : " for shape, value in zip(shapes[:-1], values, strict=False))
+    return f"({''.join(choices)}{values[-1]})"
 
 
 def host_expression(expression: str, outputs: dict[str, str]) -> str:
@@ -139,8 +155,12 @@ def standalone_runner(original: CompiledKernel, best: CompiledKernel, shapes: Se
         raise InputError(
             f"`{mixed}` holds structs of floats and integers, which a runner cannot fill. Use `kopt compare`."
         )
-    given = Arithmetic(plan.launcher, "kopt_given")
-    versions = {"optimized": _version(best, given), "original": _version(original, given)}
+    known = [each.shape for each in shapes] or [dict.fromkeys(plan.dimensions, 1024) | plan.seen]
+    if plan.launcher.call or launcher_of(best.builds[0]).call:
+        only = " || ".join(map(_is_at, known))
+        plan = plan.model_copy(update={"assumptions": (*plan.assumptions, *[only] * bool(plan.dimensions))})
+    given = Arithmetic(launcher_of(original.builds[0]), "kopt_given", known)
+    versions = {"optimized": _version(best, given, known), "original": _version(original, given, known)}
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         undefined=jinja2.StrictUndefined,
@@ -157,7 +177,7 @@ def standalone_runner(original: CompiledKernel, best: CompiledKernel, shapes: Se
         plan=plan,
         given=given,
         versions=versions,
-        shape=shapes[0].shape if shapes else dict.fromkeys(plan.dimensions, 1024) | plan.seen,
+        shape=known[0],
         unchanged=best.source == original.source,
     )
     source = Source(path="runner.cu", text=text)
@@ -166,9 +186,9 @@ def standalone_runner(original: CompiledKernel, best: CompiledKernel, shapes: Se
     return with_comments(text, timed, [f"kopt: {line}" for line in _annotations(plan, shapes)])
 
 
-def _version(prepared: CompiledKernel, given: Arithmetic) -> dict[str, object]:
+def _version(prepared: CompiledKernel, given: Arithmetic, shapes: Sequence[Shape]) -> dict[str, object]:
     build = prepared.builds[0]
-    own = Arithmetic(build.launcher, "kopt_value") if build.launcher else given
+    own = Arithmetic(build.launcher, "kopt_value", shapes) if build.launcher else given
     launch = LaunchFunction(prepared.kernel, build, own, given)
     entries = "\n".join(launcher.code for launcher in (build.launcher, build.plan.launcher) if launcher)
     program = slice_program(prepared.source, prepared.kernel, prepared.project, build.program.names, entries)

@@ -1,4 +1,4 @@
-// Goes ahead of a candidate's host code, which g++ or nvcc then builds for the recorder: see steps.cpp.
+// Goes ahead of host code, which g++ or nvcc then builds for the recorder: see steps.cpp.
 #include <cuda.h>
 #include <cudaTypedefs.h>
 #include <cuda_runtime.h>
@@ -53,7 +53,7 @@ void kopt_confine();
 void kopt_reach(int probe);
 [[noreturn]] void kopt_fail(const char* why);
 // The body of each kernel, where g++ builds it.
-void kopt_launch_caller(void** arguments);
+void kopt_launch_caller(void** arguments, const size_t* sizes);
 __attribute__((returns_nonnull)) void* kopt_driver_function(const char* name);
 }
 

@@ -1,4 +1,4 @@
-// The recorder of a candidate's host code: `steps LIBRARY [OFFSET SYMBOL]...`, where each pair names a kernel.
+// The recorder of a launcher's host code: `steps LIBRARY [OFFSET SYMBOL]...`, where each pair names a kernel.
 // It reads calls from stdin, and writes what each one did to stdout. host_process.py and steps.py read those words.
 #include <dlfcn.h>
 #include <link.h>
@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <cfenv>
+#include <csetjmp>
 #include <cstring>
 #include <set>
 
@@ -24,7 +25,8 @@ namespace {
 
 using Words = std::vector<uint64_t>;
 
-enum Call { LAUNCH = 1, ALLOCATE, FREE, SET, COPY };
+enum Call { LAUNCH = 1, ALLOCATE, FREE, SET, COPY, FAIL };
+enum Mode { FIRST, LATER, ORIGINAL };
 constexpr uint64_t MOST_BLOCKS = 300'000, MOST_CALLS = 256, MOST_CONSTANTS = 256;
 constexpr uint64_t SPACING = 1ull << 44, STREAM = 0x6B5CF * SPACING, FIRST_WORKSPACE = 0x6B7D0 * SPACING;
 
@@ -32,11 +34,13 @@ struct Trace {
     Words calls;
     std::set<uint64_t> probes, decisions;
     std::set<double> constants;
-    uint64_t blocks = 0, call_count = 0, allocations = 0;
+    uint64_t blocks = 0, call_count = 0, allocations = 0, operands = 0;
 };
 
 // Never destroyed, and set before any of the candidate's code runs.
 Trace& trace = *new Trace;
+bool is_original;
+RegisteredKernel* measured;  // The kernel that is called only for the sizes of its parameters.
 
 template <class... Values> cudaError_t record(Values... values) {
     if (++trace.call_count > MOST_CALLS) fail("it makes too many calls of the runtime: over a hundred launches");
@@ -55,6 +59,7 @@ void record_bytes(const void* data, size_t size) {
 template <class T> void compared(void* site, T a, T b) {
     unsigned outcome = (a < b) + 2 * (a == b);
     if constexpr (std::is_integral_v<T>) outcome += 4 * (std::make_signed_t<T>(a) < std::make_signed_t<T>(b));
+    trace.operands = (trace.operands * 31 + std::hash<T>()(a)) * 31 + std::hash<T>()(b);
     trace.decisions.insert((uint64_t)site << 3 | outcome);
 }
 
@@ -102,18 +107,31 @@ __attribute__((noinline)) void poison_stack() {
 
 using Entry = void (*)(const uint64_t* words, cudaStream_t stream);
 
+jmp_buf after_call;
+
+// What an original has compared by then shows which inputs it accepts, so its trace is still sent.
+[[noreturn]] void end_call(const std::string& why) {
+    if (!is_original) fail(why);
+    trace.calls = {FAIL, 0};
+    record_bytes(why.data(), why.size());
+    _longjmp(after_call, 1);
+}
+
 // Returns whether it rounded a float.
 bool run(Entry entry, const Words& request) {
     trace = {};
     poison_stack();
     std::feclearexcept(FE_INEXACT);
+    if (_setjmp(after_call)) return false;
+    std::string thrown;
     try {
         entry(request.data() + 2, (cudaStream_t)request[1]);
     } catch (const std::exception& error) {
-        fail(std::string("it throws: ") + error.what());
+        thrown = std::string("it throws: ") + error.what();
     } catch (...) {
-        fail("it throws");
+        thrown = "it throws";
     }
+    if (!thrown.empty()) end_call(thrown);
     return std::fetestexcept(FE_INEXACT);
 }
 
@@ -136,24 +154,24 @@ void check_variables(const State& initial, const State& before, uint64_t heap) {
     }
 }
 
-// A request holds whether the call follows the others that say so or is the program's first, the stream, and the
-// entry's words.
+// A request holds the mode (see host_process.py), the stream, and the entry's words.
 void serve(Entry entry, uint64_t heap) {
     const State initial = State::saved();
     State used = initial;
     for (uint64_t count; receive(&count, sizeof count);) {
         Words request(count);
         receive(request.data(), count * sizeof count);
-        const State& before = request[0] ? used : initial;
+        is_original = request[0] == ORIGINAL;
+        const State& before = request[0] == LATER ? used : initial;
         before.restore();
         uint64_t rounds = run(entry, request), decisions = 0, writes = !before.is_current();
-        if (writes) check_variables(initial, before, heap);
-        if (request[0]) used = State::saved();
+        if (writes && !is_original) check_variables(initial, before, heap);
+        if (request[0] == LATER) used = State::saved();
         for (uint64_t each : trace.decisions) {
             each = (each - ((uint64_t)entry << 3)) * 0x9E3779B97F4A7C15;
             decisions += (each ^ each >> 29) * 0xD1B54A32D192ED03;
         }
-        Words reply = {writes, rounds, decisions, trace.probes.size(), trace.constants.size()};
+        Words reply = {writes, rounds, decisions, trace.operands, trace.probes.size(), trace.constants.size()};
         reply.insert(reply.end(), trace.probes.begin(), trace.probes.end());
         for (double constant : trace.constants) memcpy(&reply.emplace_back(), &constant, sizeof constant);
         reply.insert(reply.end(), trace.calls.begin(), trace.calls.end());
@@ -181,15 +199,18 @@ cudaError_t kopt::on_launch(const KernelLaunch& launch) {
                 cluster = dim3(value.clusterDim.x, value.clusterDim.y, value.clusterDim.z);
                 if (!cluster.x) fail("it launches empty clusters");
                 break;
-            case cudaLaunchAttributeAccessPolicyWindow: fail("it pins memory in L2, which slows the code around it");
-            default: fail("it sets a launch attribute other than the cluster's size and `cooperative`");
+            default:
+                if (is_original) break;  // The others affect only when and how fast it runs.
+                if (each->id == cudaLaunchAttributeAccessPolicyWindow) fail("it pins memory in L2, which slows the code around it");
+                fail("it sets a launch attribute other than the cluster's size and `cooperative`");
         }
     }
     if (cluster.x * cluster.y * cluster.z > 8 && !set.nonPortableClusterSizeAllowed) {
         fail("its clusters have over 8 blocks, without cudaFuncAttributeNonPortableClusterSizeAllowed");
     }
+    bool is_unset = is_original && set.maxDynamicSharedSizeBytes == card().sharedMemPerBlock - set.sharedSizeBytes;
     record(LAUNCH, config.stream, grid.x, grid.y, grid.z, block.x, block.y, block.z, cluster.x, cluster.y, cluster.z,
-           config.dynamicSmemBytes, is_cooperative, overlaps, set.maxDynamicSharedSizeBytes,
+           config.dynamicSmemBytes, is_cooperative, overlaps, is_unset ? 0 : set.maxDynamicSharedSizeBytes,
            launch.kernel.parameters.size());
     record_bytes(launch.kernel.symbol.data(), launch.kernel.symbol.size());
     void** argument = launch.arguments;
@@ -199,11 +220,17 @@ cudaError_t kopt::on_launch(const KernelLaunch& launch) {
 
 extern "C" {
 
-void kopt_fail(const char* why) { fail(why); }
+void kopt_fail(const char* why) { end_call(why); }
 int atexit(void (*)()) { return 0; }  // It is in no shared library, and this process runs no handlers.
 void kopt_reach(int probe) { trace.probes.insert(probe); }
 
-void kopt_launch_caller(void** arguments) {
+void kopt_begin() { trace.calls.clear(); }
+
+void kopt_launch_caller(void** arguments, const size_t* sizes) {
+    if (measured) {
+        for (measured->parameters.clear(); *sizes; ++sizes) measured->parameters.push_back(*sizes);
+        return;
+    }
     auto after = kernels().upper_bound(__builtin_return_address(0));
     cudaLaunchConfig_t config = {};
     __cudaPopCallConfiguration(&config.gridDim, &config.blockDim, &config.dynamicSmemBytes, &config.stream);
@@ -273,8 +300,12 @@ int main(int count, char** arguments) {
     if (!library || dlinfo(library, RTLD_DI_LINKMAP, &loaded)) fail(std::string("it cannot be loaded: ") + dlerror());
     dl_iterate_phdr(find_variables, (void*)loaded->l_addr);
     for (int index = 2; index < count; index += 2) {
-        __cudaRegisterFunction(nullptr, (char*)loaded->l_addr + atoll(arguments[index]), nullptr, arguments[index + 1]);
+        char* stub = (char*)loaded->l_addr + atoll(arguments[index]);
+        __cudaRegisterFunction(nullptr, stub, nullptr, arguments[index + 1]);
+        // It takes its parameters' addresses and reads none, so it needs no arguments.
+        if (measured = kernel_at(stub); measured->parameters.empty()) ((void (*)())stub)();
     }
+    measured = nullptr;
     serve((Entry)dlsym(library, "kopt_call"), heap);
     _exit(0);
 }
