@@ -34,7 +34,7 @@ from kopt_daemon.source.text.syntax import descendants, parse_code
 
 _BLOCKS_1D = ("256", "128", "512", "64", "32", "1024")
 _BLOCKS_2D = ("32x8", "32x4", "16x16", "8x32", "64x4", "32x16", "16x8", "8x16", "128x2", "16x32", "4x64", "2x64")
-BLOCKS = _BLOCKS_1D + _BLOCKS_2D
+BLOCKS = (*_BLOCKS_1D, *_BLOCKS_2D, "32x8x1", "32x4x2")
 _MOST_ALONG_Z = 64
 _BY_WARP = re.compile(
     r"__(shfl|ballot|any|all|match|reduce|syncwarp|activemask)|\b(wmma|volatile|asm|cg|cub|cooperative_groups)\b"
@@ -75,6 +75,8 @@ def resize_block(draft: KernelDraft, value: str) -> KernelDraft | None:
     sizes = [int(size) for size in value.split("x")]
     block = (*sizes, *old[len(sizes) :])
     if block == old or math.prod(block) > MAX_BLOCK_THREADS or (len(sizes) > 1) != (old[1] > 1):
+        return None
+    if len(sizes) > 2 and old[2] == 1:
         return None
     code = draft.kernel + draft.helpers
     # Static shared arrays are sized for today's block.

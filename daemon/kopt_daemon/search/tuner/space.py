@@ -174,8 +174,9 @@ class Space:
             draft = start
             for each in (each for each in TRANSFORMATIONS if each.name in partner):
                 draft = each(draft, partner[each.name]) or draft
-            if (not partner or draft is not start) and (result := transformation(draft, choice)):
-                return result if self._fit(result, start) else None
+            result = transformation(draft, choice) if not partner or draft is not start else None
+            if result and self._fit(result, start):
+                return result
         return None
 
     def _misfits_card(self, draft: KernelDraft) -> bool:

@@ -78,7 +78,7 @@ TRANSFORMATIONS = (
     Transformation("stage-store", ("8", "4"), shared_tile.can_stage_store, shared_tile.stage_store,
                    STRUCTURE, "store staged through a shared tile, block 32x{}", _ACCESS),
     Transformation("block-shape", geometry.BLOCKS, geometry.owns_block, geometry.resize_block,
-                   PARTITION, "block {}", ("low-occupancy", "small-grid", *_ACCESS)),
+                   PARTITION, "block {}", ("low-occupancy", "small-grid", *_ACCESS), partners=({"swap-axes": "z"},)),
     Transformation("warp-per-row", warp_rows.LANES, warp_rows.can_share_rows, warp_rows.warp_per_row,
                    STRUCTURE, "{} lanes for each row", ("small-grid", *_ACCESS),
                    partners=({"register-sums": "on"}, {"block-shape": "128"})),
