@@ -69,7 +69,7 @@ CASES = [
     ("coarsen-by", "x4", LINE, SHUFFLED, "warp_sum", "warp_max"),
     ("coarsen-by", "x4", LINE, SHUFFLED, "atomicAdd(y, v)", "atomicAdd(y + (int)v, v)"),
     ("coarsen-by", "x4", LINE, MAP, "if (i < n) ", ""),
-    ("coarsen-by", "x4", LINE, "float s = 0;|" + MAP, "y[i] = x[i];", "s += x[i]; y[i] = s;"),
+    ("coarsen-by", "x4", LINE, "float s = 0;|" + MAP.replace("= x[i]", "= s += x[i]"), "s += x[i]", "m += x[i]"),
     ("coarsen-by", "x4", LINE, MAP, "y[i] = x[i];", "y += i; *y = x[i];"),
     ("coarsen-by", "x4", LINE, MAP, "int i", "atomicAdd(x, 1);|int i"),
     ("coarsen-by", "x4 with loads first", LINE, MAP, "if (i < n) {", "if (i < n) { float v = next(x);"),

@@ -18,6 +18,7 @@ from kopt_daemon.search.tuner.draft import KernelDraft
 from kopt_daemon.search.tuner.effects import (
     WRITES,
     carried_variables,
+    declared_in,
     has_side_effects,
     is_guarded,
     is_memory,
@@ -74,9 +75,13 @@ def _first_repeated(draft: KernelDraft, axis: str) -> Node | None:
     first = next((node for node in body.statements if f"blockIdx.{axis}" in body.of(node)), None)
     if first is None or reads_position(draft.helpers) or body.find("goto_statement"):
         return None
+    # What the items change is declared anew for each, also where C's style has put it at the top.
+    changed = carried_variables(body, body.statements[body.statements.index(first) :])
+    first = next(node for node in body.statements if node == first or declared_in(body, [node]) & changed)
     position = body.statements.index(first)
     above, repeated = body.statements[:position], body.statements[position:]
-    is_independent = not carried_variables(body, repeated) and not (above and takes_references(draft.helpers))
+    is_passed = above and takes_references(draft.helpers, body.text[first.start_byte :])
+    is_independent = not carried_variables(body, repeated) and not is_passed
     return first if is_independent and only_declare(body, above) else None
 
 

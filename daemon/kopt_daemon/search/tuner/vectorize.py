@@ -144,7 +144,7 @@ def vectorize(draft: KernelDraft, value: str) -> KernelDraft | None:
 def _items_are_independent(draft: KernelDraft, found: Elementwise) -> bool:
     """Whether it does not matter which thread takes an item, or which items that thread took before."""
     body = draft.body
-    if reads_position(draft.helpers) or takes_references(draft.helpers):
+    if reads_position(draft.helpers) or takes_references(draft.helpers, body.of(found.work)):
         return False
     others = [node for node in body.statements if node not in (found.statement, found.declaration)]
     outside, work = "\n".join(map(body.of, others)), body.of(found.work)
