@@ -58,6 +58,15 @@ class _Declarations(NamedTuple):
     macros: dict[str, tuple[str | None, str]]
     """The parameters, if it has any, and the value."""
 
+    def with_inner(self, inner: "_Declarations") -> "_Declarations":
+        return _Declarations(
+            self.variables,
+            self.members | inner.members,
+            inner.functions | self.functions,
+            self.aliases | inner.aliases,
+            self.macros | inner.macros,
+        )
+
 
 def arguments_of(call: Node) -> list[Node]:
     return children(children(call)[-1])
@@ -78,7 +87,7 @@ def expression(text: str) -> Node | None:
     return declarator and declarator.child_by_field_name("value")
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=16)
 def _declarations(code: str) -> _Declarations:
     root = parse_code(code)
     outside = (each for each in descendants(root, "declaration") if each.parent and "statement" not in each.parent.type)
@@ -109,7 +118,7 @@ class NumberTypes:
         """`instances` has the types that each of the function's template parameters stands for. `added` is more
         helpers."""
         self._body, self._instances = body, instances
-        self._known = _declarations(f"{body.helpers}\n{added}\n{body.text}")
+        self._known = _declarations(body.helpers).with_inner(_declarations(f"{added}\n{body.text}"))
 
     def precision(self, node: Node | None) -> Precision:
         return self.precision_of(self.of(node))
