@@ -81,7 +81,7 @@ TRANSFORMATIONS = (
                    PARTITION, "block {}", ("low-occupancy", "small-grid", *_ACCESS), partners=({"swap-axes": "z"},)),
     Transformation("warp-per-row", warp_rows.LANES, warp_rows.can_share_rows, warp_rows.warp_per_row,
                    STRUCTURE, "{} lanes for each row", ("small-grid", *_ACCESS),
-                   partners=({"register-sums": "on"}, {"block-shape": "128"})),
+                   partners=({"register-sums": "on"}, {"block-shape": "128"}, {"block-shape": "32x8"})),
     Transformation("register-tile", ("4x4", "2x4", "4x8", "1x4", "1x8", "4", "2", "8"), register_tile.can_tile,
                    register_tile.register_tile, PARTITION, "{} outputs a thread"),
     Transformation("fold-rows", ("4", "8", "2"), shared_tile.can_fold_rows, shared_tile.fold_rows,
