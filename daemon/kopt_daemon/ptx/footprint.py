@@ -22,6 +22,7 @@ _BUDGET = 60_000
 _QUICK_BUDGET = 2_500
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 _STRAY_BYTES = 2**14
+_MOST_KEYS = 8
 _LANES = 4096
 _DEEP_LANES = 1 << 16
 _MOST_LANES = 1 << 20
@@ -57,6 +58,8 @@ class Footprint:
     """Why the kernel may touch more than this."""
     unreached: tuple[str, ...] = ()
     """The buffers that the reason is about, if it is that no trace got to them."""
+    keys: dict[str, float] = field(default_factory=dict)
+    """For buffers that the kernel tests for equality with an argument, that argument's value."""
     fault: AccessFault | None = None
     """What the launch does wrong however large its buffers are."""
     work: float = 0.0
@@ -279,13 +282,20 @@ def _trace(
         if not tracer.run(kernel.blocks, int(budget / weight)):
             footprint.reason = TOO_LONG
         footprint.work += tracer.steps_taken * weight
+        tested = [name for name, use in footprint.buffers.items() if not use.written]
+        known = len(footprint.buffers)
         _record(footprint, tracer)
-        if fill == "usual":
+        if not isinstance(fill, str):
+            footprint.keys |= dict.fromkeys(tested if len(footprint.buffers) > known else (), fill)
+        elif fill == "usual":
             footprint.fault = footprint.fault or next(_faults(tracer, only_certain=False), None)
             uses = [(buffer, footprint.buffers.get(buffer.name)) for buffer in launch.buffers]
             steers = any(use and (use.bounds_loop or (use.indexes and not buffer.values)) for buffer, use in uses)
             if kernel.has_guessed_branches and footprint.complete and not steers:
                 fills += ["low", "high"]
+        elif fill == "high" and any(_unreached(footprint, tracers, launch)):  # As behind `mask[i] == key`.
+            keys = (each.value for each in launch.arguments if isinstance(each, Value) and math.isfinite(each.value))
+            fills += list(dict.fromkeys(keys))[:_MOST_KEYS]
     return tracers
 
 

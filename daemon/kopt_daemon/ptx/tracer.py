@@ -18,7 +18,7 @@ from kopt_daemon.ptx.sliced import SlicedKernel
 from kopt_daemon.ptx.steps import reader
 from kopt_daemon.ptx.values import I32, TYPES, Lanes, Type
 
-Fill: TypeAlias = Literal["usual", "low", "high"]
+Fill: TypeAlias = Literal["usual", "low", "high"] | int | float
 """What buffers are taken to hold. Usually masks are true, bytes are at their largest and indices are valid."""
 
 _FLOATS: dict[Fill, float] = {"usual": 0.5, "low": -60_000.0, "high": 60_000.0}
@@ -35,6 +35,9 @@ def _bytes_of(element: Element, value: float) -> bytes:
 
 def _plausible(buffer: Allocation, fill: Fill) -> float:
     element = buffer.element
+    if not isinstance(fill, str):
+        is_valid = not buffer.values or buffer.values[0] <= fill < buffer.values[1]
+        return fill if is_valid else _plausible(buffer, "usual")
     if buffer.values:
         low, high = buffer.values
         return low if fill == "low" else high - (high - low) / 1024 if element.is_float else high - 1

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
 from kopt_daemon.core.build import Binary
+from kopt_daemon.core.element import Element
 from kopt_daemon.core.expression import substitute
 from kopt_daemon.core.launch import Launch
 from kopt_daemon.core.plan import Range
@@ -15,6 +16,7 @@ from kopt_daemon.workload.extents.indices import index_limits, settle_limits
 from kopt_daemon.workload.extents.prober import LaunchAt, NoFitError, NoFitKind, Prober
 from kopt_daemon.workload.extents.products import fit_products
 
+_EPSILON = {Element.F32: 2.0**-23, Element.F64: 2.0**-52}
 _SMALL_SETTING = 16
 _SLOW_WORK = 200_000
 """About a second."""
@@ -154,11 +156,20 @@ def _infer(prober: Prober, known: Shape, sized: Collection[str], effort: Effort)
     buffers, highs = {}, prober.lengths | limits
     for name in (name for name in prober.buffers if name not in prober.ignored or name in highs):
         kinds = {"offsets": name in prober.offsets, "trip_counts": name in prober.trip_counts}
-        values = Range(low="0", high=highs[name], **kinds) if name in highs else None
+        values = Range(low="0", high=highs[name], **kinds) if name in highs else _around_key(prober, name)
         buffers[name] = Extent(result.formulas.get(name), values, prober.is_written(name))
     # The rows of an input may overlap, as windows do, unless its stated extent counts on whole rows.
     assumptions = tuple(result.assumptions([name for name, each in buffers.items() if each.written or name in sized]))
     return Extents(buffers, assumptions, _new_dimensions(prober, limits), pinned=(*result.pinned, *result.cut_short))
+
+
+def _around_key(prober: Prober, name: str) -> Range | None:
+    """Random floats never equal a key. These are the key and its neighbours, which tell `==` from any other test."""
+    key, element = prober.keys.get(name), prober.buffers[name].element
+    is_alone = sum(prober.buffers[each].element.is_float for each in prober.keys) == 1  # Any other may be data.
+    if not (isinstance(key, float) and key and is_alone and element in _EPSILON):
+        return None
+    return Range(low=repr(key - abs(key) * _EPSILON[element]), high=repr(key + abs(key) * _EPSILON[element]))
 
 
 def _new_dimensions(prober: Prober, limits: Mapping[str, str]) -> tuple[str, ...]:

@@ -72,6 +72,8 @@ class Prober:
         self.unfinished: set[tuple[int, ...]] = set()
         self.unreached: set[str] = set()
         """Buffers that only some contents of the inputs make the kernel touch."""
+        self.keys: dict[str, float] = {}
+        """As `Footprint.keys`."""
         self.ignored = ignored
         """Buffers that count as untouched."""
         self.lengths: dict[str, str] = {}
@@ -192,6 +194,7 @@ class Prober:
             raise NoFitError(TOO_LONG, kind="too long")
         footprint = self._footprint(launch)
         self.unreached.update(footprint.unreached)
+        self.keys |= footprint.keys
         self.buffers = self.buffers or {buffer.name: buffer for buffer in launch.buffers}
         for name, use in footprint.buffers.items():
             self.uses.setdefault(name, []).append(use)
