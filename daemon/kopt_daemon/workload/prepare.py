@@ -140,7 +140,7 @@ def _best_planned(target: KernelCompiler, annotations: Annotations) -> dict[str,
 
 def _from_dry_run(target: KernelCompiler, annotations: Annotations) -> dict[str, Any] | None:
     """None if the kernel belongs to no program. Raises `UnplannedError` if the run does not help."""
-    if (run := dry_run(target.source.path, target.project, target.card)) is None:
+    if (run := dry_run(target.source.path, target.project, target.card, target.kernel.name)) is None:
         return None
     if not (matches := match_kernel(target, [stored := run.stored], MAX_INSTANCES)):
         raise UnplannedError(f"It was not launched in {stored.name}: {run.ending}.")

@@ -120,14 +120,27 @@ def test_the_program_reads_only_its_data_and_a_crash_keeps_its_launches(tmp_path
     assert "Segmentation fault" in run.ending and "about to crash" in run.ending
 
 
-def test_a_driver_on_the_library_path_is_never_loaded(tmp_path, monkeypatch):
+COUNTED = """extern "C" int cublasIsamax_v2(void*, int, const float*, int, int*);
+__global__ void once() {}
+__global__ void sized(int n) {}
+int main() { int n = 7; once<<<1, 1>>>(); cublasIsamax_v2(0, 9, 0, 1, &n); sized<<<n, 1>>>(n); }"""
+
+
+def test_no_driver_is_loaded_and_no_librarys_integer_is_invented(tmp_path, monkeypatch):
     (tmp_path / "libcuda.so.1").write_text("the real driver")
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
-    (tmp_path / "main.cu").write_text("__global__ void once() {}\nint main() { once<<<1, 1>>>(); }")
-    assert dry_runs.dry_run(str(tmp_path / "main.cu"), Project(), CPU).capture.kernels
+    (tmp_path / "main.cu").write_text(COUNTED)
+    run = dry_runs.dry_run(str(tmp_path / "main.cu"), Project(), CPU)
+    assert [each.symbol for each in run.capture.kernels] == ["_Z4oncev"]
+    assert "an integer that a library computes" in run.ending
 
 
 def test_a_program_that_hangs_is_stopped(tmp_path, monkeypatch):
     (tmp_path / "main.cu").write_text("__global__ void never() {}\nint main() { for (volatile int i = 0; ; i = i); }")
     monkeypatch.setattr(dry_runs, "SECONDS", 0.5)
-    assert "it was stopped after" in dry_runs.dry_run(str(tmp_path / "main.cu"), Project(), CPU).ending
+    first = dry_runs.dry_run(str(tmp_path / "main.cu"), Project(), CPU, "never")
+    assert "it was stopped after" in first.ending
+    monkeypatch.setattr(dry_runs, "_record", lambda *given: first.model_copy(update={"timeouts": given[-1] + 1}))
+    for now, timeouts in ((first.retry_at - 1, 1), (first.retry_at, 2)):
+        monkeypatch.setattr(dry_runs.time, "time", lambda now=now: now)
+        assert dry_runs.dry_run(str(tmp_path / "main.cu"), Project(), CPU, "never").timeouts == timeouts

@@ -40,6 +40,7 @@ from kopt_daemon.workload.recording.program_build import PROGRAM, build_program,
 from kopt_daemon.workload.recording.program_sources import HostProgram, program_of
 
 SECONDS = 20.0
+_RETRY_SECONDS = 60
 _BUFFER_BYTES, _TOTAL_BYTES = 64 << 20, 512 << 20
 """runtime/program.cpp keeps no more of a buffer, and the files must fit in the cache."""
 
@@ -49,6 +50,13 @@ class DryRun(Frozen):
     ending: str = ""
     """Why a kernel that it lacks may be missing, as a clause."""
     files: tuple[str, ...] = ()
+    timeouts: int = 0
+    """How often in a row it has run out of time, which a busy machine can cause."""
+    retry_at: float = 0.0
+
+    def is_due_again(self, kernel: str) -> bool:
+        has_kernel = any(kernel in each.symbol for each in self.capture.kernels)
+        return bool(self.timeouts) and not has_kernel and time.time() >= self.retry_at
 
     @property
     def stored(self) -> Stored:
@@ -56,8 +64,8 @@ class DryRun(Frozen):
         return Stored(_folder(), self.capture.model_copy(update={"started": time.time()}), is_dry=True)
 
 
-def dry_run(path: str, project: Project, card: DeviceFacts) -> DryRun | None:
-    """None if no program near the file launches its kernels."""
+def dry_run(path: str, project: Project, card: DeviceFacts, kernel: str = "") -> DryRun | None:
+    """None if no program near the file launches its kernels. One that timed out before `kernel` is retried later."""
     if (program := program_of(Path(path).resolve(), project)) is None:
         return None
     key = digest(runtime_digest(), device_file(card, ()), str(program.folder), *program.command, *_inputs(program))
@@ -66,11 +74,12 @@ def dry_run(path: str, project: Project, card: DeviceFacts) -> DryRun | None:
     ran, unbuilt = (_folder() / f"{each}.json" for each in (key, whole))
     with ran.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # Each of a file's kernels asks at once.
-        if kept := _cached(ran) or _cached(unbuilt):
+        kept = _cached(ran) or _cached(unbuilt)
+        if kept and not kept.is_due_again(kernel):
             return kept
         empty = Capture(command=program.command, folder=str(program.folder), projects=(), started=0, kernels=())
         try:
-            made, file = _record(program, card, empty), ran
+            made, file = _record(program, card, empty, kept.timeouts if kept else 0), ran
         except InputError as error:
             made, file = DryRun(capture=empty, ending=str(error)), unbuilt
         except UnavailableError as error:
@@ -105,7 +114,7 @@ def _inputs(program: HostProgram) -> Iterator[str]:
             yield str((program.folder / word).stat().st_mtime_ns)
 
 
-def _record(program: HostProgram, card: DeviceFacts, empty: Capture) -> DryRun:
+def _record(program: HostProgram, card: DeviceFacts, empty: Capture, timeouts: int) -> DryRun:
     with tempfile.TemporaryDirectory(prefix="kopt-") as temporary:
         scratch, units = Path(temporary), [translation_unit(each.source, each.project) for each in program.units]
         variables = _describe(build_program(units, card.arch, scratch), card, scratch)
@@ -117,14 +126,17 @@ def _record(program: HostProgram, card: DeviceFacts, empty: Capture) -> DryRun:
             seconds=SECONDS,
             variables=variables | recorder_variables(temporary, (), _BUFFER_BYTES, _TOTAL_BYTES),
         )
-        ending = _ending(run_confined(command), scratch, program)
+        ended = run_confined(command)
+        ending = _ending(ended, scratch, program)
         kernels = tuple(map(_best_known, read_journal(scratch).kernels))
         manifest = empty.model_copy(update={"kernels": kernels}).model_dump_json()
         # Named by their contents, so that a plan's fingerprint outlasts an edit that changes none of them.
         names = {each.name: _keep(each) for each in scratch.glob("*.bin") if f'"{each.name}"' in manifest}
     for old, new in names.items():
         manifest = manifest.replace(f'"{old}"', f'"{new}"')
-    return DryRun(capture=Capture.model_validate_json(manifest), ending=ending, files=tuple(set(names.values())))
+    run = DryRun(capture=Capture.model_validate_json(manifest), ending=ending, files=tuple(set(names.values())))
+    later = {"timeouts": timeouts + 1, "retry_at": time.time() + _RETRY_SECONDS * 4**timeouts}
+    return run.model_copy(update=later) if ended.status is None else run
 
 
 def _best_known(kernel: CapturedKernel) -> CapturedKernel:

@@ -24,6 +24,7 @@ _RECORDER = Path(__file__).parents[1] / "capture" / "injection"
 _UNDEFINED = re.compile(r"undefined reference to [`']([\w.$]+)'")
 _LIBRARIES = "cublas|cudnn|cufft|curand|cusolver|cusparse|nccl|npp"
 _STUBS = {
+    r"cublasI[sdcz]am(ax|in)|cusparse\w*([nN]nz|GetSize)": "kopt_needs_result",
     rf"cuda(Mem(cpy|set)|Graph(Launch|Add))|({_LIBRARIES})(?!.*(Create|Destroy|Set))": "kopt_write_unseen",
     rf"cuda[A-Z]|nvtx|{_LIBRARIES}": "kopt_succeed",
     "": "kopt_missing",
