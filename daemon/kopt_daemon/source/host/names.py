@@ -16,7 +16,7 @@ from kopt_daemon.source.declarations.symbols import declarations_of, initializer
 from kopt_daemon.source.host.elsewhere import defined_elsewhere
 from kopt_daemon.source.host.values import NUMBER_TYPE, HostVariable, OccupancyQuery, Role, Values, is_placeholder
 from kopt_daemon.source.preprocessing.macros import Macro, expand
-from kopt_daemon.source.preprocessing.unit import Unit
+from kopt_daemon.source.preprocessing.unit import Unit, including_unit
 from kopt_daemon.source.text.brackets import strip_casts, template_arguments
 from kopt_daemon.source.text.tokens import closing, identifiers, is_identifier, joined, tokens
 
@@ -86,6 +86,7 @@ class Names:
         """What is passed whole as an argument. Such a macro stays a variable, so that it can become a dimension."""
         self.getters: dict[str, str] = {}
         """The member that each of a method's sibling methods returns."""
+        self._is_includer = False
         self._macros = unit.main.macros_at(offset)
         self._opaque: dict[str, HostVariable] = {}
 
@@ -231,6 +232,16 @@ class Names:
                     if not declared.constant and is_placeholder(variable, self.unit.main.code):
                         variable.value = None
                     return variable
+        return self._includers(name)
+
+    def _includers(self, name: str) -> HostVariable | None:
+        """A variable of the file that includes this one. Its constants are the compiler's to find."""
+        top = None if self._is_includer or any(declarations_of(self.unit, name)) else including_unit(self.unit)
+        for file, each in declarations_of(top, name, DeclarationKind.VARIABLE) if top else ():
+            if top and {"const", "constexpr"}.isdisjoint(identifiers(file.code[each.start : each.end])):
+                names = Names(self.values, top, None, len(top.main.code), self.card)
+                names._is_includer = True
+                return None if each.declarator.on_device else names.lookup(name)
         return None
 
     def _queried(self, name: str) -> str | None:

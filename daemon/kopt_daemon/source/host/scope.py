@@ -13,13 +13,13 @@ from kopt_daemon.source.declarations.declarators import DeclarationKind
 from kopt_daemon.source.declarations.kernels import deduce, instantiations, template_parameters_of
 from kopt_daemon.source.declarations.outline import Declaration, outline
 from kopt_daemon.source.declarations.statements import data_members, read_declaration
-from kopt_daemon.source.declarations.symbols import declarations_of, parameters_of
+from kopt_daemon.source.declarations.symbols import declarations_of, members_of, parameters_of
 from kopt_daemon.source.host.names import Names
 from kopt_daemon.source.host.values import Values
 from kopt_daemon.source.host.walk import Walk
-from kopt_daemon.source.launches.sites import LaunchSite, units_using
+from kopt_daemon.source.launches.sites import LaunchSite, takes_geometry, units_using
 from kopt_daemon.source.preprocessing.preprocessor import File
-from kopt_daemon.source.preprocessing.unit import Unit
+from kopt_daemon.source.preprocessing.unit import Unit, recent_unit
 from kopt_daemon.source.text.brackets import closing, read_call
 from kopt_daemon.source.text.tokens import identifiers
 
@@ -37,6 +37,8 @@ class Call(NamedTuple):
     arguments: Sequence[str]
     of_class: bool = False
     """The template arguments are those of the method's class."""
+    unit: Unit | None = None
+    """Where the function stands, if that is not the launch's file."""
 
 
 @dataclass
@@ -66,7 +68,7 @@ def call_chains(site: LaunchSite, unit: Unit, project: Project) -> list[list[Cal
 
 def follow(
     chain: Sequence[Call],
-    unit: Unit,
+    home: Unit,
     card: DeviceFacts,
     presets: Mapping[str, str] = {},
     dispatched: str = "float",
@@ -77,9 +79,10 @@ def follow(
     values, scope = Values(), HostScope([], guess)
     caller: tuple[Call, Names] | None = None
     for call in reversed(chain):
+        unit = call.unit or home
         names = Names(values, unit, call.function, call.offset, card)
         names.sizes = set(call.arguments)
-        names.globals = caller[1].globals if caller else {}
+        names.globals = caller[1].globals if caller and caller[1].unit is unit else {}
         walk = Walk(names, dispatched, iteration if call is chain[0] else 0)
         if (function := call.function) and function.body is not None:
             of_class, caller = (caller, None) if caller and caller[0].of_class else (None, caller)
@@ -118,8 +121,17 @@ def _outer_calls(unit: Unit, chain: list[Call], project: Project) -> list[Call]:
     function = chain[-1].function
     if not function or len(chain) > _MAX_CALL_DEPTH:
         return []
+    if other := chain[-1].unit:
+        return [each._replace(unit=other) for each in _callers(other, function)]
     elsewhere = _calls_elsewhere(unit.source.path, function, project) if function.declarator.template else []
-    return [*_callers(unit, function), *_instantiations(unit, function), *elsewhere]
+    own = [*_callers(unit, function), *_instantiations(unit, function), *elsewhere]
+    # Nothing would tie a struct's members to the sizes from which its caller made the grid.
+    types = (each.type for each in parameters_of(function) if each and each.type != "dim3")
+    if own or not takes_geometry(function) or any(members_of(unit, each) for each in types if "*" not in each):
+        return own
+    others = (recent_unit(view, project) for view in unit.source.views()[1:])
+    unplaced = function._replace(start=0, end=0)
+    return [call._replace(unit=other) for other in others for call in _callers(other, unplaced)]
 
 
 def _template_names(function: Declaration) -> list[str]:

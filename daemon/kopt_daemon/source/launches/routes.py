@@ -277,8 +277,9 @@ def _has_ended(scope: HostScope) -> bool:
 def _other_types(route: Route) -> list[str]:
     """What the nearest `AT_DISPATCH` macro instantiates besides `float`."""
     for call in route.chain:
-        before = route.unit.main.code[call.function.start if call.function else call.offset : call.offset]
-        if dispatch := dispatch_in(before, route.unit.main.macros_at(call.offset)):
+        file = (call.unit or route.unit).main
+        before = file.code[call.function.start if call.function else call.offset : call.offset]
+        if dispatch := dispatch_in(before, file.macros_at(call.offset)):
             return [each for each in dispatch.floats if each != "float"]
     return []
 

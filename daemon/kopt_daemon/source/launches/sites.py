@@ -18,6 +18,7 @@ from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.source import Kernel, Parameter, Project, Source, Span
 from kopt_daemon.source.declarations.declarators import DeclarationKind
 from kopt_daemon.source.declarations.kernels import kernels_of, parameter_types
+from kopt_daemon.source.declarations.outline import Declaration
 from kopt_daemon.source.declarations.symbols import declarations_of
 from kopt_daemon.source.host.elsewhere import definition_in, undefined_calls
 from kopt_daemon.source.preprocessing.headers import nearby_folders
@@ -199,19 +200,23 @@ _CUDA_SUFFIXES = (".cu", ".cuh")
 _UNIT_SUFFIXES = (".cu", ".cpp", ".cc", ".cxx", ".c", ".hip")
 _SUFFIXES = (*_CUDA_SUFFIXES, *_UNIT_SUFFIXES, ".h", ".hh", ".hpp", ".hxx", ".inl", ".inc", ".ipp", ".tpp", ".tcc")
 MAX_FILE_BYTES = 2_000_000
+_MAX_PASSERS = 4
 _PASTE = "##"
 _LAUNCH_MARK = re.compile(r"< *< *<|Launch\w*Kernel|KernelNodeParams")
 
 
 def with_users(source: Source, kernel: Kernel) -> Source:
-    """With the other files that use the kernel, nearest first, or that compute its grid. One with others keeps them."""
+    """With the other files that use the kernel, nearest first, or that give its grid. One with others keeps them."""
     if source.others or is_view(source.text):
         return source
     own = Path(source.path).resolve()
     files = source_files(nearby_folders(own.parent, kernel.project))
     ordered = sorted(users_among(files, source, kernel), key=lambda other: -_nearness(own, other.path))
     using = Source(path=source.path, text=source.text, others=tuple(ordered))
-    others = {each.path: each for each in (*ordered, *_grid_definers(files, using, kernel))}
+    others = {
+        each.path: each
+        for each in (*ordered, *_grid_definers(files, using, kernel), *_grid_passers(files, using, kernel))
+    }
     return Source(path=source.path, text=source.text, others=tuple(others.values()))
 
 
@@ -229,6 +234,30 @@ def _grid_definers(files: list[Path], source: Source, kernel: Kernel) -> Iterato
         with suppress(InputError):
             if len(paths) == 1 and definition_in(other := read_source(paths[0]), name, kernel.project):
                 yield from [other] * (paths[0] != Path(source.path).resolve())
+
+
+def takes_geometry(function: Declaration) -> bool:
+    """Whether code in other files can call it, and gives it a `dim3`."""
+    return "dim3" in function.declarator.parameters and not (
+        function.declarator.template or function.scope[-1:] == ("",)
+    )
+
+
+def _grid_passers(files: list[Path], source: Source, kernel: Kernel) -> Iterator[Source]:
+    """The files that call a launcher which takes its geometry, and which its own file does not call."""
+    for site in every_launch_site(source, kernel):
+        unit = recent_unit(site.source, kernel.project)
+        function, own = unit.declaration_at(site.span.start), Path(site.source.path).resolve()
+        if not (function and function.declarator.names and takes_geometry(function)):
+            continue
+        name = function.declarator.names[0]
+        if "static" in unit.main.code[function.start : function.body] or unit.main.code.count(name) > 1:
+            continue
+        call = re.compile(rb"[;{})]\s*(?://.*\s*)*(?:\w+::)*%s\s*\(" % name.encode())
+        paths = (each.resolve() for each in files if _holds(each, file_stamp(each), name))
+        for path in islice((a for a in paths if a != own and call.search(_content(a, file_stamp(a)))), _MAX_PASSERS):
+            with suppress(InputError):
+                yield read_source(path)
 
 
 def source_files(folders: Iterable[tuple[str, list[str]]]) -> list[Path]:

@@ -99,9 +99,11 @@ def unit_in_context(source: Source, project: Project) -> Unit:
     alone = unit = load_unit(source, project)
 
     def after(context: Source) -> Unit:
-        # The includer's macros must not change which of the header's own code is active.
+        # The includer's macros may change which of the file's code is active only if the file cannot do without them.
         placed = load_unit(source, project, context)
-        return placed if placed.main.code == alone.main.code else unit
+        is_needed = identifiers(alone.main.code) & placed.device_names - alone.device_names
+        is_same = placed.main.code == alone.main.code
+        return placed if is_same or (is_needed and _kernels(alone) <= _kernels(placed)) else unit
 
     for includer, offset in islice(chain(includers(source.path, project), _including_users(source, project)), 1):
         unit = after(Source(path=includer.path, text=includer.text[:offset]))
@@ -113,6 +115,24 @@ def unit_in_context(source: Source, project: Project) -> Unit:
                 used = identifiers(alone.main.code) & load_unit(context, project).device_names
                 unit = after(context) if used and used - unit.device_names else unit
     return unit
+
+
+def _kernels(unit: Unit) -> set[int]:
+    return {each.start for each in unit.declarations if each.kind is DeclarationKind.KERNEL}
+
+
+def including_unit(unit: Unit) -> Unit | None:
+    """The nearest that includes the unit's file, unless that is a whole program."""
+    return _including_unit(unit, time.monotonic() // INDEX_LIFE_S)
+
+
+@lru_cache(maxsize=8)
+def _including_unit(unit: Unit, _period: float) -> Unit | None:
+    is_whole = is_view(unit.source.text) or any(each.declarator.names == ("main",) for each in unit.declarations)
+    for top in () if is_whole else islice(including_units(unit.source.path, unit.project), 1):
+        with suppress(InputError):
+            return load_unit(top, unit.project)
+    return None
 
 
 def _text_above(top: Unit, path: str) -> Source | None:
