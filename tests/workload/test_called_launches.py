@@ -2,6 +2,7 @@
 
 import pytest
 
+from kopt_daemon.core.errors import InputError
 from kopt_daemon.targets.cuda.candidate import prepare_candidate
 from kopt_daemon.toolchain.host_compiler import HostCompiler
 from kopt_daemon.workload.binding import bind, geometry_of, request_of
@@ -128,6 +129,21 @@ def test_a_function_that_sets_the_geometry_is_run_and_the_launch_may_still_chang
     found = [geometry_of(each.builds[0], {"n": n}) for each in (original, candidate) for n in (50, 1000)]
     assert [(each.grid[0], each.block[0]) for each in found] == [(1, 50), (16, 64), (3, 50), (48, 64)]
     assert candidate.builds[0].fingerprint != original.builds[0].fingerprint
+
+
+def test_later_turns_of_a_loop_run_that_function_again():
+    host = """void halve(int n, int& blocks) { blocks = (n + 1) / 2; }
+void run(float* x, int n) { int b; halve(n, b); while (b > 1) { fill<<<b, 32>>>(x, n); int m = b; halve(m, b); } }"""
+    builds = prepared(FILL + host).builds
+    assert [bind(each, {"n": 4096}).geometry.grid[0] for each in builds] == [2048, 512, 4]
+    with pytest.raises(InputError):
+        bind(builds[1], {"n": 8})
+
+
+def test_a_table_that_a_loop_reads_gives_no_dimension():
+    host = """struct Stage { void (*kernel)(float*, int); int width; };
+void run(float* x, int n) { Stage all[] = {{fill, 8}}; for (Stage& s : all) s.kernel<<<n / s.width, 32>>>(x, n); }"""
+    assert geometry_of(built(FILL + host), {"n": 80}).grid[0] == 10
 
 
 def test_a_direct_launch_beside_an_indirect_one_keeps_its_geometry():

@@ -15,8 +15,8 @@ from kopt_daemon.source.declarations.declarators import DeclarationKind
 from kopt_daemon.source.declarations.signature import integer_parameters
 from kopt_daemon.source.declarations.symbols import declarations_of
 from kopt_daemon.source.host.cut import Cut, HostInput, OpenConstantError
+from kopt_daemon.source.host.outputs import may_need_run
 from kopt_daemon.source.host.scope import HostScope
-from kopt_daemon.source.host.walk import may_need_run
 from kopt_daemon.source.launches.calls import CallSite, call_sites
 from kopt_daemon.source.launches.inputs import guessed_launch
 from kopt_daemon.source.launches.routes import HostLaunch, Route, UnplannedError, find_routes, open_argument
@@ -74,7 +74,7 @@ class CalledRoute(Route):
         return CalledLaunch(
             scope,
             reader.configuration(),
-            [each.expression for each in cut.inputs],
+            [*(each.expression for each in cut.inputs), *cut.computed],
             instance,
             self.site.source.path != self.kernel.file,
             place,

@@ -43,7 +43,8 @@ int main(int argc, char** argv) {
     cudaMemcpyToSymbol(bin_of, table, sizeof table);
     cudaMemset(bins, 0, 26 * sizeof(int)), cudaMemset(next, 0, 32 * sizeof(int));
     count<<<(n + 127) / 128, 128>>>(text, bins, n);
-    std::vector<Stage> stages = {{advance<3>, 64}};
+    std::vector<Stage> stages;
+    stages.push_back({advance<3>, 64});
     for (Stage& stage : stages) stage.kernel<<<(n + stage.threads - 1) / stage.threads, stage.threads>>>(x, n);
     link_up<<<1, 32>>>(next, 32);
     walk<<<1, 32>>>(next, hops);

@@ -62,12 +62,14 @@ class Cut:
         last, kept, wanted = self._names.locals, list[tuple[Visit, list[str]]](), set(holders)
         try:
             for visit in reversed(walk.visits):
-                written = self._names.unit.main.code[visit.statement.start : visit.statement.end]
-                if kept and wanted.isdisjoint(identifiers(written)):
+                kind, start, end, text, *_ = visit.statement
+                written = f"{text};" if kind == "simple" else self._names.unit.main.code[start:end]
+                written = f"if (!({text})) return;" if visit.is_guard else written
+                if kept and not visit.is_guard and wanted.isdisjoint(identifiers(written)):
                     continue
                 self._names.locals = visit.locals
                 words = expand(tokens(written), self._names.expanded_macro)
-                if not kept or self._may_write(joined(words), wanted):
+                if not kept or visit.is_guard or self._may_write(joined(words), wanted):
                     kept.insert(0, (visit, words))
                     self._own |= (used := {*self._used_whole(words)})
                     self._compiled |= {name for name in self._compile_time(words) if self._names.lookup(name)}
@@ -75,11 +77,13 @@ class Cut:
             self.text = self._text(kept)
         finally:
             self._names.locals = last
+        self.computed = [last[name].symbol for name in sorted(self._own & last.keys())]
+        """The variables that it does not take as inputs."""
 
     def _is_compilers(self, variable: HostVariable) -> bool:
-        if variable.role not in ("local", "constant", "result"):
-            return False
         is_computed = any(each.needs_run for each in self._names.values.reach([variable.symbol]))
+        if variable.role not in ("local", "constant", "result"):
+            return is_computed and variable.role == "counter"
         is_plain = _PLAIN_TYPE.fullmatch(variable.type) and variable.name not in self._arrays
         return is_computed or not is_plain or variable.name in self._holders
 
@@ -168,7 +172,7 @@ class Cut:
     def _rewritten(self, words: list[str]) -> Iterator[str]:
         inner = set(_INNER_NAME.findall(" ".join(words)))
         roots, index = {at for at, word in _roots(words) if word not in inner}, 0
-        is_single = ";" not in words[:-1]
+        is_single = ";" not in words[:-1] and words[:1] != ["for"]
         while index < len(words):
             found = self._arithmetic_at(words, index) if is_single else None
             end, given = found or (index in roots and self._opaque_at(words, index)) or (index + 1, None)

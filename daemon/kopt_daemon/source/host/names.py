@@ -14,7 +14,7 @@ from kopt_daemon.source.declarations.outline import Declaration
 from kopt_daemon.source.declarations.statements import read_declaration
 from kopt_daemon.source.declarations.symbols import declarations_of, initializers
 from kopt_daemon.source.host.elsewhere import defined_elsewhere
-from kopt_daemon.source.host.values import NUMBER_TYPE, HostVariable, OccupancyQuery, Role, Values, is_placeholder
+from kopt_daemon.source.host.values import HostVariable, OccupancyQuery, Role, Values, is_placeholder
 from kopt_daemon.source.preprocessing.macros import Macro, expand
 from kopt_daemon.source.preprocessing.unit import Unit, including_unit
 from kopt_daemon.source.text.brackets import strip_casts, template_arguments
@@ -307,13 +307,3 @@ def read_opt_in(arguments: list[str], names: Names) -> OptIn | None:
     instance = strip_casts(re.sub(r"^\([^()]*\)\s*&", "", arguments[0]))[0].removeprefix("&")
     name = instance.partition("<")[0].rpartition("::")[2].strip()
     return OptIn(name, tuple(map(names.translate, template_arguments(instance))), names.translate(arguments[2]))
-
-
-def assigns(code: str, name: str) -> bool:
-    return bool(re.search(rf"(?<![\w.>]){re.escape(name)}\s*(?:\.\s*[xyz]\s*)?(?:[-+*/%|]|<<|>>)?=(?!=)", code))
-
-
-def computes_from_numbers(call: str, outputs: list[str], names: Names) -> bool:
-    """Whether a call's results follow from other numbers of the function, rather than from the user or a file."""
-    given = (names.locals.get(name) for name in identifiers(call) - {*outputs})
-    return not re.search(r"\barg[cv]\b", call) and any(each and NUMBER_TYPE.fullmatch(each.type) for each in given)

@@ -4,7 +4,6 @@ import re
 from typing import NamedTuple
 
 from kopt_daemon.source.declarations.declarators import DeclarationKind
-from kopt_daemon.source.declarations.outline import Declaration
 from kopt_daemon.source.declarations.statements import Declared, Statement, parse_statements, read_declaration
 from kopt_daemon.source.declarations.symbols import declarations_of, parameters_of
 from kopt_daemon.source.host.dispatch import dispatch_in
@@ -12,17 +11,15 @@ from kopt_daemon.source.host.names import (
     HostMemset,
     Names,
     OptIn,
-    assigns,
-    computes_from_numbers,
     device_property,
     occupancy_queries,
     read_opt_in,
 )
+from kopt_daemon.source.host.outputs import CALL, computes_from_numbers, has_body, is_reference_to_number, may_set
 from kopt_daemon.source.host.values import NUMBER_TYPE, HostVariable, Role, is_placeholder
 from kopt_daemon.source.preprocessing.macros import expand
-from kopt_daemon.source.preprocessing.unit import Unit
 from kopt_daemon.source.text.brackets import call_arguments, closing, is_wrapped, split_list, strip_casts
-from kopt_daemon.source.text.tokens import identifiers, joined, split_commas, tokens
+from kopt_daemon.source.text.tokens import identifiers, joined, tokens
 
 _TARGET = r"[A-Za-z_]\w*(?:(?:\.|->)\w+)*(?:\[[0-2]\])?"
 _ASSIGNMENT = re.compile(rf"({_TARGET})\s*([-+*/%&|^]|<<|>>)?=(?!=)(.*)", re.DOTALL)
@@ -34,7 +31,6 @@ _ASSERTION = re.compile(r"(?:assert|(?:TORCH|AT)_(?:INTERNAL_)?(?:CHECK|ASSERTM?
 _RUNTIME_CALL = re.compile(r"\b(cuda[A-Z]\w*)\s*\(")
 _EXIT = re.compile(r"(?:std::)?(?:return|exit|throw|\w*abort)\b", re.IGNORECASE)
 _ADDRESS = re.compile(rf"[(,)]\s*&\s*({_TARGET})\s*(?=[,)])")
-_CALL = re.compile(r"(\w+)\s*\(")
 _EXTRACTION = re.compile(r"[\w:]+((?:\s*>>\s*\w+)+)")
 _MAX_AXES = 3
 
@@ -43,6 +39,8 @@ class Visit(NamedTuple):
     statement: Statement
     locals: dict[str, HostVariable]
     """What names mean just before it."""
+    is_guard: bool = False
+    """Its text is a condition that holds at the target."""
 
 
 class Walk:
@@ -86,7 +84,7 @@ class Walk:
             return self._enter_lambda(statement, target)
         if statement.kind == "if":
             taken = target < body[0].end
-            self.guards.append(self.names.translate(statement.text if taken else f"!({statement.text})"))
+            self._guard(statement.text if taken else f"!({statement.text})")
             body = body if taken else statement.otherwise
         elif statement.kind == "for":
             self._simple(re.split(r";|(?<!:):(?!:)", statement.text)[0], "counter")
@@ -104,13 +102,21 @@ class Walk:
         iterations, self._iteration = self._iteration, self._iteration // 2
         step = Statement("simple", loop.start, loop.end, parts[2].strip())
         for _ in range(iterations):
-            changed = self._changes((*loop.body, step))
+            changed = self._changes(
+                (*(loop.body[0].body if loop.body[0].kind == "block" else loop.body), step), visits=True
+            )
             self.names.locals.update(changed)
             for variable in (each for each in changed.values() if each.value and "*" not in each.type):
                 variable.role = "counter"
                 self.loop_carried.add(variable)
+            self.loop_carried.update(each for each in changed.values() if each.needs_run)
         if parts[1].strip():
-            self.guards.append(self.names.translate(parts[1]))
+            self._guard(parts[1])
+
+    def _guard(self, condition: str) -> None:
+        self.guards.append(self.names.translate(condition))
+        if any(each.needs_run for each in self.names.values.reach(self.guards[-1:])):
+            self.visits.append(Visit(Statement("simple", 0, 0, condition), dict(self.names.locals), is_guard=True))
 
     def _enter_case(self, switch: Statement, target: int) -> tuple[Statement, ...]:
         inside = switch.body[0].body
@@ -158,13 +164,16 @@ class Walk:
         self._code = self.names.unit.main.code
         return True
 
-    def _changes(self, statements: tuple[Statement, ...], certain: bool = False) -> dict[str, HostVariable]:
+    def _changes(
+        self, statements: tuple[Statement, ...], certain: bool = False, visits: bool = False
+    ) -> dict[str, HostVariable]:
         """The outer variables that a block assigns. What only may run leaves no guard and adds no memset."""
         names = self.names
         before, types, declared = names.locals, names.types, self._declared
         guards, memsets = list(self.guards), list(self.memsets)
         names.locals, names.types, self._declared = dict(before), dict(types), set()
         for statement in statements:
+            self.visits += [Visit(statement, dict(names.locals))] if visits else []
             self._run(statement)
         changed = {
             name: variable
@@ -321,8 +330,8 @@ class Walk:
             mentioned = {names.locals.get(name) for name in identifiers(text)}
             reads = names.values.reads
             self.memsets = [each for each in self.memsets if mentioned.isdisjoint(_with_owners(reads(each.pointer)))]
-        calls = [(call[1], call_arguments(text, call.end() - 1)) for call in _CALL.finditer(text)]
-        self._overwritten(text, _ADDRESS.findall(text), any(_has_body(names.unit, name) for name, _ in calls))
+        calls = [(call[1], call_arguments(text, call.end() - 1)) for call in CALL.finditer(text)]
+        self._overwritten(text, _ADDRESS.findall(text), any(has_body(names.unit, name) for name, _ in calls))
         for array in re.findall(r"[(,]\s*(\w+)\s*(?=[,)])", text):
             names.forget_items(array)
         for name, arguments in calls:
@@ -330,8 +339,8 @@ class Walk:
             functions = [pair for pair in named if len(parameters_of(pair[1])) >= len(arguments)]
             for file, function in sorted(functions, key=lambda pair: pair[1].body is None)[:1]:
                 body = None if function.body is None else file.code[function.body : function.end]
-                places = [at for at, each in enumerate(arguments) if _is_reference_to_number(function, at)]
-                outputs = [arguments[at] for at in places if _may_set(function, at, body)]
+                places = [at for at, each in enumerate(arguments) if is_reference_to_number(function, at)]
+                outputs = [arguments[at] for at in places if may_set(function, at, body)]
                 self._overwritten(" ".join(arguments), outputs, body is not None)
                 for at in places:
                     self._drop_placeholder(arguments[at])
@@ -354,32 +363,8 @@ class Walk:
             self.names.bind(name, old.type, "local", None)
 
 
-def _has_body(unit: Unit, name: str) -> bool:
-    return any(each.declarator.has_body for _, each in declarations_of(unit, name, DeclarationKind.FUNCTION))
-
-
-def may_need_run(unit: Unit, code: str) -> bool:
-    """A quick test: whether the code calls a function that could give a variable `needs_run`."""
-    for name in set(_CALL.findall(code)):
-        for _, function in declarations_of(unit, name, DeclarationKind.FUNCTION):
-            words = function.declarator.parameters
-            if function.body and ("&" in words or re.search(rf"\b{name}\s*\((?:[^;]*,)?\s*&", code)):
-                return True
-    return False
-
-
 def _is_from_outside(variable: HostVariable) -> bool:
     return variable.value is None and bool(re.search(r'\barg[cv]\b|"', variable.name))
-
-
-def _is_reference_to_number(function: Declaration, place: int) -> bool:
-    words = split_commas(function.declarator.parameters)[place]
-    return "&" in words and bool(NUMBER_TYPE.fullmatch(joined(words[: words.index("&")])))
-
-
-def _may_set(function: Declaration, place: int, body: str | None) -> bool:
-    parameter = parameters_of(function)[place]
-    return body is None or (parameter is not None and assigns(body, parameter.name))
 
 
 def _with_owners(variables: list[HostVariable]) -> list[HostVariable]:

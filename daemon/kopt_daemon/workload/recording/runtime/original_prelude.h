@@ -4,7 +4,8 @@ extern "C" void kopt_begin();
 namespace kopt {
 
 // An input is two words: its value as an integer, and as a double. A struct is filled with the first.
-template <class T> T input(const long long* words, int index) {
+// Its own comparisons are not the launcher's.
+template <class T> __attribute__((noinline, no_sanitize_coverage)) T input(const long long* words, int index) {
     words += 2 * index;
     if constexpr (std::is_floating_point_v<T>) {
         return from_words<double>(words[1]);
