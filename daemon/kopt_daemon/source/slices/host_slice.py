@@ -124,7 +124,9 @@ def _with_kernels_defined(words: Sequence[Token]) -> list[Token]:
 
 def _name_parameters(heading: list[Token]) -> list[tuple[str, str]]:
     """Gives each a name in the heading, and returns that with `...` for a pack."""
-    opening = next(at for at, word in enumerate(heading) if word == "(" and closing(heading, at) >= len(heading) - 2)
+    lists = (at for at, word in enumerate(heading) if word == "(" and closing(heading, at) >= len(heading) - 2)
+    if (opening := next(lists, None)) is None:
+        return []  # The compiler says what is wrong.
     names, at = list[tuple[str, str]](), opening + 1
     for part in split_commas(heading[at : closing(heading, opening)]):
         if part and part != ["void"]:
@@ -162,11 +164,11 @@ def with_plain_calls(words: Sequence[Token]) -> list[Token]:
 
 def _callee_start(words: Sequence[str], end: int) -> int:
     """Of `ops::scale<4>`, `table[i].kernel`, `pick(n)` or `(*kernel)`."""
-    while words[end - 1] in (")", "]", ">"):
+    while end > 0 and words[end - 1] in (")", "]", ">"):
         end = matching_opener(words, end - 1)
         if words[end] == "(" and not _is_name(words[end - 1]) and words[end - 1] not in ("]", ">"):
             return end
-    if not _is_name(words[end - 1]):
+    if end < 3 or not _is_name(words[end - 1]):
         return end
     if words[end - 2] == "::" and not (_is_name(words[end - 3]) or words[end - 3] == ">"):
         return end - 2
