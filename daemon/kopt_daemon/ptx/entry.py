@@ -33,6 +33,10 @@ class EvaluationError(InputError):
     """The code has no value for these arguments."""
 
 
+class StepLimitError(EvaluationError):
+    """The code would take too long to interpret."""
+
+
 def evaluate_entry(ptx: str, entry: str, arguments: Sequence[int]) -> list[int]:
     """The words that `entry(long long* out, long long...)` leaves in `out`, up to the last that it stores."""
     return list(_evaluate(_alone(ptx, entry), entry, tuple(arguments)))
@@ -54,7 +58,7 @@ def _evaluate(ptx: str, entry: str, arguments: tuple[int, ...]) -> tuple[int, ..
     layout, blocks = _compile(ptx, entry)
     thread = _Thread(layout, arguments)
     if not thread.run(blocks, _BUDGET):
-        raise EvaluationError(f"a loop was still running after {_BUDGET:,} steps")
+        raise StepLimitError(f"a loop was still running after {_BUDGET:,} steps")
     return tuple(thread.storage[layout.first_buffer].data[: thread.stored].view(I64).tolist())
 
 

@@ -12,9 +12,10 @@ from kopt_daemon.core.build import Build
 from kopt_daemon.core.device import DeviceFacts
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.shape import Shape, format_shape
+from kopt_daemon.ptx.entry import StepLimitError
 from kopt_daemon.ptx.footprint import misbehaviour
 from kopt_daemon.ptx.syntax import parse_module
-from kopt_daemon.workload.binding import bind_plan, host_run, launcher_of, request_of
+from kopt_daemon.workload.binding import bind_plan, host_run, launcher_of, request_of, run_launcher
 from kopt_daemon.workload.dimensions import least_where
 from kopt_daemon.workload.refusals import Limit, Refusal, refusal
 from kopt_daemon.workload.shapes import ShapeSpace
@@ -154,7 +155,19 @@ class LaunchRange:
         space = self._space
         thin = space.strides.resized(space.round(), dict.fromkeys(space.lengths, 3))
         bases = filter(None, map(space.nearest, [thin, space.round()][: len(space.lengths)]))
-        return [_DimensionSweep(space, base, name) for base in bases for name in space.lengths]
+        sweeps = [_DimensionSweep(space, base, name) for base in bases for name in space.lengths]
+        for sweep in sweeps:
+            if end := next((value for value in sweep.values()[1:] if self._loops_too_long(sweep.at(value))), None):
+                sweep.top = end // 4
+        return sweeps
+
+    def _loops_too_long(self, shape: Shape) -> bool:
+        """Whether a loop in the original's host code does. Each larger size would take as long to say nothing."""
+        try:
+            run_launcher(launcher_of(self._original), shape)
+        except InputError as error:
+            return isinstance(error, StepLimitError)
+        return False
 
     def _refusal(self, build: Build, shape: Shape) -> Refusal | None:
         return refusal(build, self._original, shape, self._facts)

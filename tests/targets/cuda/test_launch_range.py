@@ -122,3 +122,11 @@ async def test_a_shape_that_the_user_gave_is_verified_as_given(compare, executor
     if not executor.facts.is_gpu:
         with pytest.raises(UnavailableError, match="cannot be verified at rows=30000,n=30000"):
             await compare(PEAKS, ("y[i] = m;", "y[i] = 1 * m;"), shapes="30000^2")
+
+
+def test_a_size_that_counts_a_host_loop_is_swept_only_as_far_as_the_loop_is_evaluated():
+    looped = "int threads = 1; for (int k = 0; k < n; ++k) threads = threads * 5 % 127 + 1; op<<<1, threads>>>"
+    build = prepared(CARVED.replace("op<<<1, 128>>>", looped)).builds[0]
+    tops = {sweep.top for sweep in LaunchRange(build, ShapeSpace(build, CPU), CPU)._sweeps}
+    assert tops
+    assert all(1024 <= top <= 2**18 for top in tops)

@@ -2,11 +2,13 @@
 
 import os
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from kopt_daemon.core.errors import InputError
+from kopt_daemon.targets.cuda.shape_search import ShapeSearch
 from kopt_daemon.workload.binding import bind
 from kopt_daemon.workload.capture.store import forget_captures
 from tests.workload.capture.made import capture, compare, prepare
@@ -248,3 +250,13 @@ async def test_a_capture_serves_where_the_inferred_inputs_of_its_launch_fail(exe
     moved = await compare(executor, prepared, ("(n + 63) / 64, 64", "(n + 127) / 128, 128"))
     assert moved.verdict == "unverified"
     assert "only at the captured shape" in moved.reason
+
+
+async def test_an_original_is_given_up_by_its_time_in_the_program(executor, write, tmp_path):
+    arrays = [np.ones(64, np.float32), np.zeros(500, np.int32), np.zeros(500, np.float32)]
+    capture(tmp_path, "_Z6gatherPKfPKiPffi", 4, 128, [*arrays, 2.0, 500], count=10, nanoseconds=100_000_000)
+    build = (await prepare(executor, write(GATHER))).builds[0]
+    search = ShapeSearch(SimpleNamespace(info=SimpleNamespace(facts=executor.facts)), build)
+    search.on_gpu, own = True, build.plan.shapes[0].shape
+    assert search.patience(bind(build, own), 60) == pytest.approx(3 + 200 * 0.01, abs=0.01)
+    assert search.patience(bind(build, own | {"n": 9000}), 60) == 60

@@ -127,7 +127,7 @@ async def _without_carried_scratch(baseline: BaselineCache) -> Build | None:
         for name in case.launch.buffers_at((at,)):
             await baseline.expect(case)
             with suppress(KernelFaultError):
-                if await baseline.runner.call(ORIGINAL_SECONDS, RunnerServer.ignores_contents, name):
+                if await _ignores_contents(baseline, case.launch, name):
                     continue
             carried.add(at)
     kept = sequence.model_copy(update={"scratch": tuple(at for at in sequence.scratch if at not in carried)})
@@ -226,12 +226,18 @@ def _can_be_promoted(launch: Launch) -> bool:
     return not has_floats and not any(buffer.integer_lanes for buffer in launch.buffers)
 
 
+async def _ignores_contents(baseline: BaselineCache, launch: Launch, buffer: str) -> bool:
+    """In the resident case, which is of this launch. A poisoned flag may keep the original waiting for ever."""
+    seconds = baseline.shape_search.patience(launch, ORIGINAL_SECONDS)
+    return await baseline.runner.call(seconds, RunnerServer.ignores_contents, buffer)
+
+
 async def _find_unread(baseline: BaselineCache, launch: Launch) -> None:
     for buffer in launch.buffers:
         if buffer.name in baseline.outputs and buffer.values is None:
             await baseline.expect(baseline.case(launch))
             try:
-                if await baseline.runner.call(ORIGINAL_SECONDS, RunnerServer.ignores_contents, buffer.name):
+                if await _ignores_contents(baseline, launch, buffer.name):
                     baseline.unread |= {buffer.name}
             except KernelFaultError:
                 continue

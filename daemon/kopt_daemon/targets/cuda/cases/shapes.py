@@ -178,7 +178,8 @@ async def _works(context: CaseContext, usual: Case, varied: Case) -> bool:
     await context.expect(usual)
     runner.use_candidate(context.build.runnable)
     try:
-        return not (await runner.call(ORIGINAL_SECONDS, RunnerServer.run_candidate, launch.geometry, 0)).difference
+        seconds = context.shape_search.patience(launch, ORIGINAL_SECONDS)
+        return not (await runner.call(seconds, RunnerServer.run_candidate, launch.geometry, 0)).difference
     finally:
         runner.use_candidate(None)
 
