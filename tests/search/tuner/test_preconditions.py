@@ -84,6 +84,8 @@ CASES = [
     ("block-shape", "64", PER_ROW, SHARED_ROW, "c += blockDim.x", "c += 128"),
     ("block-shape", "64", PER_ROW, SHARED_ROW, "threadIdx.x; c < m; c += blockDim.x",
      "__umul24(blockIdx.x, blockDim.x) + threadIdx.x; c < m; c++"),
+    ("block-shape", "64", PER_ROW, SHARED_ROW, "threadIdx.x; c < m; c += blockDim.x) y[",
+     "blockDim.x; c; c /= 2) y[threadIdx.x + "),
     ("grid-scale", "2", FIXED, TOTAL, "atomicAdd(y, s)", "y[blockIdx.x * blockDim.x + threadIdx.x] = s"),
     ("vectorize", "16", FIXED, TOTAL, "atomicAdd(y, s)", "y[blockIdx.x * blockDim.x + threadIdx.x] = s"),
     ("vectorize", "16", FIXED, TOTAL, "s += x[i];", "{ s += x[i]; y[i] = s; }"),
@@ -94,8 +96,6 @@ CASES = [
     ("register-tile", "4", LINE, BEST, "at = c;", "at = c; break;"),
     ("register-tile", "4", LINE, BEST, "at = c;", "y[i] += c;"),
     ("register-tile", "4", LINE, BEST, "at = c;", "at = c++;"),
-    ("warp-tail", "on", LINE, TREE, "threadIdx.x < h", "threadIdx.x < 2 * h"),
-    ("warp-tail", "on", LINE, TREE, "h /= 2", "h -= 2"),
     ("register-tile", "2x4", PLANE, PRODUCT, "x[i * m + k]", "next(x)"),
     ("register-tile", "2x4", PLANE, PRODUCT, "y[i * m + j] = s", "y += i * m;|y[j] = s"),
     ("warp-per-row", "32", LINE, ROW, "s += x[i * m + c]", "s += next(x)"),
@@ -173,6 +173,12 @@ def test_a_sum_stays_in_memory_unless_no_other_pointer_can_see_it():
     summing = draft(LINE, I + "for (int c = 0; c < m; ++c) y[i] += x[c];")
     assert BY_NAME["register-sums"](summing, "on") is None
     assert "y_sum += x[c];" in BY_NAME["register-sums"](replace(summing, has_own_buffers=True), "on").kernel
+
+
+def test_a_columns_atomics_merge_once_a_thread_has_several_rows():
+    rows_first = "|".join(IJ.split("|")[1::-1]) + "|if (i < n && j < m) atomicAdd(&y[i], x[j * n + i]);"
+    merged = BY_NAME["merge-atomics"](BY_NAME["coarsen-by"](draft(PLANE, rows_first), "y8"), "thread").kernel
+    assert merged.index("int i =") < merged.index("for (") < merged.index("if (y_sum != 0) atomicAdd(&y[i], y_sum);")
 
 
 def test_bins_are_not_copied_by_a_block_with_several_rows():

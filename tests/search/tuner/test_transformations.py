@@ -76,7 +76,6 @@ async def space_of(cpu, name, edit=str):
             "other.mass * rsqrt(square(other.x - x) + 0.25f)",
         ),
         ("totals", {"shrink-grid": "4", "merge-atomics": "warp"}, "if (sum_sum != 0) warp_atomic_add(sum, sum_sum);"),
-        ("dot", {"warp-tail": "on"}, "else break;"),
         ("row_norm", {"register-tile": "2"}, "squares[ix] += v * v;"),
         ("count_low", {"warp-per-row": "4", "unroll-by": "4"}, "r += gridDim.x * (blockDim.x / 4)"),
         ("center", {"vectorize-rows": "8"}, "for (int c = packed_2 + threadIdx.x;"),

@@ -9,16 +9,19 @@ from tree_sitter import Node
 from kopt_daemon.search.tuner.aliasing import is_unaliased
 from kopt_daemon.search.tuner.body import (
     COOPERATION,
+    INTEGERS,
     LOOPS,
     ancestors,
     children,
     field_of,
     mentions,
     replacing,
+    statements_of,
     text_of,
 )
 from kopt_daemon.search.tuner.draft import KernelDraft
 from kopt_daemon.search.tuner.effects import (
+    WRITES,
     dependents,
     has_side_effects,
     is_pure,
@@ -26,6 +29,7 @@ from kopt_daemon.search.tuner.effects import (
     root_name,
     stores_in,
     takes_references,
+    target_of,
     varying_in,
 )
 from kopt_daemon.search.tuner.number_types import Precision, arguments_of
@@ -122,6 +126,10 @@ def _hoisted(draft: KernelDraft, find: Callable[[KernelDraft], Iterator[_Update]
 def _hoist(draft: KernelDraft, update: _Update, updates: list[_Update]) -> KernelDraft | None:
     """Moves the update, and its like, below the outermost loop in which its place stays the same."""
     body, types = draft.body, draft.types
+    if lifted := _with_place_above(draft, update):
+        again = (each for each in _atomics(lifted) if text_of(each.node) == text_of(update.node))
+        if merged := next(filter(None, (_hoist(lifted, each, list(_atomics(lifted))) for each in again)), None):
+            return merged
     loops = (each for each in ancestors(update.node) if each.type in LOOPS)
     loop = next((each for each in reversed(list(loops)) if _may_wait(draft, update, updates, each)), None)
     identity = _identity(update.operation, update.kind, types.built_in(update.kind))
@@ -138,15 +146,32 @@ def _hoist(draft: KernelDraft, update: _Update, updates: list[_Update]) -> Kerne
         if not is_typed and (not is_wider or update.operation in _EXTREMES):
             value = f"({update.kind}){wrapped(value)}"
         edits.append(replacing(each.node, _STEPS[update.operation].format(total=total, value=value)))
-    place, margin, above = body.of(update.place), body.margin(loop), loop.prev_named_sibling
+    place, margin = body.of(update.place), body.margin(loop)
     last = f"{place} {update.operation} {total}" if "=" in update.operation else f"{update.operation}({place}, {total})"
-    top = above.start_byte if above and above.type == "preproc_call" else loop.start_byte
     # The test also keeps a loop that never ran from touching the place.
     return draft.edited(
-        (top, top, f"{update.kind} {total} = {identity};\n{margin}"),
+        body.above(loop, f"{update.kind} {total} = {identity};"),
         *edits,
         (loop.end_byte, loop.end_byte, f"\n{margin}if ({total} != {identity}) {last};"),
     )
+
+
+def _with_place_above(draft: KernelDraft, update: _Update) -> KernelDraft | None:
+    """Moves an index of the place, which the nearest loop only computes again in each turn, above that loop."""
+    body = draft.body
+    loop = next((each for each in ancestors(update.node) if each.type in LOOPS), None)
+    if loop is None or not loop.parent or loop.parent.type != "compound_statement":
+        return None
+    declared = [root_name(body, each) for each in body.find("init_declarator", "parameter_declaration")]
+    changed = {root_name(body, target_of(each)) for each in body.find(*WRITES)}
+    for statement in statements_of(loop.children[-1]):
+        index = re.fullmatch(r"[\w: ]+ (\w+) = ([\w\s.+*()-]+);", body.of(statement))
+        if not index or not mentions(text_of(update.place), index[1]) or not is_pure(statement):
+            continue
+        is_fixed = declared.count(index[1]) == 1 and index[1] not in changed and body.types[index[1]] in INTEGERS
+        if is_fixed and not names_in(index[2]) & (varying_in(body, loop) | changed):
+            return draft.edited(body.above(loop, index[0]), body.removing(statement))
+    return None
 
 
 def _identity(operation: str, kind: str, built_in: str) -> str | None:

@@ -128,6 +128,12 @@ class KernelBody:
         first = next(iter(statements_of(statement)), statement)
         return text.replace("\n" + self.margin(first), "\n" + margin)
 
+    def above(self, loop: Node, text: str) -> Replacement:
+        """The edit that puts statements ahead of a loop, and of its pragma."""
+        pragma = loop.prev_named_sibling
+        top = pragma.start_byte if pragma and pragma.type == "preproc_call" else loop.start_byte
+        return top, top, f"{text}\n{self.margin(loop)}"
+
     def removing(self, statement: Node) -> Replacement:
         """The edit that takes a statement out, with the space that follows it."""
         return statement.start_byte, len(self.text) - len(self.text[statement.end_byte :].lstrip()), ""

@@ -203,7 +203,9 @@ def _functions(helpers: str) -> list[KernelBody]:
 def _step(body: KernelBody, loop: Node) -> str:
     """What moves a loop on: a `for`'s update, or the additions in a `while`'s body."""
     if loop.type == "for_statement":
-        return body.field(loop, "update")
+        update = loop.child_by_field_name("update")
+        counters = {root_name(body, target_of(each)) for each in descendants(update, *WRITES)} if update else set()
+        return " ".join(names_in(body.of(update)) - counters)
     additions = (each for each in descendants(loop, "assignment_expression") if not is_memory(body, target_of(each)))
     return " ".join(body.field(each, "right") for each in additions if body.field(each, "operator") == "+=")
 

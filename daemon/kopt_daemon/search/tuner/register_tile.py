@@ -132,9 +132,7 @@ def _edits(body: KernelBody, loop: Node, indices: list[_Index]) -> list[Replacem
         kind = f"{kind}*" if pointer else re.sub(r"\bconst ?", "", kind).strip()
         edits.append(replacing(node, f"{kind} {name}{sizes}{' = {}' * bool(_ZERO.fullmatch(value or ''))};"))
     if values := [f"{match[3]} = {match[4]};" for match in variables if match[4] and not _ZERO.fullmatch(match[4])]:
-        above = loop.prev_named_sibling
-        top = above.start_byte if above and above.type == "preproc_call" else loop.start_byte
-        edits.append((top, top, tiled("\n".join(values), "") + f"\n{body.indent}"))
+        edits.append(body.above(loop, tiled("\n".join(values), "")))
     for index, axis in zip(indices[::-1], AXES, strict=False):
         renamed = re.sub(rf"^{index.name}\b", index.first, body.of(index.declarator))
         edits.append(

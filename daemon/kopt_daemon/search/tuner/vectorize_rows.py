@@ -48,9 +48,7 @@ def vectorize_rows(draft: KernelDraft, value: str) -> KernelDraft | None:
         names = {each: draft.local_name(each + f"_{number}" * (len(rows) > 1)) for each in ("aligned", "packed")}
         values = packed_work(draft, loop.children[-1], counter, streams, lanes, pack)
         values |= {"index_type": kind, "start": start, "step": step, "bound": wrapped(bound)}
-        above = loop.prev_named_sibling
-        top = above.start_byte if above and above.type == "preproc_call" else loop.start_byte
-        edits.append((top, top, f"{body.render('vectorize_row', **names, **values)}\n{body.indent}"))
+        edits.append(body.above(loop, body.render("vectorize_row", **names, **values)))
         edits.append(replacing(loop.children[2], f"{kind} {counter} = {names['packed']} + {start};"))
     return packed.edited(*edits)
 

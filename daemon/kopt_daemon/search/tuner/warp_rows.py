@@ -203,12 +203,10 @@ def _share_loop(draft: KernelDraft, loop: Node, lane: str, lanes: int, mask: str
         return None
     if (reductions := find_reductions(draft, loop, counter)) is None or not (reductions or stores_in(body, loop)):
         return None
-    above = loop.prev_named_sibling
-    top = above.start_byte if above and above.type == "preproc_call" else loop.start_byte
     sums = [each.name for each in reductions if each.operation in ("+=", "^=") and not _is_zero(body, each.name, loop)]
     first = lane if first == "0" else f"{wrapped(first) if re.search('[<>?&|^]', first) else first} + {lane}"
     edits = [
-        *((top, top, f"if ({lane} != 0) {name} = 0;\n{body.indent}") for name in sums),
+        *(body.above(loop, f"if ({lane} != 0) {name} = 0;") for name in sums),
         replacing(initializer, f"{kind} {counter} = {first};"),
         replacing(update, f"{counter} += {lanes}"),
     ]
