@@ -224,3 +224,12 @@ __global__ void count_low(const int* keys, int* out, int rows, int length) {
 }
 
 void run_count_low(const int* keys, int* out, int rows, int length) { count_low<<<2, 32>>>(keys, out, rows, length); }
+
+__global__ void tally(const unsigned* keys, int* counts, int n, int bins) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i < n) atomicAdd(counts + keys[i] % bins, 1);
+}
+
+void run_tally(const unsigned* keys, int* counts, int n, int bins) {
+    tally<<<(n + 255) / 256, 256>>>(keys, counts, n, bins);
+}

@@ -78,6 +78,7 @@ async def space_of(cpu, name, edit=str):
         ("totals", {"shrink-grid": "4", "merge-atomics": "warp"}, "if (sum_sum != 0) warp_atomic_add(sum, sum_sum);"),
         ("row_norm", {"register-tile": "2"}, "squares[ix] += v * v;"),
         ("count_low", {"warp-per-row": "4", "unroll-by": "4"}, "r += gridDim.x * (blockDim.x / 4)"),
+        ("tally", {"coarsen-by": "x4", "private-bins": "on"}, "add_to_counts(keys[i] % bins, 1);"),
         ("center", {"vectorize-rows": "8"}, "for (int c = packed_2 + threadIdx.x;"),
         ("row_sums", {"register-sums": "on", "warp-per-row": "32"}, "if (lane == 0) sums[r] = 1;"),
         ("invert", {"vectorize": "8"}, "(out + y * w + first) = out_pack;"),

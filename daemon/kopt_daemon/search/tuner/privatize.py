@@ -4,8 +4,9 @@ import re
 from dataclasses import replace
 
 from kopt_daemon.core.build import CompiledKernel
-from kopt_daemon.search.tuner.body import bare, mentions
+from kopt_daemon.search.tuner.body import KernelBody, bare, mentions
 from kopt_daemon.search.tuner.draft import KernelDraft
+from kopt_daemon.search.tuner.effects import dependents, names_in, root_name
 from kopt_daemon.search.tuner.statement_rules import nest_guards
 from kopt_daemon.source.declarations.symbols import symbols_of
 from kopt_daemon.source.edits.launch_names import LaunchNames
@@ -14,6 +15,9 @@ from kopt_daemon.source.preprocessing.unit import recent_unit
 from kopt_daemon.source.text.brackets import closing, split_list, variables_in
 
 _MOST_BINS = 4096
+_FIRST_BINS = 1024
+_INDEX = r"(?:[^,()]|\((?:[^()]|\([^()]*\))*\))+"
+_ADDITION = rf"atomicAdd\s*\(\s*(?:&\s*{{0}}\s*\[({_INDEX})\]|{{0}}\s*(?:\+\s*({_INDEX}))?)\s*,"
 _ITEM_SIZE = re.compile(r"\s*\*\s*sizeof\s*\([^()]*\)|sizeof\s*\([^()]*\)\s*\*\s*")
 
 
@@ -65,16 +69,32 @@ def privatize_atomics(draft: KernelDraft, _value: str) -> KernelDraft | None:
     body = draft.body
     if body.find("return_statement"):
         return None
-    work = body.excerpt(body.block.start_byte + 1, body.end)
-    effects = [body.of(statement) for statement in body.find("expression_statement")]
-    for bins, (length, count) in draft.bins.items():
-        adds = [text for text in effects if re.match(rf"atomicAdd\s*\(\s*(&\s*{bins}\s*\[|{bins}\s*[+,])", text)]
-        kind = body.pointee(bins)
-        if kind and count <= _MOST_BINS and 0 < len(adds) == mentions(work, bins):
-            copy = draft.local_name(f"block_{bins}")
-            work = re.sub(rf"\b{bins}\b", copy, work)
-            text = body.render(
-                "privatize", bins=bins, kind=kind, copy=copy, count=length, bin=draft.local_name("bin"), work=work
-            )
-            return draft.edited((body.block.start_byte + 1, body.end, f"\n{body.indent}{text}"))
+    for bins in dict.fromkeys((*draft.bins, *draft.item_bytes)):
+        adds = [add for each in body.find("expression_statement") if (add := _addition(body.of(each), bins))]
+        if not (kind := body.pointee(bins)) or not 0 < len(adds) == mentions(body.of(body.block), bins):
+            continue
+        work, copy = body.excerpt(body.block.start_byte + 1, body.end), draft.local_name(f"block_{bins}")
+        length, count = draft.bins.get(bins, ("", 0))
+        if 0 < count <= _MOST_BINS:
+            work, adder = re.sub(rf"\b{bins}\b", copy, work), None
+        elif all(_is_loaded(body, add[1] or add[2] or "") for add in adds):
+            # The array may have any length, so only its start is copied.
+            draft, length = draft.with_constant("kSharedBins", _FIRST_BINS)
+            adder = draft.local_name(f"add_to_{bins}")
+            work = re.sub(_ADDITION.format(bins), rf"{adder}(\1\2,", work)
+        else:
+            continue
+        names = {"bins": bins, "copy": copy, "adder": adder, "bin": draft.local_name("bin")}
+        text = body.render("privatize", **names, kind=kind, count=length, work=work)
+        return draft.edited((body.block.start_byte + 1, body.end, f"\n{body.indent}{text}"))
     return None
+
+
+def _addition(statement: str, bins: str) -> re.Match[str] | None:
+    return re.match(_ADDITION.format(bins), statement)
+
+
+def _is_loaded(body: KernelBody, index: str) -> bool:
+    """Whether the index comes from memory, as a histogram's does."""
+    loads = (root_name(body, each) for each in body.find("init_declarator") if "[" in body.field(each, "value"))
+    return "[" in index or bool(names_in(index) & dependents(body, loads))

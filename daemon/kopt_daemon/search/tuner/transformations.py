@@ -53,6 +53,7 @@ class Transformation:
 _ON = ("on",)
 _ACCESS = ("uncoalesced-access",)
 
+_FEWER_BLOCKS = ({"coarsen-by": "x16"}, {"shrink-grid": "16"})
 _COARSENED = ({"coarsen-by": "x4"},)
 
 TRANSFORMATIONS = (
@@ -96,10 +97,10 @@ TRANSFORMATIONS = (
     Transformation("coarsen-by", coarsen.FACTORS, coarsen.has_one_item, coarsen.coarsen,
                    PARTITION, "coarsened {}"),
     Transformation("private-bins", _ON, privatize.can_share_bins, privatize.privatize_atomics,
-                   STRUCTURE, "atomics in shared memory", ("atomic-contention",)),
+                   STRUCTURE, "atomics in shared memory", ("atomic-contention",), partners=_FEWER_BLOCKS),
     Transformation("merge-atomics", ("thread", "warp"), hints.is_parsed, accumulators.merge_atomics,
                    STRUCTURE, "one atomic for each {}",
-                   partners=({"coarsen-by": "x16"}, {"coarsen-by": "y8"}, {"shrink-grid": "16"})),
+                   partners=(*_FEWER_BLOCKS, {"coarsen-by": "y8"})),
     Transformation("unroll-by", ("4", "8", "16"), hints.is_parsed, hints.unroll_loops,
                    HINTS, "loops unrolled by {}"),
     Transformation("launch-bounds", tuple(hints.RESIDENT_THREADS), hints.can_bound_launch, hints.bound_launch,
