@@ -81,13 +81,6 @@ def test_a_helper_is_asked_at_each_shape():
         assert request_of(build, {"n": n}).opt_in == 60000
 
 
-@pytest.mark.asyncio(loop_scope="module")
-async def test_the_gate_uses_the_geometry_that_a_helper_chooses(compare):
-    text = FILL + WRAPPED.format("kernel<<<std::min((n + 31) / 32, 9), 32>>>(x, n);")
-    assert not (await compare(text, ("x[i] = 1;", "x[i] = 1.f;"))).rejected
-    assert (await compare(text, ("x[i] = 1;", "{ x[i] = 1; break; }"))).verdict == "wrong"
-
-
 def test_editing_a_kernel_builds_no_host_code_again(monkeypatch):
     before = built(CLAMPED)
     monkeypatch.setattr(HostCompiler, "run", lambda *_: pytest.fail("g++ ran"))

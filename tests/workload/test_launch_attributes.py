@@ -99,3 +99,11 @@ async def test_such_an_original_is_verified_on_a_gpu_only(executor, tmp_path, re
     outcome = await judge(executor, original, text.replace("* 2;", "* 2.0f;"), options)
     assert not outcome.rejected, outcome.reason
     assert (await judge(executor, original, text.replace("* 2;", "* 3;"), options)).verdict == "wrong"
+
+
+@pytest.mark.asyncio(loop_scope="module")
+async def test_the_gate_uses_the_geometry_that_a_helper_chooses(compare):
+    helper = "template <class K> void go(K k, float* x, int n) { k<<<std::min((n + 31) / 32, 9), 32>>>(x, n); }\n"
+    text = FILL + helper + host("go(fill, x, n);")
+    assert not (await compare(text, ("x[i] = 1;", "x[i] = 1.f;"))).rejected
+    assert (await compare(text, ("x[i] = 1;", "{ x[i] = 1; break; }"))).verdict == "wrong"

@@ -33,11 +33,12 @@ SHIFTED = "template <int By> __global__ void shifted(int* x, int n) { if (blockI
         "const Config config = Config(64, (n + 63) / 64); launch(fill, config, x, n);",
         "Config config = {64, (n + 63) / 64}; switch (n) { default: launch(fill, config, x, n); }",
         "launch(fill, Config{64, (n + 63) / 64}, x, n);",
+        "CONFIGURE(n); launch(fill, config, x, n);",
         "dim3 grid; COVER(grid, n); fill<<<grid, 64>>>(x, n);",
     ],
 )
 def test_the_geometry_is_followed_through_constructors_and_macros(body):
-    top = "#define COVER(g, n) g.x = (n + 63) / 64\n"
+    top = "#define COVER(g, n) g.x = (n + 63) / 64\n#define CONFIGURE(n) Config config(64, (n + 63) / 64)\n"
     geometry = bind(built(f"{top}{HELPER}{FILL}void run(float* x, int n) {{ {body} }}"), {"n": 1000}).geometry
     assert (geometry.grid, geometry.block) == ((16, 1, 1), (64, 1, 1))
 

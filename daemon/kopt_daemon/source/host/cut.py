@@ -61,11 +61,14 @@ class Cut:
         self._declared: dict[str, HostVariable] = {}
         last, kept, wanted = self._names.locals, list[tuple[Visit, list[str]]](), set(holders)
         try:
-            for visit in reversed(walk.visits):
+            for visit, after in zip(
+                reversed(walk.visits), (last, *(a.locals for a in walk.visits[::-1])), strict=False
+            ):
                 kind, start, end, text, *_ = visit.statement
                 written = f"{text};" if kind == "simple" else self._names.unit.main.code[start:end]
                 written = f"if (!({text})) return;" if visit.is_guard else written
-                if kept and not visit.is_guard and wanted.isdisjoint(identifiers(written)):
+                is_set = any(visit.locals.get(name) is not after.get(name) for name in wanted)  # A macro may hide that.
+                if kept and not (visit.is_guard or is_set or wanted & identifiers(written)):
                     continue
                 self._names.locals = visit.locals
                 words = expand(tokens(written), self._names.expanded_macro)
