@@ -2,10 +2,15 @@
 
 import pytest
 
+from kopt_daemon.core.device import CPU
 from kopt_daemon.core.errors import InputError
+from kopt_daemon.core.source import Source
+from kopt_daemon.source.annotations.parser import read_annotations
+from kopt_daemon.source.declarations.kernels import find_kernels
 from kopt_daemon.targets.cuda.candidate import prepare_candidate
 from kopt_daemon.toolchain.host_compiler import HostCompiler
 from kopt_daemon.workload.binding import bind, geometry_of, request_of
+from kopt_daemon.workload.routes import routes_to
 from tests.workload.planned import FILL, built, prepared
 
 HELPER = """
@@ -98,6 +103,13 @@ void run(float* x, int n, int width) { dispatch(width, [&](auto w) { k<w.value><
     launches = {each.instance: bind(each, dict.fromkeys(each.plan.dimensions, 100)) for each in builds}
     found = {name: (each.geometry.block[0], each.arguments[1].value) for name, each in launches.items()}
     assert found == {"k<32>": (32, 132), "k<48>": (48, 148)}
+
+
+@pytest.mark.parametrize(("helper", "routes"), [("kernel<<<n, 32>>>(x, n);", 80), ("choose(&kernel);", 4)])
+def test_a_statement_that_cannot_be_run_is_not_tried_for_each_caller(helper, routes):
+    text = FILL + WRAPPED.format(helper) + f"\nvoid all(float* x) {{ {'run(x, 9);' * 80} }}"
+    kernel = find_kernels(source := Source(path="/nowhere/kernel.cu", text=text))[0]
+    assert len(routes_to(source, kernel, read_annotations(source, kernel), CPU)) == routes
 
 
 def test_a_struct_is_read_from_its_bytes():

@@ -166,7 +166,8 @@ def _planned(
     if builds or not skipped:
         require_cluster_size(source, kernel, builds, routes)
     if not builds:
-        raise skipped[0].error if skipped else _no_site(target, annotations)
+        # Why a known instance has no plan says more than why another is unknown.
+        raise min(skipped, key=lambda each: each.instance is None).error if skipped else _no_site(target, annotations)
     held = {"fixed_geometry": captured.why_fixed(builds) or _unverified_launch(builds, routes, skipped)}
     others = _other_launches(target, annotations, builds, drafts, skipped, unseen)
     plans = [

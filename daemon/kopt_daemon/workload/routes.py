@@ -36,6 +36,7 @@ from kopt_daemon.workload.recording.launcher_call import (
 )
 
 _MOST_BUILDS = 3
+_MANY_CALLERS, _SAMPLES = 64, 4
 _USUAL_NUMBER, _USUAL_REAL = 256, 0.75
 _READS_RESOURCES = re.compile(r"cudaOccupancy|cudaFuncGetAttributes")
 
@@ -109,6 +110,17 @@ class _Statement(NamedTuple):
 
 
 def _with_calls(routes: Sequence[Route], card: DeviceFacts) -> list[Route]:
+    """A statement with many callers is first tried with a few, since following each is slow."""
+    by_site: dict[LaunchSite | None, list[Route]] = {}
+    for route in (each for each in routes if isinstance(each.site, CallSite)):
+        by_site.setdefault(route.site, []).append(route)
+    samples = {site: own[:: len(own) // _SAMPLES] for site, own in by_site.items() if len(own) > _MANY_CALLERS}
+    tried = _run_routes([route for each in samples.values() for route in each], card)
+    hopeless = {each.site for each in tried} - {a.site for a in tried if isinstance(a, CalledRoute) and a.call}
+    return _run_routes([a for a in routes if a.site not in hopeless or any(a is b for b in samples[a.site])], card)
+
+
+def _run_routes(routes: Sequence[Route], card: DeviceFacts) -> list[Route]:
     """A file's statements are built together, whatever the number of their callers and instances."""
     statements = [_statement(each, card) for each in routes]
     by_unit: dict[Unit, dict[CutLaunch, None]] = {}
