@@ -27,10 +27,12 @@ def make_project(folder):
     return {"PYTHONPATH": modules, "GPU_IDS": "cpu", "HANGING": str(site / "hanging"), **one_reply}
 
 
-def reply(environment, kernel, remark, threads=256):
+def reply(environment, kernel, remark, threads=256, constant=False):
     """The model's rewrite of `scale` or `shift`, with a remark that tells the program how to behave."""
     value = {"scale": "FACTOR * x[i]", "shift": "1.0f + x[i]"}[kernel]
     launch = f"// kopt: launch <<<(n + {threads - 1}) / {threads}, {threads}>>>\n" * (threads != 256)
+    if constant:
+        launch = f"// kopt: launch <<<(n + kThreads - 1) / kThreads, kThreads>>>\nconstexpr int kThreads = {threads};\n"
     code = f"""{launch}__global__ void {kernel}(const float* x, float* y, int n) {{  // {remark}
     int i = blockIdx.x * blockDim.x + threadIdx.x;
     if (i >= n) return;

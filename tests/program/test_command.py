@@ -34,8 +34,8 @@ def fates(result):
 
 
 def test_edits_are_proved_on_the_program_and_the_tree_changes_only_on_apply(app):
-    reply(app.extra, "scale", "takes 150", threads=128)
-    reply(app.extra, "shift", "takes 100", threads=64)
+    reply(app.extra, "scale", "takes 150", threads=128, constant=True)
+    reply(app.extra, "shift", "takes 100", threads=64, constant=True)
     before = tree(app.folder)
     result = optimize(app, *BUILT)
     assert tree(app.folder) == before
@@ -43,6 +43,7 @@ def test_edits_are_proved_on_the_program_and_the_tree_changes_only_on_apply(app)
     assert fates(result) == {"scale": ("faster", 4), "shift": ("faster", 3), "gemm": (None, None), "tiny": (None, None)}
     shares, reasons = zip(*((each["share"], each["reason"]) for each in result["kernels"]), strict=True)
     assert shares == (0.6, 0.3, 0.095, 0.005) and "no source" in reasons[2] and "under 1%" in reasons[3]
+    assert all(each in result["patch"] for each in ("int kThreads = 128;", "int kThreads2 = 64;"))
     assert app.json("diff")["patch"] == result["patch"]
     shown = " ".join(app("show").stdout.split())
     assert "GPU time: 1.00 ms → 350 µs (measured)" in shown and "copies to the GPU 40.0 µs 3 2.00 MB" in shown

@@ -19,6 +19,7 @@ from kopt_daemon.source.preprocessing.flags import flags_for
 from kopt_daemon.toolchain.process import find_tool
 from kopt_daemon.workload.capture.store import Capture, CapturedKernel
 
+HEAD = "Kernel  Avg(ms)  BW(GB/s)  Errors\n------\n"
 KERNEL = "__global__ void k(float* x) { *x = 1; }\n"
 
 
@@ -143,6 +144,9 @@ def test_namesakes_are_told_apart_or_not_guessed(tmp_path, program, other, file)
         ("t_hit = 3.20 s", "t_hit = 3.20 s", "t_hit = 9.99 s", True),
         ("done in 3 ms", "done in 3 ms", "done in 1 ms", False),
         ("time: 5.001", "time: 5.002", "time: 1.0", False),
+        (f"{HEAD}a  0.061  1661.3  7", f"{HEAD}a  0.061  1660.9  7", f"{HEAD}a  0.030  3301.0  7", False),
+        (f"{HEAD}a  0.061  1661.3  7", f"{HEAD}a  0.061  1660.9  7", f"{HEAD}a  0.030  3301.0  8", True),
+        ("t (s),x\n1.00,2.5", "t (s),x\n1.00,2.5", "t (s),x\n3.00,2.5", True),
         ("1000.1 items/s", "1000.2 items/s", "3000.0 items/s", False),
     ],
 )

@@ -29,6 +29,7 @@ _TIME_LABEL = re.compile(
 _RATE = re.compile(r"(?i)\s*[(\[]?(?:\w+ ?/ ?s(?:ec)?|\w*flops?|fps)\b")
 _ERROR_LABEL = re.compile(r"(?i)err|diff|resid|delta|deviat|rms|mse|norm")
 """Such a figure is itself rounding, so it only has to stay small."""
+_CELL_BORDER = re.compile(r"\s*[|,\t]\s*|\s{2,}")
 _RELATIVE, _ABSOLUTE, _SPREADS = 1e-3, 1e-5, 30
 
 
@@ -70,10 +71,31 @@ def _text_difference(first: list[str], second: list[str], patched: list[str]) ->
         if found := lost or next((f"`{new[key]:.120}`" for key in new if key not in old and key not in again), None):
             return found
         first, second, patched = ([each[key] for key in old if key in again] for each in (old, again, new))
-    lines = zip(first, second, patched, strict=True)
-    return next(
-        (f"`{new:.120}` instead of `{one:.120}`" for one, other, new in lines if _differ(one, other, new)), None
-    )
+    heads: list[str] = []
+    for one, other, line in zip(first, second, patched, strict=True):
+        if _differ(one, other, line) and _cells_differ(heads, one, other, line):
+            return f"`{line:.120}` instead of `{one:.120}`"
+        if len(cells := _cells(one)) > 1 and not any(map(_NUMBER.fullmatch, cells)):
+            heads = cells if any(map(str.isalpha, one)) else heads
+    return None
+
+
+def _cells(line: str) -> list[str]:
+    return _CELL_BORDER.split(line.strip(" \t|"))
+
+
+def _cells_differ(heads: list[str], *lines: str) -> bool:
+    """In a table's row, a column's head labels its number, and a short time may print alike while another varies."""
+    rows = list(map(_cells, lines))
+    if any(len(row) != len(heads) for row in rows):
+        return True
+    varies = rows[0] != rows[1]
+    cells = (each for head, *each in zip(heads, *rows, strict=True) if not _is_time_column(head, varies))
+    return any(_differ(*each) for each in cells)
+
+
+def _is_time_column(head: str, varies: bool) -> bool:
+    return sum(map(bool, (_UNIT_BEFORE.search(head), _TIME_LABEL.search(head), varies))) > 1
 
 
 def _words(line: str) -> str:

@@ -12,6 +12,7 @@ from kopt_daemon.core.run import Offer, Run, RunOptions, Usage
 from kopt_daemon.core.settings import Budget, Settings
 from kopt_daemon.core.source import FileChange, Kernel, Source
 from kopt_daemon.program.measuring import MeasuredProgram, ProgramJob, raise_if_fatal
+from kopt_daemon.program.names import added_names, new_names, renamed
 from kopt_daemon.program.proof import Edit, patch_of
 from kopt_daemon.report.words import describe_event
 from kopt_daemon.service.protocol import LoadRunRequest, OptimizeRequest, ResumeRequest, ReverifyRequest
@@ -80,11 +81,17 @@ class KernelSearches:
 
     async def _search(self, place: int, budget: Budget) -> None:
         program = self._program
-        source, kernel = await asyncio.to_thread(as_patched, program.kernels[place], self.patch)
+        # For this search, what earlier edits added has other names, so that a model's own cannot clash with them.
+        earlier, project = self.patch.changes, program.kernels[place].project
+        has_model = self._job.settings.llm.provider != "none"
+        taken = await asyncio.to_thread(added_names, earlier, project) if has_model else set()
+        hidden = new_names(taken, "Earlier", earlier)
+        patch = Patch(changes=renamed(earlier, hidden))
+        source, kernel = await asyncio.to_thread(as_patched, program.kernels[place], patch)
         settings = program.settings_for(kernel).model_copy(update={"budget": budget})
         self._job.say(f"Optimizing {kernel.name}, {program.report.kernels[place].share:.0%} of the GPU time")
         if run := await self.search(source, kernel, settings, lambda at: program.update_kernel(place, run_id=at)):
-            self._note(place, kernel, run)
+            self._note(place, kernel, run, patch, hidden)
         else:
             program.update_kernel(place, reason="Its first trial did not end within its part of the time.")
 
@@ -134,14 +141,18 @@ class KernelSearches:
             run_options=self._options.model_copy(update={"in_program": True, "hint": hint}),
         )
 
-    def _note(self, place: int, kernel: Kernel, run: Run) -> None:
+    def _note(self, place: int, kernel: Kernel, run: Run, patch: Patch, hidden: Mapping[str, str]) -> None:
+        """`patch` is what the search began from, which has the `hidden` names."""
         program, offer = self._program, run.offer
         reason = " ".join((run.reason, *run.notes))
         program.update_kernel(place, run_id=run.run_id, verdict="same", reason=reason)
         if offer is None:
             return
         # A stored change holds no key, and the file may.
-        changes = tuple(each.with_keys_of(text_in(each.path, self.patch)) for each in offer.changes)
+        changes = tuple(each.with_keys_of(text_in(each.path, patch)) for each in offer.changes)
+        if hidden:
+            apart = new_names(hidden.keys() & added_names(changes, kernel.project), "", (*self.patch.changes, *changes))
+            changes = renamed(changes, apart | {temporary: name for name, temporary in hidden.items()})
         copy, edited = program.builds.original, (each.path for each in changes if each.before != each.after)
         if program.report.basis == "measured" and (path := next((at for at in edited if not copy.holds(at)), None)):
             program.update_kernel(place, reason=f"Its edit cannot be tried: {path} lies outside {copy.root}.")

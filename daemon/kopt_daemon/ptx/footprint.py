@@ -180,6 +180,16 @@ def footprints_at_other_thresholds(binary: Binary, launch: Launch) -> Iterator[F
         yield trace_footprint(binary, launch.model_copy(update={"arguments": arguments}))
 
 
+def conditional_buffers(binary: Binary, launch: Launch) -> set[str]:
+    """Those with an access that only some contents reach, at an address that contents do not move."""
+    if (kernel := slice_kernel(binary.ptx, binary.entry)) is None:
+        return set()
+    sites = (each for each in kernel.graph.observed if not kernel.is_surely_reached(each.index))
+    roots = {root for site in sites if not kernel.address_guesses(site) for root in kernel.graph.roots(site)}
+    pairs = zip(kernel.graph.kernel.parameters, launch.arguments, strict=False)
+    return {each.buffer for at, each in pairs if at.name in roots and isinstance(each, Pointer) and each.buffer}
+
+
 def misbehaviour(binary: Binary, launch: Launch) -> str | None:
     """How the launch certainly goes wrong, whatever its buffers hold. None promises nothing."""
     if tracer := _trace_corners(binary, launch, _QUICK_BUDGET):

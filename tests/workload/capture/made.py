@@ -69,7 +69,7 @@ def _launch(draft, number, grid, block, arguments, fields, pool, variables, save
         return CapturedVariable(symbol=name, size=size, file=f"{name}.bin", saved=size)
 
     return CapturedLaunch(
-        geometry=LaunchConfig(grid=(grid, 1, 1), block=(block, 1, 1)),
+        geometry=LaunchConfig(grid=(grid, 1, 1), block=(block, 1, 1), shared_bytes=fields.pop("shared_bytes", 0)),
         arguments=[CapturedArgument(hex=encoded(each).hex()) for each in arguments],
         buffers=buffers,
         variables=[variable(*each) for each in (variables or {}).items()],

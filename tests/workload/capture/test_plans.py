@@ -260,3 +260,46 @@ async def test_an_original_is_given_up_by_its_time_in_the_program(executor, writ
     search.on_gpu, own = True, build.plan.shapes[0].shape
     assert search.patience(bind(build, own), 60) == pytest.approx(3 + 200 * 0.01, abs=0.01)
     assert search.patience(bind(build, own | {"n": 9000}), 60) == 60
+
+
+ACCEPTED = """
+__global__ void walk(const float* a, const float* b, float* stats, int n) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i >= n) return;
+    stats[i] += a[i];
+    if (a[i] > b[i]) stats[n + i] += 1.0f;
+}
+void launch(const float* a, const float* b, float* stats, int n) { walk<<<(n + 63) / 64, 64>>>(a, b, stats, n); }
+"""
+BINNED = """
+__global__ void count(const int* ids, float* out, int n, int bins) {
+    extern __shared__ float own[];
+    __shared__ int staged[64];
+    int i = blockIdx.x * 64 + threadIdx.x;
+    for (int b = threadIdx.x; b < bins; b += 64) own[b] = 0;
+    if (i < n) staged[threadIdx.x] = ids[i];
+    __syncthreads();
+    if (i < n) atomicAdd(&own[staged[threadIdx.x]], 1.0f);
+    __syncthreads();
+    for (int b = threadIdx.x; b < bins; b += 64) atomicAdd(&out[b], own[b]);
+}
+void first(const int* ids, float* out, int n, int bins) { count<<<(n + 63) / 64, 64, 4 * bins>>>(ids, out, n, bins); }
+void second(const int* ids, float* out, int n, int bins) { count<<<n / 64 + 2, 64, 4 * bins>>>(ids, out, n, bins); }
+"""
+
+
+async def test_a_branch_that_no_trace_takes_gets_the_programs_allocation(executor, write, tmp_path):
+    arrays = [np.ones(500, np.float32), np.zeros(500, np.float32), np.zeros(1000, np.float32)]
+    capture(tmp_path, "_Z4walkPKfS0_Pfi", 8, 64, [*arrays, 500])
+    build = (await prepare(executor, write(ACCEPTED))).builds[0]
+    assert [each.count for each in bind(build, {"n": 500}).buffers] == [500, 500, 1000]
+
+
+async def test_the_bound_that_captured_indices_show_holds_for_the_kernels_other_launches(executor, write, tmp_path):
+    arrays = [np.arange(500, dtype=np.int32) % 24, np.zeros(24, np.float32)]
+    capture(tmp_path, "_Z5countPKiPfii", 8, 64, [*arrays, 500, 24], shared_bytes=96)
+    builds = (await prepare(executor, write(BINNED))).builds
+    assert [(each.plan.origin, each.plan.buffers[0].values.high) for each in builds] == [
+        ("capture", "bins"),
+        ("inferred", "bins"),
+    ]

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence, Set
 from kopt_daemon.core.source import FileChange, Kernel, Source
 from kopt_daemon.program.fusion.pointers import macro_names
 from kopt_daemon.program.fusion.stand_in import StandIn
-from kopt_daemon.search.tuner.body import mentions, unused_name
+from kopt_daemon.program.names import added_names, new_names
+from kopt_daemon.search.tuner.body import mentions
 from kopt_daemon.source.annotations.parser import with_comments
 from kopt_daemon.source.declarations.kernels import counterpart
-from kopt_daemon.source.declarations.symbols import symbols_of
 from kopt_daemon.source.edits.rewrite import edit_each_file, without_dead_code
 from kopt_daemon.source.launches.fixed_geometry import fixed_geometry_reason, unseen_launch_reason
 from kopt_daemon.source.launches.sites import every_launch_site, with_users
@@ -38,13 +38,10 @@ def finished(stand_in: StandIn, source: Source, kernel: Kernel) -> Source:
 
 def with_names_apart(stand_in: StandIn, source: Source, others: Sequence[FileChange]) -> Source:
     """Renames what the fusion adds to the file wherever other edits, which it has not seen, add the same name."""
-    before, theirs = " ".join(stand_in.texts.values()), " ".join(each.after for each in others)
-    declared = {
-        name for piece in symbols_of(load_unit(source, stand_in.row.unit.project), False).pieces for name in piece.names
-    }
-    clashes = declared & identifiers(theirs) - identifiers(before)
-    everything = " ".join((theirs, *(each.text for each in source.views())))
-    names = {name: unused_name(f"{name}Fused", everything) for name in clashes}
+    views = (each for each in source.views() if each.path in stand_in.texts)
+    own = [FileChange(path=each.path, before=stand_in.texts[each.path], after=each.text) for each in views]
+    clashes = added_names(own, stand_in.row.unit.project) & identifiers(" ".join(each.after for each in others))
+    names = new_names(clashes, "Fused", (*others, *own))
     return edit_each_file(source, lambda view: replace_names(view.text, names))
 
 

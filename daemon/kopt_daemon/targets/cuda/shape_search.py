@@ -28,6 +28,7 @@ QUICK_GPU_SECONDS = 10.0
 """For a launch that should take well under a second. An original whose own counter overflows there never ends."""
 _HANG_SECONDS, _HANG_FACTOR, _FILLED_A_SECOND = 3.0, 200, 1 << 28
 """On a GPU, an original hangs if it takes this much, beyond so many times its usual time and that to fill its bytes."""
+_MOST_HANGS = 3
 _MOST_BLOCK_THREADS = 1024
 _SETUP_SECONDS = 1.0
 """What a `setup` function may take for a shape that kopt chose."""
@@ -78,6 +79,7 @@ class ShapeSearch:
         self._seconds: dict[str, float | None] = {}
         self._usual = {format_shape(shape): took / 1e6 for shape, took in build.plan.captured_us}
         """The original's seconds at a shape: in the program, or else in its first run here."""
+        self._hangs = 0
         self._fault: tuple[Launch, KernelFaultError] | None = None
 
     async def free_bytes(self) -> int:
@@ -110,10 +112,18 @@ class ShapeSearch:
 
     def patience(self, launch: Launch, most: float) -> float:
         """Many cases may hang an original, as drawn integers do a lock, and each would cost `most` seconds."""
-        usual = self._usual.get(format_shape(launch.shape))
+        usual = self._usual.get(format_shape(launch.shape), self._from_capture(launch.shape, least=1))
         if usual is None or not self.on_gpu:
             return most
         return min(most, _HANG_SECONDS + _HANG_FACTOR * usual + launch.size / _FILLED_A_SECOND)
+
+    def _from_capture(self, shape: Shape, least: float = 0.0) -> float | None:
+        """Seconds, if they grow with the square of each size. `least` bounds what a smaller size is taken to save."""
+        if not (known := self.build.plan.captured_us):
+            return None
+        (own, took), sizes = known[0], self.space.sizes
+        ratios = (max(abs(shape.get(name, 1)) / (abs(own.get(name, 1)) or 1), least) for name in sizes)
+        return took / 1e6 * math.prod(each * max(each, 1) for each in ratios)
 
     async def working_case(self, launch: Launch, *, timed: bool) -> tuple[Case, Observation]:
         """A case in which the original writes something, and finite values if any inputs give them."""
@@ -196,7 +206,8 @@ class ShapeSearch:
         if self._outgrows_shape(launch):
             return False
         if self.on_gpu:
-            return work <= 2**24 and all(shape[name] <= 2**13 for name in self.space.unstrided)
+            is_quick = (self._from_capture(shape) or 0) <= self.small_budget.seconds
+            return is_quick and work <= 2**24 and all(shape[name] <= 2**13 for name in self.space.unstrided)
         return work <= 2**11
 
     def _shrunk(self, launch: Launch) -> Shape | None:
@@ -230,6 +241,7 @@ class ShapeSearch:
                 self._seconds[key] = observation.seconds
             except (KernelFaultError, MemoryError) as error:
                 self._seconds[key] = None
+                self._hangs += isinstance(error, KernelTimeoutError)
                 self._fault = (launch, error) if isinstance(error, KernelFaultError) else self._fault
         return self._seconds[key]
 
@@ -242,6 +254,8 @@ class ShapeSearch:
 
     async def approach(self, target: Shape, budget: LaunchBudget) -> Launch | None:
         """The nearest launch to `target` within the budget. It times smaller ones first: work may grow as any power."""
+        if self._hangs >= _MOST_HANGS and self.build.plan.sized_at:
+            return None  # Its captured contents suit no other shape, as where blocks wait for each other's flags.
         steps = await asyncio.to_thread(self._growing_launches, target, budget.size)
         reached, previous = None, None
         for step, higher in pairwise(steps):

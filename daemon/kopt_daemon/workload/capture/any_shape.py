@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from functools import partial
 
+from kopt_daemon.core.build import Binary
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.expression import names_in, substitute
-from kopt_daemon.core.launch import Allocation, Given
+from kopt_daemon.core.launch import Allocation, Given, Launch
 from kopt_daemon.core.plan import Buffer, Launcher, LaunchPlan, Slot
 from kopt_daemon.core.shape import Shape, WeightedShape, format_shape
 from kopt_daemon.devices.values import array_type
+from kopt_daemon.ptx.footprint import conditional_buffers
 from kopt_daemon.source.launches.routes import UnplannedError
 from kopt_daemon.workload.binding import bind_plan
 from kopt_daemon.workload.capture.image import MemoryImage, SavedFile, read_saved
@@ -25,6 +27,7 @@ from kopt_daemon.workload.planning import (
 )
 
 _LARGEST_SIZE = 2**40
+_MOST_PADDING = 1.1
 
 
 def with_inferred_extents(site: LaunchMatch, single: OneShape, fixed_geometry: str | None) -> LaunchPlan:
@@ -48,8 +51,9 @@ def with_inferred_extents(site: LaunchMatch, single: OneShape, fixed_geometry: s
     scalars = [each.model_copy(update={"default": known.get(each.name, each.default)}) for each in plan.scalars]
     plan = plan.model_copy(update={"scalars": tuple(scalars)}).with_slots(partial(_captured_value, arguments))
     shape = _with_limits(plan, site.shape, single)
-    allocations = bind_plan(plan, shape).buffers
-    buffers = tuple(_with_contents(*each, shape, single) for each in zip(plan.buffers, allocations, strict=True))
+    launch = bind_plan(plan, shape)
+    _check_nothing_hidden(launch, site.compiled.binary, arguments)
+    buffers = tuple(_with_contents(*each, shape, single) for each in zip(plan.buffers, launch.buffers, strict=True))
     notes = tuple(note for note in plan.caveats if note.kind != "guessed argument")
     timed = WeightedShape(shape=shape, may_shrink=True)
     update = {"origin": "capture", "buffers": buffers, "shapes": (timed,), "seen": shape}
@@ -62,6 +66,15 @@ def _check_same_memory(plan: LaunchPlan, single: LaunchPlan, arguments: DecodedA
     inferred = {buffer.symbol for buffer in plan.buffers}
     if name := next((each.name for each in single.buffers if each.symbol and each.symbol not in inferred), None):
         raise UnplannedError(f"only the capture shows what `{name}` holds.")
+
+
+def _check_nothing_hidden(launch: Launch, binary: Binary, arguments: DecodedArguments) -> None:
+    """A trace may miss a branch on data. If the program allocates much more than is traced, it probably did."""
+    conditional = conditional_buffers(binary, launch)
+    for each in (each for each in launch.buffers if each.name in conditional & arguments.buffers.keys()):
+        memory = arguments.buffers[each.name].memory
+        if memory.address == memory.base and memory.reach > _MOST_PADDING * each.size:
+            raise UnplannedError(f"only the capture shows how much of `{each.name}` it uses.")
 
 
 def _captured_value(arguments: DecodedArguments, slot: Slot) -> Slot:

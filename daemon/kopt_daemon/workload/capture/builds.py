@@ -67,12 +67,26 @@ class Captured:
         if entry in self._uninferred and (plan := self._on_captured_buffers(planner, compiled)):
             return plan
         try:
-            return planner.plan(compiled, self.fixed_geometry)
+            return self._with_known_limits(planner.plan(compiled, self.fixed_geometry), entry)
         except UnplannedError:
             if plan := self._on_captured_buffers(planner, compiled):
                 self._uninferred.add(entry)
                 return plan
             raise
+
+    def _with_known_limits(self, plan: LaunchPlan, entry: str) -> LaunchPlan:
+        """Where inference could only guess how far indices go, the captured ones may have shown the dimension."""
+        alike = (each.plan for each in self.builds if each.binary.entry == entry)
+        known = {each.name: each.values for other in alike for each in other.buffers if each.values}
+        return plan.with_buffers(
+            each.model_copy(update={"values": values})
+            if (values := known.get(each.name))
+            and values.high in plan.dimensions
+            and each.values
+            and each.values.high.isdecimal()
+            else each
+            for each in plan.buffers
+        )
 
     def _on_captured_buffers(self, planner: Planner, compiled: Compiled) -> LaunchPlan | None:
         with suppress(InputError):
