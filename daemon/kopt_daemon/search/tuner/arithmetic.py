@@ -4,11 +4,13 @@ These rewrite single expressions, so they work on a function as its author wrote
 """
 
 import re
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from functools import cache, lru_cache
 
 from tree_sitter import Node
 
+from kopt_daemon.core.base import closure
 from kopt_daemon.search.tuner.body import (
     LOOPS,
     KernelBody,
@@ -87,12 +89,31 @@ def _is_postfix(node: Node) -> bool:
 def multiply_powers(draft: KernelDraft, _choice: str) -> KernelDraft | None:
     """`pow` takes dozens of instructions whatever its exponent. Powers inside a power's arguments go first."""
     start = draft
-    while found := next(filter(None, (_power(draft, each) for each in draft.body.find("call_expression")[::-1])), None):
+    while found := _innermost_powers(draft):
         draft = found
     return None if draft is start else draft
 
 
-def _power(draft: KernelDraft, call: Node) -> KernelDraft | None:
+def _innermost_powers(draft: KernelDraft) -> KernelDraft | None:
+    declared = draft
+
+    @cache
+    def declare(wanted: str, template: str, **values: str) -> str:
+        nonlocal declared
+        declared, helper = declared.with_declaration(
+            wanted, lambda name: draft.body.helper(template, name=name, type=draft.generic, **values)
+        )
+        return helper
+
+    edits: list[Replacement] = []
+    for call in reversed(draft.body.find("call_expression")):
+        if not (edits and edits[-1][0] < call.end_byte) and (text := _power(draft, call, declare)):
+            edits.append(replacing(call, text))
+    return declared.edited(*edits) if edits else None
+
+
+def _power(draft: KernelDraft, call: Node, declare: Callable[..., str]) -> str | None:
+    """What replaces the call. `declare` gives the name of a helper, which it adds."""
     types, arguments = draft.types, arguments_of(call)
     math = _math(types, call)
     if not math or math[1] != "pow" or len(arguments) != 2 or not (kind := types.of(call)):
@@ -105,34 +126,30 @@ def _power(draft: KernelDraft, call: Node) -> KernelDraft | None:
     suffix = "f" if kind == "float" else ""
     if function := _EXPONENTIALS.get(_value(base) or 0):
         if function == "exp2" and types.precision(exponent) is Precision.INTEGER and kind in ("float", "double"):
-            return draft.edited(replacing(call, f"ldexp{suffix}(1.0{suffix}, {draft.body.of(exponent)})"))
+            return f"ldexp{suffix}(1.0{suffix}, {draft.body.of(exponent)})"
         # These may be a rounding off where pow is exact, as it is for an integer.
         if not (types.is_real(exponent) and _stays_real(draft, call)):
             return None
-        return draft.edited(replacing(call, f"{function}{suffix}({_converted(draft, exponent, kind)})"))
+        return f"{function}{suffix}({_converted(draft, exponent, kind)})"
     power, operand = _value(exponent) or 0, _converted(draft, base, kind)
     if power not in (2, 3, 4, 0.5) and not _stays_real(draft, call):
         return None
     if function := _ROOTS.get(power):
-        return draft.edited(replacing(call, f"{function}{suffix}({operand})"))
+        return f"{function}{suffix}({operand})"
     if power not in _POWERS:
         if abs(power) not in _INTEGER_POWERS:
             return None
-        draft, helper = draft.with_declaration(
-            "power", lambda name: draft.body.helper("integer_power", name=name, type=draft.generic)
-        )
+        helper = declare("power", "integer_power")
         product = f"{helper}<{abs(power):.0f}>({operand})"
-        return draft.edited(replacing(call, product if power > 0 else f"(1 / {product})"))
+        return product if power > 0 else f"(1 / {product})"
     if power in (2, 3) and operand.isidentifier() and not types.is_own(operand):
         product = _POWERS[power].format(x=operand)
         is_operand = call.parent and call.parent.type.endswith("_expression") and call.parent.type not in WRITES
         is_term = call.parent and call.parent.type == "binary_expression" and field_of(call.parent, "operator") in "+-"
-        return draft.edited(replacing(call, f"({product})" if is_operand and not is_term else product))
+        return f"({product})" if is_operand and not is_term else product
     formula = _POWERS[power].format(x="x")
-    draft, helper = draft.with_declaration(
-        _POWER_HELPERS[power], lambda name: draft.body.helper("power", name=name, formula=formula, type=draft.generic)
-    )
-    return draft.edited(replacing(call, f"{helper}({operand})"))
+    helper = declare(_POWER_HELPERS[power], "power", formula=formula)
+    return f"{helper}({operand})"
 
 
 def narrow_literals(draft: KernelDraft, _choice: str) -> KernelDraft | None:
@@ -237,29 +254,43 @@ def _ends_in_float(draft: KernelDraft, whole: Node) -> str:
     return kind if is_narrow and _stays_real(draft, whole) else ""
 
 
-def _stays_real(draft: KernelDraft, node: Node) -> bool:
+def _stays_real(draft: KernelDraft, value: Node | str) -> bool:
     """Whether the value is never made an integer or tested for equality, where one rounding could be a whole step."""
-    pending, names = [node], set[str]()
+    known = _known_real(draft.types)
+    sources: dict[Node | str, list[Node | str]] = defaultdict(list)
+    pending, rounded = [value], []
     while pending:
-        if (onward := _onward(draft, pending.pop())) is None:
-            return False
-        for each in onward:
-            if isinstance(each, Node):
-                pending.append(each)
-            elif each not in names:
-                names.add(each)
-                pending += _reads_of(draft.body, each)
-    return True
+        if (each := pending.pop()) in known:
+            rounded += [] if known[each] else [each]
+            continue
+        onward = _onward(draft, each) if isinstance(each, Node) else _reads(draft.body).get(each, [])
+        known[each] = onward is not None
+        rounded += [each] if onward is None else []
+        for user in onward or ():
+            sources[user].append(each)
+            pending.append(user)
+    known |= dict.fromkeys(closure(rounded, sources.__getitem__), False)
+    return known[value]
 
 
-def _reads_of(body: KernelBody, name: str) -> Iterator[Node]:
+@lru_cache(maxsize=8)
+def _known_real(_types: NumberTypes) -> dict[Node | str, bool]:
+    """What `_stays_real` has found for one draft, so that each value is followed once."""
+    return {}
+
+
+@lru_cache(maxsize=8)
+def _reads(body: KernelBody) -> dict[str, list[Node]]:
+    """By the place that is read."""
+    reads = defaultdict(list)
     for use in body.find("identifier", "field_expression", "subscript_expression"):
         outer = _user(use)
         is_part = outer.type in ("field_expression", "subscript_expression", "pointer_expression")
         is_declared = outer.type.endswith(("declaration", "declarator")) and outer.child_by_field_name("value") != use
         is_target = outer.type in WRITES and target_of(outer) == use
-        if not (is_part or is_declared or is_target) and _place(use) == name:
-            yield use
+        if not (is_part or is_declared or is_target):
+            reads[_place(use)].append(use)
+    return reads
 
 
 def _place(node: Node) -> str:
@@ -311,7 +342,7 @@ def multiply_by_reciprocals(draft: KernelDraft, choice: str) -> KernelDraft | No
         if not (is_known and is_real and is_wanted and _stays_real(draft, quotient)):
             continue
         if quotient.type == "assignment_expression" and not (
-            types.is_real(dividend) and all(_stays_real(draft, each) for each in _reads_of(body, _place(dividend)))
+            types.is_real(dividend) and _stays_real(draft, _place(dividend))
         ):
             continue
         sign = next(each for each in quotient.children if each.type in ("/", "/="))
@@ -331,6 +362,15 @@ def multiply_by_reciprocals(draft: KernelDraft, choice: str) -> KernelDraft | No
     return draft.edited(*edits) if edits else None
 
 
+@lru_cache(maxsize=32)
+def _varying(body: KernelBody, loop: Node | None) -> set[str]:
+    if loop:
+        return varying_in(body, loop) | {root_name(body, target_of(each)) for each in descendants(loop, *WRITES)}
+    if "__global__" in body.text[: body.block.start_byte]:
+        return {*thread_dependents(body), *(root_name(body, target_of(each)) for each in body.find(*WRITES))}
+    return set(body.types)
+
+
 def _is_reused(draft: KernelDraft, quotient: Node, count: int) -> bool:
     """Whether one reciprocal would serve several quotients: of a loop's turns, of a thread's items, or in the text."""
     body, (dividend, divisor) = draft.body, children(quotient)
@@ -339,12 +379,7 @@ def _is_reused(draft: KernelDraft, quotient: Node, count: int) -> bool:
     calls = descendants(divisor, "call_expression", *WRITES)
     if not all(_math(draft.types, each) or draft.types.cast_by(each) for each in calls):
         return False
-    if loop := next((each for each in ancestors(quotient) if each.type in LOOPS), None):
-        varying = varying_in(body, loop) | {root_name(body, target_of(each)) for each in descendants(loop, *WRITES)}
-    elif "__global__" in body.text[: body.block.start_byte]:
-        varying = thread_dependents(body) | {root_name(body, target_of(each)) for each in body.find(*WRITES)}
-    else:
-        varying = set(body.types)
+    varying = _varying(body, next((each for each in ancestors(quotient) if each.type in LOOPS), None))
     is_varying = bool(names_in(text_of(dividend)) & varying)
     return (count > 1 and bool(names_in(text_of(divisor)) & varying)) or (
         is_varying and not names_in(text_of(divisor)) & varying

@@ -38,6 +38,7 @@ class KernelBody:
         """Empty where the parser lost its way, so that no transformation applies."""
         starts = (self._margin(node) for node in self.statements)
         self.indent = next((margin for margin in starts if margin and margin.isspace()), "    ")
+        self._found: dict[tuple[str, ...], list[Node]] = {}
 
     def of(self, node: Node | None) -> str:
         return self.text[node.start_byte : node.end_byte] if node else ""
@@ -46,7 +47,22 @@ class KernelBody:
         return self.of(node.child_by_field_name(name))
 
     def find(self, *types: str) -> list[Node]:
-        return [node for statement in self.statements for node in descendants(statement, *types)]
+        if types not in self._found:
+            self._found[types] = [node for node in self._nodes if not types or node.type in types]
+        return list(self._found[types])
+
+    @cached_property
+    def _nodes(self) -> list[Node]:
+        return [node for statement in self.statements for node in descendants(statement)]
+
+    @cached_property
+    def generics(self) -> set[str]:
+        """The names that follow `typename` or `class`."""
+        return set(re.findall(r"\b(?:typename|class)\s+(\w+)", self.text))
+
+    @cached_property
+    def has_jumps(self) -> bool:
+        return bool(re.search(r"\b(goto|case)\b", self.text))
 
     @cached_property
     def guards(self) -> list[Node]:
@@ -68,6 +84,11 @@ class KernelBody:
     def declarators(self) -> list[Node]:
         """Those of the top-level declarations."""
         return [each for node in self.statements for each in node.children_by_field_name("declarator")]
+
+    @cached_property
+    def named_declarators(self) -> dict[str, Node]:
+        """By their text without the initializer."""
+        return {self.field(each, "declarator"): each for each in self.declarators}
 
     @cached_property
     def types(self) -> dict[str, str]:

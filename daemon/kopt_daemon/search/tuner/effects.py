@@ -1,11 +1,13 @@
 """What a kernel's statements read, write and depend on: the questions behind the transformations' preconditions."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from tree_sitter import Node
 
+from kopt_daemon.core.base import closure
 from kopt_daemon.core.lexicon import only_code
 from kopt_daemon.search.tuner.body import COOPERATION, LOOPS, KernelBody, ancestors, children, mentions
 from kopt_daemon.source.text.syntax import descendants, parse_code
@@ -79,25 +81,27 @@ def varying_in(body: KernelBody, loop: Node) -> set[str]:
 
 
 @lru_cache(maxsize=8)
-def _flows(body: KernelBody) -> list[tuple[str, set[str]]]:
-    """Each variable that is given a value, with the names in that value."""
+def _flows(body: KernelBody) -> dict[str, set[str]]:
+    """For each name, the variables that are given a value with that name in it."""
     flows = [(root_name(body, each), names_in(body.field(each, "value"))) for each in body.find("init_declarator")]
     for write in body.find("assignment_expression"):
         if not is_memory(body, target := target_of(write)):
             flows.append((root_name(body, target), names_in(body.field(write, "right"))))
-    return flows
+    onward = defaultdict(set)
+    for name, sources in flows:
+        for source in sources:
+            onward[source].add(name)
+    return onward
 
 
 def dependents(body: KernelBody, seeds: Iterable[str]) -> set[str]:
     """The seeds, which may be built-ins such as `blockIdx.x`, and each variable whose value is computed from one."""
-    found = set(seeds)
-    while more := {name for name, sources in _flows(body) if sources & found} - found:
-        found |= more
-    return found
+    return closure(seeds, lambda name: _flows(body).get(name, ()))
 
 
-def thread_dependents(body: KernelBody) -> set[str]:
-    return dependents(body, (f"{index}.{axis}" for index in ("threadIdx", "blockIdx") for axis in "xyz"))
+@lru_cache(maxsize=8)
+def thread_dependents(body: KernelBody) -> frozenset[str]:
+    return frozenset(dependents(body, (f"{index}.{axis}" for index in ("threadIdx", "blockIdx") for axis in "xyz")))
 
 
 def is_pure(node: Node) -> bool:

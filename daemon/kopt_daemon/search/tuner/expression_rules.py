@@ -134,8 +134,7 @@ def increment(body: KernelBody, node: Node) -> str | None:
 
 def _is_number(body: KernelBody, target: Node) -> bool:
     kind = body.type_of(target)
-    is_generic = re.search(rf"\b(typename|class)\s+{re.escape(kind)}\b", body.text) if kind else None
-    return is_pure(target) and bool(is_generic or kind in (*INTEGERS, "float", "double", "half", "__half"))
+    return is_pure(target) and (kind in body.generics or kind in (*INTEGERS, "float", "double", "half", "__half"))
 
 
 def orient_comparison(body: KernelBody, node: Node) -> str | None:

@@ -81,6 +81,7 @@ def unwrapped(node: Node) -> Node:
     return unwrapped(children(node)[0]) if node.type == "parenthesized_expression" else node
 
 
+@lru_cache(maxsize=1024)
 def expression(text: str) -> Node | None:
     root = parse_code(f"int v = {text};")
     declarator = None if root.has_error else next(descendants(root, "init_declarator"), None)
@@ -119,6 +120,8 @@ class NumberTypes:
         helpers."""
         self._body, self._instances = body, instances
         self._known = _declarations(body.helpers).with_inner(_declarations(f"{added}\n{body.text}"))
+        self._types: dict[tuple[Node, int], str] = {}
+        self._precisions: dict[str, Precision] = {}
 
     def precision(self, node: Node | None) -> Precision:
         return self.precision_of(self.of(node))
@@ -127,6 +130,11 @@ class NumberTypes:
         return self.precision(node) >= Precision.FLOAT
 
     def precision_of(self, kind: str) -> Precision:
+        if kind not in self._precisions:
+            self._precisions[kind] = self._precision_in_instances(kind)
+        return self._precisions[kind]
+
+    def _precision_in_instances(self, kind: str) -> Precision:
         found = {self._precision(self._resolved(each)) for each in self._instances.get(self._resolved(kind), [kind])}
         if len(found) == 1:
             return found.pop()
@@ -145,6 +153,11 @@ class NumberTypes:
         """An alias keeps its name, since another build may give it another type. Empty where it is not known."""
         if node is None or depth > _MOST_EXPANSIONS:
             return ""
+        if (node, depth) not in self._types:
+            self._types[node, depth] = self._of_node(node, depth)
+        return self._types[node, depth]
+
+    def _of_node(self, node: Node, depth: int) -> str:
         text, parts, operator = text_of(node), children(node), field_of(node, "operator")
         match node.type:
             case "identifier":

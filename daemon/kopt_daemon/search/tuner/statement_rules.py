@@ -1,7 +1,9 @@
 """The normal form's rules for statements: declarations, blocks and guards. Each keeps the kernel's meaning."""
 
 import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 
 from tree_sitter import Node
 
@@ -31,6 +33,7 @@ Edits = Sequence[Replacement]
 
 _OPPOSITES = {"<": ">=", ">=": "<", ">": "<=", "<=": ">", "==": "!=", "!=": "==", "&&": "||", "||": "&&"}
 _FLOATING = re.compile(r"\b(float|double|\w*half)\b|\b\d+[.eE]|\.\d|\w\s*\(")
+_WORD = re.compile(r"(?<![\w.])\w+")
 _RETURN = re.compile(r"\{?\s*return\s*;\s*\}?")
 
 
@@ -78,11 +81,10 @@ def join_initializer(body: KernelBody, node: Node) -> Edits:
     if not declared or re.search(r"\b(static|extern|__\w+__)\b", declared[1]):
         return ()
     above = node.prev_named_sibling
-    if re.search(r"\b(goto|case)\b", body.text) or (above and above.type == "preproc_call"):
+    if body.has_jumps or (above and above.type == "preproc_call"):
         return ()
     prefix, name = declared.groups()
-    later = [each for each in children(node.parent) if each.start_byte >= node.end_byte]
-    users = [each for each in later if mentions(body.of(each), name)]
+    users = [each for each in _users(body, node.parent).get(name, ()) if each.start_byte >= node.end_byte]
 
     def assignment(write: Node | None) -> list[Node]:
         is_plain = write and (body.field(write, "left"), body.field(write, "operator")) == (name, "=")
@@ -102,16 +104,16 @@ def join_initializer(body: KernelBody, node: Node) -> Edits:
 def propagate_copies(body: KernelBody, node: Node) -> Edits:
     """Parts of a thread's index that have names, and no other use, go into the index. So does a pointer parameter
     that is known only by a second name."""
-    declarators = {body.field(each, "declarator"): each for each in body.declarators}
-    for name, declarator in declarators.items():
-        if declarator.parent != node:
+    declarators = body.named_declarators
+    for declarator in node.children_by_field_name("declarator"):
+        if declarators.get(name := body.field(declarator, "declarator")) != declarator:
             continue
         value, pointer = body.field(declarator, "value"), re.fullmatch(r"\*.*?(\w+)", name)
         if pointer and body.pointee(value) and body.types[pointer[1]] == body.types.get(value):
             rest = body.text[node.end_byte :]
             if mentions(body.of(body.block), value) == 1 and not may_change(rest, pointer[1]):
                 return [body.removing(node), *body.renaming(pointer[1], value, node.end_byte)]
-        parts = {each: declarators[each] for each in names_in(value) & declarators.keys() if _is_copy(body, each)}
+        parts = {each: declarators[each] for each in names_in(value) if each in declarators and _is_copy(body, each)}
         values = {each: f"({body.types[each]})({body.field(part, 'value')})" for each, part in parts.items()}
         whole = replace_names(value, values)
         is_index = parts and any(is_thread_index(whole, axis) for axis in AXES)
@@ -122,7 +124,22 @@ def propagate_copies(body: KernelBody, node: Node) -> Edits:
 
 
 def _is_copy(body: KernelBody, name: str) -> bool:
-    return body.types[name] in INTEGERS and mentions(body.text, name) == 2
+    return body.types[name] in INTEGERS and _word_counts(body)[name] == 2
+
+
+@lru_cache(maxsize=8)
+def _word_counts(body: KernelBody) -> Counter[str]:
+    return Counter(_WORD.findall(body.text))
+
+
+@lru_cache(maxsize=64)
+def _users(body: KernelBody, block: Node) -> dict[str, list[Node]]:
+    """For each word, the block's statements that mention it."""
+    users = defaultdict(list)
+    for statement in children(block):
+        for word in set(_WORD.findall(body.of(statement))):
+            users[word].append(statement)
+    return users
 
 
 def flatten_block(body: KernelBody, node: Node) -> Edits:

@@ -2,8 +2,10 @@
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from tree_sitter import Node
 
@@ -66,7 +68,7 @@ def find_streams(draft: KernelDraft, work: Node, index: str) -> list[Stream]:
         size, parameter = draft.item_bytes[parameters[name]], parameters[name]
         # Another name for the array would miss what is still in a pack.
         is_alone = [parameters[each] for each in used].count(parameter) == 1
-        is_plain = body.types.get(name) == body.types.get(parameter) and name not in varying_in(body, work)
+        is_plain = body.types.get(name) == body.types.get(parameter) and name not in _variables(body, work)[1]
         if is_alone and is_plain and size < _WIDEST_INSTRUCTION and size.bit_count() == 1:
             streams += filter(None, [_find_stream(draft, work, index, name, parameter)])
     return streams
@@ -82,7 +84,7 @@ def _find_stream(draft: KernelDraft, work: Node, index: str, name: str, paramete
     wholes = [_with_fields(use) for use in uses]
     if len(bases) != 1 or (base := bases.pop()) is None:
         return None
-    if any(_is_referred_to(body, whole) for whole in wholes) or not _always(body, work, uses):
+    if any(_is_referred_to(body, whole) for whole in wholes) or not _always(body, work, set(uses)):
         return None
     writes = tuple(whole.parent for whole in wholes if whole.parent and _is_target(whole))
     replaced = all(_is_target(use) and use.parent and body.field(use.parent, "operator") == "=" for use in uses)
@@ -90,29 +92,37 @@ def _find_stream(draft: KernelDraft, work: Node, index: str, name: str, paramete
     return Stream(name, " + ".join((name, *base)), kind, draft.item_bytes[parameter], uses, writes, not replaced)
 
 
-def _base(body: KernelBody, work: Node, index: str, subscript: Node) -> tuple[str, ...] | None:
-    """The other terms of a sum with the index, if all items have the same."""
+@lru_cache(maxsize=8)
+def _variables(body: KernelBody, work: Node) -> tuple[dict[str, Node], set[str]]:
+    """The value of each integer that the work sets just once, and all variables that may differ between items."""
     changed = {root_name(body, target_of(each)) for each in descendants(work, *WRITES)}
     declarators = list(descendants(work, "init_declarator"))
     names = [body.field(each, "declarator") for each in declarators]
-    values = {name: each.children[-1] for name, each in zip(names, declarators, strict=True) if names.count(name) == 1}
+    once = {name for name, count in Counter(names).items() if count == 1 and body.types.get(name) in INTEGERS} - changed
+    values = {name: each.children[-1] for name, each in zip(names, declarators, strict=True) if name in once}
+    return values, varying_in(body, work)
+
+
+def _base(body: KernelBody, work: Node, index: str, subscript: Node) -> tuple[str, ...] | None:
+    """The other terms of a sum with the index, if all items have the same."""
+    values, varying = _variables(body, work)
 
     def terms(node: Node) -> list[Node]:
         name = body.of(inner := unwrapped(node))
         if inner.type == "cast_expression" and body.type_of(inner) in INTEGERS and mentions(name, index):
             return terms(children(inner)[-1])
-        if name in values and name not in changed and body.types[name] in INTEGERS:
+        if name in values:
             return terms(values[name])
         is_sum = inner.type == "binary_expression" and body.field(inner, "operator") == "+"
         return [each for part in children(inner) for each in terms(part)] if is_sum else [node]
 
     found = terms(subscript)
     others = [each for each in found if body.of(each) != index]
-    varying = {index, *varying_in(body, work)}
     if len(others) != len(found) - 1 or any(not is_pure(each) or "[" in body.of(each) for each in others):
         return None
     texts = [body.of(each) for each in others]
-    is_fixed = not names_in(" ".join(texts)) & varying and not any(re.search(r"[<>&|^?]", each) for each in texts)
+    names = names_in(" ".join(texts))
+    is_fixed = index not in names and not names & varying and not any(re.search(r"[<>&|^?]", each) for each in texts)
     return tuple(texts) if is_fixed else None
 
 
@@ -134,7 +144,7 @@ def _is_referred_to(body: KernelBody, node: Node) -> bool:
     return parent.type == "pointer_expression"
 
 
-def _always(body: KernelBody, node: Node | None, uses: tuple[Node, ...]) -> bool:
+def _always(body: KernelBody, node: Node | None, uses: set[Node]) -> bool:
     """Whether evaluating the node reaches one of the uses, whichever way its branches go."""
     if node is None or node in uses:
         return node is not None
