@@ -1,6 +1,8 @@
 import pytest
 
 from kopt_daemon.workload.extents.inference import infer_extents
+from kopt_daemon.workload.extents.polynomial import scan
+from kopt_daemon.workload.extents.prober import Prober
 from tests.ptx.traced import compiled, dimensions, launch_of
 
 FLAT = "int i = blockIdx.x * blockDim.x + threadIdx.x;"
@@ -263,3 +265,16 @@ def test_lengths_that_a_dimension_clamps():
 )
 def test_no_fit_has_a_reason(statement, reason):
     assert reason in infer("int* p, float* x, float* y, int n", f"{FLAT} if (i < n) {statement};").reason
+
+
+def test_the_search_for_a_step_ends_once_an_extent_grows_as_a_cube():
+    text = f"__global__ void k(float* x, int n) {{ {FLAT} if (i < n) x[(size_t)i * n * n] = 0; }}"
+    sizes = set()
+
+    def launch_at(shape):
+        sizes.add(shape["n"])
+        return launch_of(text, COVER, "256", shape)
+
+    prober = Prober(compiled(text), launch_at, ("n",), frozenset())
+    assert scan(prober, {"n": 17}, "n", ()) is None
+    assert len(sizes) < 20

@@ -104,7 +104,25 @@ def scan(prober: Prober, base: Shape, name: str, extra_steps: Iterable[int], abo
         # Far out only a grid's edges are traced, so one with idle blocks at its end seems to stop growing.
         if axis and (step <= _FAR or any(axis.degrees.values())):
             return axis
+        if _has_higher_degree(prober, base, name):
+            break
     return None
+
+
+def _has_higher_degree(prober: Prober, base: Shape, name: str) -> bool:
+    """Whether a buffer has grown as the cube or fourth power over two stretches in turn. No step fits a quadratic to
+    that, and the larger steps take the longest traces."""
+    line = [(shape[name], counts) for shape, counts in prober.samples if shape == base | {name: shape.get(name)}]
+    for buffer, degree in itertools.product(prober.buffers, (3, 4)):
+        points = [(size, counts[buffer]) for size, counts in line if size >= _LEAST_LIMIT and counts.get(buffer)]
+        stretches = [
+            (start, end)
+            for (start, before), (end, after) in itertools.permutations(points, 2)
+            if end >= 1.5 * start and abs(math.log(after / before, end / start) - degree) < 0.15
+        ]
+        if {start for start, _ in stretches} & {end for _, end in stretches}:
+            return True
+    return False
 
 
 def _extrapolate(values: Sequence[int], place: int) -> Fraction:
@@ -151,8 +169,10 @@ class _AffineFit:
 
     def _levels_off(self, far: int, counts: Counts) -> bool:
         """Whether each buffer that leaves its polynomial has stopped growing, as under a fixed grid."""
-        farther = self.prober.counts(self._shape(2 * far)) or {}
         expected = {name: _extrapolate(values, far) for name, values in self.near.items()}
+        if any(count > expected[name] for name, count in counts.items()):
+            return False
+        farther = self.prober.counts(self._shape(2 * far)) or {}
         return all(
             count == expected[name] or farther.get(name) == count < expected[name] for name, count in counts.items()
         )
