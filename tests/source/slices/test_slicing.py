@@ -37,6 +37,9 @@ COMPILES = {
     "a class that is named like a function": "namespace lib { int mix(int); template <class T> struct hash { "
     "std::string name; }; template <> struct hash<int> { int seed = mix(1); }; }\n"
     "__device__ int hash(int v) { return v; }" + kernel_using("hash(1)"),
+    "specializations through a macro's other name": "template <int N> struct S { static __device__ int get(); };\n"
+    "#define ONE(N) template <> struct S<N> { static __device__ int get() { return N; } };\n"
+    "#define BOTH_1(M) M(1) M(2)\n#define BOTH BOTH_1\nBOTH(ONE);" + kernel_using("S<2>::get()"),
     "a qualified definition": "namespace a { __global__ void k(float*); }\n__global__ void a::k(float* x) { *x = 1; }",
     "a folder named cuda": {
         "a.cu": '#include "cuda/one.cuh"' + kernel_using("two()"),
@@ -154,3 +157,12 @@ def test_keys_follow_only_what_the_kernel_depends_on(old, new, changes_key, chan
 
     before, after = keys(KEYED), keys(KEYED.replace(old, new))
     assert (before[0] != after[0], before[1] != after[1]) == (changes_key, changes_code)
+
+
+def test_an_installed_macro_library_writes_declarations(sliced, tmp_path_factory, monkeypatch):
+    installed = tmp_path_factory.mktemp("include")
+    (installed / "boost/preprocessor").mkdir(parents=True)
+    (installed / "boost/preprocessor/twice.hpp").write_text("#define TWICE(M) M(0) M(1)\n")
+    monkeypatch.setenv("CPLUS_INCLUDE_PATH", str(installed))
+    text = "#include <boost/preprocessor/twice.hpp>\n#define GET(N) __device__ int get##N() { return N; }\nTWICE(GET)"
+    assert ".entry" in compile_program(sliced(text + kernel_using("get1()")), "sm_90").ptx

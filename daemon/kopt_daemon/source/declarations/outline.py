@@ -118,7 +118,7 @@ class _Splitter:
         macro = self._lookup(start)(word[1]) if word else None
         if word is None or (macro is None and not (word[1].isupper() and len(word[1]) > 3)):
             return None
-        called = word[2] and (macro is None or macro.parameters is not None)
+        called = word[2] and (macro is None or self._takes_arguments(word[1], start))
         end = self._after_arguments(word.end()) if called else word.end(1)
         if macro is None:
             return end if called and _LINE_ENDS_HERE.match(self._code, end) else None
@@ -144,6 +144,11 @@ class _Splitter:
         else:
             return None
         return end
+
+    def _takes_arguments(self, name: str, offset: int) -> bool:
+        """Whether it is a function-like macro, or expands to one's name."""
+        last = self._lookup(offset)("".join(self._expand([name], offset)[-1:]))
+        return last is not None and last.parameters is not None
 
     def _closing_macro(self, position: int) -> int | None:
         """Where a table that a macro opened ends, as at `TABLE_END()`."""

@@ -111,10 +111,10 @@ class HeaderSearch:
         if found := _first_file(self._listed, name):
             in_toolkit = _exists(Path(str(found).removesuffix(name), "cuda_runtime_api.h"))
             return None if in_toolkit else found
-        found = _first_file(self._layout(), name) or self._nearest(name)
-        if found:
+        if found := _first_file(self._layout(), name) or self._nearest(name):
             self.guessed_folders[str(found).removesuffix(name) or "."] = None
-        return found
+            return found
+        return _first_file(_system_folders(), name) if _any_of(_library()["macros"]).fullmatch(name) else None
 
     def _layout(self) -> list[Path]:
         top = self._marked_root or self._folder.parent
@@ -128,6 +128,12 @@ class HeaderSearch:
         matches = [path for path in index.get(Path(name).name, ()) if path.endswith("/" + name)]
         nearest = max(matches, key=lambda path: len(os.path.commonpath([path, self._folder])), default=None)
         return Path(nearest) if nearest else None
+
+
+def _system_folders() -> list[Path]:
+    """Where the host compiler looks after the `-I` folders."""
+    listed = (each for name in ("CPATH", "CPLUS_INCLUDE_PATH") for each in os.environ.get(name, "").split(":") if each)
+    return [*map(Path, listed), Path("/usr/local/include"), Path("/usr/include")]
 
 
 def _exists(path: Path) -> bool:
