@@ -125,3 +125,16 @@ def test_a_proposals_own_launcher_loses_the_variables_that_it_no_longer_reads():
     source = Source(path="/project/k.cu", text=KERNEL + launcher(above + "k<<<g, b>>>(x, n);"))
     merged = merge_proposal(source, find_kernels(source)[0], launcher(above + "k<<<n, 64>>>(x, n);"))
     assert merged.text == KERNEL + launcher("int unused = 0;|k<<<n, 64>>>(x, n);")
+
+
+def test_a_tile_that_the_kernel_is_passed_may_go_once_it_is_ignored():
+    text = """\
+__global__ void k(float* x, int n, int tile) { x[blockIdx.x * tile + threadIdx.x] = n; }
+void run(float* x, int n) {
+    int tile = 2;
+    k<<<n / tile, tile>>>(x, n, tile);
+}
+"""
+    launch = ("<<<n / tile, tile>>>", "<<<n / 2, 2>>>")
+    assert "in terms of `tile`" in violation(text, launch)
+    assert violation(text, launch, ("blockIdx.x * tile", "blockIdx.x * blockDim.x")) is None

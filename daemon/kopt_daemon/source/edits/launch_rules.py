@@ -5,6 +5,7 @@ today's value, and fails when someone changes that.
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -167,7 +168,7 @@ def _lost_constants(old: "_DeviceCode", new: "_DeviceCode") -> Iterator[str]:
         if name in now:
             if is_size and _fixes_an_axis(before, after, name) and not new.strides:
                 yield name
-        elif (is_size or name in new.needs) and not new.loops_over(name, is_size and not follows_a_size):
+        elif (is_size or name in new.uses) and not new.loops_over(name, is_size and not follows_a_size):
             yield name
 
 
@@ -229,6 +230,11 @@ class _DeviceCode:
             (each.name, names.reads(argument)) for each, argument in site.passed(kernel) if "*" not in each.type
         ]
         self.needs = set(variables_in(self._code)).union(*(sources for _, sources in self._flows))
+        counts = Counter(re.findall(r"\w+", self._code))
+        unused = {name for name, _ in self._flows if counts[name] < 2}
+        self.uses = (counts.keys() - unused).union(*(sources for name, sources in self._flows if name not in unused))
+        """What it needs, less what reaches only parameters that it ignores."""
+        self.uses &= self.needs
         for start in re.finditer(r"\w+\s*[-+*/]?=(?!=)|#\s*define", self._code):
             if flow := _FLOW.match(self._code, start.start()):
                 value = re.split(r",\s*\w+\s*=(?!=)", flow[2] or flow[4] or "")[0]
