@@ -118,9 +118,9 @@ def _has_higher_degree(prober: Prober, base: Shape, name: str) -> bool:
         stretches = [
             (start, end)
             for (start, before), (end, after) in itertools.permutations(points, 2)
-            if end >= 1.5 * start and abs(math.log(after / before, end / start) - degree) < 0.15
+            if end >= 1.15 * start and abs(math.log(after / before, end / start) - degree) < 0.15
         ]
-        if {start for start, _ in stretches} & {end for _, end in stretches}:
+        if any(a[1] == b[0] and b[1] >= 4 * a[0] for a, b in itertools.permutations(stretches, 2)):
             return True
     return False
 
