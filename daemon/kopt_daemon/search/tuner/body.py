@@ -93,7 +93,11 @@ class KernelBody:
     @cached_property
     def types(self) -> dict[str, str]:
         """The type of each parameter and variable, with `*` for an array too. Empty if a name has several."""
-        return declared_types(descendants(self.block.parent or self.block, "declaration", "parameter_declaration"))
+        kinds, function = ("declaration", "parameter_declaration"), self.block.parent
+        if not (function and self.statements):
+            return declared_types(descendants(function or self.block, *kinds))
+        outside = (each for part in function.children if part != self.block for each in descendants(part, *kinds))
+        return declared_types([*outside, *self.find(*kinds)])
 
     def type_of(self, node: Node | None) -> str:
         """The type of a variable, an element or integer arithmetic. Empty where it is not known."""

@@ -9,6 +9,7 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 
 from tree_sitter import Node
 
@@ -55,7 +56,8 @@ _RULES: dict[str, tuple[_Rule, ...]] = {
 
 _MOST_PASSES = 40
 _MOST_CHECKS = 24
-"""Each check of a restored spelling normalizes the whole kernel again."""
+_MOST_CHECKED_CHARACTERS = 120_000
+"""Each check of a restored spelling normalizes the whole kernel again, so a long kernel gets fewer."""
 _PLACEHOLDER = re.compile(rf"//(\d+)|/\*(\d+)\*/|{LITERAL}")
 _TYPE_WORDS = {"const", "auto", "int", "unsigned", "long", "size_t", "float", "double", "static_cast"}
 
@@ -132,7 +134,8 @@ class NormalForm:
         wanted = self._code(transformed)
         kept: list[Replacement] = []
         pending = [list(_written_lines(self._written, normal, transformed))]
-        for edits in itertools.islice(pending, _MOST_CHECKS):
+        checks = min(_MOST_CHECKS, 1 + _MOST_CHECKED_CHARACTERS // len(transformed))
+        for edits in itertools.islice(pending, checks):
             if not edits or self._code(apply_replacements(transformed, kept + edits)) == wanted:
                 kept += edits
             elif half := len(edits) // 2:
@@ -140,6 +143,7 @@ class NormalForm:
         return apply_replacements(transformed, kept)
 
 
+@lru_cache(maxsize=16)
 def _normalize(text: str, helpers: str) -> str:
     """Applies the rules until none changes anything. A kernel that the parser cannot read stays as it is."""
     # What a macro is given, and what surrounds one such as `#define N a + b`, means something only once expanded.
