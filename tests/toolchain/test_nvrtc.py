@@ -34,6 +34,7 @@ def test_precompiled_headers_do_not_carry_one_kernel_into_the_next():
         ("cudaGridDependencySynchronize(); cudaTriggerProgrammaticLaunchCompletion()", "griddepcontrol.wait"),
         ("*x = std::numeric_limits<short>::min() + std::numeric_limits<unsigned char>::max()", "-32513"),
         ("*(float*)x = -std::numeric_limits<float>::infinity()", "-8388608"),
+        ("register int v = 77; *x = v", "77"),
     ],
 )
 def test_common_library_calls_need_no_nvcc(statement, wanted):

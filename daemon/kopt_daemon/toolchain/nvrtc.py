@@ -85,6 +85,8 @@ def _options(program: Program, arch: str) -> list[str]:
         options.append("--minimal")
     if re.search(r"^#define NDEBUG\b", program.text, re.MULTILINE):
         options.append("-DNDEBUG=1")  # NVRTC defines `assert` before it reads the program.
+    if re.search(r"\bregister\b", program.text):
+        options.append("-Dregister=")  # NVRTC refuses the keyword, which the slower nvcc ignores.
     used = ((name, action) for name, action in _DEPENDENT_LAUNCH.items() if name in program.text)
     options += [f'-D{name}()=asm volatile("griddepcontrol.{action};" ::: "memory")' for name, action in used]
     # The driver's cache would answer a repeated compile without the log that holds the register count.
