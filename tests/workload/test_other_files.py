@@ -40,3 +40,17 @@ def test_a_caller_in_another_file_gives_the_geometry(tmp_path):
         assert (geometry.grid[0], geometry.block[0]) == (-(-1000 // threads), threads)
     with_struct = launcher.replace("int n, dim3 grid", "int2 size, dim3 grid").replace("(x, n); }", "(x, size.x); }")
     assert "depends on `grid`" in prepared(with_struct, tmp_path).reason
+
+
+@pytest.mark.parametrize("is_prototype", [False, True])
+def test_a_header_launches_with_a_function_that_only_its_includer_declares(tmp_path, is_prototype):
+    definition = "int blocks_for(int n) { return n / 64 + 3; }\n"
+    (tmp_path / "run.h").write_text(
+        '#include "kernel.cu"\nvoid run(float* x, int n) { fill<<<blocks_for(n), 64>>>(x, n); }'
+    )
+    (tmp_path / "main.cu").write_text(
+        ("int blocks_for(int n);\n" if is_prototype else definition) + '#include "run.h"\n'
+    )
+    (tmp_path / "sizes.cpp").write_text(definition * is_prototype)
+    (tmp_path / "kernel.cu").write_text(FILL)
+    assert bind(built(FILL, tmp_path), {"n": 640}).geometry.grid[0] == 13

@@ -10,7 +10,7 @@ from kopt_daemon.source.declarations.symbols import declarations_of
 from kopt_daemon.source.host.values import NUMBER_TYPE
 from kopt_daemon.source.preprocessing.macros import expand
 from kopt_daemon.source.preprocessing.preprocessor import File
-from kopt_daemon.source.preprocessing.unit import Unit, recent_unit
+from kopt_daemon.source.preprocessing.unit import Unit, including_unit, recent_unit
 from kopt_daemon.source.text.tokens import joined, split_commas, tokens
 
 _QUALIFIERS = re.compile(r'\b(?:extern(?:\s*"[^"]*")?|inline|const|__host__)')
@@ -19,10 +19,18 @@ _INEXACT = re.compile(r"(?:\bstd ?:: ?)?\b(log2|log10|pow)(?= ?\()")
 """The device's own can be one unit off where the host's are exact."""
 
 
+def visible_functions(unit: Unit, name: str) -> list[tuple[File, Declaration]]:
+    """The unit's own or, since a header may rely on what stands above its `#include`, its includer's."""
+    if any(declarations_of(unit, name)) or not (top := including_unit(unit)):
+        return list(declarations_of(unit, name, DeclarationKind.FUNCTION))
+    own = {file.path for file in unit.files}
+    return [pair for pair in declarations_of(top, name, DeclarationKind.FUNCTION) if pair[0].path not in own]
+
+
 def undefined_calls(unit: Unit, code: str) -> Iterator[str]:
     """The functions that `code` calls which take and give numbers, and of which the unit has only a prototype."""
     for name in dict.fromkeys(re.findall(r"(?<![\w.>:])(\w+)\s*\(", code)):
-        declared = list(declarations_of(unit, name, DeclarationKind.FUNCTION))
+        declared = visible_functions(unit, name)
         if len(declared) == 1 and not declared[0][1].declarator.has_body:
             file, prototype = declared[0]
             result = _QUALIFIERS.sub("", file.code[prototype.start : prototype.end].partition(name)[0]).strip()

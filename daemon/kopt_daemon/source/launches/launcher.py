@@ -9,9 +9,7 @@ from typing import NamedTuple
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.launch import LaunchConfig
 from kopt_daemon.core.plan import Launcher
-from kopt_daemon.source.declarations.declarators import DeclarationKind
-from kopt_daemon.source.declarations.symbols import declarations_of
-from kopt_daemon.source.host.elsewhere import defined_elsewhere, device_words, undefined_calls
+from kopt_daemon.source.host.elsewhere import defined_elsewhere, device_words, undefined_calls, visible_functions
 from kopt_daemon.source.host.names import Names
 from kopt_daemon.source.host.values import SYMBOL, HostVariable, Values
 from kopt_daemon.source.launches.routes import HostLaunch
@@ -109,7 +107,7 @@ def _helpers(names: Names, texts: Iterable[str], taken: set[str]) -> list[str]:
     helpers = []
     for name in sorted(set(re.findall(r"(\w+) ?[(<]", " ".join(texts))) - taken):
         taken.add(name)
-        for file, declaration in declarations_of(names.unit, name, DeclarationKind.FUNCTION):
+        for file, declaration in visible_functions(names.unit, name):
             if declaration.declarator.has_body:
                 text = joined(device_words(file, declaration))
                 helpers += [*_helpers(names, [text], taken), text]
