@@ -17,7 +17,7 @@ from kopt_daemon.source.declarations.symbols import declarations_of, members_of,
 from kopt_daemon.source.host.names import Names
 from kopt_daemon.source.host.values import Values
 from kopt_daemon.source.host.walk import Walk
-from kopt_daemon.source.launches.sites import LaunchSite, takes_geometry, units_using
+from kopt_daemon.source.launches.sites import LaunchSite, macro_uses, takes_geometry, units_using
 from kopt_daemon.source.preprocessing.preprocessor import File
 from kopt_daemon.source.preprocessing.unit import Unit, recent_unit
 from kopt_daemon.source.text.brackets import closing, read_call
@@ -26,6 +26,8 @@ from kopt_daemon.source.text.tokens import identifiers
 MAX_CALLERS = 256
 _MAX_CALL_DEPTH = 3
 _CLASS_CONSTANT = re.compile(r"\b(?:static\s+const(?:expr)?|const(?:expr)?\s+static)\s[^;(){}=]*=[^;{}]*(?=;)")
+_SET_NAME = re.compile(r"(\w+) ?(?:[-+*/%&|^]|<<|>>)?=(?!=)|[\w>*&] (\w+) ?[;({[]")
+"""One that is assigned or declared."""
 _GETTER = re.compile(r"(\w+)\s*\(\s*\)[\w\s]*\{\s*return\s+(\w+)\s*;\s*\}")
 
 
@@ -174,20 +176,32 @@ def _calls_elsewhere(header: str, function: Declaration, project: Project) -> li
 
 
 def _callers(unit: Unit, function: Declaration) -> Iterator[Call]:
-    code, parameters = unit.main.code, parameters_of(function)
-    name = re.escape(function.declarator.names[0])
+    """A template's calls in macros count too, since they choose its instances."""
+    calls = list(_calls_in(unit.main.code, function))
+    for use in macro_uses(unit, function.declarator.names[0]) if function.declarator.template else ():
+        for at, template, arguments in _calls_in(use.expansion, function):
+            # The macro's own statements are not followed, so a call that depends on them leaves all open.
+            own = {name for found in _SET_NAME.findall(use.expansion[:at]) for name in found}
+            is_plain = own.isdisjoint(identifiers(" ".join([*template, *arguments])))
+            calls.append((use.start, template, arguments) if is_plain else (use.start, [], []))
+    for offset, template, arguments in calls:
+        if not function.start <= offset < function.end and (caller := function_at(unit, offset)):
+            yield Call(caller, offset, template, arguments)
+
+
+def _calls_in(code: str, function: Declaration) -> Iterator[tuple[int, Sequence[str], Sequence[str]]]:
+    """Each with its offset, template arguments and arguments."""
+    name, parameters = re.escape(function.declarator.names[0]), parameters_of(function)
     # A pattern that starts with plain text is found far faster than one that starts with `\b`.
     for found in re.finditer(rf"{name}(?<!\w{name})\s*(?=[<(])", code):
-        if function.start <= found.start() < function.end:
-            continue
         template, arguments = read_call(code, found.end())
         if arguments is None:  # An instance's address, as in a table of launchers.
             is_use = bool(template and function.declarator.template)
         else:
             missing = parameters[len(arguments) :]
             is_use = len(arguments) <= len(parameters) and all(each and each.value for each in missing)
-        if is_use and (caller := function_at(unit, found.start())):
-            yield Call(caller, found.start(), template, arguments or [])
+        if is_use:
+            yield found.start(), template, arguments or []
 
 
 def _classes(function: Declaration, unit: Unit) -> list[tuple[File, Declaration]]:

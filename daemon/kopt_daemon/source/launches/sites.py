@@ -5,7 +5,7 @@ It reads text, since a syntax tree loses the launches inside macros and lambdas.
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -23,7 +23,7 @@ from kopt_daemon.source.declarations.symbols import declarations_of
 from kopt_daemon.source.host.elsewhere import definition_in, undefined_calls
 from kopt_daemon.source.preprocessing.headers import nearby_folders
 from kopt_daemon.source.preprocessing.macros import expand
-from kopt_daemon.source.preprocessing.preprocessor import MacroHistory, file_stamp, mask_literals
+from kopt_daemon.source.preprocessing.preprocessor import file_stamp, mask_literals
 from kopt_daemon.source.preprocessing.unit import Unit, load_unit, recent_unit
 from kopt_daemon.source.preprocessing.view_heading import is_view
 from kopt_daemon.source.text.brackets import Fragment, closing, fragment, split_fragments
@@ -162,7 +162,7 @@ def _callee(code: str, end: int) -> tuple[Fragment, tuple[Fragment, ...]] | None
 _MAX_USES = 128
 
 
-class _Use(NamedTuple):
+class MacroUse(NamedTuple):
     start: int
     end: int
     expansion: str
@@ -171,29 +171,30 @@ class _Use(NamedTuple):
 
 def launches_by_macros(source: Source, kernel: Kernel) -> Iterator[LaunchSite]:
     """A macro may paste the kernel's name together, so each stands in a copy of the file with that use expanded."""
-    uses = (use for use in _uses(recent_unit(source, kernel.project)) if kernel.name in use.names)
+    uses = (use for use in macro_uses(recent_unit(source, kernel.project), "<<<") if kernel.name in use.names)
     for start, end, expansion, _ in islice(uses, _MAX_USES):
         copy = source.edited(source.text[:start] + expansion + source.text[end:])
         yield from (each for each in find_launch_sites(copy, kernel) if 0 <= each.span.start - start < len(expansion))
 
 
 @lru_cache(maxsize=32)
-def _uses(unit: Unit) -> list[_Use]:
-    file, names = unit.main, _launching(unit.macros)
-    uses: list[_Use] = []
+def macro_uses(unit: Unit, held: str) -> list[MacroUse]:
+    """The uses of macros whose body holds a word or a run of signs, or names a macro that does."""
+    file, bodies = unit.main, _macro_bodies(unit)
+    holders = (name for name, body in bodies.items() if held in (body if held.isidentifier() else "".join(body)))
+    names = closure(holders, lambda used: (name for name, body in bodies.items() if used in body))
+    uses: list[MacroUse] = []
     for call in re.finditer(rf"\b({'|'.join(map(re.escape, names))})\b(\s*\()?", file.code) if names else ():
         if not uses or call.start() >= uses[-1].end:
             end = closing(file.code, call.end() - 1) + 1 if call[2] else call.end()
             words = expand(tokens(file.code[call.start() : end]), file.macros_at(call.start()))
-            uses.append(_Use(call.start(), end, joined(words), frozenset(words)))
+            uses.append(MacroUse(call.start(), end, joined(words), frozenset(words)))
     return uses
 
 
-def _launching(macros: MacroHistory) -> set[str]:
-    """The macros that hold a launch, or use one that does."""
-    bodies = {name: macros.words_of(name) for name in macros.versions}
-    holders = (name for name, body in bodies.items() if "<<<" in "".join(body))
-    return closure(holders, lambda used: (name for name, body in bodies.items() if used in body))
+@lru_cache(maxsize=32)
+def _macro_bodies(unit: Unit) -> dict[str, Collection[str]]:
+    return {name: unit.macros.words_of(name) for name in unit.macros.versions}
 
 
 _CUDA_SUFFIXES = (".cu", ".cuh")
