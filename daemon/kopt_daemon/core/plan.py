@@ -184,6 +184,8 @@ class Launcher(Frozen):
     call: LauncherCall | None = None
     route: int | None = 0
     """Which of the ways to the kernel's launches this is; None for a captured launch that follows none."""
+    turn: int = 0
+    """The loop iteration that a capture showed, where that is not the route's own."""
     twins: tuple["Launcher", ...] = ()
     """Other launches, without their PTX, that are just like this one. A candidate must keep them so."""
 

@@ -80,6 +80,8 @@ class KernelCompiler:
     card: DeviceFacts
     is_timed: bool = False
     effort: Effort = dataclasses.field(default_factory=Effort, compare=False)
+    symbols: dict[str, str] = dataclasses.field(default_factory=dict, compare=False)
+    """The linker's name for each spelling of an instance that has been compiled."""
 
     @property
     def unit(self) -> Unit:
@@ -115,6 +117,7 @@ class KernelCompiler:
             program = program.model_copy(update={"text": launcher_support() + program.text})
         result = compile_program(program, self.card.arch)
         if isinstance(result, Binary):
+            self.symbols[names[0]] = result.entry
             return result
         if not entries:
             raise KernelError(result)
@@ -164,6 +167,7 @@ class Planner:
     ) -> None:
         self._target, kernel = target, target.kernel
         self._site, self.iteration, self._guess = route.site, route.iteration, route.guess
+        self._turn = route.iteration if route.is_captured else 0
         self._twins: dict[LaunchSite | None, Launcher] = {}
         unit = target.unit
         launch = route.follow(annotations, target.card)
@@ -234,7 +238,8 @@ class Planner:
         inputs = tuple((each.key, draft.inputs.variables[each]) for each in draft.entry()[0])
         pins = tuple(draft.inputs.pins.items())
         launcher = Launcher(ptx="", entry=LAUNCH_ENTRY, inputs=inputs, outputs=tuple(draft.outputs), pins=pins)
-        return launcher.model_copy(update={"route": route, "block_sizes": draft.inputs.open_block_sizes()})
+        update = {"route": route, "turn": self._turn, "block_sizes": draft.inputs.open_block_sizes()}
+        return launcher.model_copy(update=update)
 
     def _compiled_signature(self) -> Signature:
         try:

@@ -236,8 +236,9 @@ def initializers(unit: Unit, type: str, value: str) -> dict[str, str]:
     if any(declarations_of(unit, made[1], DeclarationKind.FUNCTION)):
         return {}
     type, items = made[1].removeprefix("make_") or type, split_list(made[3])
-    bodies = (file.code[each.body : each.end] for file, each in declarations_of(unit, type, DeclarationKind.TYPE))
-    constructors = re.findall(rf"\b{re.escape(type)}\s*\(([^()]*)\)\s*(?::([^;{{}}]*))?(\{{\s*\}})?", " ".join(bodies))
+    name = _type_name(type)
+    bodies = (file.code[each.body : each.end] for file, each in declarations_of(unit, name, DeclarationKind.TYPE))
+    constructors = re.findall(rf"\b{re.escape(name)}\s*\(([^()]*)\)\s*(?::([^;{{}}]*))?(\{{\s*\}})?", " ".join(bodies))
     if not constructors:
         names = [each.name for each in members_of(unit, type)]
         return dict(zip(names, items, strict=False)) if len(items) <= len(names) and type != "dim3" else {}
@@ -250,8 +251,13 @@ def initializers(unit: Unit, type: str, value: str) -> dict[str, str]:
     return {}
 
 
+def _type_name(written: str) -> str:
+    """Without its namespace and template arguments."""
+    return next((word for word in reversed(tokens(written.partition("<")[0])) if is_identifier(word)), "")
+
+
 def members_of(unit: Unit, written: str, aliases: int = 0) -> list[Declared]:
-    name = next((word for word in reversed(tokens(written.partition("<")[0])) if is_identifier(word)), "")
+    name = _type_name(written)
     if not name or aliases > _MAX_ALIASES:
         return []
     if (vector := VECTOR.fullmatch(name)) and "*" not in written:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 from kopt_daemon.core.errors import InputError
-from kopt_daemon.core.expression import evaluate, names_in
+from kopt_daemon.core.expression import evaluate, names_in, try_evaluate
 from kopt_daemon.core.plan import OPT_IN, Condition, Fill, PlanNote, Range
 from kopt_daemon.source.annotations.parser import NULL, Annotations
 from kopt_daemon.source.declarations.accessors import is_accessor, reads_size, tensor_of
@@ -79,6 +79,10 @@ class PlanDraft:
         self.fills: list[Fill] = []
         self.allocated: dict[str, str] = {}
         """The bytes that the host allocates for each buffer, over `launch.scope`."""
+        self.host_flags: dict[str, bool] = {}
+        """The kernel's flags from which the host also computes the launch, with the value that they have there."""
+        self.has_open_flag = False
+        """Whether callers may give one of them another value."""
         self._firsts: dict[HostVariable, str] = {}
         guards = launch.guards
         self.inputs.pin_equalities(guards)
@@ -101,6 +105,22 @@ class PlanDraft:
     def passed_by(self, launch: HostLaunch) -> dict[str, str]:
         """This launch's arguments, or those of another launch of the same instance."""
         return _passed_values(launch, self._signature)
+
+    def constructed_sizes(self) -> dict[str, str]:
+        """The dimension of each field that a constructor sets in a struct with arrays, if the geometry ignores it.
+
+        Such fields depend on each other, as a rank does on its array of sizes, and unused items hold anything.
+        """
+        unit, variables = self.launch.scope.names.unit, self.inputs.variables
+        structs = (each for each in self._signature.parameters if any("[" in field.member for field in each.fields))
+        fields = (field for each in structs if not is_accessor(unit, each.written) for field in each.fields)
+        roots = {each.name: self._values.root(self._passed.get(each.name, "")) for each in fields}
+        read = self._values.reach(self.launch.configuration, variables)
+        return {
+            name: variables[root]
+            for name, root in roots.items()
+            if root and root in variables and root not in read and root.owner and root.owner.value and not root.value
+        }
 
     def entry(self) -> tuple[list[HostVariable], str]:
         return launch_entry(self.launch, self.inputs.variables, list(self.outputs.values()))
@@ -132,9 +152,18 @@ class PlanDraft:
         self.inputs.take_integers(integers, self.launch.configuration)
         self.inputs.take_allocated([*integers.values()])
         texts, taken = [*integers.values(), *self.launch.configuration], [field.name for field in self._fields]
+        flags = {each.name: self._passed.get(each.name, "") for each in self._fields if each.sort == "bool"}
+        for name, text in flags.items():
+            self.inputs.take_flag(name, text)
         self.inputs.settle(texts, taken)
         self.inputs.open_counters(texts, taken)
         self.inputs.open_typical()
+        read = self._values.reach(texts, self.inputs.variables)
+        for name, text in flags.items():
+            if self._values.root(text) in read and (flag := try_evaluate(self.inputs.formula(text) or "")) is not None:
+                self.host_flags[name] = bool(flag)
+                reached = self._values.reach([text], self.inputs.variables)
+                self.has_open_flag |= not set(reached).isdisjoint(self.inputs.block_sizes)
 
     def _value(self, field: Field) -> str | None:
         if field.sort == "pointer":
@@ -164,7 +193,7 @@ class PlanDraft:
         name = self._firsts.setdefault(root, field.name) if root else field.name
         seen = self._values.constant(text, hints=True)
         if field.sort == "bool":
-            default = 1.0 if seen is None else float(seen)
+            default = float(self.host_flags.get(field.name, 1 if seen is None else seen))
         elif seen is not None and seen not in (0, 1):
             default = float(seen)
         else:

@@ -28,6 +28,8 @@ class CaptureHints(NamedTuple):
     """The block's width, for where the source leaves it open."""
     is_open: bool = False
     """Loop counters, and integers that kopt cannot follow, become dimensions, whose values the capture then gives."""
+    numbers: Mapping[str, float] = {}
+    """What the kernel was passed."""
 
 
 class LaunchInputs:
@@ -36,7 +38,8 @@ class LaunchInputs:
     ) -> None:
         """`compiled_in` holds the global names that the kernel reads; `named`, the dimensions that annotations name."""
         self._launch, self._values, self._compiled_in, self._named = launch, launch.scope.values, compiled_in, named
-        self._threads, self._is_open = hints or (0, False)
+        self._threads, self._is_open, self._captured = hints or CaptureHints(0)
+        self._flags: dict[HostVariable, float] = {}
         self.variables: dict[HostVariable, str] = {}
         """The launcher's inputs, each with its value in terms of the dimensions."""
         self.dimensions: list[str] = []
@@ -64,6 +67,11 @@ class LaunchInputs:
                 member = name.rpartition(".")[2]
                 is_free = member == name or member not in (*arguments, *self.dimensions)
                 self._add_dimension(root, member if is_free else name.replace(".", "_"))
+
+    def take_flag(self, name: str, text: str) -> None:
+        """A flag that the host leaves open has the value that a capture shows the kernel to get."""
+        if name in self._captured:
+            self._flags |= dict.fromkeys(self._values.aliases(text, hints=True), int(self._captured[name]))
 
     def take_allocated(self, others: Sequence[str]) -> None:
         """A constant that sets both the grid and an allocation is a size, though the kernel never sees it."""
@@ -217,7 +225,7 @@ class LaunchInputs:
             return self._open(variable, device_property("multiProcessorCount", self._launch.scope.names.card) or 1)
         if variable.type == "bool":
             is_off = any(re.fullmatch(rf"!\(?{variable.symbol}\)?", each) for each in self._launch.guards)
-            return self._open(variable, 0 if is_off else seen or 1)
+            return self._open(variable, self._flags.get(variable, 0 if is_off else seen or 1))
         if variable.type in ("float", "double") and seen:
             return self._choose(variable, seen)
         if not is_integer or (self._is_computed(variable) and not self._is_open):

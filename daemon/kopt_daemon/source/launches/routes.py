@@ -111,6 +111,12 @@ class Route:
     """An explicit instantiation makes the instance. The route counts only if no other one launches it."""
     guess: str = ""
     """A type to try besides `float`, where nothing chooses one. The route counts only if the original works with it."""
+    is_captured: bool = False
+    """A capture shows the iteration, so no later one stands for it."""
+
+    def at_turn(self, turn: int) -> Self:
+        """In the iteration that a capture shows. 0 keeps its own."""
+        return replace(self, iteration=turn, is_captured=True) if turn else self
 
     def scope_at(
         self, chain: Sequence[Call], unit: Unit, card: DeviceFacts, presets: Mapping[str, str] = {}
@@ -158,7 +164,7 @@ class Route:
             launch = self._launch(scope, instance, opt_ins)
             if self.iteration:
                 _check_iteration(scope, [*launch.configuration, *map(scope.names.translate, launch.arguments)])
-            if self.iteration == 1 and not _has_ended(replace(self, iteration=2).scope(card)):
+            if self.iteration == 1 and not self.is_captured and not _has_ended(replace(self, iteration=2).scope(card)):
                 raise RedundantError("A later iteration covers it.")
             return launch
         if not annotations.launch:

@@ -116,7 +116,7 @@ def _build(compiler: KernelCompiler, original: Build, routes: Sequence[Route], a
     assert stated
     if stated.route is None:
         return _compile(compiler, original, original.instance, _Entry((), constant_entry(geometry_of(original, {}))))
-    launch = routes[stated.route].follow(annotations, compiler.card)
+    launch = routes[stated.route].at_turn(stated.turn).follow(annotations, compiler.card)
     entry = _entry(stated, launch)
     build = _compile(compiler, original, launch.instance, entry)
     # The rules compare text. A constant that the kernel shares with its launch shows only in the values.

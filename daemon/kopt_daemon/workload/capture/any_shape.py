@@ -7,7 +7,7 @@ from kopt_daemon.core.build import Binary
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.expression import names_in, substitute
 from kopt_daemon.core.launch import Allocation, Given, Launch
-from kopt_daemon.core.plan import Buffer, Launcher, LaunchPlan, Slot
+from kopt_daemon.core.plan import Buffer, Launcher, LaunchPlan, OtherLaunch, Slot
 from kopt_daemon.core.shape import Shape, WeightedShape, format_shape
 from kopt_daemon.devices.values import array_type
 from kopt_daemon.ptx.footprint import conditional_buffers
@@ -38,9 +38,11 @@ def with_inferred_extents(site: LaunchMatch, single: OneShape, fixed_geometry: s
     arguments = single.arguments
     if not bind_plan(single.plan, {}).has_plain_pointers:
         raise UnplannedError("only the capture shows what memory it reaches.")
+    if site.planner.draft.constructed_sizes():
+        raise UnplannedError("only the capture shows what a constructor sets.")
     site.planner.draft.inputs.seen.update(site.shape)
     plan = site.planner.plan(site.compiled, fixed_geometry)
-    if not plan.dimensions:
+    if not set(plan.dimensions) - {note.dimension for note in plan.caveats}:  # A note names each pinned one.
         raise UnplannedError("its launch has no size that kopt can vary.")
     if name := next((each.name for each in plan.buffers if each.values and each.values.offsets), None):
         raise UnplannedError(f"the captured offsets in `{name}` hold only at that shape.")
@@ -151,12 +153,15 @@ def _is_whole(plan: LaunchPlan, allocation: Allocation, saved: SavedFile, memory
 def with_captured_extents(planner: Planner, compiled: Compiled, single: OneShape, shape: Shape) -> LaunchPlan:
     """A site's geometry and integers on the captured buffers, for a kernel whose extents only a run shows.
 
-    `shape` is the captured one. A dimension that is no positive size there keeps its value. Raises `InputError`.
+    `shape` is the captured one. A dimension that is no positive size there, or that a constructor sets, keeps its
+    value. Raises `InputError`.
     """
     draft, plan = planner.draft, single.plan
     if name := next((each for each in draft.inputs.dimensions if each not in shape), None):
         raise UnplannedError(f"the capture does not show `{name}`.")
-    sizes = {name: shape[name] for name in draft.inputs.dimensions if 0 < shape[name] < _LARGEST_SIZE}
+    constructed = draft.constructed_sizes()
+    varied = (name for name in draft.inputs.dimensions if name not in constructed.values())
+    sizes = {name: shape[name] for name in varied if 0 < shape[name] < _LARGEST_SIZE}
     held = {name: str(shape[name]) for name in draft.inputs.dimensions if name not in sizes}
 
     def passed(slot: Slot) -> Slot:
@@ -184,6 +189,8 @@ def with_captured_extents(planner: Planner, compiled: Compiled, single: OneShape
         "assumptions": tuple(dict.fromkeys(assumptions)),
         "conditions": tuple(conditions),
         "turn": planner.iteration,
+        "others": (OtherLaunch(name="other runs of the program", open_arguments=tuple(constructed)),)
+        * bool(constructed),
     }
     plan = plan.with_slots(passed).with_buffers(map(extended, plan.buffers)).model_copy(update=update)
     bind_plan(plan, sizes)

@@ -36,6 +36,7 @@ from kopt_daemon.workload.planning import (
 
 _UNFOLLOWED = "kopt cannot follow the captured launch in the source"
 _UNTESTABLE = "only the captured shape can be run, so a new launch could not be verified at others (`setup` lifts this)"
+_ONE_FLAG = "its launch depends on a flag, of which kopt can run only the captured value"
 _MOST_OTHERS = 3
 _TIMED_SHARE = 0.1
 """Of the heaviest launch's time. A lighter one is not timed."""
@@ -50,7 +51,9 @@ class Captured:
     routes: set[int] = field(default_factory=set)
     """Those that the builds stand for, which need no inference."""
     _held_routes: set[int] = field(default_factory=set)
-    """Those that they stand for only at the captured shape."""
+    """Those that they stand for only at the captured shape or flags."""
+    _flagged: set[str] = field(default_factory=set)
+    """The symbols whose launch depends on an open flag, which only an inferred plan varies."""
     _followed: dict[str, tuple[OneShape, Shape]] = field(default_factory=dict)
     """By the instance's symbol."""
     _uninferred: set[str] = field(default_factory=set)
@@ -97,8 +100,9 @@ class Captured:
     def why_fixed(self, builds: Sequence[Build]) -> str | None:
         """`builds` are all of the kernel's. A launch that follows sizes may change only if some build varies them."""
         varied = {each.binary.entry for each in builds if each.plan.dimensions}
+        inferred = {each.binary.entry for each in builds if each.plan.origin != "capture"}
         is_held = any(shape and entry not in varied for entry, (_, shape) in self._followed.items())
-        return self.fixed_geometry or (_UNTESTABLE if is_held else None)
+        return self.fixed_geometry or (_UNTESTABLE if is_held else _ONE_FLAG if self._flagged - inferred else None)
 
     def add(
         self, target: KernelCompiler, annotations: Annotations, routes: Sequence[Route], match: KernelMatch
@@ -110,7 +114,9 @@ class Captured:
             if single.aliased:
                 self.builds.append(_under_site(target, match, site, single.aliased, source))
             self._followed[match.binary.entry] = single, site.shape
-            (self._held_routes if site.is_open else self.routes).update(site.routes)
+            if has_flag := site.planner.draft.has_open_flag:
+                self._flagged.add(match.binary.entry)
+            (self._held_routes if site.is_open or has_flag else self.routes).update(site.routes)
             return
         if match.predates(target):
             fix = "save it" if match.stored.is_dry else "capture again"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.expression import evaluate, names_in
@@ -13,15 +13,22 @@ from kopt_daemon.core.shape import Shape
 from kopt_daemon.source.annotations.parser import Annotations
 from kopt_daemon.source.launches.inputs import CaptureHints
 from kopt_daemon.source.launches.routes import Route, UnplannedError
+from kopt_daemon.source.text.brackets import template_arguments
 from kopt_daemon.source.text.tokens import tokens
 from kopt_daemon.workload.binding import GEOMETRY_NAMES, run_launcher
 from kopt_daemon.workload.capture.matching import DecodedArguments, KernelMatch
 from kopt_daemon.workload.planning import Compiled, KernelCompiler, KernelError, Planner
 
-_MAX_COMPILES = 4
+_MAX_SITES = 4
+"""Distinct launches of the captured instance that are tried."""
+_MAX_COMPILES = 64
+"""Launches that are compiled in search of it."""
+_MAX_TURNS = 16
 _SHARED = "shared bytes"
 _PROBES = (1, 8, 20, 1 << 12, 1 << 24)
 _STEPS = (0, *(1 << power for power in range(41)))
+_EXPONENTS = range(64)
+"""A dimension that is a shift or a power overflows between two of the steps."""
 
 _Numbers = dict[str, int]
 """A launch's geometry and integer arguments, by name."""
@@ -41,6 +48,7 @@ class LaunchMatch:
 class LaunchMatcher:
     def __init__(self, target: KernelCompiler, match: KernelMatch, arguments: DecodedArguments) -> None:
         self._target, self._match, self._arguments = target, match, arguments
+        self._hints = CaptureHints(match.launch.geometry.block[0], numbers=arguments.numbers)
         self.own_routes: set[int] = set()
         """Those that are known to launch the captured instance."""
 
@@ -56,14 +64,26 @@ class LaunchMatcher:
                     edited = LaunchMatch(planner, compiled, shape, indices, is_open)
             if edited:
                 break
-        return edited
+        return edited or self._in_other_turn(routes, annotations)
+
+    def _in_other_turn(self, routes: Sequence[Route], annotations: Annotations) -> LaunchMatch | None:
+        """Routes hold only a few iterations of a loop. A launch from any other stands for none of them."""
+        looped = {routes[index].site: index for index in sorted(self.own_routes)[::-1] if routes[index].iteration}
+        for index in list(looped.values())[:_MAX_SITES]:
+            with suppress(UnplannedError, KernelError):  # The loop has ended.
+                for turn in range(1, _MAX_TURNS):
+                    planner = Planner(self._target, routes[index].at_turn(turn), annotations, self._hints)
+                    compiled = planner.compile(index)
+                    if (shape := ShapeSolver(planner, compiled, self._arguments, is_open=False).solve()) is not None:
+                        return LaunchMatch(planner, compiled, shape, frozenset())
+        return None
 
     def _sites(
         self, routes: Sequence[Route], annotations: Annotations, is_open: bool
     ) -> Iterator[tuple[Planner, Compiled, frozenset[int]]]:
-        """Those that launch the captured instance. Ones that spell it most like the capture are compiled first."""
+        """Those that launch the captured instance. Only the compiler can tell, so likely spellings go first."""
         found: dict[str, tuple[Planner, list[int]]] = {}
-        hints = CaptureHints(self._match.launch.geometry.block[0], is_open)
+        hints = self._hints._replace(is_open=is_open)
         for index, route in enumerate(routes):
             with suppress(UnplannedError, KernelError):
                 if not (is_open and route.iteration):
@@ -71,22 +91,33 @@ class LaunchMatcher:
                     first, indices = found.setdefault(planner.identity, (planner, []))
                     first.stand_for(planner, index)
                     indices.append(index)
-        wanted = _words(self._match.names[0])
-        for planner, indices in sorted(found.values(), key=lambda each: len(_words(each[0].instance) ^ wanted))[
-            :_MAX_COMPILES
-        ]:
-            try:
+        name, symbol, symbols = self._match.names[0], self._match.binary.entry, self._target.symbols
+        ordered = sorted(found.values(), key=lambda each: _unlikeness(each[0].instance, name))
+        tries = 0
+        for planner, indices in islice(
+            (a for a in ordered if symbols.get(a[0].instance, symbol) == symbol), _MAX_COMPILES
+        ):
+            compiled = None
+            with suppress(UnplannedError, KernelError):
                 compiled = planner.compile(indices[0])
-            except (UnplannedError, KernelError):
+            if compiled and compiled.binary.entry != symbol:
                 continue
-            is_alike = compiled.launcher.attributes == self._match.launch.geometry.attributes
-            if is_alike and compiled.binary.entry == self._match.binary.entry:
+            if compiled and compiled.launcher.attributes == self._match.launch.geometry.attributes:
                 self.own_routes.update(indices)
                 yield planner, compiled, frozenset(indices)
+            if (tries := tries + 1) == _MAX_SITES:
+                return
 
 
-def _words(instance: str) -> set[tuple[int, str]]:
-    return {(index, word.rstrip("ul") if word[0].isdigit() else word) for index, word in enumerate(tokens(instance))}
+def _unlikeness(instance: str, captured: str) -> tuple[int, int]:
+    """How many template arguments are another number, and how many are spelled otherwise."""
+    pairs = zip(*(map(_plain, template_arguments(each)) for each in (instance, captured)), strict=False)
+    differing = [pair for pair in pairs if pair[0] != pair[1]]
+    return sum(own.isdecimal() and other.isdecimal() for own, other in differing), len(differing)
+
+
+def _plain(argument: str) -> str:
+    return "".join(word.rstrip("ul") if word[0].isdigit() else word for word in tokens(argument))
 
 
 class ShapeSolver:
@@ -102,14 +133,18 @@ class ShapeSolver:
         self._wanted = {name: integers[name] for name in self._computed}
         self._wanted |= dict(zip(GEOMETRY_NAMES, geometry.grid + geometry.block, strict=True))
         self._wanted[_SHARED] = geometry.shared_bytes
+        # Both values of a flag may give the captured numbers, as on a square matrix, and differ at other shapes.
+        self._has_flags = all(value == bool(integers.get(name, value)) for name, value in draft.host_flags.items())
 
     def from_arguments(self) -> Shape | None:
         """With the dimensions that the kernel is not passed as the source gives them, and with any geometry."""
         shape = self._inputs.seen | self._passed
-        is_whole = shape.keys() == set(self._inputs.dimensions)
+        is_whole = self._has_flags and shape.keys() == set(self._inputs.dimensions)
         return self._ordered(shape) if is_whole and self._differing(shape).isdisjoint(self._computed) else None
 
     def solve(self) -> Shape | None:
+        if not self._has_flags:
+            return None
         unknown = [name for name in self._inputs.dimensions if name not in self._passed]
         shape = {name: self._inputs.seen.get(name, 1) for name in unknown} | self._passed
         if not self._differing(shape):
@@ -155,16 +190,17 @@ class ShapeSolver:
             found = self._numbers(shape | {name: value})
             return found[number] - self._wanted[number] if found else None
 
-        ranges = [_zeros(partial(excess, number)) for number in sorted(deciding)]
+        functions = [partial(excess, number) for number in sorted(deciding)]
+        ranges = [_zeros(each, _STEPS) or _zeros(each, _EXPONENTS) for each in functions]
         low, high = max((each.start for each in ranges), default=0), min((each.stop for each in ranges), default=0)
         if low >= high or (name in self._inputs.seen and low <= shape[name] < high):
             return shape[name]
         return next(value for step in _STEPS[:0:-1] if max(low, 1) <= (value := (high - 1) // step * step) or step == 1)
 
 
-def _zeros(function: Callable[[int], int | None]) -> range:
+def _zeros(function: Callable[[int], int | None], steps: Sequence[int]) -> range:
     """The first stretch on which it is zero."""
-    known = [(at, value) for at in _STEPS if (value := function(at)) is not None]
+    known = [(at, value) for at in steps if (value := function(at)) is not None]
     for place, ((start, before), (_, after)) in enumerate(pairwise(known)):
         if before * after <= 0:
             stop = next((at for at, value in known[place + 1 :] if value), known[place + 1][0])
