@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -82,6 +83,8 @@ class KernelCompiler:
     effort: Effort = dataclasses.field(default_factory=Effort, compare=False)
     symbols: dict[str, str] = dataclasses.field(default_factory=dict, compare=False)
     """The linker's name for each spelling of an instance that has been compiled."""
+    _routes: dict[object, list[Route]] = dataclasses.field(default_factory=dict, compare=False, init=False)
+    _instances: dict[object, dict[str, list[int]]] = dataclasses.field(default_factory=dict, compare=False, init=False)
 
     @property
     def unit(self) -> Unit:
@@ -102,14 +105,19 @@ class KernelCompiler:
         return {}
 
     def routes(self, annotations: Annotations) -> list[Route]:
-        key = bool(annotations.launch), tuple(each.text for each in annotations.instances)
-        if key not in self._routes:
+        if (key := _routes_key(annotations)) not in self._routes:
             self._routes[key] = routes_to(self.source, self.kernel, annotations, self.card)
         return self._routes[key]
 
-    @cached_property
-    def _routes(self) -> dict[tuple[bool, tuple[str, ...]], list[Route]]:
-        return {}
+    def routes_by_instance(self, annotations: Annotations) -> dict[str, list[int]]:
+        """The indices of those that can be followed, by their spelling of the instance."""
+        if (key := _routes_key(annotations)) not in self._instances:
+            found: dict[str, list[int]] = {}
+            for index, route in enumerate(self.routes(annotations)):
+                with suppress(UnplannedError):
+                    found.setdefault(route.launched(annotations, self.card), []).append(index)
+            self._instances[key] = found
+        return self._instances[key]
 
     def compile(self, names: Sequence[str], *entries: str) -> Binary:
         program = self.slice(names, "\n".join(entries))
@@ -148,6 +156,10 @@ class KernelCompiler:
         called = (call.text, str(call.cut)) if call else ()
         fingerprint = digest(code_fingerprint(with_launch.text), *names, *program.flags, stated, *called)
         return Build(program=program, binary=binary, plan=plan, fingerprint=fingerprint, launcher=launcher)
+
+
+def _routes_key(annotations: Annotations) -> object:
+    return bool(annotations.launch), tuple(each.text for each in annotations.instances)
 
 
 def stored_types(ptx: str) -> list[int]:

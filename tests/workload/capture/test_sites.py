@@ -1,10 +1,17 @@
 """Which launch in the source a capture is matched to, and that a rewrite of that launch is then verified."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
+from kopt_daemon.core.source import Project
+from kopt_daemon.source.declarations.kernels import find_kernels
+from kopt_daemon.source.text.files import read_source
 from kopt_daemon.targets.cuda.candidate import prepare_candidate
 from kopt_daemon.workload.binding import bind
+from kopt_daemon.workload.capture import sites
+from kopt_daemon.workload.prepare import prepare as prepare_here
 from tests.workload.capture.made import capture, compare, prepare
 
 pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.usefixtures("short_gate")]
@@ -115,3 +122,13 @@ async def test_what_a_constructor_sets_keeps_its_captured_value_while_the_size_v
     assert (await compare(executor, prepared, ("i * view.steps[view.rank - 1]", "i"))).rejected
     assert not (await compare(executor, prepared, ("(n + 63) / 64, 64", "(n + 127) / 128, 128"))).rejected
     assert (await compare(executor, prepared, ("(n + 63) / 64", "16"))).verdict == "wrong"
+
+
+async def test_a_captured_instance_reads_no_other_instances_launch(write, tmp_path, monkeypatch):
+    calls = "".join(f"run<{count}>(x, n);" for count in range(1, 5))
+    source = read_source(write(STEP + f"void all(float* x, int n) {{ {calls} }}"))
+    capture(tmp_path, "_Z4stepILi4EEvPfi", 3, 64, [np.ones(768, "f4"), 768])
+    planner = Mock(wraps=sites.Planner)
+    monkeypatch.setattr(sites, "Planner", planner)
+    plan = prepare_here(source, find_kernels(source)[0], Project(), "sm_90").builds[0].plan
+    assert (plan.origin, plan.fixed_geometry, planner.call_count) == ("capture", None, 1)

@@ -81,22 +81,9 @@ class LaunchMatcher:
     def _sites(
         self, routes: Sequence[Route], annotations: Annotations, is_open: bool
     ) -> Iterator[tuple[Planner, Compiled, frozenset[int]]]:
-        """Those that launch the captured instance. Only the compiler can tell, so likely spellings go first."""
-        found: dict[str, tuple[Planner, list[int]]] = {}
-        hints = self._hints._replace(is_open=is_open)
-        for index, route in enumerate(routes):
-            with suppress(UnplannedError, KernelError):
-                if not (is_open and route.iteration):
-                    planner = Planner(self._target, route, annotations, hints)
-                    first, indices = found.setdefault(planner.identity, (planner, []))
-                    first.stand_for(planner, index)
-                    indices.append(index)
-        name, symbol, symbols = self._match.names[0], self._match.binary.entry, self._target.symbols
-        ordered = sorted(found.values(), key=lambda each: _unlikeness(each[0].instance, name))
-        tries = 0
-        for planner, indices in islice(
-            (a for a in ordered if symbols.get(a[0].instance, symbol) == symbol), _MAX_COMPILES
-        ):
+        """Those that launch the captured instance."""
+        symbol, tries = self._match.binary.entry, 0
+        for planner, indices in islice(self._planners(routes, annotations, is_open), _MAX_COMPILES):
             compiled = None
             with suppress(UnplannedError, KernelError):
                 compiled = planner.compile(indices[0])
@@ -107,6 +94,24 @@ class LaunchMatcher:
                 yield planner, compiled, frozenset(indices)
             if (tries := tries + 1) == _MAX_SITES:
                 return
+
+    def _planners(
+        self, routes: Sequence[Route], annotations: Annotations, is_open: bool
+    ) -> Iterator[tuple[Planner, list[int]]]:
+        """One for each set of routes that would be verified alike. Only the compiler can tell which instance a
+        spelling names, so likely ones go first, and the others are read only if those fail."""
+        name, symbol, symbols = self._match.names[0], self._match.binary.entry, self._target.symbols
+        hints, launching = self._hints._replace(is_open=is_open), self._target.routes_by_instance(annotations)
+        for instance in sorted(launching, key=lambda each: _unlikeness(each, name)):
+            found: dict[str, tuple[Planner, list[int]]] = {}
+            for index in launching[instance] if symbols.get(instance, symbol) == symbol else ():
+                with suppress(UnplannedError, KernelError):
+                    if not (is_open and routes[index].iteration):
+                        planner = Planner(self._target, routes[index], annotations, hints)
+                        first, indices = found.setdefault(planner.identity, (planner, []))
+                        first.stand_for(planner, index)
+                        indices.append(index)
+            yield from (each for each in found.values() if symbols.get(instance, symbol) == symbol)
 
 
 def _unlikeness(instance: str, captured: str) -> tuple[int, int]:
