@@ -290,7 +290,8 @@ class LaunchPlan(Frozen):
     @property
     def is_optional(self) -> bool:
         """Whether it only adds to another plan, and so is left out if the original does not work under it."""
-        return bool(self.turn or self.guess or self.repeats_capture)
+        is_captured_turn = self.launcher and self.launcher.turn
+        return bool((self.turn and not is_captured_turn) or self.guess or self.repeats_capture)
 
     @property
     def notes(self) -> tuple[str, ...]:

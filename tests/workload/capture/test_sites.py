@@ -83,7 +83,8 @@ async def test_a_template_argument_may_come_through_a_macro(executor, write, tmp
     capture(tmp_path, "_Z4stepILi4EEvPfi", 4, 64, [np.ones(1000, "f4"), 1000])
     prepared = await followed(executor, path)
     assert [each.instance for each in prepared.builds] == ["step<4>", "step<2>"]
-    assert (await compare(executor, prepared, ("(n + 64 * V - 1) / (64 * V)", "(n + 255) / 256"))).verdict == "wrong"
+    edited = prepare_candidate(prepared, prepared.source.text.replace(", 64>>>", ", 32 * V>>>"))
+    assert [bind(each, {"n": 1000}).geometry.block[0] for each in edited.builds] == [128, 64]
 
 
 async def test_a_name_that_the_macro_declares_is_not_taken_for_the_callers(executor, write):
@@ -99,7 +100,8 @@ async def test_a_launch_may_come_from_any_turn_of_a_loop(executor, write, tmp_pa
     prepared = await followed(executor, path)
     plan = prepared.builds[0].plan
     assert (plan.turn, plan.shapes[0].shape) == (turn, {"bits": 18})
-    assert 0 in [each.plan.turn for each in prepared.builds]
+    assert not plan.is_optional
+    assert (0, "inferred") in [(each.plan.turn, each.plan.origin) for each in prepared.builds]
     edited = prepared.source.text.replace("<<<blocks, 32>>>", "<<<blocks, left == 18 - TURN ? 16 : 32>>>")
     build = prepare_candidate(prepared, edited.replace("TURN", str(turn))).builds[0]
     assert bind(build, {"bits": 18}).geometry.block[0] == 16

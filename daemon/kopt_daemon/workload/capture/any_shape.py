@@ -30,6 +30,10 @@ _LARGEST_SIZE = 2**40
 _MOST_PADDING = 1.1
 
 
+class PinnedError(UnplannedError):
+    """Inference holds every dimension at its captured value. Other routes, which have none, may still be traced."""
+
+
 def with_inferred_extents(site: LaunchMatch, single: OneShape, fixed_geometry: str | None) -> LaunchPlan:
     """The inferred plan of the launch's own site, with the captured shape, scalars and integers put into it.
 
@@ -43,7 +47,7 @@ def with_inferred_extents(site: LaunchMatch, single: OneShape, fixed_geometry: s
     site.planner.draft.inputs.seen.update(site.shape)
     plan = site.planner.plan(site.compiled, fixed_geometry)
     if not set(plan.dimensions) - {note.dimension for note in plan.caveats}:  # A note names each pinned one.
-        raise UnplannedError("its launch has no size that kopt can vary.")
+        raise (PinnedError if plan.dimensions else UnplannedError)("its launch has no size that kopt can vary.")
     if name := next((each.name for each in plan.buffers if each.values and each.values.offsets), None):
         raise UnplannedError(f"the captured offsets in `{name}` hold only at that shape.")
     if name := next((each.name for each in plan.buffers if each.integer_lanes), None):

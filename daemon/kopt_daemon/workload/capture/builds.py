@@ -13,6 +13,7 @@ from kopt_daemon.source.declarations.signature import device_variable, filled_sy
 from kopt_daemon.source.launches.routes import Route, UnplannedError
 from kopt_daemon.workload.binding import bind_plan
 from kopt_daemon.workload.capture.any_shape import (
+    PinnedError,
     with_captured_extents,
     with_contents_at,
     with_inferred_extents,
@@ -143,10 +144,12 @@ class Captured:
     ) -> Build:
         """Under the source's own geometry, which stays right when the user edits the launch."""
         if not site.is_open:
-            with suppress(InputError):
+            try:
                 plan = _as_timed(with_inferred_extents(site, single, self.fixed_geometry), match, site)
                 return site.planner.build(site.compiled, _noted(plan, source))
-            self._uninferred.add(match.binary.entry)
+            except InputError as error:
+                if not isinstance(error, PinnedError):
+                    self._uninferred.add(match.binary.entry)
         return _under_site(target, match, site, single.plan, source, None if site.is_open else single)
 
 
