@@ -1,6 +1,7 @@
 """Transformations that leave the algorithm alone: padding, unrolling and launch bounds."""
 
 import itertools
+import math
 import re
 
 from tree_sitter import Node
@@ -14,6 +15,7 @@ from kopt_daemon.source.text.syntax import descendants
 
 _SHARED_ROWS = re.compile(r"__shared__[^;=(]*?\w\s*(?:\[[^\]]+\]\s*)+\[([^\]]+)\]")
 _PRAGMA = re.compile(r"(#\s*pragma[^\n]*|_Pragma\s*\(.*\)|\b[A-Z_]*UNROLL\w*(\(.*\))?)\s*\Z")
+_MOST_COPIES = 150
 RESIDENT_THREADS = {"loose": 0, "full": 2048, "half": 1024, "three-quarter": 1536, "quarter": 512}
 
 
@@ -67,6 +69,33 @@ def unroll_loops(draft: KernelDraft, value: str) -> KernelDraft | None:
 
 def _has_pragma(body: KernelBody, loop: Node) -> bool:
     return bool(_PRAGMA.search(only_code(body.text[: loop.start_byte])[-200:].rstrip().removesuffix("#endif")))
+
+
+def unroll_fully(draft: KernelDraft, _value: str) -> KernelDraft | None:
+    """A local array stays in registers only if every index is a constant, and the compiler leaves long loops rolled."""
+    body = draft.body
+
+    def copies(node: Node) -> float:
+        inner = max(map(copies, node.named_children), default=1)
+        return inner * (_turns(draft, node) or math.inf) if node.type in LOOPS else inner
+
+    edits = [
+        (loop.start_byte, loop.start_byte, f"#pragma unroll{body.line_end}{body.margin(loop)}")
+        for loop in body.find("for_statement")
+        if body.starts_line(loop) and copies(loop) <= _MOST_COPIES and not _has_pragma(body, loop)
+        if loop.parent and loop.parent.type == "compound_statement"
+    ]
+    return draft.edited(*edits) if edits else None
+
+
+def _turns(draft: KernelDraft, loop: Node) -> int | None:
+    """At most, if the bounds are constants."""
+    start, test = (draft.body.field(loop, each) for each in ("initializer", "condition"))
+    first, last = re.fullmatch(r"[^=]*?(\w+)\s*=([^;,]+);?", start), re.fullmatch(r"(\w+)\s*(?:[<>]=?|!=)(.+)", test)
+    if not (first and last) or first[1] != last[1]:
+        return None
+    low, high = draft.types.value(first[2]), draft.types.value(last[2])
+    return None if low is None or high is None else abs(high - low) + 1
 
 
 def can_bound_launch(draft: KernelDraft) -> bool:

@@ -63,6 +63,8 @@ TRANSFORMATIONS = (
                    STRUCTURE, "float arithmetic kept in float", as_written=True),
     Transformation("reciprocals", arithmetic.RECIPROCALS, hints.is_parsed, arithmetic.multiply_by_reciprocals,
                    STRUCTURE, "reciprocals {}", partners=_COARSENED, as_written=True),
+    Transformation("unroll-fully", _ON, hints.is_parsed, hints.unroll_fully,
+                   HINTS, "constant loops unrolled", as_written=True),
     Transformation("unroll-helpers", ("4", "8"), hints.is_helper, hints.unroll_loops,
                    HINTS, "helpers' loops unrolled by {}", as_written=True),
     Transformation("restrict", _ON, lambda draft: draft.has_own_buffers, aliasing.restrict_pointers,
