@@ -352,7 +352,7 @@ def multiply_by_reciprocals(draft: KernelDraft, choice: str) -> KernelDraft | No
             if types.is_real(arguments_of(inner)[0]) or root[2]:
                 edits.append((dividend.start_byte, divisor.start_byte, "") if is_one else times)
                 edits.append(replacing(children(inner)[0], f"rsqrt{root[2]}"))
-        elif not is_one and _is_reused(draft, quotient, counts[text_of(inner)]):
+        elif not is_one and _has_reciprocal(types, inner) and _is_reused(draft, quotient, counts[text_of(inner)]):
             one = {"float": "1.0f", "double": "1.0"}.get(kind) or ("1" if types.of(divisor) == kind else f"{kind}(1)")
             opening, end = f"({one} / ", ")"
             if sign.type == "/=":
@@ -360,6 +360,12 @@ def multiply_by_reciprocals(draft: KernelDraft, choice: str) -> KernelDraft | No
             low, high = divisor.byte_range
             edits += [times, (low, low, opening), (high, high, end)]
     return draft.edited(*edits) if edits else None
+
+
+def _has_reciprocal(types: NumberTypes, divisor: Node) -> bool:
+    """A real variable may be subnormal, as a sum of tiny weights is. Its reciprocal then overflows."""
+    value = abs(_value(divisor) or 0)
+    return types.precision(divisor) is Precision.INTEGER or _NORMAL_FLOATS[0] < value < 1 / _NORMAL_FLOATS[0]
 
 
 @lru_cache(maxsize=32)
