@@ -1,5 +1,6 @@
 """What the text alone must show before launches are fused, or a statement between them goes."""
 
+import re
 from contextlib import nullcontext
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from kopt_daemon.core.source import FileChange
 from kopt_daemon.program.fusion.finishing import finished, with_names_apart
 from kopt_daemon.program.fusion.plain import overwrites_memset, plain_fusion
-from kopt_daemon.program.fusion.stand_in import UnfusableError
+from kopt_daemon.program.fusion.stand_in import StandIn, UnfusableError
 from tests.program.fusion.made import PAIRS, PLUS_ONE, SYNC, TWICE, rows_of, stand_in_of
 
 TOP, FREE = "#include <cstdio>", "cudaFree(middle);"
@@ -170,3 +171,46 @@ def test_a_finished_fusion_keeps_an_error_check_and_a_kernel_that_is_still_launc
     assert "// Fused from twice, then plus_one. __global__ void twice_plus_one(" in text
     assert "void twice(" in text and "void plus_one(" not in text
     assert plain_fusion(stand_in_of(tmp_path, TWICE, PAIRS)) is None
+
+
+def _second_row(first, between, last):
+    return TWICE.replace("in, middle", f"{first}, {between}"), PLUS_ONE.replace("middle, out", f"{between}, {last}")
+
+
+SPARE = [
+    ("*middle, *out;", "*middle, *out, *spare;"),
+    ("cudaMalloc(&out", "cudaMalloc(&spare, bytes); cudaMalloc(&out"),
+]
+
+
+@pytest.mark.parametrize(
+    ("pointers", "is_scratch"),
+    [(("out", "middle", "in"), True), (("out", "spare", "in"), True), (("middle", "spare", "out"), False)],
+)
+def test_rows_that_differ_only_in_their_pointers_share_a_fusion(tmp_path, pointers, is_scratch):
+    rows = rows_of(tmp_path, TWICE, PLUS_ONE, "puts(0);", *_second_row(*pointers), edits=SPARE)
+    assert rows[0].form == rows[1].form
+    stand_in = StandIn(rows, rows[0].kernels[0])
+    assert bool(stand_in.sequence.scratch) == is_scratch
+    launches = re.findall(r">>>\((.*)\);", stand_in.source(plain_fusion(stand_in))[0].text)
+    assert launches == ["in, middle, n, out", "{}, {}, n, {}".format(*pointers)]
+
+
+@pytest.mark.parametrize(
+    "second",
+    [
+        _second_row("out", "middle", "out"),
+        _second_row("in + 1", "middle", "out"),
+        (TWICE, PLUS_ONE.replace("n)", "1)")),
+    ],
+)
+def test_rows_that_differ_otherwise_do_not(tmp_path, second):
+    first, second = rows_of(tmp_path, TWICE, PLUS_ONE, "puts(0);", *second)
+    assert first.form != second.form
+
+
+def test_each_rows_own_pointers_must_not_overlap(tmp_path):
+    edits = [("*middle, *out;", "*middle, *out, *inside;"), ("int blocks", "inside = out + 1; int blocks")]
+    rows = rows_of(tmp_path, TWICE, PLUS_ONE, "puts(0);", *_second_row("inside", "middle", "out"), edits=edits)
+    with pytest.raises(UnfusableError, match="might overlap"):
+        StandIn(rows, rows[0].kernels[0])

@@ -27,7 +27,7 @@ from kopt_daemon.report.words import format_change
 from kopt_daemon.service.protocol import ReverifyRequest
 from kopt_daemon.source.declarations.kernels import find_kernels
 from kopt_daemon.source.text.lines import removal
-from kopt_daemon.source.text.tokens import line_of, tokens
+from kopt_daemon.source.text.tokens import line_of
 
 _MOST_STEPS, _MOST_FUSIONS = 6, 4
 _LEAST_SHARE = 0.05
@@ -75,11 +75,10 @@ class Fusions:
         return rows
 
     def _groups(self, patch: Patch) -> list[list[Row]]:
-        """Rows that are written alike, as a warm-up and the loop after it are. The hottest come first."""
+        """Rows of one form, such as a warm-up and its loop, or two fields' updates. The hottest come first."""
         groups = defaultdict(list)
         for row in self._rows(patch):
-            source = row.unit.source
-            groups[source.path, *tokens(source.text[row.steps[0].start : row.steps[-1].end])].append(row)
+            groups[row.unit.source.path, row.form].append(row)
         return sorted(groups.values(), key=lambda rows: -self._share(rows[0]))
 
     def _stand_in(self, rows: Sequence[Row], first: int, last: int) -> StandIn | None:

@@ -4,6 +4,7 @@ Any other statement ends such a row, so a timer between two launches keeps them 
 """
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -19,8 +20,8 @@ from kopt_daemon.source.edits.launch_rules import side_effect
 from kopt_daemon.source.launches.sites import LaunchSite, find_launch_sites, source_files
 from kopt_daemon.source.preprocessing.headers import nearby_folders
 from kopt_daemon.source.preprocessing.unit import Unit, load_unit
-from kopt_daemon.source.text.brackets import call_arguments, closing
-from kopt_daemon.source.text.tokens import identifiers, line_of, tokens
+from kopt_daemon.source.text.brackets import call_arguments, closing, strip_casts
+from kopt_daemon.source.text.tokens import identifiers, is_identifier, line_of, tokens
 
 _CALL = re.compile(r"(\w+)\s*\(")
 _CHECKER = re.compile(r"(?i)check|chk|err|assert|safe|call|try|verify")
@@ -50,6 +51,13 @@ class HostStep:
     def is_work(self) -> bool:
         return self.kind in ("launch", "memset", "copy")
 
+    @property
+    def pointers(self) -> Sequence[str]:
+        """Those among its arguments."""
+        if self.kernel:
+            return [text for text, each in zip(self.arguments, self.kernel.parameters, strict=True) if "*" in each.type]
+        return self.arguments[: 1 + (self.kind == "copy")]
+
 
 class Row(NamedTuple):
     """Statements that start and end with work on one stream. Each synchronize between them is needless."""
@@ -69,6 +77,23 @@ class Row(NamedTuple):
     @property
     def line(self) -> int:
         return line_of(self.unit.source.text, self.steps[0].start)
+
+    @property
+    def pointers(self) -> list[str]:
+        """The variables that it mentions only to pass them as pointers, in their order."""
+        passed = Counter(strip_casts(each)[0] for step in self.work for each in step.pointers)
+        words = Counter(self._words)
+        return [name for name, count in passed.items() if is_identifier(name) and words[name] == count]
+
+    @property
+    def form(self) -> tuple[str | int, ...]:
+        """The same for rows that differ only in those variables."""
+        numbers: dict[str, str | int] = {name: at for at, name in enumerate(self.pointers)}
+        return tuple(numbers.get(word, word) for word in self._words)
+
+    @property
+    def _words(self) -> list[str]:
+        return list(tokens(self.unit.source.text[self.steps[0].start : self.steps[-1].end]))
 
     def between(self, first: HostStep, last: HostStep) -> "Row":
         return self._replace(steps=tuple(each for each in self.steps if first.start <= each.start <= last.start))

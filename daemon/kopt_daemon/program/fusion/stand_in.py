@@ -1,6 +1,7 @@
 """Writes the kernel that stands for a row of launches, and its launch in their place. See workload/sequence.py."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -80,7 +81,7 @@ def geometry_text(step: HostStep) -> tuple[str, ...]:
 
 
 class StandIn:
-    """For rows of one file that are written alike. Raises `UnfusableError`."""
+    """For rows of one file that have one form. Raises `UnfusableError`."""
 
     def __init__(self, rows: Sequence[Row], main: Kernel) -> None:
         """The kernel is launched as `main` is."""
@@ -103,6 +104,10 @@ class StandIn:
         self.steps = tuple(launches.get(each) or self._memory_step(each) for each in self.work)
         self._check_overlaps()
 
+    def _argument(self, row: Row, parameter: FusedParameter) -> str:
+        """What that row passes."""
+        return replace_names(parameter.argument, dict(zip(self.row.pointers, row.pointers, strict=True)))
+
     def _check_overlaps(self) -> None:
         """One pointer into the middle of another's buffer works across launches, and no case of the gate has one."""
         private, types = self.sequence.private, " ".join(each.type for each in self.parameters)
@@ -110,7 +115,8 @@ class StandIn:
             raise UnfusableError("Their kernels reach memory through a struct, a table, a variable or a texture.")
         shared = [each for at, each in enumerate(self.parameters) if each.is_pointer and at not in private]
         for pair in (each for each in combinations(shared, 2) if any("const" not in tokens(one.type) for one in each)):
-            if not all(is_whole(row.unit, row.function, _bare(each.argument)) for row in self.rows for each in pair):
+            passed = ((row, _bare(self._argument(row, each))) for row in self.rows for each in pair)
+            if not all(is_whole(row.unit, row.function, pointer) for row, pointer in passed):
                 raise UnfusableError(f"`{pair[0].argument}` and `{pair[1].argument}` might overlap.")
 
     def _step_kernel(self, kernel: Kernel) -> StepKernel:
@@ -209,10 +215,21 @@ class StandIn:
 
     @cached_property
     def sequence(self) -> LaunchSequence:
-        pointers = {at: _bare(each.argument) for at, each in enumerate(self.parameters) if each.is_pointer}
-        private = tuple(at for at, name in pointers.items() if all(is_private(row, name) for row in self.rows))
-        scratch = tuple(at for at in private if is_unseen(self.rows, pointers[at]) and self._is_intermediate(at))
+        pointers = (at for at, each in enumerate(self.parameters) if each.is_pointer)
+        rows = {at: self._rows_by_argument(self.parameters[at]) for at in pointers}
+        private = tuple(
+            at for at in rows if all(is_private(row, name) for name, own in rows[at].items() for row in own)
+        )
+        # A row that passes the same buffer in another place may read what this one leaves there.
+        unseen = (at for at in private if all(is_unseen(own, name) for name, own in rows[at].items()))
+        scratch = tuple(filter(self._is_intermediate, unseen))
         return LaunchSequence(kernel=self.qualified_name, steps=self.steps, private=private, scratch=scratch)
+
+    def _rows_by_argument(self, parameter: FusedParameter) -> dict[str, list[Row]]:
+        rows = defaultdict(list)
+        for row in self.rows:
+            rows[_bare(self._argument(row, parameter))].append(row)
+        return rows
 
     def uses(self, at: int) -> Iterator[tuple[StepKernel, str]]:
         """Each kernel that gets this parameter, with its own name for it."""
@@ -287,7 +304,8 @@ class StandIn:
         scope = self.main.site.name.text.removesuffix(self.main.kernel.name if self.main.kernel else "")
         start = f"{scope}{self.name}{self._template_arguments}<<<{text[span.start : span.end].strip()}>>>("
         margin = indent_at(text, row.steps[0].start)
-        return f"{start}{_joined(margin + start, [each.argument for each in self.parameters], margin + self.indent)});"
+        arguments = [self._argument(row, each) for each in self.parameters]
+        return f"{start}{_joined(margin + start, arguments, margin + self.indent)});"
 
     def _defining(self, definition: str) -> tuple[str, Replacement]:
         return self._home.path, (self._last.span.end, self._last.span.end, f"\n\n{definition}")
