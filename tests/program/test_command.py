@@ -81,6 +81,18 @@ def test_an_edit_that_does_not_hold_in_the_program_is_dropped_from_under_the_oth
     assert "128" not in text and ", 64>>>" in text
 
 
+def test_overloads_have_replies_of_their_own(app, tmp_path):
+    source, program = app.folder / "kernels.cu", app.folder / "app.py"
+    source.write_text(source.read_text().replace("shift(const float* x, float* y", "scale(const int* x, int* y"))
+    source.write_text(
+        source.read_text().replace("shift<<<blocks, 256>>>(x, y", "scale<<<blocks, 256>>>((int*)x, (int*)y")
+    )
+    program.write_text(program.read_text().replace("if folder :=", 'times["_Z5scalePKiPii"] = 600\nif folder :='))
+    assert optimize(app, "--llm", f"manual:{tmp_path / 'asked'}", *BUILT)["status"] == "waiting"
+    first, second = (tmp_path.joinpath("asked", f"{name}.r1.p1.prompt.md").read_text() for name in ("scale", "scale-2"))
+    assert ("const int* x" in first.partition("It is launched")[0], "const int* x" in second) == (False, True)
+
+
 def test_a_program_that_loads_its_old_kernels_proves_no_edit(app):
     reply(app.extra, "scale", "takes 150")
     result = optimize(app, *BUILT, "--stale")

@@ -192,6 +192,8 @@ class Run(Frozen):
     """Set for a whole program. `file` is then its folder, and `kernel` its command."""
     in_program: bool = False
     """It is one kernel's part of a program's run, which decides whether its result is kept."""
+    namesake: int = 0
+    """How many of that program's kernels have the same name and come first. It keeps their replies' files apart."""
     started_in: str | None = None
     """The folder of the command that started it, whose project it belongs to as well as to its file's."""
 
@@ -237,6 +239,7 @@ class RunOptions(Frozen):
     sweep: Sweep | None = None
     started_in: str | None = None
     in_program: bool = False
+    namesake: int = 0
     by_client: bool = False
     """Nothing is searched: the client calls the agent's tools itself."""
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from datetime import UTC, datetime
 from typing import Any
 
@@ -54,12 +55,15 @@ async def latest_program_run(client: DaemonClient, commands: ProgramCommands) ->
     return next((run for run in runs if run.program and shown(run.program.commands.run) == shown(commands.run)), None)
 
 
-async def _unfinished_searches(job: ProgramJob) -> dict[str, str]:
-    run = await latest_program_run(job.client, job.commands)
-    if not (run and run.program) or run.status == "done":
-        return {}
-    fusions = {each.name: each.run_id for each in run.program.fusions if each.run_id}
-    return fusions | {each.name: each.run_id for each in run.program.kernels if each.run_id}
+async def _unfinished_searches(job: ProgramJob) -> dict[str, list[str]]:
+    run, searches = await latest_program_run(job.client, job.commands), defaultdict(list)
+    if run and run.program and run.status != "done":
+        for name, run_id in (
+            (each.name, each.run_id) for rows in (run.program.kernels, run.program.fusions) for each in rows
+        ):
+            if run_id:
+                searches[name].append(run_id)
+    return searches
 
 
 class _ProgramRun:

@@ -29,9 +29,9 @@ _GRACE_SECONDS = 60.0
 
 class KernelSearches:
     def __init__(
-        self, job: ProgramJob, program: MeasuredProgram, options: RunOptions, earlier: Mapping[str, str]
+        self, job: ProgramJob, program: MeasuredProgram, options: RunOptions, earlier: Mapping[str, Sequence[str]]
     ) -> None:
-        """`earlier` has the searches of an unfinished run, by their kernel's name."""
+        """`earlier` has the searches of an unfinished run, by their kernel's name, which overloads share."""
         self._job, self._program, self._options, self._earlier = job, program, options, earlier
         self.edits: dict[int, Edit] = {}
         """By their kernel's place in the report."""
@@ -90,13 +90,23 @@ class KernelSearches:
         source, kernel = await asyncio.to_thread(as_patched, program.kernels[place], patch)
         settings = program.settings_for(kernel).model_copy(update={"budget": budget})
         self._job.say(f"Optimizing {kernel.name}, {program.report.kernels[place].share:.0%} of the GPU time")
-        if run := await self.search(source, kernel, settings, lambda at: program.update_kernel(place, run_id=at)):
+        namesakes = sorted(
+            (each.file, each.line, at) for at, each in program.sources.items() if each.name == kernel.name
+        )
+        searched = (source, kernel, settings, lambda at: program.update_kernel(place, run_id=at))
+        if run := await self.search(*searched, namesake=[at for *_, at in namesakes].index(place)):
             self._note(place, kernel, run, patch, hidden)
         else:
             program.update_kernel(place, reason="Its first trial did not end within its part of the time.")
 
     async def search(
-        self, source: Source, kernel: Kernel, settings: Settings, on_start: Callable[[str], object], task: str = ""
+        self,
+        source: Source,
+        kernel: Kernel,
+        settings: Settings,
+        on_start: Callable[[str], object],
+        task: str = "",
+        namesake: int = 0,
     ) -> Run | None:
         """`on_start` gets the run's id, and a model the `task`. None if no trial ended within the budget."""
         job, latest = self._job, ""
@@ -114,7 +124,8 @@ class KernelSearches:
 
         try:
             async with asyncio.timeout((settings.budget.seconds or 0) + _GRACE_SECONDS):
-                run = await job.client.call(await self._request(source, kernel, settings, task), report, job.ask_model)
+                request = await self._request(source, kernel, settings, task, namesake)
+                run = await job.client.call(request, report, job.ask_model)
         except TimeoutError:
             if not latest:
                 return None
@@ -124,10 +135,10 @@ class KernelSearches:
         return run
 
     async def _request(
-        self, source: Source, kernel: Kernel, settings: Settings, task: str
+        self, source: Source, kernel: Kernel, settings: Settings, task: str, namesake: int
     ) -> OptimizeRequest | ResumeRequest:
         job, hint = self._job, "\n\n".join(filter(None, (task, self._options.hint)))
-        if run_id := self._earlier.get(kernel.qualified_name):
+        for run_id in self._earlier.get(kernel.qualified_name, ()):
             with suppress(KoptError):
                 record = await job.client.call(LoadRunRequest(run=run_id))
                 if record.versions[0].source(record.run.file) == source and record.run.line == kernel.line:
@@ -138,7 +149,7 @@ class KernelSearches:
             kernel=kernel.name,
             line=kernel.line,
             api_key=job.api_key,
-            run_options=self._options.model_copy(update={"in_program": True, "hint": hint}),
+            run_options=self._options.model_copy(update={"in_program": True, "hint": hint, "namesake": namesake}),
         )
 
     def _note(self, place: int, kernel: Kernel, run: Run, patch: Patch, hidden: Mapping[str, str]) -> None:

@@ -77,7 +77,7 @@ class SearchDriver:
             device=self.executor.facts,
             kopt_version=__version__,
             usage=Usage.total(exchange.usage for exchange in options.exchanges),
-            **options.model_dump(include={"operator", "task", "hint", "started_in", "in_program"}),
+            **options.model_dump(include={"operator", "task", "hint", "started_in", "in_program", "namesake"}),
             **fields,
         )
         text, others = original.text, original.others

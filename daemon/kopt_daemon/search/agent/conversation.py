@@ -92,7 +92,9 @@ class Conversation:
                 self._adopt(exchange, self._turn(exchange))
 
     def first_name(self, round_number: int) -> str:
-        return f"{as_word(self._journal.run.kernel)}.r{round_number}.p{self.toolbox.conversation}"
+        run = self._journal.run
+        suffix = f"-{run.namesake + 1}" if run.namesake else ""
+        return f"{as_word(run.kernel)}{suffix}.r{round_number}.p{self.toolbox.conversation}"
 
     async def run_round(self, number: int, start: Version, lead: str) -> StopReason | None:
         """Returns how its last reply stopped, or None if it got none."""
