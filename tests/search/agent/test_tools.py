@@ -144,6 +144,18 @@ async def test_a_model_is_not_told_to_use_the_command_line(store):
     assert timed == "It needs 9 TiB. Give smaller `shapes`." and "It hangs at --n. Fix it." in edited
 
 
+async def test_nor_does_it_hear_of_a_check_that_only_a_winner_gets(store):
+    class Unsanitized(ScriptedExecutor):
+        async def judge(self, original, candidate, options):
+            outcome = await super().judge(original, candidate, options)
+            return outcome.model_copy(
+                update={"reason": "It ran. Not run: compute-sanitizer (skipped by --no-sanitizer)."}
+            )
+
+    _, (edited,) = await answers(store, call("edit", summary="", code=kernel("other")), executor=Unsanitized())
+    assert "It ran." in edited and "sanitizer" not in edited
+
+
 async def test_no_reply_is_paid_for_if_the_cpu_device_cannot_run_the_kernel(store):
     def script(*_):
         raise UnavailableError("The CPU device cannot run CUB.")

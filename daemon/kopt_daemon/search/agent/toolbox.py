@@ -184,7 +184,8 @@ class Toolbox:
     def _verdict(self, version: Version) -> str:
         if not version.number or not version.outcome:
             return "This is the original's own code."
-        text = f"{self.named.name(version, self.conversation)} is {version.outcome.verdict}: {version.outcome.reason}"
+        reason = for_model(version.outcome.reason)
+        text = f"{self.named.name(version, self.conversation)} is {version.outcome.verdict}: {reason}"
         if self._journal.is_offered(version):
             return f"{text} It passed the whole check, and is now `best`."
         return f"{text} `best` has {self._journal.speedup:.2f}x." if self._journal.run.speedup else text
