@@ -98,3 +98,42 @@ async def test_a_bad_space_is_refused_before_a_run_begins(store, asked, message)
     with pytest.raises(InputError, match=message):
         await sweep(store, ScriptedExecutor(), PLAIN, **asked)
     assert not await store.runs()
+
+
+TWO_INSTANCES = """\
+#define BLOCK 64
+constexpr int kSteps = 1;
+// kopt: tune BLOCK in 64, 128, 256, 512
+template <class T> __global__ void twice(const T* x, T* y, int n) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i < n) y[i] = 2 * x[i];
+}
+void run(const float* x, float* y, int n) { twice<<<(n + BLOCK - 1) / BLOCK, BLOCK>>>(x, y, n); }
+void run(const int* x, int* y, int n) { twice<<<(n + BLOCK - 1) / BLOCK, BLOCK>>>(x, y, n); }
+"""
+
+
+class CountsBuilds(ScriptedExecutor):
+    """A block of 128 is the fastest in the timed instance, and wrong in the other."""
+
+    def __init__(self):
+        super().__init__(lambda text, _: {128: 3.0, 256: 2.0}.get(values(text)[0], 1.0))
+        self.with_both = []
+
+    async def prepare_candidate(self, original, text, others=()):
+        built = await super().prepare_candidate(original, text, others)
+        return built.model_copy(update={"builds": (*built.builds, *original.builds[1:])})
+
+    async def judge(self, original, candidate, options):
+        outcome, block = await super().judge(original, candidate, options), values(candidate.source.text)[0]
+        assert len(original.builds) == len(candidate.builds)
+        self.with_both += [(block, options.screening)] * (len(candidate.builds) == 2)
+        is_wrong = block == 128 and len(candidate.builds) == 2
+        return outcome.model_copy(update={"verdict": "wrong", "speedup": None}) if is_wrong else outcome
+
+
+async def test_only_a_variant_that_takes_the_lead_is_screened_in_every_instance(store):
+    run = await sweep(store, executor := CountsBuilds(), TWO_INSTANCES)
+    assert sorted(executor.with_both) == [(128, True), (256, False), (256, True)]
+    assert values(run.offer.changes[0].after)[0] == 256
+    assert [row.params["BLOCK"] for row in run.sweep.combinations if row.verdict == "wrong"] == ["128"]

@@ -87,7 +87,7 @@ class Trials(ABC, Generic[BuiltT]):
 
     async def build(self, source: Source) -> BuiltT | Outcome:
         if source not in self._builds:
-            self._builds[source] = await _retry_if_killed(lambda: self._build(source))
+            self._builds[source] = await retry_after_pause(lambda: self._build(source))
         return self._builds[source]
 
     async def screen(self, source: Source, origin: Origin, deadline: float = math.inf) -> Version | None:
@@ -118,7 +118,7 @@ class Trials(ABC, Generic[BuiltT]):
                 version = version.model_copy(update={"outcome": built})
             else:
                 async with self._device:
-                    version = await _retry_if_killed(partial(self._judge_winner, built, version))
+                    version = await retry_after_pause(partial(self._judge_winner, built, version))
             await self.journal.record(version)
             outcome = version.outcome
             if outcome and outcome.verdict in ("faster", "correct") and self.beats_offer(version, margin):
@@ -183,7 +183,7 @@ class Trials(ABC, Generic[BuiltT]):
         if isinstance(built, Outcome):
             outcome, fingerprint = built, None
         else:
-            outcome = await _retry_if_killed(lambda: self._judge(built, screening))
+            outcome = await retry_after_pause(lambda: self._judge(built, screening))
             source, fingerprint = self._identify(built)
         return Version(
             number=len(self.journal.versions),
@@ -195,7 +195,7 @@ class Trials(ABC, Generic[BuiltT]):
         )
 
 
-async def _retry_if_killed(job: Callable[[], Awaitable[R]]) -> R:
+async def retry_after_pause(job: Callable[[], Awaitable[R]]) -> R:
     """The executor has tried again at once already. A pause gives a shortage of memory the time to pass."""
     with suppress(KilledError):
         return await job()

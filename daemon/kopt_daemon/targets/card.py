@@ -3,7 +3,7 @@
 import asyncio
 import functools
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,7 +21,7 @@ from kopt_daemon.core.source import Kernel
 from kopt_daemon.devices.backend import KernelFaultError
 from kopt_daemon.devices.child import retry_if_killed
 from kopt_daemon.devices.concurrency import Memo
-from kopt_daemon.devices.device_lock import Priority, PriorityLock, lock_gpu
+from kopt_daemon.devices.device_lock import Priority, PriorityLock
 from kopt_daemon.diagnosis.profile import profile
 from kopt_daemon.source.preprocessing.preprocessor import file_stamp
 from kopt_daemon.targets.compile_workers import CompileWorkers
@@ -77,17 +77,22 @@ class LocalCard:
         return await getattr(self, method)(*arguments)
 
     @asynccontextmanager
+    async def _leased(self, priority: Priority) -> AsyncIterator[None]:
+        """Holds the device against this daemon's other jobs, and a GPU against other daemons while the runner works."""
+        async with self._lock.take(priority):
+            with self._runner.leasing(self.facts.uuid) if self.facts.is_gpu else nullcontext():
+                yield
+
+    @asynccontextmanager
     async def _locked(self, priority: Priority) -> AsyncIterator[None]:
-        """Holds the device against this daemon's other jobs, and a GPU against other daemons too."""
-        async with self._lock.take(priority), AsyncExitStack() as stack:
-            if self.facts.is_gpu:
-                await stack.enter_async_context(lock_gpu(self.facts.uuid))
+        """Holds it against both throughout."""
+        async with self._leased(priority), self._runner.holding_card():
             yield
 
     @asynccontextmanager
     async def _device(self, priority: Priority) -> AsyncIterator[None]:
-        """Sole use of the device. Faults that no candidate answers for become errors that a person can act on."""
-        async with self._locked(priority):
+        """Sole use of the runner. Faults that no candidate answers for become errors that a person can act on."""
+        async with self._leased(priority):
             await self._runner.start()
             try:
                 yield
@@ -139,7 +144,7 @@ class LocalCard:
         if not self.facts.is_gpu:
             raise UnavailableError.of(self._untimed_reason)
         timings = []
-        async with self._device(Priority.INTERACTIVE):
+        async with self._device(Priority.INTERACTIVE), self._runner.holding_card():
             shape_search, timer = ShapeSearch(self._runner, build), await self._timer()
             for launch in launches:
                 timings.append(await timer.original(await resident_case(shape_search, launch)))
@@ -157,7 +162,7 @@ class LocalCard:
         launch = bind(build, timing.shape)
         if not self.facts.is_gpu:
             raise UnavailableError.of(self._untimed_reason)
-        async with self._device(Priority.VERDICT):
+        async with self._device(Priority.VERDICT), self._runner.holding_card():
             ceilings = await self._ceilings()
             case = await resident_case(ShapeSearch(self._runner, build), launch)
 
@@ -214,6 +219,8 @@ class LocalCard:
                 probed.start()  # The processors are idle while the card works.
             async with self._device(Priority.SEARCH if options.screening else Priority.VERDICT):
                 baselines = [await self._baseline(build, original.kernel) for build in original.builds]
+                for baseline in baselines if options.audit or not options.screening else ():
+                    await baseline.complete()
                 timer = await self._timer() if self.facts.is_gpu and options.timed else None
                 trial = ReferenceAudit if options.audit else CudaTrial
                 outcome = await trial(baselines, candidate, probed, options, timer, self._emulator).run()

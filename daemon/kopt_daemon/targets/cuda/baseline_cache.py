@@ -52,6 +52,23 @@ class BaselineCache(CaseContext):
     """Why there are no cases."""
     compiler: Compiler | None = None
     _variants: dict[Program, Binary | None] = field(default_factory=dict)
+    _is_complete: bool = False
+
+    async def complete(self) -> None:
+        """Adds the generators' cases to the first two. A screening needs none of them, and most searches end there."""
+        if self._is_complete or self.left_out:
+            return
+        self.cases = self.cases[:2]  # An attempt that was cancelled may have left more.
+        try:
+            await self.start()
+            for generator in generators(When.PER_ORIGINAL):
+                self.cases += await generator.cases(self)
+            refuse_degenerate(self)
+        except (InputError, TooLargeError) as error:
+            self.left_out = _why_left_out(self.build, error)
+            return
+        self.vast = await asyncio.to_thread(vast_launches, self.space, thorough=False)
+        self._is_complete = True
 
     async def variants(self, programs: Sequence[Program]) -> tuple[Binary, ...]:
         """Those of these rewrites of the original that build. Few trials need any, so each is built on first use."""
@@ -70,7 +87,7 @@ class BaselineCache(CaseContext):
 
 
 async def learn_baseline(shape_search: ShapeSearch, kernel: Kernel, compiler: Compiler) -> BaselineCache:
-    """A later iteration of a host loop may have nothing to do, and a guessed type may not work. Such get no cases."""
+    """As much as a screening needs. `BaselineCache.complete` learns the rest."""
     shape_search = await with_workable_floats(shape_search)
     try:
         baseline = await _learn_baseline(shape_search, kernel, compiler)
@@ -78,9 +95,14 @@ async def learn_baseline(shape_search: ShapeSearch, kernel: Kernel, compiler: Co
             return await _learn_baseline(ShapeSearch(shape_search.runner, build), kernel, compiler)
         return baseline
     except (InputError, TooLargeError) as error:
-        if not shape_search.build.plan.is_optional:
-            raise
-        return BaselineCache(shape_search, shape_search.build, left_out=error.cause.removesuffix("."))
+        return BaselineCache(shape_search, shape_search.build, left_out=_why_left_out(shape_search.build, error))
+
+
+def _why_left_out(build: Build, error: InputError | TooLargeError) -> str:
+    """A later iteration of a host loop may have nothing to do, and a guessed type may not work. Any other must."""
+    if not build.plan.is_optional:
+        raise error
+    return error.cause.removesuffix(".")
 
 
 async def _learn_baseline(shape_search: ShapeSearch, kernel: Kernel, compiler: Compiler) -> BaselineCache:
@@ -110,18 +132,18 @@ async def _learn_baseline(shape_search: ShapeSearch, kernel: Kernel, compiler: C
             f"from doing nothing, so no comparison with it can be trusted.",
             f"{ANNOTATE} Check any `tolerance` too.",
         )
-    await baseline.start(awkward, even)
-    for generator in generators(When.PER_ORIGINAL):
-        baseline.cases += await generator.cases(baseline)
-    refuse_degenerate(baseline)
-    baseline.vast = vast_launches(shape_search.space, thorough=False)
+    baseline.cases = [baseline.case(awkward), baseline.case(even)]
+    try:
+        refuse_degenerate(baseline)
+    except InputError:  # More cases may cure that. If not, no search should begin.
+        await baseline.complete()
     return baseline
 
 
 async def _without_carried_scratch(baseline: BaselineCache) -> Build | None:
     """Scratch whose old contents a sequence reads may carry values from one run to the next, so it is an output."""
     build, carried = baseline.build, set()
-    if not (sequence := build.plan.sequence):
+    if baseline.left_out or not (sequence := build.plan.sequence):
         return None
     for case, at in itertools.product((baseline.awkward, baseline.even), sequence.scratch):
         for name in case.launch.buffers_at((at,)):

@@ -124,11 +124,12 @@ class CudaTrial:
         verifier, shapes = self._first, []
         for launch in self._timed_launches():
             cases = verifier.baseline.own_and_fresh(launch, timed=True)
-            if self.screening:
-                shapes.append(await self._timer.screen(verifier, await self._require(*cases)))
-            else:
-                verified = await self._require(*map(reseeded, cases))
-                shapes.append(await self._timer.compare(verifier, verified, self.epsilon))
+            async with self._runner.holding_card():
+                if self.screening:
+                    shapes.append(await self._timer.screen(verifier, await self._require(*cases)))
+                else:
+                    verified = await self._require(*map(reseeded, cases))
+                    shapes.append(await self._timer.compare(verifier, verified, self.epsilon))
         ratios, plan = [Estimate(each.speedup, *each.interval) for each in shapes], verifier.baseline.build.plan
         # A capture's weights are shares of the program's time.
         is_captured = plan.origin == "capture" and len(shapes) > 1 and self._options.shapes == plan.shapes
@@ -268,7 +269,8 @@ class CudaTrial:
             edited = [case.model_copy(update={"launch": launch}) for case, launch in zip(cases, launches, strict=True)]
             candidates.append((verifier.candidate.binary, edited))
         programs = (self._first.candidate.program, self._first.baseline.build.program)
-        checks = await run_sanitizers(self._facts, candidates, originals, programs)
+        async with self._runner.holding_card():
+            checks = await run_sanitizers(self._facts, candidates, originals, programs)
         self._checks += checks
         if failed := next((check for check in checks if check.status == "failed"), None):
             raise RejectedError(Cause.SANITIZER, f"compute-sanitizer's {failed.name} fails: {failed.detail}")

@@ -192,7 +192,11 @@ class Verifier:
         if not thorough or not self.baseline.on_gpu:
             return
         launches = await asyncio.to_thread(likeliest_first, shape_search.build, self.candidate, launches)
-        until = time.monotonic() + _VAST_SECONDS
+        async with self.runner.holding_card():
+            await self._run_vast(launches)
+
+    async def _run_vast(self, launches: Sequence[Launch]) -> None:
+        shape_search, until = self.baseline.shape_search, time.monotonic() + _VAST_SECONDS
         for launch in launches:
             free = await shape_search.free_bytes()
             fits = 2 * launch.size < free and launches_at(self.candidate, launch)
@@ -205,9 +209,10 @@ class Verifier:
         """Raises `RejectedError`; returns None where the original itself does not behave."""
         if _is_vast(case):
             # Slowness is no verdict here. A run that outlasts its own forecast several times over is a hang.
-            forecast = await self._forecast(case)
-            is_affordable = forecast <= _SLOWEST_VAST_SECONDS
-            return await self._check_once(case, grace=_FORECAST_MARGIN * forecast) if is_affordable else None
+            async with self.runner.holding_card():
+                forecast = await self._forecast(case)
+                is_affordable = forecast <= _SLOWEST_VAST_SECONDS
+                return await self._check_once(case, grace=_FORECAST_MARGIN * forecast) if is_affordable else None
         try:
             return await self._check_once(case, following)
         except RejectedError as rejection:

@@ -3,6 +3,7 @@
 import pytest
 
 from benchmarks.harness import prepare
+from kopt_daemon.core.outcome import GateOptions
 from kopt_daemon.devices.device_lock import Priority
 from kopt_daemon.gate.rejection import RejectedError
 from kopt_daemon.targets.cuda.verification import Verifier
@@ -33,3 +34,14 @@ async def test_neighbours_hold_the_planted_value(executor, tmp_path):
         await Verifier(baseline, candidate, 0).check_all(baseline.cases[:1])
         with pytest.raises(RejectedError, match=r"x often 0 or 5425\.875"):
             await Verifier(baseline, candidate, 0).check_all([planted])
+
+
+async def test_generators_wait_for_the_first_whole_trial(executor, tmp_path):
+    (path := tmp_path / "step.cu").write_text(STEP.replace("128", "64"))
+    original = await prepare(executor, path)
+    (card,) = await executor.pool.list_cards()
+    counts = []
+    for screening in (True, False, False):
+        assert not (await executor.judge(original, original, GateOptions(screening=screening, timed=False))).rejected
+        counts.append(len((await card._baseline(original.builds[0], original.kernel)).cases))
+    assert 2 == counts[0] < 10 < counts[1] == counts[2]

@@ -108,12 +108,11 @@ class CaseContext:
         fresh = self.case(launch).changed(**fields)
         return [fresh.changed(as_captured=True), fresh] if launch.has_captured else [fresh]
 
-    async def start(self, awkward: Launch, even: Launch) -> None:
-        """Makes the first two cases, and learns what the generators share."""
-        self.cases = [self.case(awkward), self.case(even)]
+    async def start(self) -> None:
+        """Learns what the generators share, from the first two cases."""
         self.small = await self.launches(self.space.small(), self.shape_search.small_budget)
         seconds = (await self.shape_search.observe(self.awkward)).seconds
-        self.deadline = self.shape_search.patience(awkward, 10 + 200 * seconds)
+        self.deadline = self.shape_search.patience(self.awkward.launch, 10 + 200 * seconds)
         buffers = (await self.shape_search.supplied(self.awkward)).launch.buffers
         drawn = (each for each in buffers if not (each.given or each.values or each.integer_lanes))
         self.inputs = [each for each in drawn if self.awkward.contents_of(each.name) is not Contents.POISON]

@@ -1,7 +1,8 @@
 """The gate's handle on a runner process, which it replaces after a fault or a hang."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Concatenate, ParamSpec, TypeVar, cast
 
@@ -9,6 +10,7 @@ from kopt_daemon.core.build import Binary
 from kopt_daemon.core.errors import UnavailableError
 from kopt_daemon.devices.backend import KernelFaultError
 from kopt_daemon.devices.child import Batch, Call, Child, ChildDiedError, ChildKilledError
+from kopt_daemon.devices.device_lock import GpuLease
 from kopt_daemon.targets.cuda.runner.messages import Oracle, RunnerInfo, differs
 from kopt_daemon.targets.cuda.runner.server import RunnerServer
 from kopt_daemon.workload.setup_inputs import SetupInputs
@@ -45,6 +47,20 @@ class RunnerClient:
         self._candidate: Binary | None = None
         self._original_loaded = self._candidate_loaded = self._with_torch = False
         self._foreseen: Sequence[Call] = ()
+        self._lease: GpuLease | None = None
+
+    @contextmanager
+    def leasing(self, uuid: str) -> Iterator[None]:
+        """For one job on a GPU. Each call then takes the card, which other daemons may use in the longer pauses."""
+        with GpuLease(uuid, lambda: self.is_ahead) as self._lease:
+            try:
+                yield
+            finally:
+                self._lease = None
+
+    def holding_card(self) -> AbstractAsyncContextManager[None]:
+        """For work that no other daemon may interrupt, or that uses the card by another process."""
+        return self._lease.held() if self._lease else nullcontext()
 
     def use_original(self, original: Original) -> None:
         if original is not self._original:
@@ -104,6 +120,10 @@ class RunnerClient:
         if self._child and self._child.vanished:
             raise ChildKilledError  # A new one would lack the case that this job has set up.
         child = await self.start()
+        async with self.holding_card():
+            return cast(R, await self._call(child, seconds, (method, arguments), foreseen))
+
+    async def _call(self, child: Child, seconds: float, call: Call, foreseen: Sequence[Call]) -> object:
         try:
             if self._original and not self._original_loaded:
                 parts = (self._original.binary, self._original.oracle, self._original.promoted)
@@ -114,7 +134,7 @@ class RunnerClient:
                 self._candidate_loaded = True
             if foreseen:
                 child.send_ahead(Batch(foreseen, differs))
-            return cast(R, await child.call(method, *arguments, seconds=seconds))
+            return await child.call(call[0], *call[1], seconds=seconds)
         except TimeoutError:
             fault: KernelFaultError = KernelTimeoutError(seconds)
         except ChildDiedError as death:

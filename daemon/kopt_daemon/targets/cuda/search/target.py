@@ -145,7 +145,7 @@ class KernelSearchTarget:
 
     async def _space(self, built: CompiledKernel, proposed: Sequence[Tunable] = ()) -> Space:
         declared = (*self._original.builds[0].plan.tunables, *proposed)
-        return await asyncio.to_thread(Space, built, self.trials.shapes[0], self.trials.build, declared)
+        return await asyncio.to_thread(Space, built, self.trials.shapes[0], self.trials.build_for_layout, declared)
 
     async def _built(self, version: Version) -> CompiledKernel | None:
         built = await self.trials.build(self.trials.source_of(version))

@@ -18,8 +18,8 @@ from kopt_daemon.core.shape import Shape
 from kopt_daemon.core.source import Source
 from kopt_daemon.devices.concurrency import gather_or_cancel
 from kopt_daemon.devices.executor import Executor
-from kopt_daemon.search.journal import Journal
-from kopt_daemon.search.trials import Origin, Trials
+from kopt_daemon.search.journal import Journal, gain
+from kopt_daemon.search.trials import Origin, Trials, retry_after_pause
 from kopt_daemon.search.tuner.constants import set_at, value_places
 from kopt_daemon.source.edits.rewrite import add_shared_opt_in
 from kopt_daemon.targets.cuda.operators import without_lines
@@ -39,6 +39,12 @@ class KernelTrials(Trials[CompiledKernel]):
         any_shape = dict.fromkeys(original.builds[0].plan.dimensions, 64)
         self.shapes = [timed.shape for timed in journal.shapes] or [any_shape]
         self._builds[original.source] = original
+        self._timed = original
+        """With the builds that a variant is first screened on. A template may have dozens, and one is timed."""
+        if executor.facts.is_gpu and not original.builds[0].plan.is_optional:
+            self._timed = original.model_copy(update={"builds": original.builds[:1]})
+        self._timed_builds: dict[Source, CompiledKernel | Outcome] = {}
+        self._leading_gain, self._leading = 1.0, asyncio.Lock()
         self._by_binary = {self._identity(original): 0}
 
     async def screen(self, source: Source, origin: Origin, deadline: float = math.inf) -> Version | None:
@@ -47,7 +53,7 @@ class KernelTrials(Trials[CompiledKernel]):
             return known
         try:
             async with asyncio.timeout(None if math.isinf(deadline) else deadline - time.monotonic()):
-                built = await self.build(source)
+                built = await self._build_timed(source)
         except TimeoutError:
             return None
         if isinstance(built, CompiledKernel) and not await asyncio.to_thread(self._fits, built):
@@ -60,15 +66,48 @@ class KernelTrials(Trials[CompiledKernel]):
                 return self.journal.versions[twin]
             version = await self._next_version(source, built, origin, screening=True)
         await self.journal.record(version)  # Meanwhile the next variant has the device.
-        return version
+        is_partial = isinstance(built, CompiledKernel) and len(built.builds) < len(self.original.builds)
+        return await self._screen_every_build(version, identity) if is_partial else version
+
+    async def _screen_every_build(self, version: Version, identity: str) -> Version:
+        """For a variant that takes the lead, since the search goes on from it."""
+        async with self._leading:
+            if gain(version) <= self._leading_gain * self.journal.noise:
+                return version
+            built = await self.build(self.source_of(version))
+            if isinstance(built, Outcome):
+                outcome = built
+            elif not await asyncio.to_thread(self._fits, built):
+                outcome = Outcome(verdict="invalid", reason="One of its other instances or launches cannot start.")
+            else:
+                async with self._device:
+                    outcome = await retry_after_pause(partial(self._judge, built, screening=True))
+            if outcome.rejected:
+                self._by_binary.pop(identity, None)  # The timed code is not at fault.
+                await self.journal.record(version := version.model_copy(update={"outcome": outcome}))
+            self._leading_gain = max(self._leading_gain, gain(version))
+            return version
+
+    async def _build_timed(self, source: Source) -> CompiledKernel | Outcome:
+        if len(self._timed.builds) == len(self.original.builds):
+            return await self.build(source)
+        if source not in self._timed_builds:
+            self._timed_builds[source] = await retry_after_pause(partial(self._build_as, self._timed, source))
+        return self._timed_builds[source]
+
+    async def build_for_layout(self, source: Source) -> CompiledKernel | Outcome:
+        """Only the timed builds are compiled. The others are the original's, which have the same plans."""
+        if isinstance(built := await self._build_timed(source), Outcome):
+            return built
+        return built.model_copy(update={"builds": (*built.builds, *self.original.builds[len(built.builds) :])})
 
     async def warm_up(self) -> None:
         async with self._device:
             with suppress(KilledError):  # Then the first screening does it.
-                await self.executor.judge(self.original, self.original, self._options(screening=True))
+                await self.executor.judge(self._timed, self._timed, self._options(screening=True))
 
     async def why_not_launched(self, source: Source) -> str:
-        built = await self.build(source)
+        built = await self._build_timed(source)
         assert isinstance(built, CompiledKernel), "a variant that does not build is a version"
         try:
             geometry = geometry_of(built.builds[0], self.shapes[0])
@@ -86,19 +125,22 @@ class KernelTrials(Trials[CompiledKernel]):
 
     async def unchanged_fingerprint(self) -> str | None:
         """An original is built with more than a candidate is, so its own fingerprint matches none of theirs."""
-        built = await self.executor.prepare_candidate(self.original, self.source.text, self.source.others)
+        built = await self.executor.prepare_candidate(self._timed, self.source.text, self.source.others)
         return built.builds[0].fingerprint if isinstance(built, CompiledKernel) else None
 
     async def _build(self, source: Source) -> CompiledKernel | Outcome:
-        built = await self._prepare(source)
+        return await self._build_as(self.original, source)
+
+    async def _build_as(self, original: CompiledKernel, source: Source) -> CompiledKernel | Outcome:
+        built = await self._prepare(original, source)
         is_plain = isinstance(built, CompiledKernel) and not built.builds[0].operator
         if isinstance(built, CompiledKernel) and is_plain and await asyncio.to_thread(self._needs_opt_in, built):
-            return await self._prepare(await asyncio.to_thread(add_shared_opt_in, built.source, built.kernel))
+            return await self._prepare(original, await asyncio.to_thread(add_shared_opt_in, built.source, built.kernel))
         return built
 
-    async def _prepare(self, source: Source) -> CompiledKernel | Outcome:
+    async def _prepare(self, original: CompiledKernel, source: Source) -> CompiledKernel | Outcome:
         try:
-            return await self.executor.prepare_candidate(self.original, source.text, source.others)
+            return await self.executor.prepare_candidate(original, source.text, source.others)
         except KilledError:
             raise
         except KoptError as error:
@@ -117,7 +159,7 @@ class KernelTrials(Trials[CompiledKernel]):
         return version
 
     async def _judge_winner(self, built: CompiledKernel, version: Version) -> Version:
-        source = self.source_of(version)
+        source = built.source  # A build that was not screened may have added an opt-in to shared memory.
         steps: list[Coroutine[Any, Any, Any]] = [
             self._judge(built, screening=False, sanitizer=self.journal.settings.sanitizer),
             self.executor.breaks_build(self.original, source),
@@ -126,7 +168,8 @@ class KernelTrials(Trials[CompiledKernel]):
         outcome, broken, fingerprint = await gather_or_cancel(steps)
         if broken and not outcome.rejected:
             outcome = Outcome(verdict="invalid", reason=broken)
-        return version.model_copy(update={"outcome": outcome, "fingerprint": fingerprint or version.fingerprint})
+        update = {"outcome": outcome, "fingerprint": fingerprint or version.fingerprint}
+        return version.model_copy(update={**update, "text": source.text, "others": source.others})
 
     async def _fingerprint_once_applied(self, built: CompiledKernel) -> str | None:
         """A candidate runs under the original's plan, but the user's file is planned afresh. The store finds a
@@ -143,25 +186,26 @@ class KernelTrials(Trials[CompiledKernel]):
         )
 
     async def _judge(self, built: CompiledKernel, screening: bool, sanitizer: bool = False) -> Outcome:
+        original = self.original if len(built.builds) == len(self.original.builds) else self._timed
         try:
-            return await self.executor.judge(self.original, built, self._options(screening, sanitizer))
+            return await self.executor.judge(original, built, self._options(screening, sanitizer))
         except KilledError:
             raise
         except (InputError, UnavailableError) as error:
             # Raises again if the trouble is the device's or the original's, which ends the run.
-            await self.executor.judge(self.original, self.original, self._options(screening=True))
+            await self.executor.judge(original, original, self._options(screening=True))
             return Outcome(verdict="invalid", reason=f"It could not be run here: {error}")
 
     def _fits(self, built: CompiledKernel) -> bool:
         """Whether it launches at the timed shapes, and wherever else the original does."""
         original = self.original.builds[0]
         timed = [refusal(built.builds[0], original, shape, built.card) for shape in self.shapes]
-        if any(why and why.limit is not Limit.OPT_IN for why in timed) and all(self._geometries(self.original)):
+        if any(why and why.limit is not Limit.OPT_IN for why in timed) and all(self._geometries(self.original.builds)):
             return False
         return all(each.is_comparable or each.refusal.limit is Limit.OPT_IN for each in self._refused_shapes(built))
 
     def _needs_opt_in(self, built: CompiledKernel) -> bool:
-        pairs = zip(built.builds, self.original.builds, strict=True)
+        pairs = zip(built.builds, self.original.builds, strict=False)
         timed = [
             refusal(*pair, shape, built.card) for pair in pairs for shape in self.shapes if _geometry(pair[0], shape)
         ]
@@ -171,7 +215,7 @@ class KernelTrials(Trials[CompiledKernel]):
     def _refused_shapes(self, built: CompiledKernel) -> list[RefusedShape]:
         return [
             found
-            for each, build in zip(self._ranges, built.builds, strict=True)
+            for each, build in zip(self._ranges, built.builds, strict=False)
             for found in each.refused_shapes(build)
         ]
 
@@ -181,13 +225,14 @@ class KernelTrials(Trials[CompiledKernel]):
         return [LaunchRange(build, ShapeSpace(build, card), card) for build in self.original.builds]
 
     def _identity(self, built: CompiledKernel) -> str:
-        """The same for two texts that compile to the same instructions and launch them alike."""
-        code = (without_lines(build.binary.ptx) or build.binary.image for build in built.builds)
-        host = (build.operator.key for build in built.builds if build.operator)
-        return digest(*code, *host, *map(str, self._geometries(built)))
+        """The same for two texts whose timed builds have the same instructions and launch them alike."""
+        builds = built.builds[: len(self._timed.builds)]
+        code = (without_lines(build.binary.ptx) or build.binary.image for build in builds)
+        host = (build.operator.key for build in builds if build.operator)
+        return digest(*code, *host, *map(str, self._geometries(builds)))
 
-    def _geometries(self, built: CompiledKernel) -> list[LaunchConfig | None]:
-        return [_geometry(build, shape) for build in built.builds for shape in self.shapes]
+    def _geometries(self, builds: Iterable[Build]) -> list[LaunchConfig | None]:
+        return [_geometry(build, shape) for build in builds for shape in self.shapes]
 
 
 def _geometry(build: Build, shape: Shape) -> LaunchConfig | None:
