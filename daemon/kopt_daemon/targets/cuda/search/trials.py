@@ -23,6 +23,7 @@ from kopt_daemon.search.trials import Origin, Trials, retry_after_pause
 from kopt_daemon.search.tuner.constants import set_at, value_places
 from kopt_daemon.source.edits.rewrite import add_shared_opt_in
 from kopt_daemon.targets.cuda.operators import without_lines
+from kopt_daemon.targets.cuda.search.shared_formulas import bypassed_formula
 from kopt_daemon.workload.binding import geometry_of
 from kopt_daemon.workload.launch_range import LaunchRange, RefusedShape
 from kopt_daemon.workload.refusals import Limit, refusal
@@ -166,6 +167,8 @@ class KernelTrials(Trials[CompiledKernel]):
             self._fingerprint_once_applied(built),
         ]
         outcome, broken, fingerprint = await gather_or_cancel(steps)
+        if version.author == "model" and not (broken or outcome.rejected):
+            broken = await bypassed_formula(self.executor, self.original, source, self._options(screening=True))
         if broken and not outcome.rejected:
             outcome = Outcome(verdict="invalid", reason=broken)
         update = {"outcome": outcome, "fingerprint": fingerprint or version.fingerprint}
