@@ -28,7 +28,7 @@ from kopt_daemon.core.events import Event
 from kopt_daemon.core.records import RunRecord
 from kopt_daemon.core.settings import Budget, ModelSettings, Settings
 from kopt_daemon.core.source import Kernel, Project
-from kopt_daemon.devices.device_lock import lock_gpu
+from kopt_daemon.devices.device_lock import Priority
 from kopt_daemon.devices.executor import Executor
 from kopt_daemon.llm.messages import CHARACTERS_A_TOKEN
 from kopt_daemon.llm.providers import open_provider
@@ -40,7 +40,7 @@ from kopt_daemon.source.declarations.kernels import select_kernels
 from kopt_daemon.source.folder_search import kernels_in_folder
 from kopt_daemon.source.text.files import read_source
 from kopt_daemon.store.store import Store
-from kopt_daemon.targets import card
+from kopt_daemon.targets.card import LocalCard
 from kopt_daemon.targets.cuda.search.target import KernelSearchTarget, optimize, reopen
 
 _SEARCHED: ContextVar[str] = ContextVar("searched", default="")
@@ -119,9 +119,11 @@ async def _search(kernel: Kernel, shapes: str, settings: Settings, executor: Exe
 
 
 async def _search_all(options: argparse.Namespace, store: Store, held: Counter[str]) -> None:
+    leased = LocalCard._leased
+
     @asynccontextmanager
-    async def counted(uuid: str) -> AsyncIterator[None]:
-        async with lock_gpu(uuid):
+    async def counted(card: LocalCard, priority: Priority) -> AsyncIterator[None]:
+        async with leased(card, priority):
             started = time.monotonic()
             try:
                 yield
@@ -137,7 +139,10 @@ async def _search_all(options: argparse.Namespace, store: Store, held: Counter[s
     waiting = list(_kernels(options.places, settings.project))
     random.Random(options.seed).shuffle(waiting)
     lacking = options.sample or len(waiting)
-    with patch.object(KernelSearchTarget, "tune", AsyncMock(return_value=[])), patch.object(card, "lock_gpu", counted):
+    with (
+        patch.object(KernelSearchTarget, "tune", AsyncMock(return_value=[])),
+        patch.object(LocalCard, "_leased", counted),
+    ):
         async with open_device(options.device) as executor:
             while waiting and lacking:
                 batch, waiting = waiting[:lacking], waiting[lacking:]
