@@ -3,7 +3,7 @@
 import pytest
 
 from kopt_daemon.core.errors import InputError
-from kopt_daemon.workload.binding import bind_plan
+from kopt_daemon.workload.binding import bind, bind_plan
 from tests.targets.cuda.test_shapes import gate, kernel
 from tests.workload.planned import FILL, built, prepared
 
@@ -100,3 +100,25 @@ def test_a_counter_in_shared_memory_sets_no_cap():
     if (i < n && x[i] > 0) kept[atomicAdd(&count, 1)] = x[i];
     __syncthreads(); if (i < n) y[i] = count ? kept[0] : 0;"""
     assert built(kernel("const float* x, float* y, int n", body, "(n + 63) / 64")).plan.assumptions == ()
+
+
+FILTERED = """
+__global__ void bump(const int* rows, float* x) { x[blockIdx.x * 32 + threadIdx.x] += rows[blockIdx.x]; }
+void run(const bool* keep, int* rows, float* x) {
+    int kept = 0;
+    for (int i = 0; i < 500; ++i) if (keep[i]) rows[kept++] = i;
+    bump<<<kept, 32>>>(rows, x);
+}"""
+
+
+def test_what_a_filter_keeps_is_a_size_up_to_the_loops_length():
+    build = built(FILTERED)
+    assert bind(build, {"kept": 500}).geometry.grid[0] == 500
+    with pytest.raises(InputError):
+        bind(build, {"kept": 501})
+
+
+def test_a_step_inside_an_expression_counts():
+    run = "void run(float* x, int* log, int n) { int a = 3; log[a++] = 0; int b = ++a; fill<<<a, 32 * b>>>(x, n); }"
+    geometry = bind(built(FILL + run), {"n": 9}).geometry
+    assert (geometry.grid[0], geometry.block[0]) == (5, 160)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from kopt_daemon.source.declarations.declarators import DeclarationKind
 from kopt_daemon.source.declarations.statements import Declared, Statement, parse_statements, read_declaration
 from kopt_daemon.source.declarations.symbols import declarations_of, parameters_of
+from kopt_daemon.source.host.counts import filter_limit, inner_steps
 from kopt_daemon.source.host.dispatch import dispatch_in
 from kopt_daemon.source.host.names import (
     HostMemset,
@@ -219,7 +220,9 @@ class Walk:
         for name, variable in changed.items():
             old = names.lookup(name) if is_plain and len(changed) == 1 and statement.kind != "switch" else None
             value = self._as_lambda(statement, old) if old else None
-            self.names.bind(name, variable.type, "local" if value else "result", value)
+            limit = None if value else filter_limit(statement, variable, names)
+            new = names.bind(name, variable.type, "local" if value or limit else "result", value)
+            self.guards += [f"{new.symbol} <= ({limit})"] if limit else []
 
     def _as_lambda(self, loop: Statement, old: HostVariable) -> str:
         """A loop that changes one variable, as an expression for that variable's last value."""
@@ -246,9 +249,14 @@ class Walk:
                 self._drop_placeholder(name)
         if indexed := _INDEXED.match(text):
             self.names.forget_items(indexed[1])
+        before, after = (inner_steps(text, self.names, is_prefix=each) for each in (True, False))
+        for step in before:
+            self._assign(step, role)
+        for step in (*before, *after):
+            text = text.replace(step, step.strip("+- "))
         for declared in read_declaration(text):
             self._declare(declared, role)
-        for part in split_list(text) if _ASSIGNMENT.match(text) or _STEP.match(text) else ():
+        for part in (*(split_list(text) if _ASSIGNMENT.match(text) or _STEP.match(text) else ()), *after):
             self._assign(part, role)
 
     def _declare(self, declared: Declared, role: Role) -> None:
