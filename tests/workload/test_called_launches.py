@@ -202,3 +202,27 @@ def test_a_grid_that_another_file_leaves_open_is_refused(tmp_path, files):
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     assert "grid_for" in prepared(CALLER, tmp_path).reason
+
+
+VIEW = """
+struct View {
+    View(float* data, const long* sizes) : data(data), rows(sizes[0]), width(sizes[1]) {}
+    float* data;
+    long rows, width;
+};
+__global__ void ones(View view) {
+    long row = blockIdx.x * 64 + threadIdx.x;
+    for (long at = 0; row < view.rows && at < view.width; ++at) view.data[row * view.width + at] = 1;
+}
+void run(float* x, long m, long n) {
+    const long sizes[2] = {m, n};
+    View view(x, sizes);
+    ones<<<(m + 63) / 64, 64>>>(view);
+}"""
+
+
+def test_sizes_that_a_constructor_reads_through_a_pointer_stay_tied_to_the_grid():
+    build = built(VIEW)
+    rows, width = build.plan.dimensions
+    launch = bind(build, {rows: 1000, width: 7})
+    assert (launch.geometry.grid[0], launch.buffers[0].count) == (16, 7000)

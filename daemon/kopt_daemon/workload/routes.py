@@ -15,7 +15,7 @@ from kopt_daemon.source.declarations.declarators import DeclarationKind
 from kopt_daemon.source.declarations.signature import integer_parameters
 from kopt_daemon.source.declarations.symbols import declarations_of
 from kopt_daemon.source.host.cut import Cut, HostInput, OpenConstantError
-from kopt_daemon.source.host.outputs import may_need_run
+from kopt_daemon.source.host.outputs import is_made_from_pointers, may_need_run
 from kopt_daemon.source.host.scope import HostScope
 from kopt_daemon.source.launches.calls import CallSite, call_sites
 from kopt_daemon.source.launches.inputs import guessed_launch
@@ -145,16 +145,22 @@ def _cut(route: Route, scope: HostScope) -> Cut:
 
 
 def _scope_to_run(route: Route, card: DeviceFacts) -> HostScope | None:
-    """A launch that is written out is run only if a function sets some of its numbers through its parameters."""
+    """A launch that is written out is run only if a function sets some of its numbers through its parameters, or a
+    constructor reads some through a pointer."""
     site, function = route.site, route.chain[0].function
     if isinstance(site, CallSite):
         return route.scope(card)
-    if not (site and function and may_need_run(route.unit, route.unit.main.code[function.body : site.span.start])):
+    if not (site and function):
+        return None
+    before = route.unit.main.code[function.body : site.span.start]
+    is_constructed = any(is_made_from_pointers(each.text, before) for each in site.arguments)
+    if not (is_constructed or may_need_run(route.unit, before)):
         return None
     scope = route.scope(card)
     texts = (scope.names.translate(a.text) for a in (site.grid, site.block, site.shared, *site.arguments) if a)
     is_statement = any(each.statement.start == site.span.start for each in scope.walks[0].visits[-1:])
-    return scope if is_statement and any(each.needs_run for each in scope.values.reach(texts)) else None
+    is_needed = is_constructed or any(each.needs_run for each in scope.values.reach(texts))
+    return scope if is_statement and is_needed else None
 
 
 def _statement(route: Route, card: DeviceFacts) -> _Statement | UnplannedError | None:

@@ -8,6 +8,7 @@ from kopt_daemon.source.declarations.symbols import declarations_of, parameters_
 from kopt_daemon.source.host.names import Names
 from kopt_daemon.source.host.values import NUMBER_TYPE
 from kopt_daemon.source.preprocessing.unit import Unit
+from kopt_daemon.source.text.brackets import split_list
 from kopt_daemon.source.text.tokens import identifiers, joined, split_commas
 
 CALL = re.compile(r"(\w+)\s*\(")
@@ -45,3 +46,13 @@ def computes_from_numbers(call: str, outputs: list[str], names: Names) -> bool:
     """Whether a call's results follow from other numbers of the function, rather than from the user or a file."""
     given = (names.locals.get(name) for name in identifiers(call) - {*outputs})
     return not re.search(r"\barg[cv]\b", call) and any(each and NUMBER_TYPE.fullmatch(each.type) for each in given)
+
+
+def is_made_from_pointers(argument: str, code: str) -> bool:
+    """Whether `code` constructs that local from an array or an address, as an accessor is from its sizes."""
+    made = argument.isidentifier() and re.search(rf"[\w>]\s+{argument}\s*[({{]([^;]*)[)}}]\s*;", code)
+    for each in split_list(made[1]) if made else ():
+        array = re.match(r"[A-Za-z_]\w*(?=\s*(?:\+|$))", each)
+        if each.startswith("&") or (array and re.search(rf"\w\s+{array[0]}\s*\[", code)):
+            return True
+    return False
