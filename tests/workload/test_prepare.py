@@ -2,8 +2,14 @@
 
 import pytest
 
+from kopt_daemon.core.device import CPU
+from kopt_daemon.core.source import Source
+from kopt_daemon.source.annotations.parser import read_annotations
+from kopt_daemon.source.declarations.kernels import find_kernels
 from kopt_daemon.targets.cuda.candidate import prepare_candidate
 from kopt_daemon.workload.binding import bind, geometry_of
+from kopt_daemon.workload.other_launches import only_block
+from kopt_daemon.workload.routes import routes_to
 from tests.workload.planned import FILL, built, prepared
 
 LAUNCHED = FILL + "void run(float* x, int n, int spare) { fill<<<(n + 31) / 32, 32>>>(x, n); }"
@@ -135,3 +141,12 @@ def test_a_candidate_never_sets_its_own_test(text, old, new, reason):
     outcome = prepare_candidate(prepared(text), text.replace(old, new))
     assert outcome.verdict == "invalid"
     assert reason in outcome.reason
+
+
+@pytest.mark.parametrize(("block", "wanted"), [("128", (128, 1, 1)), ("32 << (turn % 3)", None)])
+def test_launches_that_are_left_out_keep_a_block_that_is_constant(block, wanted):
+    loop = f"void run(float* x, int n) {{ for (int turn = 0; turn < 99; ++turn) fill<<<9, {block}>>>(x, n); }}"
+    source = Source(path="/nowhere/kernel.cu", text=FILL + loop)
+    (kernel,) = find_kernels(source)
+    annotations = read_annotations(source, kernel)
+    assert only_block(routes_to(source, kernel, annotations, CPU), annotations, CPU) == wanted

@@ -1,16 +1,17 @@
 """How a launch that kopt does not verify may differ from one that it does, as far as the source shows."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 
+from kopt_daemon.core.device import DeviceFacts
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.expression import evaluate, names_in
 from kopt_daemon.core.launch import Dim3
 from kopt_daemon.core.plan import LaunchPlan, OtherLaunch, Slot
-from kopt_daemon.source.annotations.parser import NULL
+from kopt_daemon.source.annotations.parser import NULL, Annotations
 from kopt_daemon.source.host.values import HostVariable, Values
 from kopt_daemon.source.launches.draft import PlanDraft
-from kopt_daemon.source.launches.routes import HostLaunch
+from kopt_daemon.source.launches.routes import HostLaunch, Route, UnplannedError
 from kopt_daemon.source.text.brackets import split_list, strip_casts
 from kopt_daemon.workload.binding import run_launcher
 
@@ -72,6 +73,22 @@ def pinned_launches(plan: LaunchPlan, draft: PlanDraft, stated: Collection[str])
             each for each in plan.assumptions if name in names_in(each) and each not in (*stated, *draft.assumptions)
         )
         yield OtherLaunch(name=f"other values of `{name}`", block=_block(draft.launch, hints=False), unmet=tuple(unmet))
+
+
+def only_block(routes: Sequence[Route], annotations: Annotations, card: DeviceFacts) -> Dim3 | None:
+    """The block of all these launches, if it is one constant whoever calls them and however often a loop has turned."""
+    blocks: set[Dim3 | None] = set()
+    for route in (each for each in routes if not (each.iteration or each.guess)):
+        try:
+            launch = route.follow(annotations, card)
+        except UnplannedError:
+            return None
+        inputs = launch.scope.values.reach([launch.configuration[1]])
+        varies = any(each.role == "counter" or each.is_typical for each in inputs)
+        blocks.add(None if varies or route.site is None else _block(launch, hints=False))
+        if None in blocks or len(blocks) > 1:
+            return None
+    return next(iter(blocks), None)
 
 
 def _block(launch: HostLaunch, hints: bool) -> Dim3 | None:

@@ -38,7 +38,7 @@ from kopt_daemon.workload.capture.builds import captured_builds
 from kopt_daemon.workload.capture.matching import KernelMatch, match_kernel
 from kopt_daemon.workload.capture.store import captures_for
 from kopt_daemon.workload.launch_attributes import require_cluster_size
-from kopt_daemon.workload.other_launches import pinned_launches, seen_launch, unseen_launch
+from kopt_daemon.workload.other_launches import only_block, pinned_launches, seen_launch, unseen_launch
 from kopt_daemon.workload.planning import KernelCompiler, KernelError
 from kopt_daemon.workload.questions import ask
 from kopt_daemon.workload.recording.dry_run import dry_run
@@ -176,6 +176,10 @@ def _planned(
     ]
     notes = [PlanNote(kind="unverified", text=str(each.error)) for each in skipped[:1]]
     plans[0] = plans[0].noting(*notes)
+    undescribed = [at for at, plan in enumerate(plans) if plan.unverified and not plan.others]
+    if undescribed and not unseen and (block := only_block(routes, annotations, target.card)):
+        for at in undescribed:
+            plans[at] = plans[at].model_copy(update={"others": (OtherLaunch(name="other launches", block=block),)})
     warnings = [("no-launch", note) for note in notes]
     warnings += dict.fromkeys(("overrun", note) for plan in plans for note in plan.caveats if note.kind == "overrun")
     unplanned = (UnplannedLaunch(instance=each.instance, place=each.place, reason=str(each.error)) for each in skipped)
