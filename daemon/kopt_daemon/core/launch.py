@@ -99,6 +99,8 @@ class Allocation(Frozen):
     """The kernel gets this object's handle in place of a pointer."""
     offsets: bool = False
     """The contents are sorted, from the first of `values` to the second."""
+    distinct: bool = False
+    """Each of `values` is drawn at most once."""
     integer_lanes: tuple[bool, ...] = ()
     """For each element of a struct that mixes floats with integers, whether it is an integer."""
     lead: int = 0

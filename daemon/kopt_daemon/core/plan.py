@@ -28,6 +28,8 @@ class Range(Frozen):
     """They are sorted instead: the first is `low` and the last is `high`."""
     trip_counts: bool = False
     """They are the lengths of loops, so `high` stays small where the kernel is timed."""
+    distinct: bool = False
+    """No two are equal. Only the gate sets it, for an original that races otherwise."""
 
     @property
     def bounds(self) -> tuple[str, str]:
@@ -327,4 +329,6 @@ class LaunchPlan(Frozen):
     def narrowing(self) -> str | None:
         """What every verified shape satisfies, so that a candidate may rely on it."""
         tested = (condition.text for condition in self.conditions if condition.holds.startswith("condition."))
-        return ", ".join(f"`{each}`" for each in (*self.assumptions, *tested)) or None
+        rules = [f"`{each}`" for each in (*self.assumptions, *tested)]
+        rules += [f"no index in `{each.name}` repeats" for each in self.buffers if each.values and each.values.distinct]
+        return ", ".join(rules) or None

@@ -3,7 +3,8 @@
 import asyncio
 import functools
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from kopt_daemon.core.device import DeviceFacts
 from kopt_daemon.core.errors import InputError, KoptError, Remedy, UnavailableError
 from kopt_daemon.core.finding import Ceilings, Diagnosis, Finding
 from kopt_daemon.core.home import state_folder
+from kopt_daemon.core.launch import Launch
 from kopt_daemon.core.outcome import GateOptions, Outcome, Timing
 from kopt_daemon.core.python import Breakdown, PythonEntry, PythonOptions, PythonProblem, PythonTimings
 from kopt_daemon.core.shape import Shape, WeightedShape
@@ -27,9 +29,11 @@ from kopt_daemon.source.preprocessing.preprocessor import file_stamp
 from kopt_daemon.targets.compile_workers import CompileWorkers
 from kopt_daemon.targets.cuda import jobs
 from kopt_daemon.targets.cuda.baseline_cache import BaselineCache, learn_baseline
+from kopt_daemon.targets.cuda.cases.index_contents import WorkableIndices, workable_indices
 from kopt_daemon.targets.cuda.coverage.measuring import ProbedBuilds
 from kopt_daemon.targets.cuda.emulated_races import RaceEmulator
 from kopt_daemon.targets.cuda.runner.client import RunnerClient
+from kopt_daemon.targets.cuda.runner.messages import Case
 from kopt_daemon.targets.cuda.runner.server import RunnerServer
 from kopt_daemon.targets.cuda.sanitizing import replay_command
 from kopt_daemon.targets.cuda.shape_search import ORIGINAL_SECONDS, ShapeSearch
@@ -63,6 +67,7 @@ class LocalCard:
         self._baselines: Memo[BaselineCache] = Memo(128)
         self._probed: Memo[tuple[Binary | None]] = Memo(32)
         self._emulator = RaceEmulator(self._compile_probed)
+        self._indices: Memo[WorkableIndices] = Memo(128)
         self._shapes: Memo[Shape] = Memo(256)
         self._known_ceilings: Ceilings | None = None
         self._fork_server = ForkServer(facts.id)
@@ -133,7 +138,7 @@ class LocalCard:
 
         async def choose() -> Shape:
             async with self._device(Priority.INTERACTIVE):
-                return await ShapeSearch(self._runner, build).filling_shape()
+                return await (await self._search(build))[0].filling_shape()
 
         return (WeightedShape(shape=await self._shapes.get(build.fingerprint, choose), may_shrink=True),)
 
@@ -145,9 +150,9 @@ class LocalCard:
             raise UnavailableError.of(self._untimed_reason)
         timings = []
         async with self._device(Priority.INTERACTIVE), self._runner.holding_card():
-            shape_search, timer = ShapeSearch(self._runner, build), await self._timer()
+            timer = await self._timer()
             for launch in launches:
-                timings.append(await timer.original(await resident_case(shape_search, launch)))
+                timings.append(await timer.original(await self._resident_case(build, launch)))
         return tuple(timings)
 
     @retry_if_killed
@@ -164,7 +169,7 @@ class LocalCard:
             raise UnavailableError.of(self._untimed_reason)
         async with self._device(Priority.VERDICT), self._runner.holding_card():
             ceilings = await self._ceilings()
-            case = await resident_case(ShapeSearch(self._runner, build), launch)
+            case = await self._resident_case(build, launch)
 
             async def run(step: ProfiledStep, publish: Callable[[Diagnosis], None]) -> Diagnosis:
                 await self._runner.call(ORIGINAL_SECONDS, RunnerServer.free_bytes)
@@ -198,9 +203,33 @@ class LocalCard:
             raise UnavailableError("The CPU device cannot run CUB's kernels.").advise(Remedy.DEVICE, "Use a GPU.")
         return build.model_copy(update={"emulated": await self._compile(build.program)})
 
+    async def _search(self, build: Build) -> tuple[ShapeSearch, frozenset[str]]:
+        """With indices that suit the original, and the buffers for which there are none. The device is held."""
+
+        async def on_cpu(narrowed: Build) -> ShapeSearch:
+            return await self._emulator.search(narrowed) if self.facts.is_gpu else ShapeSearch(self._runner, narrowed)
+
+        search = ShapeSearch(self._runner, build)
+        if build.operator:
+            return search, frozenset()
+        found, racing = await self._indices.get(build.fingerprint, lambda: workable_indices(search, on_cpu))
+        # The rest of a plan, such as its notes, may change under one fingerprint.
+        plan = build.plan.model_copy(update={"buffers": found.buffers, "assumptions": found.assumptions})
+        if plan != build.plan:
+            search = ShapeSearch(self._runner, build.model_copy(update={"plan": plan}))
+        return search, racing
+
+    async def _resident_case(self, build: Build, launch: Launch) -> Case:
+        """With the indices that a trial draws, unless the shape has too few values for them."""
+        search, _ = await self._search(build)
+        with suppress(InputError):
+            launch = bind(search.build, launch.shape)
+        return await resident_case(search, launch)
+
     async def _baseline(self, build: Build, kernel: Kernel) -> BaselineCache:
         async def make() -> BaselineCache:
-            return await learn_baseline(ShapeSearch(self._runner, await self._runnable(build)), kernel, self._compile)
+            search, racing = await self._search(await self._runnable(build))
+            return replace(await learn_baseline(search, kernel, self._compile), racing=racing)
 
         functions = filter(None, (build.plan.reference, build.plan.setup.location if build.plan.setup else None))
         edited = tuple(file_stamp(Path(location.rpartition(":")[0])) for location in functions)

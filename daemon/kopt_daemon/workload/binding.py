@@ -275,6 +275,7 @@ def _allocation(buffer: Buffer, values: Mapping[str, Number], shape: Shape, may_
         values=bounds,
         integer_lanes=tuple(lane in buffer.integer_lanes for lane in range(buffer.lanes) if buffer.integer_lanes),
         offsets=bool(buffer.values and buffer.values.offsets),
+        distinct=bool(buffer.values and buffer.values.distinct),
         symbol=buffer.symbol,
         axes=axes,
         lead=int(evaluate(buffer.lead, values)) * buffer.lanes,

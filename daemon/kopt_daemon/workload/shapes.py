@@ -33,6 +33,7 @@ _WINDOWS = (3, 2, 1, 2, 5, 1, 3, 1, 4, 2, 7)
 _WIDE_WINDOWS = (9, 17, 33)
 _POWERS = tuple(2**exponent for exponent in range(11))
 
+_MOST_ALTERNATIVES = 3
 _PER_SEGMENT, _PER_TOTAL = 32, 64
 _FULL_BYTES = 600 << 20
 _FULL_ELEMENTS = 2**26
@@ -241,6 +242,12 @@ class ShapeSpace:
     def round(self) -> Shape:
         """A shape that takes a candidate's vectorized, full-tile paths."""
         return self._typical(_EVEN_LENGTH, _EVEN)
+
+    def alternatives(self, shape: Shape) -> list[Shape]:
+        """Its lengths in other orders."""
+        names = self.lengths
+        turns = range(1, min(len(names), _MOST_ALTERNATIVES + 1))
+        return [self.strides.resized(shape, {a: shape[names[at - by]] for at, a in enumerate(names)}) for by in turns]
 
     def _thin(self, length: int, others: int) -> Iterator[Shape]:
         return (self._shaped(dict.fromkeys(self._dimensions, others) | {name: length}) for name in self.lengths)

@@ -25,6 +25,7 @@ struct FillSpec {
     char* given;  // The contents themselves, where a capture or a function gave them.
     u64 given_count;  // Past these, floats start again and the last integer is repeated.
     u64 segments;  // One less than the count, for sorted offsets; else 0.
+    u64 distinct;  // Whether each valid value is drawn at most once.
     u64 lanes, integer_lanes;  // For structs of floats and integers: their elements, and a bit for each integer.
     const u64* planted;  // Bit patterns that replace about half of the contents.
     u64 planted_count;
@@ -173,6 +174,21 @@ __device__ inline long long draw_integer(const FillSpec& spec, u64 random) {
     return spec.contents == KOPT_SIGNED ? value - 500 : value;
 }
 
+// Item `i` of a random permutation of the numbers below `count`. Each round is a bijection on the next power of two.
+__device__ inline u64 permuted(u64 seed, u64 i, u64 count) {
+    int bits = 1;
+    while (bits < 63 && 1ull << bits < count) ++bits;
+    u64 x = i % count;
+    do {
+        for (u64 round = 0; round < 3; ++round) {
+            u64 key = mix(seed, round);
+            x = (x * (key | 1) + (key >> 32)) & ((1ull << bits) - 1);
+            x ^= x >> (bits + 1) / 2;
+        }
+    } while (x >= count);
+    return x;
+}
+
 // An infinity of either sign, or a NaN.
 __device__ inline u64 nonfinite(int element, u64 random) {
     int sign = 8 * size_of(element) - 1;
@@ -227,6 +243,13 @@ __device__ inline u64 generate(const FillSpec& spec, u64 i) {
     // Small, so that no jitter of the floats around them changes them, and often 0, as flags are.
     if (is_integer_lane(spec, i)) return random % 4 ? (u64)(draw_position(spec, random) * 1000) : random >> 2 & 1;
     if (spec.segments) return (u64)draw_offset(spec, i) & mask;
+    if (spec.distinct) {
+        bool is_padded = spec.contents == KOPT_PADDED;
+        long long first = is_padded ? 0 : (long long)spec.low;
+        if (is_padded && i % 8 == 0) return (long long)spec.low & mask;
+        u64 count = (long long)spec.high - first;
+        return (first + (spec.contents == KOPT_RISING ? i % count : permuted(spec.seed, i, count))) & mask;
+    }
     if (spec.contents == KOPT_PADDED) return (long long)(i % 8 ? unit(random) * spec.high : spec.low) & mask;
     if (spec.low < spec.high) {
         double offset = draw_position(spec, random) * (spec.high - spec.low);

@@ -47,6 +47,8 @@ class BaselineCache(CaseContext):
     """Launches past 2^31 elements, which are traced for index overflow."""
     excluded: set[str] = field(default_factory=set)
     """Cases at which the original itself fails."""
+    racing: frozenset[str] = frozenset()
+    """The buffers whose drawn indices make the original's threads race."""
     screened: dict[str, Timing] = field(default_factory=dict)
     left_out: str = ""
     """Why there are no cases."""
@@ -113,7 +115,7 @@ async def _learn_baseline(shape_search: ShapeSearch, kernel: Kernel, compiler: C
         own = bind(shape_search.build, plan.shapes[0].shape)
         awkward, even = awkward or even or own, even or awkward or own
     else:
-        awkward, even = [await _writing(shape_search, shape) for shape in targets]
+        awkward, even = [await _working(shape_search, shape) for shape in targets]
     if awkward is None or even is None:
         raise shape_search.no_shape(f"small shape at which `{shape_search.build.instance}` itself runs")
     baseline = BaselineCache(shape_search, shape_search.build, kernel.parameters, compiler=compiler)
@@ -166,7 +168,14 @@ async def _within_capture(shape_search: ShapeSearch, target: Shape) -> Launch | 
             await shape_search.working_case(launch, timed=False)
     except InputError:
         return None
-    return launch
+    return None if launch and not most and await shape_search.faults(launch) else launch
+
+
+async def _working(shape_search: ShapeSearch, target: Shape) -> Launch | None:
+    first = await _writing(shape_search, target)
+    if first and not await shape_search.faults(first):
+        return first
+    return await shape_search.instead_of(first.shape if first else target) or first
 
 
 async def _writing(shape_search: ShapeSearch, target: Shape) -> Launch | None:

@@ -28,6 +28,13 @@ class RaceEmulator:
     async def close(self) -> None:
         await self._runner.close()
 
+    async def search(self, build: Build) -> ShapeSearch:
+        """For running a GPU's original on the CPU device."""
+        if build.binary.library or (emulated := await self._compiler(build.program, "cpu")) is None:
+            raise UnavailableError(f"The CPU device cannot run `{build.instance}`.")
+        await self._runner.start()
+        return ShapeSearch(self._runner, build.model_copy(update={"emulated": emulated}))
+
     async def check(self, original: Build, candidate: Build, cases: Sequence[tuple[Case, Case]]) -> Check:
         """`cases` holds each under the original's geometry and the candidate's. As in any trial on the CPU device,
         one at which the original faults too is left out."""

@@ -162,6 +162,24 @@ class ShapeSearch:
             return bool((await self.observe(Case(launch=launch, contents=Contents.SIGNED, seed=1))).written)
         return True
 
+    async def faults(self, launch: Launch) -> bool:
+        """False too where it hangs, which is too slow to learn again at other shapes."""
+        try:
+            await self.observe(Case(launch=launch, contents=Contents.SIGNED, seed=1))
+        except KernelFaultError as fault:
+            return not isinstance(fault, KernelTimeoutError)
+        return False
+
+    async def instead_of(self, shape: Shape) -> Launch | None:
+        """For a shape of kopt's choice at which the original faults: its sizes in another order, or smaller ones."""
+        least = await asyncio.to_thread(self.cheapest, shape)
+        smaller = [least.shape, *self.space.alternatives(least.shape)] if least else []
+        for other in (*self.space.alternatives(shape)[:1], *smaller):
+            launch = None if self._hangs else await self.approach(other, self.small_budget)
+            if launch and not await self.faults(launch) and await self.writes(launch):
+                return launch
+        return None
+
     async def first_difference(self, cases: Iterable[Case]) -> RejectedError | None:
         """From the original's reference. No case is left out: where a trusted original may fail, a draft may not."""
         for case in cases:
@@ -229,6 +247,10 @@ class ShapeSearch:
                     break
             shape = self._shrunk(launch)
         return steps
+
+    def cheapest(self, target: Shape) -> Launch | None:
+        """The first launch that `approach` would run."""
+        return next(iter(self._growing_launches(target, self.small_budget.size)), None)
 
     async def _time(self, launch: Launch, *, is_quick: bool = False) -> float | None:
         key = format_shape(launch.shape)

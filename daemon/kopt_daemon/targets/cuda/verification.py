@@ -13,7 +13,7 @@ from kopt_daemon.core.element import Element
 from kopt_daemon.core.launch import Launch, LaunchConfig
 from kopt_daemon.core.shape import format_shape
 from kopt_daemon.devices.backend import KernelFaultError
-from kopt_daemon.devices.buffer_contents import Contents
+from kopt_daemon.devices.buffer_contents import Contents, piece_of
 from kopt_daemon.devices.child import Call
 from kopt_daemon.gate.rejection import Cause, RejectedError
 from kopt_daemon.ptx.block_races import block_race, overwrite_race
@@ -301,6 +301,13 @@ class Verifier:
             except (KernelFaultError, MemoryError) as error:
                 cause = Cause.TIMEOUT if isinstance(error, KernelTimeoutError) else Cause.MISMATCH
                 raise RejectedError(cause, when + difference, case) from error
+        racing = (each for each in case.launch.buffers if each.name in self.baseline.racing)
+        if comparison.difference and (drawn := [each.name for each in racing if not piece_of(each, case.as_captured)]):
+            raise RejectedError(
+                Cause.UNCHECKED,
+                f"Its results differ at {case}, but the original's own threads race on the indices that kopt draws "
+                f"for `{drawn[0]}`, so that proves nothing. Capture the program, or give a `setup` function.",
+            )
         if comparison.difference:
             cause = Cause.MARGINAL if comparison.marginal else Cause.MISMATCH
             raise RejectedError(cause, when + comparison.difference, case)

@@ -15,7 +15,7 @@ _FLOAT, _ODD = 2.0, 101
 
 def _inputs(context: CaseContext, launch: Launch) -> list[Allocation]:
     """Those whose every element kopt may choose."""
-    drawn = (each for each in launch.buffers if not (each.given or each.offsets or each.integer_lanes))
+    drawn = (each for each in launch.buffers if not (each.given or each.offsets or each.distinct or each.integer_lanes))
     return [each for each in drawn if each.name not in context.unread and each.name not in context.outputs]
 
 

@@ -133,7 +133,7 @@ async def wide_keys(context: CaseContext) -> Cases:
     """An inferred index is small, so a key whose high bits are the index would always give 0."""
     build, usual = context.build, context.awkward
     for keys in usual.launch.buffers if build.plan.origin == "inferred" else ():
-        if keys.values and not (keys.offsets or keys.element.is_float or keys.given):
+        if keys.values and not (keys.offsets or keys.distinct or keys.element.is_float or keys.given):
             for launch in await asyncio.to_thread(list, _with_wide_keys(build, usual.launch, keys)):
                 yield usual.changed(launch=launch, note=f"{keys.name} with high bits set")
 

@@ -304,7 +304,7 @@ def _patterns(buffer: Allocation, solution: Solution) -> tuple[int, ...]:
     """Those that the buffer may hold."""
     element, (low, high) = buffer.element, buffer.values or (-math.inf, math.inf)
     is_guess = not solution.parameters and element.is_float != isinstance(solution.value, float)
-    if buffer.offsets or buffer.integer_lanes or is_guess:
+    if buffer.offsets or buffer.distinct or buffer.integer_lanes or is_guess:
         return ()
     values = {bits: decode(element, bits.to_bytes(element.size, "little")) for bits in _neighbours(element, solution)}
     is_boolean = element is Element.BOOL

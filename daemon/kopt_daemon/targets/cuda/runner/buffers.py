@@ -114,7 +114,7 @@ class CaseBuffers:
             contents, given = case.contents_of(buffer.name), probes.given.place(case, buffer)
             segments = buffer.count - 1 if buffer.offsets else 0
             self.fills[buffer.name] = FillSpec(
-                buffer.element, contents, seed, buffer.values, given, segments, buffer.integer_lanes
+                buffer.element, contents, seed, buffer.values, given, segments, buffer.distinct, buffer.integer_lanes
             )
         self._place_tables(pool)
         self.holders = [buffer.name for buffer in case.launch.buffers if buffer.holds_pointers]

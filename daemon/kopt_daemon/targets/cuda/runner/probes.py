@@ -49,6 +49,7 @@ class FillSpec(NamedTuple):
     given: tuple[int, int] = (0, 0)
     """The address of contents to copy, if they are not generated, and their number."""
     segments: int = 0
+    distinct: bool = False
     integer_lanes: tuple[bool, ...] = ()
     planted: tuple[int, int] = (0, 0)
     """The address of a table of 64-bit patterns, and their number."""
@@ -60,7 +61,8 @@ class FillSpec(NamedTuple):
         low, high = self.values or (0, 0)
         codes = ELEMENT_CODES[self.element], CONTENTS_CODES[self.contents]
         lanes = len(self.integer_lanes), sum(flag << lane for lane, flag in enumerate(self.integer_lanes))
-        drawn = struct.pack("<Qddii7Q", self.seed, low, high, *codes, *self.given, self.segments, *lanes, *self.planted)
+        words = *self.given, self.segments, self.distinct, *lanes, *self.planted
+        drawn = struct.pack("<Qddii8Q", self.seed, low, high, *codes, *words)
         if (overlay := self.overlay) is None:
             return drawn + _OVERLAY.pack(-1, *[0] * 6)
         pattern = PATTERN_CODES[overlay.pattern]

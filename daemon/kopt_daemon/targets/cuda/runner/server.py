@@ -180,6 +180,10 @@ class RunnerServer:
         is_moot = comparison.difference and (baseline.is_singular() or baseline.hangs_on_near_ties(self._scratch))
         return Comparison(unstable=True) if is_moot else comparison
 
+    def is_repeatable(self) -> bool:
+        """Whether the original gives the current case's result in other thread orders too."""
+        return self._baseline.is_repeatable(self._scratch)
+
     def _load_variants(self, variants: tuple[Binary, ...]) -> list[Loaded]:
         return [self._load(f"variant {index}", binary) for index, binary in enumerate(variants)]
 
