@@ -158,9 +158,11 @@ def uses_slow_headers(text: str) -> bool:
 
 
 def with_header_prefix(text: str) -> str | None:
-    """The text with its includes repeated ahead of any `#line`, where NVRTC can precompile them; None if unsafe."""
-    includes = list(_INCLUDE.finditer(text))
-    if not uses_slow_headers(text) or _MAY_AFFECT_HEADERS.search(text, 0, includes[-1].start()):
+    """The text with its includes repeated ahead of any `#line`, where NVRTC can precompile them. Those after a
+    directive that may affect them are left where they are. None if that leaves no slow one."""
+    unsafe = _MAY_AFFECT_HEADERS.search(text)
+    includes = list(_INCLUDE.finditer(text, 0, unsafe.start() if unsafe else len(text)))
+    if not any(_SLOW.fullmatch(each[1]) for each in includes):
         return None
     prefix = "".join(f"#include <{name}>\n" for name in dict.fromkeys(each[1] for each in includes))
     return f"{prefix}#pragma nv_hdrstop\n#line 1\n{text}"

@@ -170,7 +170,7 @@ def _inputs(launcher: Launcher, shape: Shape) -> tuple[int, ...]:
     return tuple(int(evaluate(chosen.get(key, value), shape)) for key, value in launcher.inputs)
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=8192)
 def _run(
     ptx: str, entry: str, inputs: tuple[int, ...], attributes: LaunchAttributes
 ) -> tuple[LaunchConfig, tuple[Number, ...]]:

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from fractions import Fraction
+from functools import lru_cache
 from itertools import accumulate, combinations
 from typing import NamedTuple
 
@@ -53,9 +54,8 @@ class Constraints:
         """The result still breaks a rule if no repair was found."""
         for _ in range(_ROUNDS):
             broken = [rule for rule in self._rules if not try_evaluate(rule, shape)]
-            names = names_in(broken[0]) if broken else ()
-            moves = [(name, value) for name in names for value in _repairs(broken[0], shape, name)]
-            if not moves:
+            own = tuple((name, shape[name]) for name in names_in(broken[0])) if broken else ()
+            if not (moves := own and _moves(broken[0], own)):
                 break
             shape = self._best(shape, moves)
         return shape
@@ -70,6 +70,12 @@ class Constraints:
             return is_capped, value < shape[name], abs(value - shape[name]) / max(shape[name], 1)
 
         return shape | dict([min(moves, key=cost)])
+
+
+@lru_cache(maxsize=16384)
+def _moves(rule: str, values: tuple[tuple[str, int], ...]) -> list[tuple[str, int]]:
+    """Each takes thousands of evaluations, and rules that undo each other's repairs ask for the same in every round."""
+    return [(name, value) for name, _ in values for value in _repairs(rule, dict(values), name)]
 
 
 def _repairs(rule: str, shape: Shape, name: str) -> Iterator[int]:

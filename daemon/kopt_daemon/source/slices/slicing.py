@@ -74,12 +74,21 @@ def slice_program(
     """The kernel, all that it, `names` and `appendix` need, and then `appendix`. Other host code is cut away."""
     unit = unit_in_context(source, project)
     symbols = symbols_of(unit)
-    extra_code = "\n".join((*names, appendix))
-    # The macros that open conditions test must reach the compiler too.
-    conditions = "\n".join(each.argument for file in unit.files for group in file.open_groups for each in group)
     others = (re.findall(r"\w+", name.partition("<")[0])[-1] for name in names[1:])
     launched = [piece for name in others for piece in symbols.named(name, DeclarationKind.KERNEL)]
-    kept = symbols.needs([*symbols.definition(kernel), *launched], conditions)
+    return _sliced(unit, kernel, [*symbols.definition(kernel), *launched], names, appendix)
+
+
+def slice_appendix(source: Source, kernel: Kernel, project: Project, appendix: str) -> Program:
+    """As `slice_program`, without the kernel."""
+    return _sliced(unit_in_context(source, project), kernel, [], (), appendix)
+
+
+def _sliced(unit: Unit, kernel: Kernel, roots: Sequence[Piece], names: Sequence[str], appendix: str) -> Program:
+    symbols, extra_code = symbols_of(unit), "\n".join((*names, appendix))
+    # The macros that open conditions test must reach the compiler too.
+    conditions = "\n".join(each.argument for file in unit.files for group in file.open_groups for each in group)
+    kept = symbols.needs(roots, conditions)
     kept |= symbols.needs((), extra_code, host=True)
     while pasted := symbols.needs((), tested_around(unit, kept)) - kept:
         kept |= pasted

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from kopt_daemon.core.build import Build, CompiledKernel
+from kopt_daemon.core.build import Binary, Build, CompiledKernel
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.launch import LaunchConfig
 from kopt_daemon.core.outcome import Check, Outcome
@@ -19,12 +19,14 @@ from kopt_daemon.source.declarations.symbols import declarations_of
 from kopt_daemon.source.edits.file_access import file_violation
 from kopt_daemon.source.edits.rules import rule_violation
 from kopt_daemon.source.host.values import HostVariable
-from kopt_daemon.source.launches.launcher import constant_entry, given_variables, launch_entry
+from kopt_daemon.source.launches.launcher import constant_entry, given_variables, launch_entry, launcher_support
 from kopt_daemon.source.launches.routes import HostLaunch, Route
 from kopt_daemon.source.preprocessing.unit import recent_unit
+from kopt_daemon.source.slices.slicing import slice_appendix
 from kopt_daemon.source.text.tokens import tokens
 from kopt_daemon.targets.cuda.operators import may_replace_launch, operator_builds, original_routes
 from kopt_daemon.toolchain.compiler_log import later_errors
+from kopt_daemon.toolchain.nvrtc import compile_program
 from kopt_daemon.workload.binding import geometry_of, request_of
 from kopt_daemon.workload.buffers import probe_shapes
 from kopt_daemon.workload.planning import KernelCompiler, KernelError, LauncherError, stored_types
@@ -146,12 +148,23 @@ def _compile(compiler: KernelCompiler, original: Build, instance: str, entry: _E
     names, stated = (instance, *original.variables), original.plan.launcher
     assert stated
     signature = compiler.signature(names)
-    binary = compiler.compile(names, signature.probe(), entry.code)
-    if stored_types(binary.ptx) != stored_types(stated.ptx):
-        raise InputError("It changes the type of a parameter or of a __constant__ variable. Keep them as they are.")
-    own = {"ptx": binary.ptx, "code": entry.code, "inputs": entry.given, "outputs": tuple(entry.outputs), "twins": ()}
+    if compiler.slice(names) == original.program and (ptx := _launcher_alone(compiler, entry, original.binary.arch)):
+        binary = original.binary
+    else:
+        ptx = (binary := compiler.compile(names, signature.probe(), entry.code)).ptx
+        if stored_types(ptx) != stored_types(stated.ptx):
+            raise InputError("It changes the type of a parameter or of a __constant__ variable. Keep them as they are.")
+    own = {"ptx": ptx, "code": entry.code, "inputs": entry.given, "outputs": tuple(entry.outputs), "twins": ()}
     call = entry.launch and entry.launch.call(entry.outputs, signature, binary)
     return compiler.build(names, entry.code, binary, original.plan, stated.model_copy(update=own | {"call": call}))
+
+
+def _launcher_alone(compiler: KernelCompiler, entry: _Entry, arch: str) -> str | None:
+    """Its PTX, for a kernel that needs no new compile. Instances often share it. Errors are left to a whole compile."""
+    program = slice_appendix(compiler.source, compiler.kernel, compiler.project, entry.code)
+    program = program.model_copy(update={"text": launcher_support() + program.text})
+    built = compile_program(program, arch, may_use_nvcc=False)
+    return built.ptx if isinstance(built, Binary) else None
 
 
 def _inputs(stated: Launcher, launch: HostLaunch) -> list[HostVariable]:

@@ -17,6 +17,7 @@ _PROBED_INDICES = 256
 _TOTAL_NAME = re.compile(r"nnz|non_?zero|edge|total|entries", re.IGNORECASE)
 _HUGE_INDEX = 30_000
 _TOTAL = 37
+_FEW_DIMENSIONS = 3
 _PAGES = (8, 16, 32, 64, 128, 256)
 _TRIP_COUNTS = (3, 67, 195)
 _PRIMES = (17, 19)
@@ -178,10 +179,30 @@ def _guarding_dimension(prober: Prober, base: Shape, buffer: str) -> str | None:
         below, at, above = (_touched(prober, shape, buffer, value + step) for step in (-1, 0, 1))
         return any(below.get(table) == at[table] < above.get(table, 0) for table in at)
 
+    if _grows_evenly(prober, base, buffer):
+        return None
     for test, (name, value) in itertools.product((is_edge, is_edge_of_a_table), base.items()):
         if test(base, value) and test(base | {name: 2 * value}, 2 * value):
             return name
     return None
+
+
+def _grows_evenly(prober: Prober, base: Shape, buffer: str) -> bool:
+    """Whether each step of its values, from below every dimension to far past them, adds the same to what is touched.
+
+    Then none is an edge, which would take three traces for each to learn.
+    """
+    low, high = min(base.values(), default=0) - 1, max(base.values(), default=0)
+    if low < 1 or len(base) <= _FEW_DIMENSIONS:
+        return False
+    first, second = (_touched(prober, base, buffer, value) for value in (low, low + 1))
+    steps = {table: second.get(table, 0) - count for table, count in first.items()}
+
+    def is_in_line(value: int) -> bool:
+        expected = {table: count + (value - low) * steps[table] for table, count in first.items()}
+        return _touched(prober, base, buffer, value) == expected
+
+    return sum(steps.values()) > 0 and all(map(is_in_line, (_HUGE_INDEX, high + 1, (low + high) // 2)))
 
 
 def settle_limits(limits: Mapping[str, str], result: Fit, prober: Prober) -> dict[str, str]:

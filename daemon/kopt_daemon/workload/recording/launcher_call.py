@@ -135,7 +135,7 @@ def call_launcher(process: HostProcess, cut: int, inputs: Sequence[Number]) -> L
     return LauncherRun(launches, "", trace)
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=8192)
 def recorded_launch(call: LauncherCall, inputs: tuple[Number, ...]) -> tuple[LaunchConfig, dict[str, Number]]:
     """The geometry, and the launcher's outputs that only the call gives. Raises `InputError` if it makes no launch."""
     program = Program(text=call.text, names=(), flags=call.flags)

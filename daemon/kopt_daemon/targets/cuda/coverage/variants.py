@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kopt_daemon.core.build import Binary, CompiledKernel, VariantTrial, compiled_path
+from kopt_daemon.core.build import Binary, CompiledKernel, Program, VariantTrial, compiled_path
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.hardware import VERIFIED_BY_DEFAULT, arch_number
 from kopt_daemon.core.outcome import MissedLine, Outcome
@@ -319,16 +319,21 @@ def _is_supported(arch: str) -> bool:
 
 
 def _new_failure(original: CompiledKernel, candidate: CompiledKernel, variant: BuildVariant) -> str | None:
-    def failure(side: CompiledKernel, names: Sequence[str]) -> str | None:
+    def sliced(side: CompiledKernel, names: Sequence[str]) -> Program | None:
         kernel = counterpart(side.kernel.model_copy(update={"project": variant.project}), side.source)
-        if kernel is None:
-            return f"`{side.kernel.name}` is not defined there"
-        built = compile_program(slice_program(side.source, kernel, variant.project, names), variant.arch)
+        return slice_program(side.source, kernel, variant.project, names) if kernel else None
+
+    def failure(program: Program | None) -> str | None:
+        if program is None:
+            return f"`{candidate.kernel.name}` is not defined there"
+        built = compile_program(program, variant.arch)
         return None if isinstance(built, Binary) else built.message
 
     instances = dict.fromkeys(build.program.names for build in candidate.builds if _is_supported(variant.arch))
-    failures = ((names, failure(candidate, names)) for names in instances)
-    return next((message for names, message in failures if message and not failure(original, names)), None)
+    for before, after in ((sliced(original, names), sliced(candidate, names)) for names in instances):
+        if before != after and (message := failure(after)) and not failure(before):
+            return message
+    return None
 
 
 def _prepare(

@@ -24,7 +24,7 @@ from kopt_daemon.search.tuner.constants import set_at, value_places
 from kopt_daemon.source.edits.rewrite import add_shared_opt_in
 from kopt_daemon.targets.cuda.operators import without_lines
 from kopt_daemon.targets.cuda.search.shared_formulas import bypassed_formula
-from kopt_daemon.workload.binding import geometry_of
+from kopt_daemon.workload.binding import geometry_of, launcher_of
 from kopt_daemon.workload.launch_range import LaunchRange, RefusedShape
 from kopt_daemon.workload.refusals import Limit, refusal
 from kopt_daemon.workload.shapes import ShapeSpace
@@ -231,7 +231,7 @@ class KernelTrials(Trials[CompiledKernel]):
         """The same for two texts whose timed builds have the same instructions and launch them alike."""
         builds = built.builds[: len(self._timed.builds)]
         code = (without_lines(build.binary.ptx) or build.binary.image for build in builds)
-        host = (build.operator.key for build in builds if build.operator)
+        host = (build.operator.key if build.operator else without_lines(launcher_of(build).ptx) for build in builds)
         return digest(*code, *host, *map(str, self._geometries(builds)))
 
     def _geometries(self, builds: Iterable[Build]) -> list[LaunchConfig | None]:
