@@ -332,6 +332,8 @@ def _faults(tracer: BoundsTracer, only_certain: bool) -> Iterator[AccessFault]:
     for index in tracer.stopped:
         if kernel.graph.kernel.instructions[index].opcode == "trap" and kernel.is_surely_reached(index):
             yield AccessFault("it fails an assertion")
+    if any(map(kernel.is_surely_computed, tracer.zero_divisions)):
+        yield AccessFault("an index or a branch comes from a division by zero")
     for (site, region), touch in tracer.touches.items():
         fault = _fault_of(tracer, site, region, touch)
         if fault and (not only_certain or kernel.is_certain(site)):

@@ -117,6 +117,7 @@ class Machine(ABC):
         self.active: Lanes = None
         """Which threads are running; None when all are."""
         self.steps_taken = 0
+        self.zero_divisions: set[int] = set()
         self._waiting: dict[int, Lanes] = {}
         self._kept: list[set[str]] = []
 

@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from kopt_daemon.ptx.dependence import Dependence
 from kopt_daemon.ptx.machine import Step, lay_out
 from kopt_daemon.ptx.sites import AccessSite, inputs_of
-from kopt_daemon.ptx.steps import assemble, value_step, zero_step
+from kopt_daemon.ptx.steps import assemble, checking_divisor, value_step, zero_step
 from kopt_daemon.ptx.syntax import Module, flatten, parse_module
 
 _UNKNOWABLE = re.compile(r"%(?:clock|globaltimer|n?smid|n?cluster|gridid|envreg|pm\d|is_explicit)")
@@ -29,7 +29,8 @@ class SlicedKernel:
         step = value_step(self.graph, index, self.layout)
         if step is None:
             self._guesses.add(index)
-        return step or zero_step(self.graph.kernel.instructions[index])
+        instruction = self.graph.kernel.instructions[index]
+        return checking_divisor(step, index, instruction, self.layout) if step else zero_step(instruction)
 
     def _reads_the_unknown(self, index: int) -> bool:
         if index not in self.graph.sites:
@@ -106,6 +107,10 @@ class SlicedKernel:
     def is_surely_reached(self, index: int) -> bool:
         """Whether the threads that the tracer sends here come here whatever the buffers hold."""
         return self._through_anything.keys().isdisjoint(self.graph.controllers(index))
+
+    def is_surely_computed(self, index: int) -> bool:
+        """Whether that holds for the instruction's operands too."""
+        return index not in self._through_anything and self.is_surely_reached(index)
 
     def follows_loads_alone(self, site: AccessSite) -> bool:
         """Whether it happens as traced if the buffers hold what the tracer takes them to."""

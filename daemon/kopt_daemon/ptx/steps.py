@@ -123,6 +123,22 @@ def _warp_step(instruction: Instruction, names: list[str], layout: AddressSpace)
     return shuffle
 
 
+def checking_divisor(step: Step, index: int, instruction: Instruction, layout: AddressSpace) -> Step:
+    """The step, which notes it if it is an integer division by a register that holds 0."""
+    kind = TYPES.get(instruction.modifiers[-1]) if instruction.opcode in ("div", "rem") else None
+    if kind is None or kind.kind == "f" or is_number(name := instruction.operands[-1].names[0]):
+        return step
+    divisor = reader(name, kind, layout)
+
+    def checked(machine: Machine) -> None:
+        is_zero = divisor(machine) == 0
+        if is_zero.any() and (machine.active is None or (is_zero & machine.active).any()):
+            machine.zero_divisions.add(index)
+        step(machine)
+
+    return checked
+
+
 def zero_step(instruction: Instruction) -> Step:
     def zero(machine: Machine) -> None:
         for result in results_of(instruction):

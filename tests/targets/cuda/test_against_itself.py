@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
+from kopt_daemon.core.device import CPU
 from kopt_daemon.targets.cuda.candidate import prepare_candidate
 from kopt_daemon.workload.binding import bind
+from kopt_daemon.workload.shapes import ShapeSpace
 from tests.workload.capture.made import capture, prepare
 from tests.workload.planned import built, prepared
 
@@ -30,6 +32,13 @@ __global__ void middle(const float* x, float* y) {
     int i = blockIdx.x * 64 + threadIdx.x;
     y[i] = x[blockIdx.x == 500 ? 9000 : threadIdx.x];
 }
+"""
+GROUPED = """
+__global__ void grouped(const float* x, float* y, int n, int c, int group) {
+    int i = blockIdx.x * 64 + threadIdx.x;
+    if (i < n) y[i] = x[i % (c / group)];
+}
+void run(const float* x, float* y, int n, int c, int group) { grouped<<<(n + 63) / 64, 64>>>(x, y, n, c, group); }
 """
 COUNT = """
 __global__ void count(const int* ids, float* sums, int n, int bins) {
@@ -95,3 +104,9 @@ class TestCaptured:
         capture(tmp_path, "_Z5countPKiPfii", 10, 64, arguments)
         build = (await prepare(executor, tmp_path / "k.cu", "count")).builds[0]
         assert build.plan.buffers[0].values.high == "bins"
+
+
+async def test_a_shape_at_which_an_index_divides_by_zero_is_not_used():
+    space = ShapeSpace(built(GROUPED), CPU)
+    assert space.launch({"n": 64, "c": 8, "group": 4})
+    assert space.launch({"n": 64, "c": 3, "group": 4}) is None
