@@ -305,3 +305,12 @@ def test_a_check_inside_a_macro_is_an_assumption():
     build = built(check + launcher("NEED(n % 32 == 0) fill<<<n / 32, 32>>>(x, n);"))
     with pytest.raises(InputError, match="n % 32"):
         bind(build, {"n": 33})
+
+
+def test_a_thrust_pointer_is_a_buffer():
+    """A stand-in for Thrust's header, which takes seconds to compile."""
+    text = """
+namespace thrust { template <class T> struct device_ptr { T* at; __device__ T* get() const { return at; } }; }
+__global__ void twice(thrust::device_ptr<float> x, int n) { if (threadIdx.x < n) x.get()[threadIdx.x] *= 2; }
+void run(thrust::device_ptr<float> x, int n) { twice<<<1, n>>>(x, n); }"""
+    assert [(each.name, each.extent) for each in built(text).plan.buffers] == [("x", "n")]

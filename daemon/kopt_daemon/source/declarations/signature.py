@@ -22,6 +22,8 @@ _SORTS: dict[str, Sort] = {"i": "integer", "u": "integer", "f": "real", "b": "re
 _INTEGER = re.compile(r"(?:(?:unsigned|signed|int|long|short|char|size_t|uint|u?int\d+_t) ?)+")
 _WRITABLE = re.compile(r"\b__(?:device|managed)__\b")
 _HANDLE = re.compile(r"\b(?:cuda(Texture|Surface)Object_t|CU(tex|surf)Object)\s*&?$")
+_WRAPPED_POINTER = re.compile(r"(?:(?::: )?thrust :: )?device_ptr < .+ >")
+"""It holds the address and nothing else."""
 POINTER_BYTES = 8
 _WORDS = 7
 _MAX_NESTING = 4
@@ -110,6 +112,9 @@ def read_signature(unit: Unit, kernel: Kernel, instance: str, symbols: Sequence[
     for index, (name, parameter) in enumerate(zip(parameter_names(kernel), kernel.parameters, strict=True)):
         written = " ".join(types.get(word, word) for word in tokens(parameter.type) if word not in QUALIFIERS)
         type = f"kopt::ParameterType<{index}, decltype(&{instance})>"
+        if _WRAPPED_POINTER.fullmatch(written):
+            parameters.append(Field(name, parameter.type, f"decltype(kopt::made<{type}>().get())", "pointer"))
+            continue
         members = tuple(_leaves(unit, name, f"kopt::PointeeType<{type}>", written, by_value="*" not in written))
         members = members or (_accessor_fields(name, type) if is_accessor(unit, written) else ())
         sort = "struct" if members and "*" not in written else _sort(written)
