@@ -112,14 +112,16 @@ class ObjectFile(NamedTuple):
     log: str
 
 
-def compile_object(unit: TranslationUnit, arch: str) -> ObjectFile | CompileFailure:
+def compile_object(
+    unit: TranslationUnit, arch: str, texts: dict[Path, str] | None = None
+) -> ObjectFile | CompileFailure:
     """Host and device code, with what `ptxas -v` says of each kernel. Device functions may be another unit's."""
     if (nvcc := find_tool("nvcc")) is None:
         raise UnavailableError("nvcc was not found. Install nvidia-cuda-nvcc")
     options = ("-c", "-O1", "-Xptxas=-v,-c", "--keep", "-Xcompiler=-fopenmp,-fpermissive,-w")
     with tempfile.TemporaryDirectory(prefix="kopt-") as temporary:
         folder = Path(temporary)
-        built, log = _build_in(folder, nvcc, unit, {}, arch, options)
+        built, log = _build_in(folder, nvcc, unit, texts or {}, arch, options)
         if not built:
             return read_failure(log)
         ptx = next(folder.glob("edited*.ptx")).read_text(encoding="utf-8", errors="replace")

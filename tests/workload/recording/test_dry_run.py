@@ -144,3 +144,27 @@ def test_a_program_that_hangs_is_stopped(tmp_path, monkeypatch):
     for now, timeouts in ((first.retry_at - 1, 1), (first.retry_at, 2)):
         monkeypatch.setattr(dry_runs.time, "time", lambda now=now: now)
         assert dry_runs.dry_run(str(tmp_path / "main.cu"), Project(), CPU, "never").timeouts == timeouts
+
+
+WITHOUT_LIBRARY = """
+#include <absent/solver.h>
+#include "check.h"
+__global__ void later(float* x) { *x = 2; }
+int main(int count, char**) {
+    float* x;
+    cudaMalloc(&x, 400);
+    if (count > 5) {
+        solver_usage();
+    }
+    fill<<<9, 64>>>(x, 100);
+    int blocks = check(x);
+    later<<<blocks, 1>>>(x);
+}"""
+
+
+def test_a_missing_library_ends_a_run_only_where_it_is_needed(tmp_path):
+    (tmp_path / "check.h").write_text("inline int check(float* x) {\n    solver_t solver;\n    return 3;\n}\n")
+    (tmp_path / "main.cu").write_text(FILL + WITHOUT_LIBRARY)
+    run = dry_runs.dry_run(str(tmp_path / "main.cu"), Project(root=str(tmp_path)), CPU)
+    assert [each.symbol for each in run.capture.kernels] == ["_Z4fillPfi"]
+    assert "It needs <absent/solver.h>, which is not installed" in run.ending

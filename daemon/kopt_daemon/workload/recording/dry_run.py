@@ -27,7 +27,6 @@ from kopt_daemon.ptx.variables import read_only_parameters
 from kopt_daemon.source.declarations.declarators import DeclarationKind
 from kopt_daemon.source.declarations.symbols import symbols_of
 from kopt_daemon.source.preprocessing.makefile import readable_root
-from kopt_daemon.source.slices.slicing import translation_unit
 from kopt_daemon.toolchain.nvcc import ObjectFile
 from kopt_daemon.workload.capture.recording import (
     describe_exit,
@@ -116,8 +115,8 @@ def _inputs(program: HostProgram) -> Iterator[str]:
 
 def _record(program: HostProgram, card: DeviceFacts, empty: Capture, timeouts: int) -> DryRun:
     with tempfile.TemporaryDirectory(prefix="kopt-") as temporary:
-        scratch, units = Path(temporary), [translation_unit(each.source, each.project) for each in program.units]
-        variables = _describe(build_program(units, card.arch, scratch), card, scratch)
+        scratch = Path(temporary)
+        variables = _describe(build_program(program.units, card.arch, scratch), card, scratch)
         command = ConfinedCommand(
             words=(str(scratch / PROGRAM), *program.command[1:]),
             folder=str(program.folder),

@@ -12,10 +12,12 @@ from kopt_daemon.core.cache import drafted, mark_used
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.home import state_folder
 from kopt_daemon.core.machine import processors
-from kopt_daemon.core.source import TranslationUnit
+from kopt_daemon.source.preprocessing.unit import Unit
+from kopt_daemon.source.slices.slicing import translation_unit
 from kopt_daemon.toolchain.host_compiler import BuildError, find_compiler, first_error
-from kopt_daemon.toolchain.nvcc import ObjectFile, compile_object
+from kopt_daemon.toolchain.nvcc import ObjectFile
 from kopt_daemon.toolchain.toolkit import include_folders
+from kopt_daemon.workload.recording.missing_headers import compile_without_missing
 
 PROGRAM = "program"
 _LIBRARY = "libcuda.so.1"
@@ -32,11 +34,12 @@ _STUBS = {
 """For a call that nothing defines, by the start of its name: see runtime/unrecorded.cpp."""
 
 
-def build_program(units: Sequence[TranslationUnit], arch: str, folder: Path) -> list[ObjectFile]:
+def build_program(units: Sequence[Unit], arch: str, folder: Path) -> list[ObjectFile]:
     """Leaves `PROGRAM` in the folder. Any unit but the first may fail to compile, as long as it is not called."""
+    wholes = [translation_unit(each.source, each.project) for each in units]
     with ThreadPoolExecutor(processors()) as pool:
         library = pool.submit(_runtime_library)
-        compiled = list(pool.map(lambda unit: compile_object(unit, arch), units))
+        compiled = list(pool.map(lambda unit, whole: compile_without_missing(unit, whole, arch), units, wholes))
     if isinstance(compiled[0], CompileFailure):
         raise InputError(f"it does not build with nvcc: {compiled[0].message}")
     objects = [each for each in compiled if isinstance(each, ObjectFile)]
