@@ -1,5 +1,7 @@
 """Originals that work only with some of the indices that kopt could draw."""
 
+from contextlib import suppress
+
 import pytest
 
 from kopt_daemon.core.errors import InputError
@@ -7,6 +9,8 @@ from kopt_daemon.targets.cuda.runner.client import RunnerClient
 from kopt_daemon.targets.cuda.runner.server import RunnerServer
 
 pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.usefixtures("short_gate")]
+on_cpu = pytest.mark.parametrize("executor", ["cpu"], indirect=True)
+"""On a GPU, whether a race shows is chance."""
 
 
 def indexed(statement):
@@ -35,6 +39,22 @@ async def test_indices_still_repeat_where_the_original_allows_it(compare):
     assert "repeats" not in outcome.checks[0].detail
 
 
+@on_cpu
+async def test_indices_still_repeat_where_an_atomic_orders_them(compare):
+    ranks = indexed("{ atomicAdd(&y[ids[i]], 1); last[ids[i]] = i; }").replace("const int* x", "int* last")
+    with suppress(InputError):  # Its results may change too often for any verdict.
+        outcome = await compare(ranks.replace("ids, x,", "ids, last,"), ("atomicAdd(&y[ids[i]], 1)", "y[ids[i]] += 1"))
+        assert outcome.rejected
+
+
+@on_cpu
+async def test_a_thread_that_adds_through_several_indices_gets_no_distinct_ones(compare):
+    runs = indexed("for (int at = 8 * i; at < 8 * i + 8; ++at) y[ids[at]] += x[at]")
+    with pytest.raises(InputError, match="itself"):
+        await compare(runs, ("++at", "at++"))
+
+
+@on_cpu
 async def test_a_difference_is_no_verdict_where_the_original_races_on_any_indices(compare, monkeypatch):
     """A GPU tends to repeat one order of blocks, so that the original seems to agree with itself."""
     call = RunnerClient.call

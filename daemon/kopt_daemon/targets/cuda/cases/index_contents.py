@@ -17,11 +17,12 @@ from kopt_daemon.core.plan import Buffer, LaunchPlan
 from kopt_daemon.devices.backend import KernelFaultError
 from kopt_daemon.devices.buffer_contents import Contents
 from kopt_daemon.ptx.footprint import trace_footprint
+from kopt_daemon.ptx.traits import Opcodes
 from kopt_daemon.source.text.brackets import wrapped
 from kopt_daemon.targets.cuda.runner.client import KernelTimeoutError
 from kopt_daemon.targets.cuda.runner.messages import Case
 from kopt_daemon.targets.cuda.runner.server import RunnerServer
-from kopt_daemon.targets.cuda.shape_search import ShapeSearch
+from kopt_daemon.targets.cuda.shape_search import ShapeSearch, thread_count
 from kopt_daemon.workload.binding import bind
 
 OnCpu = Callable[[Build], Awaitable[ShapeSearch]]
@@ -48,11 +49,14 @@ async def workable_indices(search: ShapeSearch, on_cpu: OnCpu) -> WorkableIndice
     tables = {name: uses[name].indexes for name in drawn if name in uses and uses[name].indexes}
     for name in tables:
         search = await _within_tables(search, name, tables, launches)
-    stored = {name for name, use in uses.items() if use.written and not use.atomic}
-    if scattering := [name for name in tables if tables[name] & stored]:
+    stored = {name for name, use in uses.items() if use.written}
+    scattering = [name for name in tables if tables[name] & stored]
+    # Atomics show that indices are meant to repeat. With distinct ones, a rewrite could drop them unnoticed.
+    if scattering and not Opcodes.ATOMIC.is_in(build.binary.ptx):
+        updating = [name for name in scattering if any(uses[each].read for each in tables[name] & stored)]
         with suppress(KernelFaultError, MemoryError):
             try:
-                return await _without_races(await on_cpu(search.build), scattering)
+                return await _without_races(await on_cpu(search.build), scattering, updating)
             except UnavailableError as error:  # The CPU device cannot run every kernel.
                 if isinstance(error, KilledError):
                     raise
@@ -134,14 +138,22 @@ async def _faults_at_ends(search: ShapeSearch, launches: list[Launch], name: str
     return False
 
 
-async def _without_races(search: ShapeSearch, scattering: list[str]) -> WorkableIndices:
+async def _without_races(search: ShapeSearch, scattering: list[str], updating: list[str]) -> WorkableIndices:
     """Indices that may repeat are kept wherever the original allows them, since a rewrite must then allow them too."""
     if await _is_repeatable(search, scattering) is not False:
         return WorkableIndices(search.build.plan)
-    for names in [[name] for name in scattering] + [scattering] * (len(scattering) > 1):
+    free = [name for name in scattering if name not in updating or _has_a_thread_each(search, name)]
+    for names in [[name] for name in free] + [free] * (len(free) > 1):
         if (distinct := _distinct(search, names)) and await _is_repeatable(distinct, scattering):
             return WorkableIndices(distinct.build.plan)
     return WorkableIndices(search.build.plan, frozenset(scattering))
+
+
+def _has_a_thread_each(search: ShapeSearch, name: str) -> bool:
+    """A thread that adds through several indices may count on repeats among its own, as in a sorted segment."""
+    shape = search.space.nearest(search.space.round())
+    launch = None if shape is None else search.space.bound(shape)
+    return bool(launch and all(each.count <= thread_count(launch) for each in launch.buffers if each.name == name))
 
 
 def _distinct(search: ShapeSearch, names: list[str]) -> ShapeSearch | None:
