@@ -10,8 +10,9 @@ from kopt_daemon.core.launch import LaunchConfig, TensorMap, Texture
 class KernelFaultError(Exception):
     """A kernel crashed, raced, hung or could not be launched. The message says which, and where if known."""
 
-    def __init__(self, message: str, *, fatal: bool = False) -> None:
+    def __init__(self, message: str, *, fatal: bool = False, is_global_race: bool = False) -> None:
         super().__init__(message)
+        self.is_global_race = is_global_race
         self.fatal = fatal
         """Whether the process is now useless and must be replaced."""
 

@@ -65,7 +65,8 @@ class CpuModule:
             place = self._image.place_of(launch.fault.code - 1 - self._base)
             stacks = NamedRange("local memory", device.stacks.address, device.stacks.size)
             spans = [*allowed, *(span for span in shared if span.size or len(shared) == 1), stacks]
-            raise KernelFaultError(describe_fault(launch.fault, geometry, spans, place))
+            is_race = launch.fault.kind == FaultKind.LOST_UPDATE
+            raise KernelFaultError(describe_fault(launch.fault, geometry, spans, place), is_global_race=is_race)
 
     def close(self) -> None:
         if self._exports:

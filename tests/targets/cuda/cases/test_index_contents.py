@@ -24,7 +24,7 @@ void run(const int* ids, const int* x, int* y, int n) {{ move<<<(n + 63) / 64, 6
 
 
 async def test_a_scatter_gets_distinct_indices_and_counts_from_one(compare):
-    scatter = indexed("y[ids[i] - 1] = x[i]")
+    scatter = indexed("y[ids[i] - 1] += x[i]")
     outcome = await compare(scatter, ("ids[i] - 1", "-1 + ids[i]"))
     assert not outcome.rejected, outcome.reason
     assert "no index in `ids` repeats" in outcome.checks[0].detail
@@ -84,3 +84,21 @@ void run(const float* x, float* y, int m, int n) { rows<<<(m * n + 63) / 64, 64>
     assert not (await compare(tall_only, ("2 * x[i]", "x[i] + x[i]"))).rejected
     with pytest.raises(InputError, match="itself fails"):
         await compare(tall_only.replace("n > m && ", ""), ("2 * x[i]", "x[i] + x[i]"))
+
+
+async def test_a_guessed_bound_gives_way_to_a_size(compare):
+    """Only some weights reach the check, so a trace does not show the bound."""
+    checked = """
+__global__ void look_up(const int* ids, const int* weights, int* y, int n, int m) {
+    __shared__ int table[1024];
+    for (int at = threadIdx.x; at < 1024; at += 64) table[at] = 3 * at;
+    __syncthreads();
+    int i = blockIdx.x * 64 + threadIdx.x;
+    if (i < n && weights[i] % 2 == 0 && ids[i] >= m) __trap();
+    for (int at = 0; i < n && at < m; ++at) y[i * m + at] = table[ids[i]];
+}
+void run(const int* ids, const int* w, int* y, int n, int m) { look_up<<<(n + 63) / 64, 64>>>(ids, w, y, n, m); }
+"""
+    outcome = await compare(checked, ("3 * at", "at * 3"))
+    assert not outcome.rejected, outcome.reason
+    assert "left out" not in outcome.checks[0].detail

@@ -134,7 +134,8 @@ async def _faults_at_ends(search: ShapeSearch, launches: list[Launch], name: str
             try:
                 await search.observe(case, _SECONDS)
             except KernelFaultError as fault:
-                return not isinstance(fault, KernelTimeoutError)  # Equal indices may just be slow.
+                if not fault.is_global_race:
+                    return not isinstance(fault, KernelTimeoutError)  # Equal indices may just be slow.
     return False
 
 
@@ -175,7 +176,12 @@ async def _is_repeatable(search: ShapeSearch, indices: list[str]) -> bool | None
     for launch in launches:
         for contents, kind in _DRAWS:
             case = Case(launch=launch, contents=contents, seed=1).with_contents(indices, kind)
-            await search.observe(case, _SECONDS)
+            try:
+                await search.observe(case, _SECONDS)
+            except KernelFaultError as fault:
+                if fault.is_global_race:
+                    return False
+                raise
             await search.runner.call(_SECONDS, RunnerServer.run_truth)
             if not await search.runner.call(_REPEATS * _SECONDS, RunnerServer.is_repeatable):
                 return False
