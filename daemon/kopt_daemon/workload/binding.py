@@ -28,7 +28,7 @@ from kopt_daemon.core.launch import (
 from kopt_daemon.core.plan import OPT_IN, TRACED, Buffer, Launcher, LaunchPlan, Slot, StructSlots
 from kopt_daemon.core.shape import Shape, format_shape
 from kopt_daemon.ptx import evaluate_entry
-from kopt_daemon.ptx.footprint import Footprint, covering_footprint
+from kopt_daemon.ptx.footprint import TOO_LONG, Footprint, covering_footprint
 from kopt_daemon.workload.recording.launcher_call import recorded_launch
 from kopt_daemon.workload.steps import HostRun, run_host_code
 
@@ -42,6 +42,10 @@ _TOO_MANY_THREADS = f"a block holds at most {MAX_BLOCK_THREADS} threads"
 
 class BlockSizeError(InputError):
     """Each axis of the block is in range, but together they make too many threads."""
+
+
+class TraceLimitError(InputError):
+    """The trace that sizes the buffers ran out of steps."""
 
 
 def bind(
@@ -131,7 +135,8 @@ def _traced_buffers(plan: LaunchPlan, launch: Launch, may_be_empty: bool) -> dic
         else found.reason or (not (found.buffers or may_be_empty) and "it is idle")
     ):
         cause = f"kopt sizes the buffers by tracing the kernel, and at {format_shape(launch.shape)} {why}."
-        raise InputError(cause, "Use another shape, or give the extents with `// kopt: arg`.")
+        error = TraceLimitError if found.reason is TOO_LONG else InputError
+        raise error(cause, "Use another shape, or give the extents with `// kopt: arg`.")
     buffers = {}
     for buffer, allocation in zip(plan.buffers, launch.buffers, strict=True):
         high = found.buffers[buffer.name].high if buffer.name in found.buffers else 0

@@ -12,7 +12,7 @@ from kopt_daemon.core.expression import names_in
 from kopt_daemon.core.launch import Launch
 from kopt_daemon.core.shape import Shape, format_shape
 from kopt_daemon.ptx.footprint import misbehaviour, trace_footprint
-from kopt_daemon.workload.binding import bind, launcher_of
+from kopt_daemon.workload.binding import TraceLimitError, bind, launcher_of
 from kopt_daemon.workload.dimensions import Array, Constraints, Strides, usual_windows
 from kopt_daemon.workload.refusals import kernel_fault
 
@@ -35,20 +35,17 @@ _POWERS = tuple(2**exponent for exponent in range(11))
 
 _MOST_ALTERNATIVES = 3
 _PER_SEGMENT, _PER_TOTAL = 32, 64
-_FULL_BYTES = 600 << 20
-_FULL_ELEMENTS = 2**26
+_FULL_BYTES, _FULL_ELEMENTS, _FULL_VOLUME = 600 << 20, 2**26, 2**33
 _WIDEST = 8192
-_FULL_VOLUME = 2**33
 _FULL_THREADS, _RESIDENT_THREADS, _FEW_BYTES = 2**22, 2**18, 4096
 _REALISTIC_BYTES = 16 << 20
 
 
 class ShapeSpace:
     def __init__(self, build: Build, facts: DeviceFacts) -> None:
-        self._build, self._facts = build, facts
-        self._dimensions = build.plan.dimensions
+        self._build, self._facts, self._dimensions = build, facts, build.plan.dimensions
         self._launches: dict[tuple[int, ...], Launch | None] = {}
-        self._constraints = Constraints(build.plan.assumptions)
+        self._too_long, self._constraints = list[Shape](), Constraints(build.plan.assumptions)
         self._windows, self._tracing = usual_windows(build.plan), build.plan.tracing
         self.strides = Strides(build.plan)
         self.unstrided = tuple(name for name in self._dimensions if name not in self.strides.names)
@@ -135,8 +132,9 @@ class ShapeSpace:
             try:
                 launch = bind(self._build, shape)
                 self._launches[key] = None if kernel_fault(self._build.binary, launch.geometry, self._facts) else launch
-            except InputError:
+            except InputError as error:
                 self._launches[key] = None
+                self._too_long += [shape] * isinstance(error, TraceLimitError)
         return self._launches[key]
 
     @cached_property
@@ -205,7 +203,9 @@ class ShapeSpace:
         rounded = {name: -(-value // self.steps[name]) * self.steps[name] for name, value in shape.items()}
         repairs = [rounded, *([self._shaped(rounded)] if self._windows or self.strides.names else ())]
         repairs += [self._allowed(rounded)] if self._build.plan.assumptions and not self.launch(rounded) else []
-        repairs += [rounded | {name: value} for name, value in self._base.items()]
+        # Each failure costs a whole trace's budget there, so the largest size is the first to be given up.
+        names = sorted(self._base, key=lambda name: (name in self.strides.names, -shape[name]))
+        repairs += [rounded | {name: self._base[name]} for name in (names if shape in self._too_long else self._base)]
         repairs += [self._base | {name: rounded[name]} for name in sorted(shape, key=lambda name: -shape[name])]
         return next((repair for repair in map(self._satisfying, (*repairs, self._base)) if self.launch(repair)), None)
 

@@ -3,14 +3,17 @@
 import pytest
 
 from kopt_daemon.core.build import Binary, Program
+from kopt_daemon.core.device import CPU
+from kopt_daemon.core.plan import TRACED, Tracing
 from kopt_daemon.ptx import footprint
 from kopt_daemon.targets.cuda.candidate import prepare_candidate
 from kopt_daemon.targets.cuda.coverage import variants
 from kopt_daemon.toolchain import nvrtc
-from kopt_daemon.workload import dimensions
+from kopt_daemon.workload import binding, dimensions
 from kopt_daemon.workload.binding import bind_plan, geometry_of
 from kopt_daemon.workload.extents.indices import index_limits
 from kopt_daemon.workload.extents.prober import Prober
+from kopt_daemon.workload.shapes import ShapeSpace
 from tests.workload.planned import built, prepared
 
 FILL = """\
@@ -86,3 +89,19 @@ void run(int* rows, float* x, float* y, int n, int a, int b, int c, int d, int e
     prober = Prober(build.binary, lambda shape: bind_plan(plan, shape), plan.dimensions, frozenset())
     assert index_limits(prober, {}) == {"rows": limit}
     assert len(traces) <= most
+
+
+def test_a_shape_too_long_to_trace_gives_up_its_largest_size_first(calls):
+    build = built(
+        """\
+__global__ void rows(float* y, int a, int b, int c, int steps) {
+    for (int i = 0; i < steps; ++i) y[i * 32 + threadIdx.x] = a + b + c;
+}
+void run(float* y, int a, int b, int c, int steps) { rows<<<1, 32>>>(y, a, b, c, steps); }
+"""
+    )
+    plan = build.plan.with_buffers(each.model_copy(update={"extent": TRACED}) for each in build.plan.buffers)
+    plan = plan.model_copy(update={"tracing": Tracing(symbols=build.binary.symbols)})
+    space, traces = ShapeSpace(build.model_copy(update={"plan": plan}), CPU), calls(binding, "covering_footprint")
+    assert space.nearest({"a": 3, "b": 5, "c": 7, "steps": 10**6}) == {"a": 3, "b": 5, "c": 7, "steps": 32}
+    assert sum(launch.arguments[-1].value == 10**6 for _, launch in traces) == 1
