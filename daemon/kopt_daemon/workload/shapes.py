@@ -45,7 +45,7 @@ class ShapeSpace:
     def __init__(self, build: Build, facts: DeviceFacts) -> None:
         self._build, self._facts, self._dimensions = build, facts, build.plan.dimensions
         self._launches: dict[tuple[int, ...], Launch | None] = {}
-        self._too_long, self._constraints = list[Shape](), Constraints(build.plan.assumptions)
+        self.too_long, self._constraints = list[Shape](), Constraints(build.plan.assumptions)
         self._windows, self._tracing = usual_windows(build.plan), build.plan.tracing
         self.strides = Strides(build.plan)
         self.unstrided = tuple(name for name in self._dimensions if name not in self.strides.names)
@@ -134,7 +134,7 @@ class ShapeSpace:
                 self._launches[key] = None if kernel_fault(self._build.binary, launch.geometry, self._facts) else launch
             except InputError as error:
                 self._launches[key] = None
-                self._too_long += [shape] * isinstance(error, TraceLimitError)
+                self.too_long += [shape] * isinstance(error, TraceLimitError)
         return self._launches[key]
 
     @cached_property
@@ -205,7 +205,7 @@ class ShapeSpace:
         repairs += [self._allowed(rounded)] if self._build.plan.assumptions and not self.launch(rounded) else []
         # Each failure costs a whole trace's budget there, so the largest size is the first to be given up.
         names = sorted(self._base, key=lambda name: (name in self.strides.names, -shape[name]))
-        repairs += [rounded | {name: self._base[name]} for name in (names if shape in self._too_long else self._base)]
+        repairs += [rounded | {name: self._base[name]} for name in (names if shape in self.too_long else self._base)]
         repairs += [self._base | {name: rounded[name]} for name in sorted(shape, key=lambda name: -shape[name])]
         return next((repair for repair in map(self._satisfying, (*repairs, self._base)) if self.launch(repair)), None)
 

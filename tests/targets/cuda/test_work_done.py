@@ -6,6 +6,7 @@ from kopt_daemon.core.build import Binary, Program
 from kopt_daemon.core.device import CPU
 from kopt_daemon.core.plan import TRACED, Tracing
 from kopt_daemon.ptx import footprint
+from kopt_daemon.source.slices import special_values
 from kopt_daemon.targets.cuda.candidate import prepare_candidate
 from kopt_daemon.targets.cuda.coverage import variants
 from kopt_daemon.toolchain import nvrtc
@@ -105,3 +106,32 @@ void run(float* y, int a, int b, int c, int steps) { rows<<<1, 32>>>(y, a, b, c,
     space, traces = ShapeSpace(build.model_copy(update={"plan": plan}), CPU), calls(binding, "covering_footprint")
     assert space.nearest({"a": 3, "b": 5, "c": 7, "steps": 10**6}) == {"a": 3, "b": 5, "c": 7, "steps": 32}
     assert sum(launch.arguments[-1].value == 10**6 for _, launch in traces) == 1
+
+
+@pytest.mark.parametrize(("old", "new", "kept"), [("T(7)", "T(8)", 1), ("return x;", "return x + 1;", 2)])
+def test_a_build_variant_repeats_no_instance_that_it_leaves_alone(old, new, kept):
+    helpers = """\
+__device__ float adjusted(float x) { return -x; }
+__device__ int adjusted(int x) {
+#ifdef CHECKED
+    return x;
+#else
+    return (x);
+#endif
+}
+"""
+    text = helpers + FILL.replace("y[i] = 7", "y[i] += adjusted(T(7))")
+    original = prepared(text)
+    (trial,) = variants.prepare_variants(original, prepare_candidate(original, text.replace(old, new)))
+    assert [[build.instance for build in side.builds] for side in trial.pair] == [
+        ["fill<float>", "fill<int>"][:kept]
+    ] * 2
+
+
+def test_a_kernels_text_is_scanned_once_for_all_its_parameters(calls):
+    scans = calls(special_values, "tokens")
+    assert [special_values.compared_values("if (mode == 41) f(other);", name) for name in ("mode", "other")] == [
+        [41],
+        [],
+    ]
+    assert len(scans) == 1

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from functools import lru_cache
 
 from kopt_daemon.source.text.tokens import tokens
 
@@ -9,6 +10,7 @@ _MOST = 12
 _INTEGER = r"((?:- )?\d{1,9})(?![\w.])"
 
 
+@lru_cache(maxsize=16)
 def _spaced(code: str) -> str:
     """One space between tokens, and no comments."""
     return " ".join(tokens(re.sub(r"^#line .*", "", code, flags=re.MULTILINE)))

@@ -171,6 +171,8 @@ class Steering:
 
     async def _case(self, inputs: _CaseChange, budget: LaunchBudget, kind: Contents | None = None) -> Case | None:
         shape_search = self._context.shape_search
+        if not shape_search.space.launch(inputs.shape) and inputs.shape in shape_search.space.too_long:
+            return None  # Any shape near it that can be traced has lost the size that was aimed at.
         shape = shape_search.space.nearest(inputs.shape) if self._plan.dimensions else inputs.shape
         launch = None if shape is None else shape_search.space.launch(shape)
         if launch is None or (launch.size > budget.size and launch not in self._bases):
