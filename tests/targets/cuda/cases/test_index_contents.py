@@ -101,4 +101,4 @@ void run(const int* ids, const int* w, int* y, int n, int m) { look_up<<<(n + 63
 """
     outcome = await compare(checked, ("3 * at", "at * 3"))
     assert not outcome.rejected, outcome.reason
-    assert "left out" not in outcome.checks[0].detail
+    assert (await compare(checked, ("table[ids[i]]", "table[ids[i] % 32]"))).verdict == "wrong"
