@@ -32,7 +32,7 @@ void run(int* y, int n) { fill<<<(n + kBlock - 1) / kBlock, kBlock>>>(y, n); }
 def calls(monkeypatch):
     def count(module, name):
         function, seen = getattr(module, name), []
-        monkeypatch.setattr(module, name, lambda *arguments: seen.append(arguments) or function(*arguments))
+        monkeypatch.setattr(module, name, lambda *given, **named: seen.append(given) or function(*given, **named))
         return seen
 
     return count
@@ -135,3 +135,14 @@ def test_a_kernels_text_is_scanned_once_for_all_its_parameters(calls):
         [],
     ]
     assert len(scans) == 1
+
+
+def test_a_headers_variants_that_compile_alike_are_planned_once(calls, tmp_path):
+    branches = {"A": "x + 0", "B": "x * 1", "C": "x + 1", "D": "1 + x"}
+    body = "".join(f"#ifdef {name}\n    return {value};\n#endif\n" for name, value in branches.items())
+    (tmp_path / "moved.cuh").write_text(f"__device__ int moved(int x) {{\n{body}    return x;\n}}\n")
+    text = '#include "moved.cuh"\n' + FILL.replace("y[i] = 7", "y[moved(i) % n] = 7")
+    original = prepared(text, tmp_path)
+    candidate, plannings = prepare_candidate(original, text.replace("= 7", "= 8")), calls(variants, "prepare")
+    assert [each.name for each in variants.prepare_variants(original, candidate)] == ["-DC=1"]
+    assert len(plannings) == 1

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kopt_daemon.core.build import Binary, Build, CompiledKernel, Program, VariantTrial, compiled_path
+from kopt_daemon.core.build import Binary, CompiledKernel, Program, VariantTrial, compiled_path
 from kopt_daemon.core.errors import InputError
 from kopt_daemon.core.hardware import VERIFIED_BY_DEFAULT, arch_number
 from kopt_daemon.core.outcome import MissedLine, Outcome
@@ -22,10 +22,9 @@ from kopt_daemon.source.preprocessing.unit import unit_in_context
 from kopt_daemon.source.slices.slicing import kernel_key, slice_program
 from kopt_daemon.source.text.tokens import identifiers, line_of, line_starts, tokens
 from kopt_daemon.targets.cuda.candidate import prepare_candidate
-from kopt_daemon.targets.cuda.operators import without_lines
+from kopt_daemon.targets.cuda.coverage.repeats import as_compiled, without_repeats
 from kopt_daemon.toolchain.nvcc import tests_suffix
 from kopt_daemon.toolchain.nvrtc import compile_program, supported_architectures
-from kopt_daemon.workload.binding import launcher_of
 from kopt_daemon.workload.prepare import prepare
 
 _ARCH = "__CUDA_ARCH__"
@@ -278,7 +277,7 @@ def _satisfying(condition: str, lookup: Lookup, own: Mapping[str, int], architec
     return next(filter(holds, itertools.islice(trials, _MOST_ASSIGNMENTS)), ())
 
 
-MAX_VARIANTS = 12
+MAX_VARIANTS, _MANY_VARIANTS = 12, 3
 
 
 def prepare_variants(original: CompiledKernel, candidate: CompiledKernel) -> tuple[VariantTrial, ...] | Outcome:
@@ -293,7 +292,7 @@ def prepare_variants(original: CompiledKernel, candidate: CompiledKernel) -> tup
         if failure := _new_failure(original, candidate, variant):
             return Outcome(verdict="invalid", reason=f"It does not compile for {variant.arch}: {failure}")
     trials = []
-    for index, variant in enumerate(variants):
+    for index, variant in enumerate(_distinct(original, candidate, variants)):
         trial = _prepare(original, candidate, variant) if index < MAX_VARIANTS else None
         if isinstance(trial, Outcome):
             return trial.model_copy(update={"reason": f"With {variant.name}: {trial.reason}"})
@@ -301,6 +300,20 @@ def prepare_variants(original: CompiledKernel, candidate: CompiledKernel) -> tup
         changed = tuple(MissedLine(file=place.path, line=place.line, why=why) for place in variant.changed)
         trials.append(VariantTrial(name=variant.name, pair=trial, changed=changed))
     return tuple(trials)
+
+
+def _distinct(original: CompiledKernel, candidate: CompiledKernel, variants: list[BuildVariant]) -> list[BuildVariant]:
+    """Macros in a shared header make many variants whose text differs and whose code does not."""
+    if len(variants) < _MANY_VARIANTS:
+        return variants
+    sides, kept = (original, candidate), list[BuildVariant]()
+    seen = [(as_compiled(*sides, original.project), _launches(*sides, original.project))]
+    for variant in variants:
+        code = None if variant.changed or len(kept) >= MAX_VARIANTS else as_compiled(*sides, variant.project)
+        if (key := (code, _launches(*sides, variant.project))) not in seen or code is None:
+            seen.append(key)
+            kept.append(variant)
+    return kept
 
 
 def _violation(original: CompiledKernel, kernel: Kernel, candidate: CompiledKernel) -> str | None:
@@ -354,25 +367,4 @@ def _prepare(
     after = prepare_candidate(before, candidate.source.text, candidate.source.others)
     if isinstance(after, Outcome):
         return after if variant.arch == original.arch else None
-    return _without_repeats(before, after, (original, candidate))
-
-
-def _without_repeats(
-    before: CompiledKernel, after: CompiledKernel, usual: tuple[CompiledKernel, CompiledKernel]
-) -> tuple[CompiledKernel, CompiledKernel]:
-    """Leaves out the later builds whose code, launch and plan the usual trial has on both sides. A condition in a
-    template often bears on few of its instances."""
-
-    def behaviour(build: Build) -> object:
-        launchers = (launcher_of(build), build.plan.launcher)
-        own, stated = (each and each.model_copy(update={"ptx": without_lines(each.ptx)}) for each in launchers)
-        plan = build.plan.model_copy(update={"launcher": stated})
-        return without_lines(build.binary.ptx), build.program.flags, own, plan
-
-    if after.builds[0].operator:
-        return before, after
-    verified = [tuple(map(behaviour, pair)) for pair in zip(*(side.builds for side in usual), strict=True)]
-    first, *later = zip(before.builds, after.builds, strict=True)
-    kept = [first, *(pair for pair in later if tuple(map(behaviour, pair)) not in verified)]
-    originals, candidates = zip(*kept, strict=True)
-    return before.model_copy(update={"builds": originals}), after.model_copy(update={"builds": candidates})
+    return without_repeats(before, after, (original, candidate))
