@@ -25,7 +25,8 @@ def as_compiled(original: CompiledKernel, candidate: CompiledKernel, project: Pr
         if isinstance(built, Outcome) or built.builds[0].operator:
             return None
         for build in built.builds:
-            launcher = launcher_of(build).model_copy(update={"ptx": ""})
+            # Those parts follow from the code, but for kopt's own entries.
+            launcher = launcher_of(build).model_dump(exclude={"ptx": True, "call": {"device"}})
             demands = [_demand(build, shape) for shape in probe_shapes(build.plan)]
             found.append((without_lines(device_ptx(build)), build.program.flags, launcher, demands))
     return found
