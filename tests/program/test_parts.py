@@ -3,6 +3,8 @@
 import shutil
 import subprocess
 from collections import Counter
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -12,7 +14,7 @@ from kopt_daemon.program import scratch
 from kopt_daemon.program.build_flags import NvccLog, with_flags
 from kopt_daemon.program.builds import TimedRun
 from kopt_daemon.program.outputs import difference
-from kopt_daemon.program.proof import Edit, _times
+from kopt_daemon.program.proof import Edit, Proof, _times
 from kopt_daemon.program.ranking import rank
 from kopt_daemon.program.scratch import ScratchCopy
 from kopt_daemon.source.preprocessing.flags import flags_for
@@ -169,3 +171,11 @@ def test_noise_in_a_kernel_with_no_edit_is_no_gain():
     assert before.gpu_us - after.gpu_us == 50
     before, after = _times([(run(100, 100), run(50, 200))] * 3, {edit: [2, 2, 2]})
     assert (before.gpu_us, after.gpu_us) == (200, 250)
+
+
+@pytest.mark.parametrize(("walls", "rounds"), [([1.0] * 7, 3), ([2.0, 2.0, 2.0, 1.0, 2.0], 4), ([2.0] * 7, 7)])
+async def test_a_loss_on_the_clock_is_believed_only_after_every_round(walls, rounds):
+    original = AsyncMock(return_value=TimedRun(1.0, Counter(edited=100), frozenset()))
+    patched = AsyncMock(side_effect=[TimedRun(each, Counter(edited=50), frozenset()) for each in walls])
+    builds = SimpleNamespace(took={"run": 0.1}, time_original=original, time_patched=patched)
+    assert len(await Proof(builds, None, 0.02, print, None)._alternate([Edit(None, None, ["edited"])])) == rounds

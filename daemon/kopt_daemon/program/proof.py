@@ -132,7 +132,8 @@ class Proof:
             first, second = [await run() for run in order]
             pairs.append((first, second) if number % 2 else (second, first))
             gains = (_gains(pairs, edit.names) for edit in edits)
-            if len(pairs) >= _FEWEST_ROUNDS and all(max(each) <= _SETTLED * min(each) for each in gains):
+            is_settled = all(max(each) <= _SETTLED * min(each) for each in gains) and not _is_slower_on_clock(pairs)
+            if len(pairs) >= _FEWEST_ROUNDS and is_settled:
                 break
         return pairs
 
@@ -143,9 +144,14 @@ def _loss(
     """What shows in no kernel's own time, such as the host's time to allocate a workspace."""
     if after.gpu_us >= before.gpu_us and not only_waits:
         return "the program's other kernels lose what it gains"
-    if min(new.wall_us for _, new in pairs) > _WALL_TOLERANCE * max(old.wall_us for old, _ in pairs):
+    if _is_slower_on_clock(pairs):
         return f"every run of the program took longer with it ({format_change(before.wall_us / after.wall_us)})"
     return None
+
+
+def _is_slower_on_clock(pairs: Sequence[tuple[TimedRun, TimedRun]]) -> bool:
+    """A busy host makes three rounds look so up to one time in 20."""
+    return min(new.wall_us for _, new in pairs) > _WALL_TOLERANCE * max(old.wall_us for old, _ in pairs)
 
 
 def _gains(pairs: Sequence[tuple[TimedRun, TimedRun]], names: Collection[str]) -> list[float]:
