@@ -355,6 +355,10 @@ class ShapeSearch:
         target = await asyncio.to_thread(self.space.full, free)
         launch = None if target is None else await self.approach(target, LaunchBudget(0.25, free))
         if launch is None and target is not None and (smallest := self._growing_launches(target, free)[:1]):
+            # It may need its sizes in another order, as a kernel for tall matrices does.
+            for other in () if self._hangs else self.space.alternatives(smallest[0].shape):
+                if (found := await self.approach(other, LaunchBudget(0.25, free))) and await self._time(found):
+                    return found.shape
             await self.working_case(smallest[0], timed=False)
         if launch is None:
             raise self.no_shape(f"shape at which `{self.build.instance}` stays inside its buffers")
