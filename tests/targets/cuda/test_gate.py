@@ -4,6 +4,8 @@ import pytest
 
 from benchmarks.harness import EXAMPLES
 from kopt_daemon.core.errors import InputError
+from kopt_daemon.targets.cuda.runner.client import RunnerClient
+from kopt_daemon.targets.cuda.runner.server import RunnerServer
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -268,3 +270,19 @@ async def test_reference_is_the_truth(compare, tmp_path):
     (tmp_path / "truth.py").write_text("def total(x, rows, cols):\n    return x.reshape(rows, cols).mean(1)\n")
     with pytest.raises(InputError, match="disagrees"):
         await compare(original, ("= sum;\n}", "= sum + 0.0f;\n}"), shapes=SMALL)
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+async def test_a_candidate_gets_longer_while_another_process_has_the_card(executor, compare, monkeypatch, is_shared):
+    if not executor.facts.is_gpu:
+        pytest.skip("the CPU device has deadlines of its own")
+    call, deadlines = RunnerClient.call, []
+
+    async def noting(runner, seconds, method, *arguments):
+        deadlines.extend([seconds] * (method is RunnerServer.run_candidate))
+        answer = await call(runner, seconds, method, *arguments)
+        return is_shared if method is RunnerServer.is_shared else answer
+
+    monkeypatch.setattr(RunnerClient, "call", noting)
+    assert not (await compare(elementwise("y[i] = x[i] * 2.0f;"), shapes="n=1000")).rejected
+    assert (deadlines[0] >= 20) == is_shared

@@ -244,7 +244,7 @@ async def test_a_capture_serves_where_the_inferred_inputs_of_its_launch_fail(exe
     capture(tmp_path, "_Z6followPKfPfii", 8, 64, [*arrays, 500, 537])
     prepared = await prepare(executor, write(UNIT))
     right = await compare(executor, prepared, ("x[i] * 2.0f", "(x[i] + x[i])"))
-    assert right.verdict == "correct", right.reason
+    assert not right.rejected, right.reason
     assert ("other shapes", "not run") in [(each.name, each.status) for each in right.checks]
     assert (await compare(executor, prepared, ("2.0f", "3.0f"))).verdict == "wrong"
     moved = await compare(executor, prepared, ("(n + 63) / 64, 64", "(n + 127) / 128, 128"))

@@ -207,14 +207,16 @@ class Monitor:
             self.driver_version = pynvml.nvmlSystemGetDriverVersion()
             self._card = pynvml.nvmlDeviceGetHandleByUUID(uuid)
 
+    def is_shared(self) -> bool:
+        with suppress(pynvml.NVMLError):
+            # Containers hide process ids, so count instead: one of them is this runner.
+            return self._card is not None and len(pynvml.nvmlDeviceGetComputeRunningProcesses(self._card)) > 1
+        return False
+
     def disturbances(self) -> tuple[str, ...]:
         if self._card is None:
             return ()
-        notes = []
-        with suppress(pynvml.NVMLError):
-            # Containers hide process ids, so count instead: one of them is this runner.
-            if len(pynvml.nvmlDeviceGetComputeRunningProcesses(self._card)) > 1:
-                notes.append("another process is on this GPU and may disturb the timing")
+        notes = ["another process is on this GPU and may disturb the timing"] * self.is_shared()
         with suppress(pynvml.NVMLError):
             reasons = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(self._card)
             notes += [f"the GPU was throttled by {cause}" for bits, cause in _THROTTLES.items() if reasons & bits]

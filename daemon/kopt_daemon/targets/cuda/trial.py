@@ -25,8 +25,9 @@ from kopt_daemon.targets.cuda.coverage.measuring import (
 )
 from kopt_daemon.targets.cuda.emulated_races import RaceEmulator
 from kopt_daemon.targets.cuda.runner.messages import Case
+from kopt_daemon.targets.cuda.runner.server import RunnerServer
 from kopt_daemon.targets.cuda.sanitizing import run_sanitizers
-from kopt_daemon.targets.cuda.shape_search import ANNOTATE, given_shapes_of
+from kopt_daemon.targets.cuda.shape_search import ANNOTATE, ORIGINAL_SECONDS, given_shapes_of
 from kopt_daemon.targets.cuda.step_profile import step_name
 from kopt_daemon.targets.cuda.timing import Timer
 from kopt_daemon.targets.cuda.verification import Verified, Verifier, geometry_in, reseeded
@@ -78,7 +79,9 @@ class CudaTrial:
             self._runner.use_candidate(None)
 
     async def verify(self) -> None:
+        is_shared = self._facts.is_gpu and await self._runner.call(ORIGINAL_SECONDS, RunnerServer.is_shared)
         for verifier in reversed(self._verifiers):
+            verifier.shares_card = is_shared
             await self._verify(verifier)
         self._require_same_geometry()
 

@@ -41,6 +41,8 @@ from kopt_daemon.workload.launch_range import RefusedShape
 from kopt_daemon.workload.refusals import Limit, refusal, steps_refusal
 from kopt_daemon.workload.refusals import kernel_fault as launch_fault
 
+_OWN_SECONDS, _SHARED_SECONDS = 3.0, 20.0
+"""The least that a candidate gets on a GPU. Other processes can stall a call for seconds, which is no hang."""
 _VAST_SECONDS = 6.0
 _SLOWEST_VAST_SECONDS, _FORECAST_MARGIN, _FORECAST_SHRINKS = 4.0, 4, 3
 _DECIDING_SEEDS = 3
@@ -92,6 +94,7 @@ class Verifier:
         self.runner = baseline.runner
         self.passed: list[Case] = []
         self.skipped = 0
+        self.shares_card = False
 
     def geometry(self, case: Case) -> LaunchConfig:
         original, shape, facts = self.baseline.build, case.launch.shape, self.runner.info.facts
@@ -355,6 +358,6 @@ class Verifier:
 
     def _deadline(self, original_seconds: float, geometry: LaunchConfig) -> float:
         if self.baseline.on_gpu:
-            return 3 + 50 * original_seconds
+            return (_SHARED_SECONDS if self.shares_card else _OWN_SECONDS) + 50 * original_seconds
         # The CPU device pays for every thread, however idle, and shares its cores with other work.
         return 8 + 200 * original_seconds + 2e-5 * math.prod((*geometry.grid, *geometry.block))

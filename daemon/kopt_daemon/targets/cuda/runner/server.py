@@ -68,6 +68,10 @@ class RunnerServer:
     def describe(self) -> RunnerInfo:
         return self._info
 
+    def is_shared(self) -> bool:
+        """Whether another process uses the GPU."""
+        return self._monitor.is_shared()
+
     def free_bytes(self) -> int:
         """What a new job could use: the memory held for earlier ones is given back first."""
         self._resident.clear()
