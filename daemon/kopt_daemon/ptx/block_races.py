@@ -1,15 +1,16 @@
 """Races in global memory, found in the PTX. A GPU starts blocks in order and together, so a run seldom shows them."""
 
+import itertools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Set
+from collections.abc import Sequence, Set
 
 import numpy as np
 
 from kopt_daemon.core.build import Binary
 from kopt_daemon.core.hardware import WARP
-from kopt_daemon.core.launch import Allocation, Launch
+from kopt_daemon.core.launch import Allocation, Dim3, Launch
 from kopt_daemon.ptx.dependence import reach
 from kopt_daemon.ptx.in_place import trace_ordering
 from kopt_daemon.ptx.sites import AccessSite, Kind
@@ -77,6 +78,17 @@ def overwrite_race(original: Binary, before: Launch, candidate: Binary, after: L
     return None
 
 
+def last_blocks_collide(binary: Binary, launch: Launch, buffer: str) -> bool:
+    """Whether two of the blocks at the grid's far corner certainly store to one element of the buffer."""
+    if (kernel := slice_kernel(binary.ptx, binary.entry)) is None:
+        return False
+    stores = [site for site in _global_sites(kernel, launch)[buffer]["store"] if kernel.is_certain(site)]
+    x, y, z = (range(max(size - 2, 0), size) for size in launch.geometry.grid)
+    tracer = _BlockTracer(kernel, binary, launch, {*stores}, list(itertools.product(x, y, z)))
+    tracer.run(kernel.blocks, _STEPS)
+    return any(len(blocks) > 1 for blocks in tracer.blocks_by_address(stores).values())
+
+
 def _index_limits(launch: Launch) -> list[float]:
     """A trace loads the highest valid index, which a guard may turn away, or which the loading warp may own."""
     highest = max((each.values[1] for each in launch.buffers if each.values and not each.element.is_float), default=0)
@@ -121,19 +133,21 @@ def _meet(
     stores, others = ([site for site in each if kernel.is_certain(site)] for each in (stores, others))
     if not stores or not others:
         return False
-    tracer = _BlockTracer(kernel, binary, launch, {*stores, *others})
+    count = math.prod(launch.geometry.grid)
+    blocks = blocks_at(launch.geometry.grid, sorted({*range(min(count, _MOST_BLOCKS)), count - 1}))
+    tracer = _BlockTracer(kernel, binary, launch, {*stores, *others}, blocks)
     tracer.run(kernel.blocks, _STEPS)
     stored, met = tracer.blocks_by_address(stores), tracer.blocks_by_address(others)
     return any(len(stored[address] | met[address]) > 1 for address in stored.keys() & met.keys())
 
 
 class _BlockTracer(Tracer):
-    """Lists the addresses that some sites reach in the first few blocks and in the last."""
+    """Lists the addresses that some sites reach in some blocks."""
 
-    def __init__(self, kernel: SlicedKernel, binary: Binary, launch: Launch, sites: Set[AccessSite]) -> None:
-        count = math.prod(launch.geometry.grid)
-        ranks = sorted({*range(min(count, _MOST_BLOCKS)), count - 1})
-        super().__init__(kernel, binary, launch, blocks_at(launch.geometry.grid, ranks), "usual")
+    def __init__(
+        self, kernel: SlicedKernel, binary: Binary, launch: Launch, sites: Set[AccessSite], blocks: Sequence[Dim3]
+    ) -> None:
+        super().__init__(kernel, binary, launch, blocks, "usual")
         self._accesses: dict[AccessSite, set[tuple[int, int]]] = {site: set() for site in sites}
 
     def observe(self, site: AccessSite, base: Lanes) -> None:

@@ -28,7 +28,8 @@ from kopt_daemon.core.launch import (
 from kopt_daemon.core.plan import OPT_IN, TRACED, Buffer, Launcher, LaunchPlan, Slot, StructSlots
 from kopt_daemon.core.shape import Shape, format_shape
 from kopt_daemon.ptx import evaluate_entry
-from kopt_daemon.ptx.footprint import TOO_LONG, Footprint, covering_footprint
+from kopt_daemon.ptx.footprint import TOO_LONG, Footprint, covering_footprint, is_sampled, last_busy_footprint
+from kopt_daemon.ptx.sliced import slice_kernel
 from kopt_daemon.workload.recording.launcher_call import recorded_launch
 from kopt_daemon.workload.steps import HostRun, run_host_code
 
@@ -156,7 +157,13 @@ def _touched(
 ) -> Footprint:
     binary = Binary(arch="", image=b"", symbols=dict(symbols), ptx=ptx)
     launch = Launch(shape={}, buffers=buffers, arguments=arguments, geometry=geometry)
-    return covering_footprint(binary, launch)
+    footprint, kernel = covering_footprint(binary, launch), slice_kernel(ptx, binary.entry)
+    is_folded = kernel and kernel.reads_grid_size and sum(size > 1 for size in geometry.grid) > 1
+    if is_folded and footprint.complete and is_sampled(geometry):
+        # A flat grid that is folded into rows ends its work within the last of them.
+        for name, use in last_busy_footprint(binary, launch).buffers.items():
+            footprint.buffers[name] = max(footprint.buffers.get(name, use), use, key=lambda each: each.high)
+    return footprint
 
 
 def run_launcher(launcher: Launcher, shape: Shape) -> tuple[LaunchConfig, dict[str, Number]]:

@@ -199,10 +199,14 @@ class Array(NamedTuple):
     """What `extent` counts for one item."""
 
     def run(self, shape: Shape) -> int:
-        return int(evaluate(self.extent, shape | {axis.stride: 0 for axis in self.axes}))
+        """0 where the extent has no value, as where it divides by a size of 0. Binding judges such a shape."""
+        return int(try_evaluate(self.extent, shape | {axis.stride: 0 for axis in self.axes}) or 0)
 
     def length(self, axis: StridedAxis, shape: Shape) -> int:
-        return int(_slope(self.extent, axis.stride, shape) / axis.unit) + 1
+        try:
+            return int(_slope(self.extent, axis.stride, shape) / axis.unit) + 1
+        except InputError:
+            return 1
 
     def in_memory_order(self, shape: Shape) -> list[StridedAxis]:
         """An axis of one item has the same stride as the next."""

@@ -13,7 +13,8 @@ from kopt_daemon.core.launch import Launch
 from kopt_daemon.core.shape import Shape, format_shape
 from kopt_daemon.ptx.footprint import misbehaviour, trace_footprint
 from kopt_daemon.workload.binding import TraceLimitError, bind, launcher_of
-from kopt_daemon.workload.dimensions import Array, Constraints, Strides, usual_windows
+from kopt_daemon.workload.dimensions import Constraints, Strides, usual_windows
+from kopt_daemon.workload.overlap import StridedOutputs
 from kopt_daemon.workload.refusals import kernel_fault
 
 # A pattern gives one value to each dimension, in every rotation. Values past the third are small, to bound the volume.
@@ -49,6 +50,7 @@ class ShapeSpace:
         self._windows, self._tracing = usual_windows(build.plan), build.plan.tracing
         self.strides = Strides(build.plan)
         self.unstrided = tuple(name for name in self._dimensions if name not in self.strides.names)
+        self._outputs = StridedOutputs(build, self.strides, self._usual_launch)
 
     def _from_pattern(self, pattern: tuple[int, ...], rotation: int = 0) -> Shape:
         count = len(self._free)
@@ -86,20 +88,12 @@ class ShapeSpace:
         segments = {name for each in offsets for name in names_in(each.extent)}
         return {*self.strides.names, *((tables if offsets else tables - passed) | segments) - self._totals}
 
-    @cached_property
-    def _outputs(self) -> list[Array]:
-        """The strided buffers that the kernel writes. Where their rows overlap, threads would race."""
-        arrays = self.strides.arrays
-        launch = (self.bound(self._from_pattern(_ODD)) or self.bound(self._from_pattern(_EVEN))) if arrays else None
-        uses = trace_footprint(self._build.binary, launch).buffers if launch else {}
-        return [each for each in arrays if each.name not in uses or uses[each.name].written]
-
-    def _overlaps(self, shape: Shape) -> bool:
-        return any(each.overlaps(shape) for each in self._outputs)
+    def _usual_launch(self) -> Launch | None:
+        return self.bound(self._from_pattern(_ODD)) or self.bound(self._from_pattern(_EVEN))
 
     def _satisfying(self, shape: Shape) -> Shape:
         shape = self.strides.constrained(shape)
-        return self.strides.resized(shape, {}) if self._overlaps(shape) else shape
+        return self.strides.resized(shape, {}) if self._outputs.overlap(shape) else shape
 
     def _shaped(self, sizes: Shape) -> Shape:
         """The sizes, with the usual windows and with no gap between rows."""
@@ -148,7 +142,9 @@ class ShapeSpace:
         return all(launch and not misbehaviour(self._build.binary, launch) for launch in launches)
 
     def launch(self, shape: Shape) -> Launch | None:
-        launch = None if self._overlaps(shape) else self.bound(shape)
+        launch = None if self._outputs.overlap(shape) else self.bound(shape)
+        if launch and self._outputs.collide(launch):
+            return None
         if self._build.plan.setup:
             return launch  # Its extents are not known yet.
         return launch if launch and (self._checks_bounds or not misbehaviour(self._build.binary, launch)) else None

@@ -167,9 +167,11 @@ def _axis(
     # The slope is `unit * (count - 1)`, so doubling the count shows the unit.
     doubled = (slope(packed | {name: 2 * packed[name]}) or 0 for name in sizes)
     units = [each - 2 * usual for each in doubled if each > 2 * usual]
-    if not units and usual <= item and not probe.footprint(packed | {stride: 1}).fault:
+    # Where the count is a constant, a stride in bytes shows in moving nothing until it covers an item.
+    in_bytes = not units and item > 1 and run(packed | {stride: item - 1}) == run(packed)
+    if not units and usual <= (1 if in_bytes else item) and not probe.footprint(packed | {stride: 1}).fault:
         return
-    unit = int(min(units)) if units and min(units).denominator == 1 else 1 if step > 1 else item
+    unit = int(min(units)) if units and min(units).denominator == 1 else 1 if step > 1 or in_bytes else item
 
     def count(shape: Shape) -> Fraction | None:
         return None if (found := slope(shape)) is None else found / unit + 1
