@@ -2,6 +2,8 @@
 
 import pytest
 
+from kopt_daemon.toolchain.nvcc import compile_with_nvcc
+from kopt_daemon.toolchain.process import find_tool
 from kopt_daemon.workload.binding import bind
 from tests.workload.planned import FILL, built, prepared
 
@@ -54,3 +56,13 @@ def test_a_header_launches_with_a_function_that_only_its_includer_declares(tmp_p
     (tmp_path / "sizes.cpp").write_text(definition * is_prototype)
     (tmp_path / "kernel.cu").write_text(FILL)
     assert bind(built(FILL, tmp_path), {"n": 640}).geometry.grid[0] == 13
+
+
+def test_a_grid_function_of_another_file_is_device_code_for_nvcc_too(tmp_path, monkeypatch):
+    if not find_tool("nvcc"):
+        pytest.skip("needs nvcc")
+    monkeypatch.setattr("kopt_daemon.workload.planning.compile_program", compile_with_nvcc)
+    (tmp_path / "sizes.cpp").write_text("int blocks_for(int n) { return n / 64 + 3; }\n")
+    text = FILL + "int blocks_for(int n);\nvoid run(float* x, int n) { fill<<<blocks_for(n), 64>>>(x, n); }"
+    (tmp_path / "kernel.cu").write_text(text)
+    assert bind(built(text, tmp_path), {"n": 640}).geometry.grid[0] == 13

@@ -54,7 +54,8 @@ def launch_entry(
     # The kernel's slice brings the helper functions of its own file only.
     helpers = _helpers(names, lines, set()) if launch.foreign else []
     called = undefined_calls(names.unit, " ".join(lines))
-    elsewhere = list(filter(None, (defined_elsewhere(names.unit, name) for name in called)))
+    # NVRTC takes a bare function for device code, but nvcc, which some slices need, does not.
+    elsewhere = [f"__host__ __device__ {text}" for name in called if (text := defined_elsewhere(names.unit, name))]
     scope = (*names.scope, _NAMESPACE)
     opening = [*["#include <math.h>"] * bool(elsewhere), *(f"namespace {name} {{" for name in scope)]
     return inputs, "\n".join((*opening, *elsewhere, *helpers, entry, "}" * len(scope)))
