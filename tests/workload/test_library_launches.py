@@ -3,7 +3,10 @@
 import pytest
 
 from kopt_daemon.core.errors import InputError
+from kopt_daemon.source.launches.routes import UnplannedError
+from kopt_daemon.workload import route_builds
 from kopt_daemon.workload.binding import bind
+from kopt_daemon.workload.planning import Planner
 from tests.workload.planned import FILL, built, prepared
 
 HELPER = """
@@ -136,3 +139,37 @@ def test_mixed_records_that_are_updated_are_refused():
     text = f"""{BLOCK}__global__ void k(Block* p) {{ p->q[0] += 1; p->scale = (float)p->scale * 3; }}
 void run(Block* p) {{ k<<<1, 1>>>(p); }}"""
     assert "cannot make a value for `p`" in prepared(text).reason
+
+
+def test_an_instance_that_a_switch_on_a_template_argument_never_launches_gets_no_build():
+    launcher = """enum Mode { OFF, LOW, HIGH, LATE, OTHER };
+template <int M> void run(int* x, int n) {
+    switch (M) {
+    case OFF: break;
+    case LOW: if (n > 9) break;
+    case HIGH:
+    default: shifted<M><<<n, 1>>>(x, n);
+    case LATE: break;
+    }
+}
+void all(int* x, int n) { run<OFF>(x, n); run<LOW>(x, n); run<HIGH>(x, n); run<LATE>(x, n); run<OTHER>(x, n); }"""
+    instances = {each.instance for each in prepared(SHIFTED + launcher).builds}
+    assert instances == {"shifted<LOW>", "shifted<HIGH>", "shifted<OTHER>"}
+
+
+@pytest.mark.parametrize("works", [False, True])
+def test_many_launches_are_given_up_only_once_a_sample_of_them_has_failed(monkeypatch, works):
+    monkeypatch.setattr(route_builds, "_MANY_ROUTES", 4)
+    monkeypatch.setattr(route_builds, "_SAMPLES", 2)
+    tried, plan = set(), Planner.plan
+
+    def planned(planner, *arguments):
+        tried.add(planner.instance)
+        if not works or planner.instance == "shifted<0>":
+            raise UnplannedError("No extent.")
+        return plan(planner, *arguments)
+
+    monkeypatch.setattr(Planner, "plan", planned)
+    launches = " ".join(f"shifted<{by}><<<n, 1>>>(x, n);" for by in range(6))
+    result = prepared(f"{SHIFTED}void run(int* x, int n) {{ {launches} }}")
+    assert (len(result.builds), len(tried)) == ((5, 6) if works else (0, 2))

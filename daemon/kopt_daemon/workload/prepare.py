@@ -97,7 +97,7 @@ def _learn(target: KernelCompiler, annotations: Annotations) -> dict[str, Any]:
     try:
         return _best_planned(target, annotations)
     except UnplannedError as error:
-        question = ask(target, annotations, error, partial(_planned, target))
+        question = ask(target, annotations, error, partial(_planned, target, is_guess=True))
         resources = _resources(target, annotations, question.instances)
         why = {"reason": question.reason, "remedy": question.remedy, "findings": (question.finding,)}
         return {**why, "resources": resources}
@@ -148,7 +148,11 @@ def _from_dry_run(target: KernelCompiler, annotations: Annotations) -> dict[str,
 
 
 def _planned(
-    target: KernelCompiler, annotations: Annotations, matches: Sequence[KernelMatch] = (), needs_capture: bool = False
+    target: KernelCompiler,
+    annotations: Annotations,
+    matches: Sequence[KernelMatch] = (),
+    needs_capture: bool = False,
+    is_guess: bool = False,
 ) -> dict[str, Any]:
     source, kernel = target.source, target.kernel
     sites = every_launch_site(source, kernel)
@@ -159,7 +163,7 @@ def _planned(
         captured = captured_builds(target, annotations, routes, fixed, matches)
         if needs_capture and not captured.builds:
             raise captured.unusable[0][1]
-        builds, drafts, skipped = build_routes(target, annotations, routes, captured)
+        builds, drafts, skipped = build_routes(target, annotations, routes, captured, is_guess)
     except KernelError as error:
         is_doubtful = _is_in_name(kernel, error) or _has_guessed_type(target, annotations, routes)
         raise _wrong_instance(kernel, annotations) if is_doubtful else error from None

@@ -1,6 +1,7 @@
 """One build for each of a kernel's instances and distinct launches, and the reason for each that gets none."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from kopt_daemon.core.build import (
@@ -13,6 +14,7 @@ from kopt_daemon.source.annotations.parser import Annotations
 from kopt_daemon.source.launches.draft import PlanDraft
 from kopt_daemon.source.launches.routes import RedundantError, Route, UnplannedError
 from kopt_daemon.workload.capture.builds import Captured
+from kopt_daemon.workload.extents.inference import Effort
 from kopt_daemon.workload.planning import KernelCompiler, KernelError, Planner
 from kopt_daemon.workload.shapes import ShapeSpace
 
@@ -22,6 +24,7 @@ MAX_REPEATS = 12
 _MAX_BUILDS_WITH_ITERATIONS = 6
 _MAX_ROUTES = 48
 """Later routes are read only for a new instance."""
+_MANY_ROUTES, _SAMPLES = 128, 6
 _SMALL_BYTES = 1 << 20
 _FIXED_BYTES = 1 << 32
 """A launch with no dimensions is left to the device, which says so if it is too large."""
@@ -34,11 +37,36 @@ class Skipped(NamedTuple):
     route: Route | None = None
 
 
+class Built(NamedTuple):
+    builds: list[Build]
+    drafts: dict[int, PlanDraft]
+    """Those of the inferred builds, by index."""
+    skipped: list[Skipped]
+
+
 def build_routes(
-    target: KernelCompiler, annotations: Annotations, routes: Sequence[Route], captured: Captured
-) -> tuple[list[Build], dict[int, PlanDraft], list[Skipped]]:
-    """One build for each instance and distinct launch, the inferred ones' drafts by index, and what gets no build."""
-    planners, skipped = _planners(target, annotations, routes, captured)
+    target: KernelCompiler, annotations: Annotations, routes: Sequence[Route], captured: Captured, is_guess: bool
+) -> Built:
+    """One build for each instance and distinct launch. Hundreds of routes would take minutes to fail alike, so a
+    sample comes first. It also settles whether annotations that are only kopt's guess would work."""
+    first = [index for index, route in enumerate(routes) if not (route.iteration or route.guess)]
+    if len(first) > _MANY_ROUTES and not captured.builds:
+        trial, failed = replace(target, effort=Effort()), list[Skipped]()
+        for index in first[:: len(first) // _SAMPLES | 1]:
+            if (sample := _build(trial, annotations, routes, captured, [index])).builds:
+                break
+            failed += sample.skipped
+        if sample.builds and is_guess:
+            return sample
+        if failed and not sample.builds:
+            return Built([], {}, failed)
+    return _build(target, annotations, routes, captured, range(len(routes)))
+
+
+def _build(
+    target: KernelCompiler, annotations: Annotations, routes: Sequence[Route], captured: Captured, chosen: Sequence[int]
+) -> Built:
+    planners, skipped = _planners(target, annotations, routes, captured, chosen)
     builds, drafts = list(captured.builds), {}
     # Each instance comes before any second launch of one, and guessed types come last.
     instances = [planner.instance for _, planner in planners]
@@ -60,31 +88,40 @@ def build_routes(
         if not is_respelled and (not route.iteration or has_small_launch(build)):
             drafts[len(builds)] = planner.draft
             builds.append(build)
-    return builds, drafts, [each for each in skipped if not isinstance(each.error, RedundantError)]
+    return Built(builds, drafts, [each for each in skipped if not isinstance(each.error, RedundantError)])
 
 
 def _planners(
-    target: KernelCompiler, annotations: Annotations, routes: Sequence[Route], captured: Captured
+    target: KernelCompiler, annotations: Annotations, routes: Sequence[Route], captured: Captured, chosen: Sequence[int]
 ) -> tuple[list[tuple[int, Planner]], list[Skipped]]:
     """One for each set of routes that would be verified alike, with the index of its first."""
     planners: dict[str, tuple[int, Planner]] = {}
     skipped = [Skipped(instance, "a capture", error) for instance, error in captured.unusable]
     met = {build.instance for build in captured.builds}
-    for index, route in enumerate(routes):
-        if index in captured.routes:
-            continue
+    bypassed: dict[str, tuple[int, Planner]] = {}
+    for index, route in ((each, routes[each]) for each in chosen if each not in captured.routes):
         instance = route.instance or (None if target.kernel.template_parameters else target.kernel.qualified_name)
         try:
             if route.explicit and route.site is None and instance in met:
                 continue
             instance = route.launched(annotations, target.card)
             if instance not in met or not (route.explicit or index >= _MAX_ROUTES):
+                is_new = instance not in met
                 met.add(instance)
                 planner = Planner(target, route, annotations)
-                planners.setdefault(planner.identity, (index, planner))[1].stand_for(planner, index)
+                is_bypassed = _is_bypassed(route, planner)
+                met -= {instance} if is_bypassed and is_new else set()
+                kept = bypassed if is_bypassed else planners
+                kept.setdefault(planner.identity, (index, planner))[1].stand_for(planner, index)
         except (UnplannedError, KernelError) as error:
             skipped.append(Skipped(instance, route.place, _skip_reason(error, route), route))
-    return list(planners.values()), skipped
+    return list((planners or bypassed).values()), skipped
+
+
+def _is_bypassed(route: Route, planner: Planner) -> bool:
+    """Whether its caller's template arguments make the host launch something else. Such a route is a last resort."""
+    scope = planner.draft.launch.scope
+    return not (route.instance or scope.notes) and any(each.is_bypassed for each in scope.walks)
 
 
 def _check_room(builds: Sequence[Build], instance: str, route: Route) -> None:

@@ -37,6 +37,8 @@ from kopt_daemon.workload.recording.launcher_call import (
 
 _MOST_BUILDS = 3
 _MANY_CALLERS, _SAMPLES = 64, 4
+_MOST_GUESSED = 256
+"""With more calls, no other types are tried: g++ would take minutes, for instances that get no room."""
 _USUAL_NUMBER, _USUAL_REAL = 256, 0.75
 _READS_RESOURCES = re.compile(r"cudaOccupancy|cudaFuncGetAttributes")
 
@@ -111,6 +113,8 @@ class _Statement(NamedTuple):
 
 def _with_calls(routes: Sequence[Route], card: DeviceFacts) -> list[Route]:
     """A statement with many callers is first tried with a few, since following each is slow."""
+    if sum(isinstance(each.site, CallSite) and not each.guess for each in routes) > _MOST_GUESSED:
+        routes = [each for each in routes if not each.guess]
     by_site: dict[LaunchSite | None, list[Route]] = {}
     for route in (each for each in routes if isinstance(each.site, CallSite)):
         by_site.setdefault(route.site, []).append(route)

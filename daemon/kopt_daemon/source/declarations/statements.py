@@ -159,3 +159,11 @@ def data_members(body: str) -> list[Declared]:
     parts = re.sub(r"\b(public|private|protected)\s*:", "", body).split(";")
     fields = (part.strip() for part in parts if not re.search(r"\(|\bstatic\b", part.partition("=")[0]))
     return [each for field in fields for each in read_declaration(field)]
+
+
+def labels_that_miss(cases: tuple[Statement, ...], target: int) -> list[str]:
+    """A `switch`'s labels after the target, and those from which a `break` or a `return` comes first."""
+    before = (each for each in cases if each.end <= target and each.kind == "simple")
+    exits = (each for each in before if re.match(r"(break|return)\b", each.text))
+    start = max((each.end for each in exits), default=0)
+    return [each.text for each in cases if each.kind == "case" and not start <= each.start <= target]

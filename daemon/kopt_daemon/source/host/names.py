@@ -80,6 +80,8 @@ class Names:
         self.function = function.declarator.names[0] if function else ""
         self.scope = function.scope if function else ()
         self.locals: dict[str, HostVariable] = {}
+        self.template_values: dict[str, str] = {}
+        """What the caller wrote for each template parameter that is no type, by its symbol."""
         self.types: dict[str, str] = {}
         self.globals: dict[str, HostVariable | None] = {}
         self.sizes: Collection[str] = ()

@@ -247,7 +247,9 @@ def _bind_template(
         value = outer.translate(written) or deduce(name, parameter_types, argument_types)
         value = value or names.translate(default)
         if not parameter.type.startswith(("typename", "class")):
-            names.bind(name, "auto" if "(" in parameter.type else names.type(parameter.type), "counter", value or None)
+            type = "auto" if "(" in parameter.type else names.type(parameter.type)
+            symbol = names.bind(name, type, "counter", value or None).symbol
+            names.template_values[symbol] = outer.template_values.get(value, value)
             continue
         if not value:
             guesses = scope.guess.split(", ")

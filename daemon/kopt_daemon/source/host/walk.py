@@ -4,7 +4,13 @@ import re
 from typing import NamedTuple
 
 from kopt_daemon.source.declarations.declarators import DeclarationKind
-from kopt_daemon.source.declarations.statements import Declared, Statement, parse_statements, read_declaration
+from kopt_daemon.source.declarations.statements import (
+    Declared,
+    Statement,
+    labels_that_miss,
+    parse_statements,
+    read_declaration,
+)
 from kopt_daemon.source.declarations.symbols import declarations_of, parameters_of
 from kopt_daemon.source.host.counts import filter_limit, inner_steps
 from kopt_daemon.source.host.dispatch import dispatch_in
@@ -56,6 +62,8 @@ class Walk:
         self.visits: list[Visit] = []
         """The statements on the way to the target, without those around it. The last may start at the target."""
         self.guards: list[str] = []
+        self.is_bypassed = False
+        """Whether a `switch` on a template argument takes a case that never gets to the target."""
         self.memsets: list[HostMemset] = []
         self.opt_ins: list[OptIn] = []
         self.allocations: dict[HostVariable, str] = {}
@@ -124,6 +132,9 @@ class Walk:
         labels = [index for index, each in enumerate(inside) if each.kind == "case" and each.start <= target]
         if labels and (label := inside[labels[-1]].text):
             self.guards.append(self.names.translate(f"({switch.text}) == {label}"))
+        chosen = self.names.template_values.get(self.names.translate(switch.text))
+        if chosen and "goto" not in self._code[switch.start : switch.end]:
+            self.is_bypassed |= chosen in map(self.names.translate, labels_that_miss(inside, target))
         return inside[labels[-1] :] if labels else inside
 
     def _enter_lambda(self, statement: Statement, target: int) -> None:
