@@ -173,3 +173,14 @@ def test_many_launches_are_given_up_only_once_a_sample_of_them_has_failed(monkey
     launches = " ".join(f"shifted<{by}><<<n, 1>>>(x, n);" for by in range(6))
     result = prepared(f"{SHIFTED}void run(int* x, int n) {{ {launches} }}")
     assert (len(result.builds), len(tried)) == ((5, 6) if works else (0, 2))
+
+
+def test_each_item_of_a_member_that_is_cast_to_integers_is_a_dimension():
+    launcher = """struct Node { char settings[64]; float* data; };
+void run(Node* node) {
+    const int rows = ((const int*)(node->settings))[0];
+    const int cols = ((const int *) node->settings)[1];
+    fill<<<rows, 64>>>(node->data, rows * cols);
+}"""
+    launch = bind(built(FILL + launcher), {"rows": 3, "cols": 100})
+    assert (launch.geometry.grid[0], launch.buffers[0].count) == (3, 300)

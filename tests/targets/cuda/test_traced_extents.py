@@ -109,3 +109,9 @@ def test_a_layout_may_divide_by_a_size_that_the_search_takes_to_zero():
     array = Array("x", "4 + (ceil_div(n, m) - 1) * ld * 4", (StridedAxis("ld", Fraction(4)),))
     assert not array.overlaps({"n": 8, "m": 0, "ld": 1})
     assert array.overlaps({"n": 8, "m": 2, "ld": 0})
+
+
+def test_a_padding_that_moves_whole_rows_is_not_timed_as_a_stride(always_traced):
+    body = "if (i < n) y[i] = x[i + p0 * n];"
+    build = built(kernel("const float* x, float* y, int n, int p0", body, "(n + 63) / 64"))
+    assert ShapeSpace(build, CPU).full(2**30)["p0"] == 1

@@ -56,6 +56,10 @@ def occupancy_queries(function: str, arguments: list[str]) -> list[OccupancyQuer
     return []
 
 
+_CAST_MEMBER = re.compile(
+    r"(?<![\w>\])])\(\s*\(\s*(?:const\s+)?(?:int|int32_t)\s*\*\s*\)\s*(\(\s*)?(\w+(?:(?:->|\.)\w+)+)\s*(?(1)\)\s*)\)(?=\s*\[)"
+)
+"""As in `((const int*) node->settings)[2]`. The item is then one unknown value, and the array is none."""
 _IF_NOT_NULL = re.compile(r"(?:\((\w+)\)|\b(\w+))\s*\?\s*\(?(?:\1|\2)\)?\s*(->[\w\[\]\s]+):\s*0\b")
 """`p ? p->size : 0`, which may be any size, as `p->size` may."""
 _ALSO_STORED = re.compile(r"^\s*\w+\s*->\s*\w+\s*=(?!=)")
@@ -111,6 +115,7 @@ class Names:
 
     def translate(self, text: str) -> str:
         text = _IF_NOT_NULL.sub(r"\1\2\3", _ALSO_STORED.sub("", text))
+        text = _CAST_MEMBER.sub(r"\2", text) if "[" in text else text
         words = [_SPELLED_OUT.get(word, word) for word in expand(tokens(text), self.expanded_macro)]
         return joined(self._translate([part for word in words for part in tokens(self.types.get(word, word))]))
 

@@ -24,6 +24,8 @@ _STRIDE = 48
 """A multiple of any access's width, and unlike every size."""
 _STEPS = (1, 2, 4, 8, 16)
 _MORE_WORK = 1.2
+_PADDING = re.compile(r"p[0-3]")
+"""It shifts a window as a stride shifts a row, but at a stride's size it leaves nothing to read."""
 
 _Quantity = Callable[[Shape], Fraction | None]
 
@@ -137,7 +139,8 @@ def _layout(probe: _Probe, base: Shape, buffer: str, strides: Sequence[str]) -> 
     def run(shape: Shape) -> Fraction | None:
         return Fraction(high) if (high := probe.highs(shape).get(buffer)) else None
 
-    axes = [axis for name in strides for axis in _axis(probe, packed, sizes, buffer, name, run)]
+    placing = (name for name in strides if not _PADDING.fullmatch(name))
+    axes = [axis for name in placing for axis in _axis(probe, packed, sizes, buffer, name, run)]
     if not axes:
         return None
     text = _formula(run, packed, sizes)
