@@ -286,14 +286,3 @@ async def test_a_candidate_gets_longer_while_another_process_has_the_card(execut
     monkeypatch.setattr(RunnerClient, "call", noting)
     assert not (await compare(elementwise("y[i] = x[i] * 2.0f;"), shapes="n=1000")).rejected
     assert (deadlines[0] >= 20) == is_shared
-
-
-async def test_long_code_is_still_checked_when_it_is_timed_in_copies(executor, compare):
-    if not executor.facts.is_gpu:
-        pytest.skip("the CPU device does not time")
-    steps = "\n#pragma unroll\nfor (int at = 0; at < 1500; ++at) value = (value ^ value >> 3) * 31u + at;"
-    long = elementwise(
-        f"unsigned value = x[i]; {steps} y[i] = value + offset;", "__constant__ unsigned offset;", "unsigned"
-    )
-    outcome = await compare(long, ("value + offset", "offset + value"), shapes="n=100000")
-    assert not outcome.rejected and outcome.speedup, outcome.reason

@@ -1,10 +1,7 @@
 """What the gate can ask of the runner. Each kernel runs in a call of its own, so that a fault shows whose it is."""
 
 import math
-import random
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -30,10 +27,6 @@ WHOLE_BYTES = 1 << 20
 """Of a larger output, evenly spaced pieces are read."""
 _PIECES, _SAMPLES = 16, 12
 
-_LONG_CODE = 2000
-"""In PTX statements. The 32 KiB instruction cache of a multiprocessor holds about so many instructions."""
-_MOST_COPIES = 12
-
 
 class RunnerServer:
     _backend: Backend
@@ -48,7 +41,6 @@ class RunnerServer:
         self._scratch = Workspace(self._backend)
         self._resident: dict[bool, Baseline] = {}
         self._loaded: dict[str, Loaded] = {}
-        self._binaries: dict[str, Binary] = {}
 
     def _open_cpu(self) -> RunnerInfo:
         from kopt_daemon.devices.cpu.backend import CpuBackend
@@ -94,22 +86,8 @@ class RunnerServer:
     def _load(self, role: str, binary: Binary) -> Loaded:
         if previous := self._loaded.pop(role, None):
             previous.module.close()
-        self._binaries[role] = binary
         self._loaded[role] = Loaded(self._backend.load(binary), next(iter(binary.symbols)))
         return self._loaded[role]
-
-    @contextmanager
-    def _copies(self, roles: Sequence[str], rounds: int) -> Iterator[dict[str, list[Loaded]]]:
-        """Each role's kernel, and for long code further loads of it. Its speed then depends on where it lies in
-        memory, by several percent, so that one copy can beat an identical one in every round."""
-        copies = {role: [self._loaded[role]] for role in roles}
-        is_long = any(self._binaries[role].ptx.count(";") > _LONG_CODE for role in roles)
-        wanted = list(roles) * (min(rounds, _MOST_COPIES) - 1) * is_long
-        with ExitStack() as loaded:
-            for role in random.sample(wanted, len(wanted)):
-                module = loaded.enter_context(closing(self._backend.load(self._binaries[role])))
-                copies[role].append(Loaded(module, self._loaded[role].name))
-            yield copies
 
     def set_original(self, original: Binary, oracle: Oracle, promoted: Binary | None) -> None:
         self._resident.clear()
@@ -294,19 +272,14 @@ class RunnerServer:
             buffers.prepare(kernel, geometry)
 
         roles = list(geometries)
-        order = [(role, left) for left in reversed(range(rounds)) for role in (roles[::-1] if left % 2 else roles)]
-        with self._copies(roles, rounds) as copies:
-            for further in ((copy, geometries[role]) for role in roles for copy in copies[role][1:]):
-                reset(*further)
-                buffers.launch(*further)  # A kernel's first launch must not be timed.
-            kernels = [(copies[role][left % len(copies[role])], geometries[role]) for role, left in order]
-            launches = [(partial(reset, *each), partial(buffers.launch, *each)) for each in kernels]
-            spans = [(view.address, view.size) for view in buffers.views.values() if warm]
-            times = self._stopwatch.time(launches, spans)
+        order = [role for left in reversed(range(rounds)) for role in (roles[::-1] if left % 2 else roles)]
+        kernels = [(self._loaded[role], geometries[role]) for role in order]
+        launches = [(partial(reset, *each), partial(buffers.launch, *each)) for each in kernels]
+        times = self._stopwatch.time(launches, [(view.address, view.size) for view in buffers.views.values() if warm])
         buffers.finish(self._loaded[roles[-1]])
         series = []
         for role, geometry in geometries.items():
             workspace = geometry.workspace if isinstance(geometry, Steps) else ()
             allocating = self._stopwatch.allocation_us(tuple(each.size for each in workspace))
-            series.append(tuple(t + allocating for t, (timed, _) in zip(times, order, strict=True) if timed == role))
+            series.append(tuple(t + allocating for t, timed in zip(times, order, strict=True) if timed == role))
         return Samples(microseconds=tuple(series), notes=self._monitor.disturbances())
