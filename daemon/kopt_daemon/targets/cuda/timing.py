@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 from kopt_daemon.core.base import digest
+from kopt_daemon.core.build import Build
 from kopt_daemon.core.cache import keep_text, mark_used
 from kopt_daemon.core.home import state_folder
 from kopt_daemon.core.launch import Launch, LaunchConfig
@@ -38,6 +39,13 @@ _CACHE_BOUND_US = 1000.0
 _EMPTY_KERNEL_US = 1.0
 """As CUPTI times it. The rest of the launch floor is the events' own time, which a captured duration lacks."""
 _PROBES, _LEAST_WARM_GAIN = 9, 1.03
+_LONG_CODE, _LONG_CODE_ERROR = 4000, 0.06
+
+
+def least_difference(original: Build, candidate: Build) -> float:
+    """The share by which times must differ, whatever the user's epsilon. A kernel of 6,000 PTX statements has been
+    up to 5% faster or slower than itself, in every round of a measurement."""
+    return _LONG_CODE_ERROR * any(each.binary.ptx.count(";") > _LONG_CODE for each in (original, candidate))
 
 
 def is_nearer_warm(in_program: float, cold: float, warm: float) -> bool:

@@ -29,7 +29,7 @@ from kopt_daemon.targets.cuda.runner.server import RunnerServer
 from kopt_daemon.targets.cuda.sanitizing import run_sanitizers
 from kopt_daemon.targets.cuda.shape_search import ANNOTATE, ORIGINAL_SECONDS, given_shapes_of
 from kopt_daemon.targets.cuda.step_profile import step_name
-from kopt_daemon.targets.cuda.timing import Timer
+from kopt_daemon.targets.cuda.timing import Timer, least_difference
 from kopt_daemon.targets.cuda.verification import Verified, Verifier, geometry_in, reseeded
 from kopt_daemon.workload.binding import bind, geometry_of
 from kopt_daemon.workload.launch_range import RefusedShape
@@ -55,7 +55,8 @@ class CudaTrial:
         emulator: RaceEmulator,
     ) -> None:
         self._options, self._timer, self._emulator = options, timer, emulator
-        self.epsilon, self.screening = options.epsilon, options.screening
+        self.epsilon = max(options.epsilon, least_difference(baselines[0].build, candidate.builds[0]))
+        self.screening = options.screening
         self._runner = baselines[0].runner
         self._facts = self._runner.info.facts
         self._probed, self._kernel = probed, candidate.kernel
